@@ -1,0 +1,85 @@
+"""A runtime for LangGraph agents that do things which cannot be taken back."""
+
+import logging
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from counterfoil.core.approval import Approval, ApprovalStatus
+    from counterfoil.core.effect import Applied, Declined, Effect, EffectStatus, Failed, NeverApplied, NotSeen, NotSent
+    from counterfoil.core.errors import (
+        Conflict,
+        CounterfoilError,
+        Expired,
+        Forbidden,
+        InvalidInput,
+        NotFound,
+        Unavailable,
+    )
+    from counterfoil.core.principal import Principal
+    from counterfoil.core.run import Checkpoint, Event, Question, Run, RunStatus
+    from counterfoil.gate.current import current
+    from counterfoil.graph.effect import effect
+    from counterfoil.graph.hosted import Migration
+    from counterfoil.runtime.app import AsyncApp
+    from counterfoil.runtime.blocking import App
+
+__all__ = [
+    "App",
+    "Applied",
+    "Approval",
+    "ApprovalStatus",
+    "AsyncApp",
+    "Checkpoint",
+    "Conflict",
+    "CounterfoilError",
+    "Declined",
+    "Effect",
+    "EffectStatus",
+    "Event",
+    "Expired",
+    "Failed",
+    "Forbidden",
+    "InvalidInput",
+    "Migration",
+    "NeverApplied",
+    "NotFound",
+    "NotSeen",
+    "NotSent",
+    "Principal",
+    "Question",
+    "Run",
+    "RunStatus",
+    "Unavailable",
+    "current",
+    "effect",
+]
+
+# Lightest first. Names load on first use, because importing LangGraph takes longer than `--help` may.
+_HOMES = (
+    "core.errors",
+    "core.effect",
+    "core.approval",
+    "core.run",
+    "core.principal",
+    "gate.current",
+    "graph.effect",
+    "graph.hosted",
+    "runtime.blocking",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in __all__:
+            raise AttributeError(f"module 'counterfoil' has no attribute {name!r}")
+        homes = (import_module(f"counterfoil.{home}") for home in _HOMES)
+        globals()[name] = next(getattr(home, name) for home in homes if hasattr(home, name))
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+logging.getLogger("counterfoil").addHandler(logging.NullHandler())

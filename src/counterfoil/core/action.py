@@ -1,0 +1,61 @@
+"""What one call of an effect asks for, and where in the graph it was made."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from counterfoil.core.values import digest
+
+
+@dataclass(frozen=True)
+class Action:
+    """One call, with its options already evaluated, since no user code runs inside a transaction."""
+
+    name: str
+    key: str | None
+    arguments: dict[str, Any]
+    arguments_digest: str
+    origin: str = ""
+    """The effect's import path."""
+    version: str | None = None
+    amount: Any = None
+    allowed: bool = True
+    """What `authorize` said."""
+    approval_reason: str | None = None
+    """Set where the effect's own rule wants an approval."""
+    role: str | None = None
+    expires: float = 86400
+    resend_window: float | None = None
+    """How long after the first send another may begin."""
+
+
+@dataclass(frozen=True)
+class Site:
+    """A call site, which is the same when the call is replayed."""
+
+    scope: str
+    """The task, and the tool call within it."""
+    ordinal: int = 0
+    """How many calls of this effect the attempt made before."""
+    claims: dict[tuple[int, str], int] = field(default_factory=dict)
+    """Shared by the attempt's calls of this effect: which ordinal took each recorded call."""
+    path: str = ""
+    """The task and its ancestors, outermost first, joined by `|`."""
+    node: str = ""
+    tool_call_id: str | None = None
+    """The outermost tool call that led here."""
+    retried_under: str | None = None
+    """The path of the outermost ancestor that is being tried again."""
+    fresh: set[str] = field(default_factory=set)
+    """Effects that belong to that ancestor's present attempt."""
+
+
+def identity(tenant: str, thread: str, action: Action, site: Site, slot: int) -> str:
+    """What makes two calls the same effect. Arguments and versions are no part of it."""
+    if action.key is not None:
+        return digest(tenant, action.name, action.key)
+    return digest(tenant, action.name, thread, site.scope, slot)
+
+
+def idempotency_key(identity: str, failures: int) -> str:
+    """The key for the service. It changes after a definite failure, because services cache failures."""
+    return digest(identity, failures)[:32]

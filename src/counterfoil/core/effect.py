@@ -1,0 +1,112 @@
+"""An effect: its record, its states, and what can be said about its outcome."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, Generic, TypeVar
+
+from counterfoil.core.errors import CounterfoilError, Problem
+
+T_co = TypeVar("T_co", covariant=True)
+
+
+class EffectStatus(StrEnum):
+    PROPOSED = "proposed"
+    STARTED = "started"
+    COMMITTED = "committed"
+    FAILED = "failed"
+    UNKNOWN = "unknown"
+    ABANDONED = "abandoned"
+
+
+# It may have reached the service, and nobody has said how it went.
+OPEN = (EffectStatus.STARTED, EffectStatus.UNKNOWN)
+# While an effect is in one of these, no other may use its key.
+HOLDS_KEY = (*OPEN, EffectStatus.COMMITTED)
+
+
+class Ending(StrEnum):
+    """Why an effect is failed or abandoned."""
+
+    DECLINED = "declined"
+    DENIED = "denied"
+    REJECTED = "rejected"
+    EXPIRED = "approval_expired"
+    SUPERSEDED = "superseded"
+    FAILED = "failed"
+    NOT_SENT = "not_sent"
+    NEVER_APPLIED = "never_applied"
+    # The run ended or went another way, or another run did it first. If the call comes back, it is new.
+    DROPPED = "dropped"
+
+
+# These end the run, and `retry` gives the call a new attempt. The others are refusals, told to the caller.
+FATAL = (Ending.FAILED, Ending.NOT_SENT, Ending.NEVER_APPLIED)
+
+
+@dataclass(frozen=True)
+class Effect:
+    """One row of the ledger."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
+    status: EffectStatus
+    result: Any
+    error: Problem | None
+    key: str | None
+    idempotency_key: str | None
+    run_id: str
+    thread: str
+    node: str
+    attempts: int
+    amount: Any
+    policy_hash: str
+    created_at: datetime
+    updated_at: datetime
+
+
+@dataclass(frozen=True)
+class Applied(Generic[T_co]):
+    """It happened, with this result."""
+
+    result: T_co
+
+
+@dataclass(frozen=True)
+class NeverApplied:
+    """It did not happen and the attempt can no longer land, so it may be sent again."""
+
+
+@dataclass(frozen=True)
+class NotSeen:
+    """The service knows nothing of it yet. The attempt may still land."""
+
+
+class Declined(CounterfoilError, RuntimeError):
+    """The action was refused and nothing changed. The message is shown to the model.
+
+    A `RuntimeError`, so that LangGraph's default `RetryPolicy` leaves it alone.
+    """
+
+    code = "declined"
+
+
+class NotSent(CounterfoilError):
+    """The request certainly never left, so it is tried again."""
+
+    code = "not_sent"
+
+    def __init__(self, message: str = "The request was not sent.", *, code: str | None = None) -> None:
+        super().__init__(message, code=code)
+
+
+class Failed(CounterfoilError):
+    """Nothing changed and trying again will not help. Ends the run."""
+
+    code = "failed"
+
+
+def lookup_delay(lookups: int) -> float:
+    """From 1 s, doubling up to 5 minutes: quick for a blip, gentle on a service that is down."""
+    return float(min(2 ** min(lookups, 9), 300))

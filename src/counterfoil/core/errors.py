@@ -1,0 +1,80 @@
+"""What a call can raise, split by what the caller should do about it."""
+
+from dataclasses import dataclass, field
+
+
+class CounterfoilError(Exception):
+    """The root of every error. `code` is stable; the message says what to do next."""
+
+    code = "error"
+
+    def __init__(self, message: str, *, code: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        if code is not None:
+            self.code = code
+
+
+class NotFound(CounterfoilError):
+    """No such thing in the caller's tenant."""
+
+    code = "not_found"
+
+
+class Forbidden(CounterfoilError):
+    """It exists, but someone else has to do this."""
+
+    code = "forbidden"
+
+
+class Conflict(CounterfoilError):
+    """Things have moved on: read them again before deciding."""
+
+    code = "conflict"
+
+
+class Expired(CounterfoilError):
+    """The approval ran out before it was decided."""
+
+    code = "expired"
+
+
+class InvalidInput(CounterfoilError):
+    """The call cannot succeed as it was written."""
+
+    code = "invalid_input"
+
+
+class Unavailable(CounterfoilError):
+    """The database cannot be reached or written. Try again once it can."""
+
+    code = "unavailable"
+
+
+class LegClosed(BaseException):
+    """Unwinds a graph whose driver may do no more.
+
+    Not an `Exception`, or retry middleware would swallow it and carry on.
+    """
+
+
+class LeaseLost(LegClosed):
+    """The thread was taken over or its run was cancelled."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Why a run or an effect went wrong, as it is kept on record."""
+
+    code: str
+    message: str
+    traceback: str | None = field(default=None, repr=False)
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def describe(error: BaseException) -> str:
+    """One bounded line for the record; a service's error can hold a whole web page."""
+    text = error.message if isinstance(error, CounterfoilError) else f"{type(error).__name__}: {error}"
+    return text.removesuffix(": ")[:2000]

@@ -1,0 +1,29 @@
+"""Named moments at which a test can kill, freeze or hold the process, instead of guessing with sleeps."""
+
+from collections.abc import Callable
+from typing import Literal, get_args
+
+Point = Literal[
+    "run.accepted",  # the run is on record; the graph has not begun
+    "leg.claimed",  # the lease is held; nothing of this leg is written
+    "checkpoint.queued",  # a checkpoint waits in memory
+    "checkpoint.committed",  # a batch of checkpoints and task writes is durable
+    "effect.proposed",  # the approval is on record; the task has not paused
+    "effect.starting",  # the call is about to go to the ledger
+    "effect.started",  # the start is on record; the body has not run
+    "effect.sent",  # the body is over; its outcome is not on record
+    "effect.recorded",  # the outcome is on record; the graph has not seen it
+    "effect.looked_up",  # the service has answered a lookup; the answer is not on record
+    "approval.decided",  # the decision is on record; the run has not gone on
+    "question.answered",  # likewise for an answer
+    "leg.stopping",  # the graph has paused or ended; the run still reads as running
+    "leg.stopped",  # the stop is on record; the caller has not been told
+]
+POINTS: tuple[Point, ...] = get_args(Point)
+
+hooks: list[Callable[[Point], None]] = []
+
+
+def reach(point: Point) -> None:
+    for hook in hooks:
+        hook(point)

@@ -1,0 +1,27 @@
+"""Every limit that a user can meet. docs/guarantees.md lists them."""
+
+KB = 1024
+MB = 1024 * KB
+
+# Room for a few images inline. It is stored with the run and again in the first checkpoints.
+INPUT_BYTES = 8 * MB
+# A person may have to read all of the arguments before approving them.
+ARGUMENT_BYTES = 256 * KB
+# Results, answers and memories are read whole. Keep larger things elsewhere and store a reference.
+VALUE_BYTES = 1 * MB
+# Far below where Python's recursion or the checkpoint format (255) gives out.
+DEPTH = 64
+# Names are indexed, and PostgreSQL caps an index entry at about 2,700 bytes.
+NAME_LENGTH = 200
+KEY_LENGTH = 1000
+REASON_LENGTH = 2000
+PAGE = 1000
+
+# Takeovers in a row with no progress, after which the run itself is taken to be what kills its worker.
+RECOVERIES = 4
+# Refusals of one action in one run, after which asking again ends the run.
+REFUSALS = 3
+# The same for a model that rewords a keyless call each time: refusals in a row of that effect.
+REFUSALS_IN_A_ROW = 5
+# Sends of one effect in a row, where each is known to be safe, before the call gives up or waits.
+SENDS = 5

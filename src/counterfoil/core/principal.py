@@ -1,0 +1,52 @@
+"""Who is asking, and what that lets them do."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.values import checked_name
+
+OPERATOR = "operator"
+
+
+class EveryRole(frozenset[str]):
+    """The roles of someone who holds the database itself. No list of role names can spell this."""
+
+    def __contains__(self, role: object) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return "<every role>"
+
+
+@dataclass(frozen=True, init=False)
+class Principal:
+    """A user of a tenant. Build it from authentication, never from a request body or a model's words."""
+
+    id: str
+    tenant: str
+    roles: frozenset[str]
+
+    def __init__(self, id: str, tenant: str = "default", roles: Iterable[str] = ()) -> None:
+        if isinstance(roles, str):
+            raise InvalidInput(f"roles must be a collection of names. Write roles={{{roles!r}}}.")
+        if not isinstance(roles, EveryRole):
+            roles = frozenset(checked_name(role, "A role") for role in roles)
+        object.__setattr__(self, "id", checked_name(id, "A principal's id"))
+        object.__setattr__(self, "tenant", checked_name(tenant, "A tenant"))
+        object.__setattr__(self, "roles", roles)
+
+
+LOCAL = Principal("local")
+
+
+def superuser(id: str, tenant: str = "default") -> Principal:
+    return Principal(id, tenant, EveryRole({OPERATOR}))
+
+
+def may_act_for(principal: Principal, owner: str) -> bool:
+    return principal.id == owner or OPERATOR in principal.roles
+
+
+def may_decide(principal: Principal, role: str | None, requester: str) -> bool:
+    return role in principal.roles if role else may_act_for(principal, requester)

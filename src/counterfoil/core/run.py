@@ -1,0 +1,106 @@
+"""A run, and the other things that callers read back."""
+
+import hashlib
+from dataclasses import dataclass
+from datetime import datetime
+from enum import StrEnum
+from typing import Any
+
+from counterfoil.core.approval import Approval
+from counterfoil.core.effect import Effect
+from counterfoil.core.errors import Problem
+
+# The hash of the empty policy, under which every run goes.
+NO_POLICY = hashlib.sha256(b"{}").hexdigest()
+
+
+class RunStatus(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    WAITING = "waiting"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+MOVING = (RunStatus.QUEUED, RunStatus.RUNNING)
+# A thread has at most one run in these.
+LIVE = (*MOVING, RunStatus.WAITING)
+
+
+class QuestionStatus(StrEnum):
+    PENDING = "pending"
+    ANSWERED = "answered"
+    VOID = "void"
+
+
+@dataclass(frozen=True)
+class Question:
+    """The graph's own `interrupt()`, or a stop at `interrupt_before` or `interrupt_after`."""
+
+    id: str
+    value: Any
+    response_schema: dict[str, Any] | None
+    node: str
+    run_id: str
+    thread: str
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class Usage:
+    model_calls: int = 0
+    tool_calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Run:
+    """A request, from its acceptance to its end, as it stood when it was read."""
+
+    id: str
+    thread: str
+    status: RunStatus
+    output: Any
+    """The graph's state. None before the run has any, or where the app does not have its graph."""
+    error: Problem | None
+    approvals: list[Approval]
+    """Those that are pending."""
+    questions: list[Question]
+    """Those that are pending."""
+    effects: list[Effect]
+    usage: Usage
+    policy_hash: str
+    graph: str
+    tenant: str
+    requester: str
+    request_id: str | None
+    created_at: datetime
+    updated_at: datetime
+
+
+@dataclass(frozen=True)
+class Event:
+    """A line of a thread's record. `seq` counts from 1 with no gaps, and is the cursor for `after`.
+
+    A `token` event is live only and no part of the record. It repeats the `seq` before it.
+    """
+
+    seq: int
+    kind: str
+    data: dict[str, Any]
+    run_id: str
+    at: datetime
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A thread's state between two steps."""
+
+    id: str
+    parent_id: str | None
+    step: int
+    values: Any
+    next: tuple[str, ...]
+    created_at: datetime

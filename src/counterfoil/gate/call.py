@@ -1,0 +1,261 @@
+"""One call of an effect, from its arguments to a result, a refusal or a pause.
+
+The gate is synchronous. For an async effect it runs in a thread and only the body runs on the event loop,
+so cancelling the caller can interrupt neither a send nor its record.
+
+Three things leave the gate: the result, a `Declined`, and the host's pause. Anything else closes the leg,
+because an exception could reach the model as a tool error, and a model that sees an error tries again.
+"""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+from counterfoil.core import faults, limits
+from counterfoil.core.action import Action
+from counterfoil.core.effect import FATAL, OPEN, EffectStatus, Ending
+from counterfoil.core.errors import CounterfoilError, InvalidInput, LegClosed, Problem, Unavailable, describe
+from counterfoil.core.values import as_json, content_digest
+from counterfoil.gate.current import is_inside_effect
+from counterfoil.gate.definition import Definition, Loop
+from counterfoil.gate.leg import Halt, Leg, Park
+from counterfoil.gate.parameters import Given, Parameters
+from counterfoil.gate.reconcile import reconcile
+from counterfoil.gate.sending import send
+from counterfoil.store import admission, ledger
+from counterfoil.store.admission import Step, Verdict
+from counterfoil.store.transaction import Row
+
+_FIRST_BACKOFF = 0.1  # Doubling, so that all the sends of one call are over in about two seconds.
+_LONGEST_POLL = 0.1  # While another caller is sending the same action.
+
+
+class _Leaving(BaseException):
+    """Carries a refusal or a pause past the handler that turns every other exception into a failed run."""
+
+    def __init__(self, signal: BaseException) -> None:
+        self.signal = signal
+
+
+class Call:
+    def __init__(
+        self, leg: Leg, definition: Definition, function: Callable[..., Any], parameters: Parameters, loop: Loop
+    ) -> None:
+        """Made in the caller's own thread, so that calls are numbered in the order of the code."""
+        if is_inside_effect():
+            raise CounterfoilError(
+                f"The effect {definition.name!r} was called inside another effect. An effect makes one "
+                "outside change: call both from a node or a plain tool instead.",
+                code="nested_effect",
+            )
+        self.leg, self.definition, self.function, self.parameters = leg, definition, function, parameters
+        self.loop = loop
+        self.db, self.owner = leg.services.keeper.db, leg.services.keeper.owner
+        self.place = leg.host.locate(definition.name)
+        self._park_key = self.place.site.scope, definition.name, self.place.site.ordinal
+        self.abandoned = threading.Event()
+        """Set when the caller is cancelled. What has not started then never does."""
+        leg.enter_call()
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._run(args, kwargs)
+        except _Leaving as leaving:
+            raise leaving.signal from None
+        except Unavailable as error:
+            self.leg.close(error)
+            raise LegClosed from None
+        except Exception as error:
+            code = error.code if isinstance(error, CounterfoilError) else "effect_error"
+            self._fail(code, f"The effect {self.definition.name!r} could not be called. {describe(error)}")
+        finally:
+            self.leg.leave_call()
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leg, definition, place = self.leg, self.definition, self.place
+        leg.services.catalog.add(definition)
+        unsteady = place.await_durable() or place.unsteady
+        if unsteady and not definition.is_keyed:
+            raise InvalidInput(
+                f"It has key=None, but {unsteady}, so a replay could not be told from a new call. Give it a key.",
+                code="key_required",
+            )
+        if place.attempt.pause is not None:  # Code that caught the pause may believe that the action was done.
+            leg.deferred_scopes.add(place.site.scope)
+            raise _Leaving(place.attempt.pause)
+        try:
+            given = self.parameters.take(args, kwargs)
+            stored = as_json(given.arguments, "The set of arguments", limits.ARGUMENT_BYTES)
+        except InvalidInput as error:
+            self._refuse(f"The arguments are not valid, so nothing was done. {error}", "invalid_arguments")
+        leg.parks.pop(self._park_key, None)  # From an earlier attempt of this task.
+
+        while True:
+            action = self._action(given.arguments, stored)
+            faults.reach("effect.starting")
+            self._check()
+            verdict = leg.transact(
+                partial(admission.admit, run=leg.run, action=action, site=place.site, owner=self.owner)
+            )
+            effect = verdict.effect
+            place.site.fresh.add(effect.id)
+            if verdict.step is Step.SEND:
+                effect = self._send(effect, given, after_doubt=False)
+                if effect.status not in OPEN:
+                    return self._deliver(Verdict(Step.DELIVER, effect), action, given)
+            elif verdict.step is not Step.AWAIT_OUTCOME:
+                return self._deliver(verdict, action, given)
+            self._see_out(effect, action, given)
+
+    def _action(self, arguments: dict[str, Any], stored: dict[str, Any]) -> Action:
+        definition, loop = self.definition, self.loop
+        try:
+            key = definition.key(arguments, loop)
+        except InvalidInput as error:
+            self._refuse(f"The arguments are not valid, so nothing was done. {error}", "invalid_arguments")
+        return Action(
+            name=definition.name,
+            key=key,
+            arguments=stored,
+            arguments_digest=content_digest(arguments, "The set of arguments", limits.INPUT_BYTES),
+            origin=definition.origin,
+            version=definition.version,
+            amount=definition.amount(arguments, loop),
+            allowed=definition.allows(self.leg.current.principal, arguments, loop),
+            approval_reason=definition.approval_reason(arguments, loop),
+            role=definition.role,
+            expires=definition.expires,
+            resend_window=definition.resend_window,
+        )
+
+    def _check(self) -> None:
+        self.leg.check()
+        if self.abandoned.is_set():
+            raise LegClosed
+
+    def _send(self, effect: Row, given: Given, *, after_doubt: bool) -> Row:
+        body = partial(self.parameters.call, self.function, given)
+        return send(self.leg, self.definition, effect, body, given.arguments, loop=self.loop, after_doubt=after_doubt)
+
+    def _see_out(self, effect: Row, action: Action, given: Given) -> None:
+        """Return once an open effect has an outcome, or park until it has."""
+        leg, sends, asked = self.leg, 1, False
+        while (effect := self._await_sender(effect)).status in OPEN:
+            if not effect.cleared and not asked:
+                effect = reconcile(leg.services, self.definition, effect, leg.current, self.loop)
+                asked = True
+                continue
+            if effect.run_id != leg.run.id:  # Only the run that was authorised to send it may send it again.
+                self._park_on_doubt(effect)
+            if sends >= limits.SENDS:
+                if not effect.cleared:
+                    self._park_on_doubt(effect)
+                ending = Ending.NOT_SENT if effect.status == EffectStatus.STARTED else Ending.NEVER_APPLIED
+                message = f"It did not get through in {effect.attempts} attempts."
+                self.db.write(partial(ledger.fail, seen=effect, ending=ending, message=message))
+                return
+            resent = self._resend(effect, action, given, backoff=_FIRST_BACKOFF * 2 ** (sends - 1))
+            if resent is None:
+                latest = self.db.read(partial(ledger.get, effect_id=effect.id))
+                if _state(latest) == _state(effect):
+                    self._park_on_doubt(effect)
+                effect = latest
+            else:
+                effect, sends, asked = resent, sends + 1, False
+
+    def _await_sender(self, effect: Row) -> Row:
+        """Wait out an attempt that is in flight and within its time."""
+        delay = 0.005
+        while effect.status in OPEN and effect.sender is not None:
+            effect, now = self.db.read(partial(ledger.get_with_time, effect_id=effect.id))
+            if not ledger.is_sending(effect, self.owner, now):
+                return self.db.write(partial(ledger.doubt_if_deserted, seen=effect, owner=self.owner))
+            if effect.status == EffectStatus.UNKNOWN:
+                break
+            self._check()
+            self.leg.sleep(delay)
+            delay = min(delay * 2, _LONGEST_POLL)
+        return effect
+
+    def _resend(self, effect: Row, action: Action, given: Given, backoff: float) -> Row | None:
+        if not self.db.read(lambda tx: ledger.may_resend(effect, tx.now)):
+            return None
+        self.leg.sleep(backoff)
+        if effect.arguments_digest != action.arguments_digest:  # What goes again is what went before.
+            given = Given(self.parameters.restore(effect.arguments), given.injected)
+        allowed = self.definition.allows(self.leg.current.principal, given.arguments, self.loop)
+        self._check()
+        started = self.leg.transact(partial(ledger.resend_if_safe, seen=effect, owner=self.owner, allowed=allowed))
+        return None if started is None else self._send(started, given, after_doubt=not effect.cleared)
+
+    def _deliver(self, verdict: Verdict, action: Action, given: Given) -> Any:
+        effect, name = verdict.effect, self.definition.name
+        if verdict.approval is not None:
+            faults.reach("effect.proposed")
+            value = {"approval": verdict.approval.id, "effect": name, "arguments": effect.arguments}
+            self._park(effect, verdict.approval.id, value)
+        if verdict.step is Step.DENY:
+            self._refuse(ledger.DENIAL, Ending.DENIED)
+        if verdict.step is Step.GIVE_UP:
+            last = effect.error["message"]
+            self._fail("refused_repeatedly", f"{name!r} was asked for again after several refusals. {last}")
+        if effect.ending in FATAL:
+            self._fail(effect.error["code"], f"The effect {name!r} failed: {effect.error['message']}")
+        if effect.ending is not None:
+            self._refuse(effect.error["message"], effect.error["code"])
+        if effect.arguments_digest != action.arguments_digest:
+            self._refuse_conflict(effect)
+        if verdict.repeat:
+            self.place.attempt.repeats.append(name)
+        return self._result(effect, given)
+
+    def _result(self, effect: Row, given: Given) -> Any:
+        try:
+            result = self.definition.result.load(effect.result, effect.packed_result, self.leg.services.codec)
+            # A flaw is checked anew, so that `retry` goes on once the type or `verify` has been put right.
+            flaw = effect.error and self.definition.flaw_in(result, given.arguments, self.loop)
+        except InvalidInput as error:
+            flaw = effect.error["message"] if effect.error else error.message
+        if flaw:
+            remedy = f", or resolve effect {effect.id} with the right result" if effect.error else ""
+            self._fail(
+                "contract",
+                f"The effect {effect.name!r} was carried out, but its result cannot be used. {flaw} "
+                f"Fix the code{remedy}, then retry the run. The effect is not sent again.",
+            )
+        return result
+
+    def _refuse_conflict(self, effect: Row) -> NoReturn:
+        try:
+            theirs = self.parameters.restore(effect.arguments)
+            visible = self.definition.allows(self.leg.current.principal, theirs, self.loop)
+        except InvalidInput:
+            visible = False
+        self._refuse(
+            "This action was already done with other arguments, so this call was not carried out."
+            + (f" What was done: {effect.name} with {effect.arguments}." if visible else ""),
+            "key_conflict",
+        )
+
+    def _park_on_doubt(self, effect: Row) -> NoReturn:
+        self._park(effect, effect.id, {"unknown": effect.id, "effect": effect.name})
+
+    def _park(self, effect: Row, interrupt_id: str, value: dict[str, Any]) -> NoReturn:
+        self.leg.parks[self._park_key] = Park(effect.id, interrupt_id, effect.name, self.place.site)
+        if not self.place.can_pause:
+            self.leg.close(Halt.PARKED)
+            raise LegClosed
+        self.place.attempt.pause = self.leg.host.pause(interrupt_id, value)
+        raise _Leaving(self.place.attempt.pause)
+
+    def _refuse(self, message: str, code: str) -> NoReturn:
+        raise _Leaving(self.leg.host.refusal(message, str(code)))
+
+    def _fail(self, code: str, message: str) -> NoReturn:
+        self.leg.close(Problem(str(code), message))
+        raise LegClosed from None
+
+
+def _state(effect: Row) -> tuple[Any, ...]:
+    return effect.status, effect.attempts, effect.cleared

@@ -1,0 +1,65 @@
+"""What the running code can know about its run."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from types import MappingProxyType
+from typing import Any
+
+from counterfoil.core.errors import CounterfoilError
+from counterfoil.core.principal import Principal
+
+
+@dataclass(frozen=True)
+class Current:
+    principal: Principal
+    """Who asked for the run. Not whoever approved or resumed it."""
+    run_id: str
+    request_id: str | None
+    thread: str
+    context: Any
+    policy: Mapping[str, Any] = field(default_factory=lambda: MappingProxyType({}))
+    _idempotency_key: str | None = field(default=None, repr=False)
+
+    @property
+    def idempotency_key(self) -> str:
+        """The key to give the service. It is the same on every attempt of one effect."""
+        if self._idempotency_key is None:
+            raise CounterfoilError(
+                "current().idempotency_key exists only inside an effect's body or its lookup.", code="outside_effect"
+            )
+        return self._idempotency_key
+
+
+_current: ContextVar[Current | None] = ContextVar("counterfoil_current", default=None)
+
+
+def current() -> Current:
+    """The run that this code is part of."""
+    found = _current.get()
+    if found is None:
+        raise outside_run("current()")
+    return found
+
+
+def outside_run(what: str) -> CounterfoilError:
+    return CounterfoilError(
+        f"{what} was called outside a Counterfoil run. Run the graph with App(graph).start(...), "
+        "`counterfoil run` or `counterfoil serve` instead of graph.invoke. In a unit test, use "
+        "`with counterfoil.testing.ungated():`. In a thread of your own, use contextvars.copy_context().run.",
+        code="outside_run",
+    )
+
+
+@contextmanager
+def using(value: Current, idempotency_key: str | None = None) -> Iterator[None]:
+    token = _current.set(replace(value, _idempotency_key=idempotency_key))
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def is_inside_effect() -> bool:
+    return current()._idempotency_key is not None

@@ -1,0 +1,165 @@
+"""An effect as it was declared, with every mistake that can be seen at import time refused."""
+
+import inspect
+import json
+import re
+from asyncio import AbstractEventLoop
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from string import Formatter
+from typing import Any
+
+from counterfoil.core import limits
+from counterfoil.core.errors import InvalidInput, describe
+from counterfoil.core.principal import Principal
+from counterfoil.core.values import Duration, as_json, checked_name, seconds
+from counterfoil.gate.parameters import IsInjected, Parameters, Rule, type_hints
+from counterfoil.gate.results import Codec, ResultType
+from counterfoil.gate.running import outcome_of
+from counterfoil.store.ledger import Receipt
+
+Loop = AbstractEventLoop | None
+
+
+@dataclass(frozen=True)
+class Options:
+    key: str | Callable[..., Any] | None
+    name: str | None
+    approve: bool | Callable[..., Any]
+    role: str | None
+    expires: Duration
+    authorize: Callable[..., Any] | None
+    lookup: Callable[..., Any] | None
+    settle: Duration | None
+    dedupe_window: Duration | None
+    declines: type[Exception] | Collection[type[Exception]]
+    timeout: Duration | None
+    verify: Callable[..., Any] | None
+    amount: str | float | Callable[..., Any] | None
+    version: str | int | None
+
+
+class Definition:
+    def __init__(
+        self, function: Callable[..., Any], options: Options, is_injected: IsInjected, hidden: Collection[str] = ()
+    ) -> None:
+        plain = inspect.unwrap(function)
+        if not inspect.isroutine(function) or inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
+            raise InvalidInput(
+                f"An effect must be a function, a method or a LangChain tool that returns one result. "
+                f"Got {function!r:.80}."
+            )
+        if options.name is None and function.__name__ == "<lambda>":
+            raise InvalidInput("A lambda has no name for the ledger. Pass name=... to effect().")
+        self.name = checked_name(options.name or function.__name__, "An effect's name")
+        self.origin = f"{function.__module__}:{function.__qualname__}"
+        self.source = self.origin, getattr(getattr(plain, "__code__", None), "co_firstlineno", 0)
+        self.parameters = Parameters(function, self.name, is_injected, hidden)
+        self.result = ResultType(type_hints(function, self.name).get("return", Any))
+
+        self.is_keyed = options.key is not None
+        self._key = self._template(options.key) if isinstance(options.key, str) else self._rule(options, "key")
+        self._approve = options.approve if isinstance(options.approve, bool) else self._rule(options, "approve")
+        self._authorize = self._rule(options, "authorize", "principal")
+        self._verify = self._rule(options, "verify", "result")
+        self._amount = self._amount_rule(options)
+        self.lookup = self._rule(options, "lookup")
+        self.role = None if options.role is None else checked_name(options.role, "`role`")
+        self.version = None if options.version is None else checked_name(str(options.version), "`version`")
+        self.expires = seconds(options.expires, "`expires`")
+        self.settle = _optional_seconds(options, "settle")
+        self.timeout = _optional_seconds(options, "timeout")
+        self.declines = self._exception_types(options.declines)
+        # A resend has to arrive inside the window, not merely leave inside it.
+        window = _optional_seconds(options, "dedupe_window")
+        self.resend_window = window and window - min(self.timeout or 30, window / 2)
+        if self.settle and not self.lookup:
+            raise InvalidInput(f"The effect {self.name!r} has `settle`, which needs a `lookup` to ask first.")
+
+    def _rule(self, options: Options, option: str, *leading: str) -> Rule | None:
+        function = getattr(options, option)
+        return None if function is None else Rule(function, option, self.name, self.parameters, leading)
+
+    def _template(self, template: str) -> Callable[[Mapping[str, Any]], str]:
+        try:
+            fields = [field for _, field, _, _ in Formatter().parse(template) if field is not None]
+        except ValueError as error:
+            raise InvalidInput(f"The key {template!r} of the effect {self.name!r} is malformed: {error}.") from None
+        for field in fields:
+            if (name := re.split(r"[.\[]", field)[0]) not in self.parameters:
+                raise InvalidInput(
+                    f"The key {template!r} names {name!r}, which is not an argument of the effect "
+                    f"{self.name!r} ({self.parameters})."
+                )
+        if not fields and (not template or template in self.parameters):
+            raise InvalidInput(
+                f"The key {template!r} would make every call of the effect {self.name!r} the same action. "
+                f'Put an argument in braces, as in key="{{{template or "order_id"}}}".'
+            )
+        return template.format_map
+
+    def _amount_rule(self, options: Options) -> Callable[[Mapping[str, Any]], Any] | None:
+        amount = options.amount
+        if amount is None or callable(amount):
+            return self._rule(options, "amount")
+        if not isinstance(amount, str):
+            return lambda _: amount
+        if amount not in self.parameters:
+            raise InvalidInput(
+                f"`amount` names {amount!r}, which is not an argument of the effect {self.name!r} ({self.parameters})."
+            )
+        return lambda arguments: arguments[amount]
+
+    def _exception_types(self, declines: Any) -> tuple[type[Exception], ...]:
+        types = tuple(declines) if isinstance(declines, list | tuple | set | frozenset) else (declines,)
+        if not all(isinstance(t, type) and issubclass(t, Exception) and t is not Exception for t in types):
+            raise InvalidInput(
+                f"`declines` of the effect {self.name!r} must list exception types that mean the service said "
+                "no. Exception itself is too wide: a timeout would count as a refusal."
+            )
+        return types
+
+    def key(self, arguments: Mapping[str, Any], loop: Loop) -> str | None:
+        if self._key is None:
+            return None
+        value = as_json(outcome_of(self._key(arguments), loop), "The key", limits.ARGUMENT_BYTES)
+        key = value if isinstance(value, str) else json.dumps(value, sort_keys=True)
+        if value is None or not 0 < len(key) <= limits.KEY_LENGTH:
+            raise InvalidInput(f"The key must be 1 to {limits.KEY_LENGTH} characters long, and cannot be None.")
+        return key
+
+    def amount(self, arguments: Mapping[str, Any], loop: Loop) -> Any:
+        return self._amount and as_json(outcome_of(self._amount(arguments), loop), "The amount", limits.KB)
+
+    def approval_reason(self, arguments: Mapping[str, Any], loop: Loop) -> str | None:
+        """A rule that raises, or returns nothing, asks a person."""
+        if not isinstance(self._approve, Rule):
+            return "This effect always needs approval." if self._approve else None
+        try:
+            wanted = outcome_of(self._approve(arguments), loop)
+            return "These arguments need approval." if wanted or wanted is None else None
+        except Exception as error:
+            return f"Its `approve` rule could not be evaluated ({describe(error)})."
+
+    def allows(self, principal: Principal, arguments: Mapping[str, Any], loop: Loop) -> bool:
+        return self._authorize is None or bool(outcome_of(self._authorize(arguments, principal), loop))
+
+    def flaw_in(self, result: Any, arguments: Mapping[str, Any], loop: Loop) -> str | None:
+        try:
+            if self._verify is None or outcome_of(self._verify(arguments, result), loop):
+                return None
+        except Exception as error:
+            return f"`verify` raised {describe(error)}"
+        return "The result did not pass `verify`."
+
+    def receipt(self, value: Any, arguments: Mapping[str, Any], codec: Codec, loop: Loop) -> Receipt:
+        try:
+            value = self.result.check(value)
+        except Exception as error:
+            return ResultType().store(value, codec, describe(error))
+        return self.result.store(value, codec, self.flaw_in(value, arguments, loop))
+
+
+def _optional_seconds(options: Options, option: str) -> float | None:
+    value = getattr(options, option)
+    return None if value is None else seconds(value, f"`{option}`")

@@ -1,0 +1,168 @@
+"""One stretch of a run under one lease, as the gate sees it."""
+
+import itertools
+import threading
+import time
+from asyncio import AbstractEventLoop
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, Protocol, TypeVar
+
+from counterfoil.core.action import Site
+from counterfoil.core.effect import Declined
+from counterfoil.core.errors import LegClosed, Problem, Unavailable
+from counterfoil.gate.catalog import Catalog
+from counterfoil.gate.current import Current
+from counterfoil.gate.results import Codec
+from counterfoil.store.journal import Journal
+from counterfoil.store.keeper import Keeper
+from counterfoil.store.transaction import Row, Tx
+
+T = TypeVar("T")
+
+
+class Halt(Enum):
+    OVER = auto()  # The graph came to a stop by itself.
+    PARKED = auto()  # A call had to wait where the host cannot pause.
+    HANDED_BACK = auto()  # The process is shutting down.
+    AGAIN = auto()  # The graph has to be run another way, from its last checkpoint.
+
+
+# A Problem fails the run. An exception means that the lease or the database is gone.
+Closure = Halt | Problem | BaseException
+
+
+class Attempt:
+    """One execution of a node, or of one tool call in it."""
+
+    def __init__(self, scope: str) -> None:
+        self.scope = scope
+        self.pause: BaseException | None = None
+        self.repeats: list[str] = []
+        """The effects whose stored result it was given."""
+        self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+        self._claims: defaultdict[str, dict[tuple[int, str], int]] = defaultdict(dict)
+        self._lock = threading.Lock()
+
+    def next_site(self, name: str, **where: Any) -> Site:
+        with self._lock:
+            return Site(self.scope, next(self._counters[name]), self._claims[name], **where)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a call was made."""
+
+    site: Site
+    attempt: Attempt
+    unsteady: str | None = None
+    """Why a replay would not come back to this site, if it would not."""
+    can_pause: bool = True
+    await_durable: Callable[[], str | None] = lambda: None
+    """Waits until whatever the site rests on is in the journal, or says why it cannot."""
+
+
+@dataclass(frozen=True)
+class Park:
+    effect_id: str
+    interrupt_id: str
+    name: str
+    site: Site
+
+
+class Host(Protocol):
+    def locate(self, name: str) -> Place: ...
+
+    def pause(self, id: str, value: dict[str, Any]) -> BaseException: ...
+
+    def refusal(self, message: str, code: str) -> Declined: ...
+
+
+@dataclass(frozen=True)
+class Services:
+    keeper: Keeper
+    catalog: Catalog
+    codec: Codec
+
+
+@dataclass
+class Leg:
+    run: Row
+    current: Current
+    journal: Journal
+    services: Services
+    loop: AbstractEventLoop
+    host: Host = field(init=False)
+    closure: Closure | None = None
+    on_close: Callable[[], object] = lambda: None
+    parks: dict[tuple[str, str, int], Park] = field(default_factory=dict)
+    """The calls that are waiting, by scope, name and ordinal."""
+    deferred_scopes: set[str] = field(default_factory=set)
+    calls_in_flight: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+    _closed: threading.Event = field(default_factory=threading.Event)
+
+    def __post_init__(self) -> None:
+        self.journal.on_broken = self.close
+
+    def close(self, closure: Closure) -> None:
+        """From now on the leg starts nothing. It is noted here because user code can swallow any exception."""
+        with self._lock:
+            if self.closure is not None:
+                return
+            self.closure = closure
+        self._closed.set()
+        self.on_close()
+
+    def check(self) -> None:
+        if self.closure is None and time.monotonic() - self.journal.renewed_at > self.journal.lease:
+            self.transact(lambda _: None)  # The process was frozen, and may have been replaced.
+        if self.closure is not None:
+            raise LegClosed
+
+    def sleep(self, seconds: float) -> None:
+        if self._closed.wait(seconds):
+            raise LegClosed
+
+    def transact(self, work: Callable[[Tx], T]) -> T:
+        """A fenced transaction, behind everything that the leg has queued."""
+
+        def if_open(tx: Tx) -> T:
+            if self.closure is not None:
+                raise LegClosed
+            return work(tx)
+
+        try:
+            return self.journal.transact(if_open)
+        except Unavailable:
+            raise LegClosed from None
+
+    def enter_call(self) -> None:
+        with self._lock:
+            if self.closure is not None:
+                raise LegClosed
+            self.calls_in_flight += 1
+
+    def leave_call(self) -> None:
+        with self._lock:
+            self.calls_in_flight -= 1
+
+
+class Ungated:
+    """Stands in for a leg in a unit test: effects run their bodies and nothing is recorded."""
+
+
+active: ContextVar[Leg | Ungated | None] = ContextVar("counterfoil_leg", default=None)
+
+
+@contextmanager
+def activated(leg: Leg | Ungated | None) -> Iterator[None]:
+    token = active.set(leg)
+    try:
+        yield
+    finally:
+        active.reset(token)

@@ -1,0 +1,158 @@
+"""An effect's arguments: which they are, validating them, and getting them back from the ledger."""
+
+import inspect
+import json
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any, get_args, get_type_hints
+
+from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+
+from counterfoil.core.errors import InvalidInput
+
+IsInjected = Callable[[str, Any], bool]
+
+_CONFIG = ConfigDict(arbitrary_types_allowed=True, val_json_bytes="base64")
+
+
+def type_hints(function: Callable[..., Any], name: str) -> dict[str, Any]:
+    try:
+        return get_type_hints(function, include_extras=True)
+    except (NameError, TypeError) as error:
+        raise InvalidInput(
+            f"The annotations of the effect {name!r} cannot be read: {error}. Define its types above it."
+        ) from error
+
+
+def summarise(error: ValidationError, names: Mapping[str, str] | None = None) -> str:
+    """Without the offending values, which may be large or private."""
+    lines = []
+    for item in error.errors()[:10]:
+        where = ".".join((names or {}).get(str(part), str(part)) for part in item["loc"])
+        lines.append(f"{where}: {item['msg']}" if where else item["msg"])
+    return "; ".join(lines)
+
+
+@dataclass(frozen=True)
+class Given:
+    """One call's values."""
+
+    arguments: dict[str, Any]
+    injected: dict[str, Any]
+
+
+class Parameters:
+    """The host's injected parameters, and `self`, are passed through but never stored, compared or shown."""
+
+    def __init__(
+        self, function: Callable[..., Any], name: str, is_injected: IsInjected, hidden: Collection[str] = ()
+    ) -> None:
+        self._signature = inspect.signature(function)
+        self._injected = set(hidden)
+        self._rest: str | None = None
+        hints = type_hints(function, name)
+        fields: dict[str, Any] = {}
+        for index, parameter in enumerate(self._signature.parameters.values()):
+            hint = hints.get(parameter.name, Any)
+            if parameter.kind is Parameter.VAR_POSITIONAL:
+                raise InvalidInput(
+                    f"The effect {name!r} takes *{parameter.name}. Name its parameters, so that an approver "
+                    "can see what each one is."
+                )
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                self._rest = parameter.name
+            elif (index == 0 and parameter.name in ("self", "cls")) or is_injected(parameter.name, hint):
+                self._injected.add(parameter.name)
+            elif parameter.name not in self._injected:
+                if _holds_secret(hint, set()):
+                    raise InvalidInput(
+                        f"The parameter {parameter.name!r} of the effect {name!r} is a secret, and arguments "
+                        "are stored and shown. Read the secret inside the body instead.",
+                        code="secret",
+                    )
+                fields[parameter.name] = (hint, ... if parameter.default is Parameter.empty else parameter.default)
+        # Pydantic reserves names such as `schema` and `copy`, which a function is free to use.
+        self._fields = {name: f"field{index}" for index, name in enumerate(fields)}
+        self._model: type[BaseModel] = create_model(
+            "Arguments", __config__=_CONFIG, **{self._fields[name]: spec for name, spec in fields.items()}
+        )
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._fields or (self._rest is not None and name not in self._injected)
+
+    def __str__(self) -> str:
+        return ", ".join(self._fields) or "none"
+
+    def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Given:
+        """Validate a call, filling in its defaults."""
+        try:
+            values = dict(self._signature.bind_partial(*args, **kwargs).arguments)
+        except TypeError as error:
+            raise InvalidInput(str(error)) from None
+        values.update(values.pop(self._rest, {}) if self._rest else {})
+        injected = {name: values.pop(name) for name in self._injected if name in values}
+        return Given(self._validate(values, stored=False), injected)
+
+    def restore(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """The ledger's JSON as typed arguments."""
+        return self._validate(stored, stored=True)
+
+    def _validate(self, values: dict[str, Any], *, stored: bool) -> dict[str, Any]:
+        known = {self._fields[name]: value for name, value in values.items() if name in self._fields}
+        try:
+            if stored:
+                model = self._model.model_validate_json(json.dumps(known), by_alias=False, by_name=True)
+            else:
+                model = self._model.model_validate(known, by_alias=True, by_name=True)
+        except ValidationError as error:
+            raise InvalidInput(summarise(error, {f: name for name, f in self._fields.items()})) from None
+        rest = {name: value for name, value in values.items() if name not in self._fields} if self._rest else {}
+        return {**{name: getattr(model, field) for name, field in self._fields.items()}, **rest}
+
+    def call(self, function: Callable[..., Any], given: Given) -> Any:
+        values = {**given.arguments, **given.injected}
+        positional = [
+            values.pop(name)
+            for name, parameter in self._signature.parameters.items()
+            if parameter.kind is Parameter.POSITIONAL_ONLY
+        ]
+        return function(*positional, **values)
+
+
+def _holds_secret(hint: Any, seen: set[type]) -> bool:
+    if isinstance(hint, type) and issubclass(hint, BaseModel):
+        if hint in seen:
+            return False
+        seen.add(hint)
+        return any(_holds_secret(field.annotation, seen) for field in hint.model_fields.values())
+    return hasattr(hint, "get_secret_value") or any(_holds_secret(part, seen) for part in get_args(hint))
+
+
+class Rule:
+    """A user's function of an effect's arguments. It is given only those that it asks for."""
+
+    def __init__(
+        self, function: object, option: str, effect: str, parameters: Parameters, leading: tuple[str, ...] = ()
+    ) -> None:
+        if not callable(function):
+            raise InvalidInput(f"`{option}` of the effect {effect!r} must be a function. Got {function!r:.80}.")
+        self._function = function
+        wanted = list(inspect.signature(function).parameters.values())
+        positional = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+        head, tail = wanted[: len(leading)], wanted[len(leading) :]
+        if sum(parameter.kind in positional for parameter in head) < len(leading):
+            raise InvalidInput(f"`{option}` of the effect {effect!r} must take the {leading[0]} first.")
+        named = [p for p in tail if p.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)]
+        for parameter in named:
+            if parameter.default is Parameter.empty and parameter.name not in parameters:
+                raise InvalidInput(
+                    f"`{option}` of the effect {effect!r} asks for {parameter.name!r}, which is not one of "
+                    f"its arguments ({parameters})."
+                )
+        self._taken = {parameter.name for parameter in head}
+        self._names = None if any(p.kind is Parameter.VAR_KEYWORD for p in tail) else {p.name for p in named}
+
+    def __call__(self, arguments: Mapping[str, Any], *leading: Any) -> Any:
+        names = arguments.keys() - self._taken if self._names is None else self._names
+        return self._function(*leading, **{name: value for name, value in arguments.items() if name in names})

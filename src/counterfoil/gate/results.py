@@ -1,0 +1,66 @@
+"""An effect's result: into the ledger, and back out with its declared type."""
+
+import json
+from contextlib import suppress
+from typing import Any, Protocol
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from counterfoil.core import limits
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.values import as_json
+from counterfoil.gate.parameters import summarise
+from counterfoil.store.ledger import Receipt
+
+# In place of the packed form: the call succeeded, but its result could not be kept.
+_LOST = b""
+
+
+class Codec(Protocol):
+    """The host's own format, for results that are more than JSON, such as a LangGraph `Command`."""
+
+    def pack(self, value: Any, what: str, limit: int) -> bytes: ...
+
+    def unpack(self, data: bytes) -> Any: ...
+
+
+class ResultType:
+    def __init__(self, hint: Any = Any) -> None:
+        self._adapter: TypeAdapter[Any] = TypeAdapter(Any)
+        if hint is not type(None):  # Nobody uses what such a function returns, so nothing can be wrong with it.
+            with suppress(PydanticUserError):  # A type that Pydantic cannot check is stored unchecked.
+                self._adapter = TypeAdapter(hint)
+
+    def check(self, value: Any) -> Any:
+        try:
+            return self._adapter.validate_python(value)
+        except ValidationError as error:
+            raise InvalidInput(f"The result is not of its declared type ({summarise(error)}).") from None
+
+    def store(self, value: Any, codec: Codec, flaw: str | None = None) -> Receipt:
+        """Never raises: the action has happened, whatever its result looks like."""
+        data = None
+        try:
+            try:
+                data = as_json(value, "The result", limits.VALUE_BYTES)
+            except InvalidInput as error:
+                if error.code != "unstorable":
+                    raise
+            else:
+                with suppress(Exception):
+                    if self._adapter.validate_json(json.dumps(data)) == value:
+                        return Receipt(data, None, flaw)
+            packed = codec.pack([isinstance(value, tuple), value], "The result", limits.VALUE_BYTES)
+        except InvalidInput as error:
+            return Receipt(None, _LOST, error.message)
+        return Receipt(data, packed, flaw)
+
+    def load(self, data: Any, packed: bytes | None, codec: Codec) -> Any:
+        if packed == _LOST:
+            raise InvalidInput("The result could not be stored.")
+        if packed is None:
+            with suppress(ValidationError):
+                return self._adapter.validate_json(json.dumps(data))
+            return self.check(data)
+        was_tuple, value = codec.unpack(packed)
+        return self.check(tuple(value) if was_tuple and isinstance(value, list) else value)

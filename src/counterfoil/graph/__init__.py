@@ -1,0 +1,1 @@
+"""LangGraph as a host: the driver, the checkpointer and the memory store."""

@@ -1,0 +1,115 @@
+"""The graph's own questions: finding them, checking answers, and delivering each answer to its question only."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from langgraph.checkpoint.serde.types import RESUME
+
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.limits import VALUE_BYTES
+from counterfoil.core.run import QuestionStatus
+from counterfoil.core.values import as_json, digest
+from counterfoil.graph.codec import CODEC
+from counterfoil.graph.hosted import Graph, Hosted, address, node_names
+from counterfoil.graph.leg_saver import Raised
+from counterfoil.store import checkpoints
+from counterfoil.store.questions import Asked
+from counterfoil.store.transaction import Row, Tx
+
+
+def asked(raised: Raised, node: str) -> Asked:
+    interrupt, schema = raised.interrupt, raised.interrupt.response_schema
+    return Asked(
+        interrupt_id=interrupt.id,
+        node=node,
+        ns=raised.ns,
+        checkpoint_id=raised.checkpoint_id,
+        task_id=raised.task_id,
+        position=raised.position,
+        value=CODEC.dump(interrupt.value, "The question"),
+        response_schema=schema if isinstance(schema, dict) else None,
+    )
+
+
+def deliverable(tx: Tx, questions: Iterable[Row]) -> list[Row]:
+    """The answered questions that are next in line for their task.
+
+    LangGraph matches answers by position. One that its task has already stored would go to the next question.
+    """
+
+    def stored_answers(question: Row) -> int:
+        writes = checkpoints.writes_of(tx, question.thread_id, question.ns, [question.checkpoint_id])
+        ours = (w for w in writes if w.task_id == question.task_id and w.channel == RESUME)
+        return sum(len(CODEC.unpack(write.value)) for write in ours)
+
+    answered = (q for q in questions if q.status == QuestionStatus.ANSWERED and q.task_id is not None)
+    return [question for question in answered if stored_answers(question) == question.position]
+
+
+def breakpoint_at(ns: str, checkpoint_id: str, value: dict[str, list[str]]) -> Asked:
+    node = "/".join([*node_names(ns), *next(iter(value.values()), [])[:1]])
+    return Asked(digest(ns, checkpoint_id)[:32], node, ns, checkpoint_id, CODEC.dump(value, "The question"))
+
+
+def breakpoints(hosted: Hosted, bound: Graph, thread: str, namespaces: Iterable[str]) -> list[Asked]:
+    """Where the thread stands at `interrupt_before` or `interrupt_after`.
+
+    Read from the checkpoints, not from how the leg ended: any resume passes a breakpoint, so a crash just
+    after reaching one must not look like an answer.
+    """
+    found = []
+    for ns in namespaces:
+        graph = hosted.graph_at(ns)
+        if graph is None or not (graph.interrupt_before_nodes or graph.interrupt_after_nodes):
+            continue
+        state = bound.get_state(address(thread, ns))
+        if (state.metadata or {}).get("source") != "loop":
+            continue
+        ran = bound.get_state(state.parent_config).tasks if graph.interrupt_after_nodes and state.parent_config else ()
+        stops = {
+            "before": _listed(graph.interrupt_before_nodes, (task.name for task in state.tasks)),
+            "after": _listed(graph.interrupt_after_nodes, (task.name for task in ran)),
+        }
+        if value := {when: nodes for when, nodes in stops.items() if nodes}:
+            found.append(breakpoint_at(ns, state.config["configurable"]["checkpoint_id"], value))
+    return found
+
+
+def _listed(setting: str | Sequence[str], nodes: Iterable[str]) -> list[str]:
+    return sorted({node for node in nodes if (node != "__start__" if setting == "*" else node in setting)})
+
+
+def check_answer(question: Row, answer: Any) -> None:
+    """Refuse what is plainly not an answer to this question, before it is stored."""
+    if question.response_schema is not None:
+        from jsonschema import Draft202012Validator  # Slow to import, and seldom needed.
+        from jsonschema.exceptions import best_match
+
+        data = as_json(answer, "The answer", VALUE_BYTES)
+        if error := best_match(Draft202012Validator(question.response_schema).iter_errors(data)):
+            raise malformed(question, f"{error.message[:500]} (at {error.json_path})")
+    request = CODEC.unpack(question.value)
+    if isinstance(request, dict) and {"action_requests", "review_configs"} <= request.keys():
+        _check_decisions(question, request["review_configs"], answer)
+
+
+def _check_decisions(question: Row, configs: Sequence[Mapping[str, Any]], answer: Any) -> None:
+    """LangChain's approval middleware gives no schema for a batch of calls."""
+    decisions = answer.get("decisions") if isinstance(answer, Mapping) else None
+    if not isinstance(decisions, list) or len(decisions) != len(configs):
+        example = '{"decisions": [{"type": "approve"}]}'
+        raise malformed(question, f"it needs {len(configs)} decision(s), one for each action, as in {example}")
+    for config, decision in zip(configs, decisions, strict=True):
+        if not isinstance(decision, Mapping) or decision.get("type") not in config["allowed_decisions"]:
+            allowed = ", ".join(config["allowed_decisions"])
+            raise malformed(question, f"the decision on {config['action_name']!r} needs a type among {allowed}")
+        edit = decision.get("edited_action")
+        well_formed = isinstance(edit, Mapping) and "name" in edit and isinstance(edit.get("args"), Mapping)
+        if decision["type"] == "edit" and not well_formed:
+            raise malformed(question, "an edit needs `edited_action`, with `name` and `args`")
+
+
+def malformed(question: Row, why: str) -> InvalidInput:
+    return InvalidInput(
+        f"That does not answer question {question.id}: {why}. The question is still pending.", code="bad_answer"
+    )

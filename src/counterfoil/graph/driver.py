@@ -1,0 +1,221 @@
+"""Running a graph for one leg, and saying why it stopped.
+
+Why it stopped is worked out from what the gate and the checkpointer saw, never from the graph's return
+value or its next nodes: user code can swallow an exception, and only one pause of a task surfaces.
+"""
+
+import asyncio
+import logging
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from langgraph.errors import GraphRecursionError
+from langgraph.types import Command, StreamMode
+
+from counterfoil.core.errors import CounterfoilError, Problem, describe
+from counterfoil.core.run import QuestionStatus
+from counterfoil.gate.current import using
+from counterfoil.gate.leg import Closure, Halt, Leg, activated
+from counterfoil.gate.running import in_thread
+from counterfoil.graph import asking, repair
+from counterfoil.graph.codec import CODEC
+from counterfoil.graph.host import MARKER, LangGraphHost
+from counterfoil.graph.hosted import Hosted, node_names
+from counterfoil.graph.leg_saver import LegSaver, swallowed
+from counterfoil.graph.memory import Memory
+from counterfoil.graph.observer import Observer
+from counterfoil.graph.settings import Settings
+from counterfoil.store import checkpoints, questions, runs
+from counterfoil.store.database import off_loop
+from counterfoil.store.questions import Asked
+from counterfoil.store.stops import Pause
+from counterfoil.store.transaction import Row, Thread, Tx
+
+log = logging.getLogger("counterfoil")
+
+UNREAD: Any = object()
+"""In place of an output that has to be read from the checkpoint."""
+
+# How long a paused ToolNode's other calls get to begin. One that names no real tool never does.
+_SIBLING_GRACE = 1.0
+# What a node raises on an answer of the wrong shape. Any other error fails the run, and keeps the answer.
+_MISFITS = (ValueError, TypeError, LookupError, AttributeError, AssertionError)
+_NO_ASYNC_HOOK = "Asynchronous implementation of awrap_"
+
+
+@dataclass(frozen=True)
+class Finished:
+    output: Any
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Where a caller's stream parts go."""
+
+    modes: Sequence[StreamMode]
+    subgraphs: bool
+    put: Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """What a leg needs from the database, read in the transaction that claims it."""
+
+    is_new_thread: bool
+    needs_repair: bool
+    questions: Sequence[Row]
+    to_deliver: Sequence[Row]
+
+    @classmethod
+    def read(cls, tx: Tx, run: Row, thread: Thread) -> "Beginning":
+        if run.input is not None:
+            return cls(not thread.checkpoint_seq, runs.follows_unfinished_work(tx, thread), (), ())
+        asked = questions.of_run(tx, run.id)
+        return cls(False, False, asked, asking.deliverable(tx, asked))
+
+
+Stop = Finished | Pause | Closure
+
+
+class Driver:
+    def __init__(self, leg: Leg, hosted: Hosted, settings: Settings, beginning: Beginning, feed: Feed | None) -> None:
+        self._leg, self._hosted, self._settings, self._beginning, self._feed = (leg, hosted, settings, beginning, feed)
+        self._saver = LegSaver(
+            leg, is_new_thread=beginning.is_new_thread, wait_for_commit=settings.durability == "sync"
+        )
+        self._graph = hosted.bound_to(self._saver, Memory(leg))
+        self._answered = [q for q in beginning.questions if q.status == QuestionStatus.ANSWERED]
+        self._output: Any = UNREAD
+        self.observer = Observer(leg)
+        leg.host = LangGraphHost(leg, self.observer, self._saver.trail)
+
+    async def drive(self) -> Stop:
+        """When this returns the leg is closed, and every send that it began is on record."""
+        leg = self._leg
+        with activated(leg), using(leg.current):
+            task = asyncio.create_task(self._run())
+        leg.on_close = lambda: leg.loop.is_closed() or leg.loop.call_soon_threadsafe(task.cancel)
+        if leg.closure is not None:
+            task.cancel()
+        stop: Stop = Halt.HANDED_BACK
+        try:
+            stop = await task
+        except BaseException as error:
+            if leg.closure is None and not isinstance(error, asyncio.CancelledError):
+                stop = self._after_error(error)
+        leg.on_close = lambda: None
+        leg.close(Halt.OVER)
+        while leg.calls_in_flight:  # Async siblings outlive the graph.
+            await asyncio.sleep(0.002)
+        if leg.closure is Halt.PARKED:
+            return Pause(effects={park.effect_id for park in leg.parks.values()}, complete=False)
+        return stop if leg.closure is Halt.OVER or leg.closure is None else leg.closure
+
+    async def _run(self) -> Stop:
+        leg, beginning = self._leg, self._beginning
+        if leg.run.input is not None:
+            input = CODEC.unpack(leg.run.input)
+            if beginning.needs_repair and not isinstance(input, Command):
+                await asyncio.wrap_future(in_thread(lambda: repair.answer_open_calls(leg, self._graph, self._saver)))
+        else:
+            asked = await self._breakpoints()
+            if asked or any(q.task_id is None and q not in self._answered for q in beginning.questions):
+                return Pause(asked=asked, complete=False)
+            # By id, and with no checkpoint id in the config: a bare value could answer the next question,
+            # and even the latest checkpoint's id would fork.
+            answers = {question.interrupt_id: CODEC.unpack(question.answer) for question in beginning.to_deliver}
+            input = Command(resume=answers) if answers else None
+        try:
+            await self._execute(input)
+        except NotImplementedError as error:
+            if self._hosted.is_sync_only or not str(error).startswith(_NO_ASYNC_HOOK):
+                raise
+            self._hosted.is_sync_only = True
+            return Halt.AGAIN
+        await self._await_siblings()
+        return await self._stop()
+
+    async def _execute(self, input: Any) -> None:
+        leg, feed, config = self._leg, self._feed, self._settings.config
+        configurable = {**config.get("configurable", {}), "thread_id": leg.current.thread, MARKER: leg.run.id}
+        options: dict[str, Any] = {
+            "config": {**config, "configurable": configurable, "callbacks": [self.observer]},
+            "context": leg.current.context,
+            "stream_mode": list({"values", *(feed.modes if feed else ())}),
+            "subgraphs": bool(feed and feed.subgraphs),
+            "durability": self._settings.durability,
+            "version": "v2",
+        }
+        if not self._hosted.is_sync_only:
+            async for part in self._graph.astream(input, **options):
+                self._take(part)
+            return
+
+        def run_blocking() -> None:
+            for part in self._graph.stream(input, **options):
+                leg.loop.call_soon_threadsafe(self._take, part)
+
+        await asyncio.wrap_future(in_thread(run_blocking))
+
+    def _take(self, part: Any) -> None:
+        if part["type"] == "values" and not part["ns"]:
+            is_raw = isinstance(part["data"], dict) or isinstance(self._graph.output_channels, str)
+            self._output = part["data"] if is_raw else UNREAD
+        if self._feed and part["type"] in self._feed.modes:
+            self._feed.put(part)
+
+    async def _await_siblings(self) -> None:
+        """Let the other calls of a paused task come to their own stop, as they do when it runs in threads."""
+        grace_ends = time.monotonic() + _SIBLING_GRACE
+        paused = [task for task in list(self.observer.tasks.values()) if task.is_paused]
+        while self._leg.calls_in_flight or any(
+            task.running or (len(task.started) < task.expected and time.monotonic() < grace_ends) for task in paused
+        ):
+            await asyncio.sleep(0.002)
+
+    async def _stop(self) -> Stop:
+        leg, trail, observer = self._leg, self._saver.trail, self.observer
+        parks = list(leg.parks.values())
+        asked = await self._breakpoints()
+        if observer.breakpoint_in and not asked:  # In a subgraph that only shows itself at run time.
+            asked = [asking.breakpoint_at(observer.breakpoint_in, leg.run.leg_id, {})]
+        if not asked and not trail.surfaced:
+            return swallowed(parks[0]) if parks else Finished(self._output)
+        ours = {park.interrupt_id for park in parks}
+        for raised in (trail.raised[id] for id in trail.surfaced if id not in ours):
+            ns = next((ns for ns in list(observer.tasks) if ns.endswith(raised.task_id)), raised.ns)
+            asked.append(asking.asked(raised, "/".join(node_names(ns))))
+        return Pause(
+            effects={park.effect_id for park in parks},
+            asked=asked,
+            answered={question.id for question in self._answered},
+            deferred_scopes=leg.deferred_scopes,
+        )
+
+    async def _breakpoints(self) -> list[Asked]:
+        """Those at which the thread stands, and that nobody has answered."""
+        if not self._hosted.has_breakpoints:
+            return []
+
+        def find() -> list[Asked]:
+            journal = self._leg.journal
+            journal.flush()
+            namespaces = journal.db.read(lambda tx: checkpoints.open_namespaces(tx, journal.thread_id))
+            return asking.breakpoints(self._hosted, self._graph, self._leg.current.thread, namespaces)
+
+        released = {question.interrupt_id for question in self._answered}
+        return [asked for asked in await off_loop(find) if asked.interrupt_id not in released]
+
+    def _after_error(self, error: BaseException) -> Stop:
+        failed = self._saver.trail.failed_on_answer
+        if isinstance(error, _MISFITS):
+            refused = [q for q in self._beginning.to_deliver if isinstance(failed.get(q.task_id), _MISFITS)]
+            if refused:
+                return Pause(refused=[(q, describe(failed[q.task_id])) for q in refused], complete=False)
+        log.warning("Run %s failed", self._leg.run.id, exc_info=error)
+        code = "recursion_limit" if isinstance(error, GraphRecursionError) else "graph_error"
+        trace = "".join(traceback.format_exception(error))[-20_000:]
+        return Problem(error.code if isinstance(error, CounterfoilError) else code, describe(error), trace)

@@ -1,0 +1,122 @@
+"""A user's graph, as an app holds it."""
+
+import copy
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.tools import BaseTool
+from langgraph.checkpoint.base import BaseCheckpointSaver
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
+from langgraph.store.base import BaseStore
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import StateSnapshot
+from pydantic import BaseModel
+
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.values import checked_name, digest
+from counterfoil.gate.catalog import definition_of
+from counterfoil.gate.definition import Definition
+
+log = logging.getLogger("counterfoil")
+
+Graph = Pregel[Any, Any, Any, Any]
+
+
+@dataclass(frozen=True)
+class Migration:
+    """Carries a thread from an older `version` of its graph to the present one."""
+
+    state: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    """From the old state to the new."""
+    nodes: Mapping[str, str] = field(default_factory=dict)
+    """New names of nodes, by their old ones. One inside a subgraph is written `"parent/old": "new"`."""
+
+
+class Hosted:
+    def __init__(
+        self, name: str, graph: object, version: str | None, migrations: Mapping[str | None, Migration]
+    ) -> None:
+        self.name = checked_name(name, "A graph's name")
+        self.version, self.migrations = version, migrations
+        self.graph = _accepted(name, graph)
+        nested = ((path, sub) for path, sub in self.graph.get_subgraphs(recurse=True) if isinstance(sub, Pregel))
+        self._graphs: dict[str, Graph] = {"": self.graph, **dict(nested)}
+        self.has_breakpoints = any(
+            graph.interrupt_before_nodes or graph.interrupt_after_nodes for graph in self._graphs.values()
+        )
+        layout = {path: [sorted(g.nodes), sorted(g.channels)] for path, g in self._graphs.items()}
+        self.shape = digest(layout, sorted(tool.name for tool in self._tools()))[:16]
+        self.is_sync_only = False
+        """Found out by running it: some of its middleware has no async form."""
+
+    def _tools(self) -> Iterator[BaseTool]:
+        for graph in self._graphs.values():
+            for node in graph.nodes.values():
+                if isinstance(node.bound, ToolNode):
+                    yield from node.bound.tools_by_name.values()
+
+    def effects(self) -> Iterator[Definition]:
+        return filter(None, map(definition_of, self._tools()))
+
+    def graph_at(self, ns: str) -> Graph | None:
+        """None for a subgraph that only shows itself at run time, such as an agent inside a tool."""
+        return self._graphs.get("|".join(node_names(ns)))
+
+    def bound_to(self, saver: BaseCheckpointSaver[int], store: BaseStore | None = None) -> Graph:
+        graph = copy.copy(self.graph)
+        graph.checkpointer, graph.store = saver, store
+        return graph
+
+    def context_from(self, stored: Any) -> Any:
+        """As LangGraph gives it to nodes, so that `current().context` is the same object."""
+        schema = self.graph.context_schema
+        is_class = isinstance(schema, type) and (issubclass(schema, BaseModel) or is_dataclass(schema))
+        return schema(**stored) if schema and is_class and isinstance(stored, dict) else stored
+
+    def output_of(self, snapshot: StateSnapshot) -> Any:
+        keys = self.graph.output_channels
+        if isinstance(keys, str):
+            return snapshot.values if snapshot.metadata else None
+        return {key: snapshot.values[key] for key in keys if key in snapshot.values}
+
+
+def node_names(ns: str) -> list[str]:
+    """A namespace is `node:task|node:task`, with a number after a task's second and later subgraphs."""
+    return [part.partition(":")[0] for part in ns.split("|") if part and not part.isdigit()]
+
+
+def address(thread: str, ns: str = "", checkpoint_id: str | None = None) -> RunnableConfig:
+    where = {"thread_id": thread, "checkpoint_ns": ns}
+    return {"configurable": {**where, "checkpoint_id": checkpoint_id} if checkpoint_id else where}
+
+
+def _accepted(name: str, graph: object) -> Graph:
+    if isinstance(graph, StateGraph):
+        graph = graph.compile()
+    if not isinstance(graph, Pregel):
+        raise InvalidInput(
+            f"The graph {name!r} is a {type(graph).__name__}. Pass a StateGraph, an @entrypoint, "
+            "or what create_agent returns."
+        )
+    saver, store = graph.checkpointer, graph.store
+    if isinstance(saver, BaseCheckpointSaver) and not isinstance(saver, InMemorySaver):
+        raise InvalidInput(
+            f"The graph {name!r} has its own checkpointer ({type(saver).__name__}), whose threads would seem "
+            "to vanish here. Compile it without one: Counterfoil supplies the checkpointer.",
+            code="own_checkpointer",
+        )
+    if store is not None and not isinstance(store, InMemoryStore):
+        raise InvalidInput(
+            f"The graph {name!r} has its own store ({type(store).__name__}), which would not be confined to "
+            "a tenant. Compile it without one: Counterfoil supplies the store.",
+            code="own_store",
+        )
+    if store is not None and store.index_config:
+        log.warning("The store of the graph %r is replaced by one that has no semantic search.", name)
+    return graph

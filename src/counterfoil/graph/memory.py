@@ -1,0 +1,123 @@
+"""LangGraph's `BaseStore` for one leg: durable, fenced, and confined to the run's tenant."""
+
+import operator
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any
+
+from langgraph.store.base import (
+    BaseStore,
+    GetOp,
+    Item,
+    ListNamespacesOp,
+    MatchCondition,
+    Op,
+    PutOp,
+    Result,
+    SearchItem,
+    SearchOp,
+)
+
+from counterfoil.core import limits
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.values import as_json, moment, seconds
+from counterfoil.gate.leg import Leg
+from counterfoil.store import memories
+from counterfoil.store.database import off_loop
+from counterfoil.store.transaction import Row, Tx
+
+_ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+
+
+class Memory(BaseStore):
+    """There is no vector index, so `query` is ignored, as it is by LangGraph's own stores without one."""
+
+    supports_ttl = True
+
+    def __init__(self, leg: Leg) -> None:
+        self._leg, self._tenant = leg, leg.run.tenant
+
+    def batch(self, ops: Iterable[Op]) -> list[Result]:
+        checked = [_checked(op) for op in ops]
+
+        def perform(tx: Tx) -> tuple[list[Result], list[Row]]:
+            read: list[Row] = []
+            return [self._perform(tx, op, read) for op in checked], read
+
+        writes = any(isinstance(op, PutOp) for op in checked)
+        results, read = self._leg.transact(perform) if writes else self._leg.journal.db.read(perform)
+        if expiring := [row for row in read if row.ttl is not None]:
+            self._leg.transact(lambda tx: memories.refresh(tx, expiring))
+        return results
+
+    async def abatch(self, ops: Iterable[Op]) -> list[Result]:
+        return await off_loop(self.batch, list(ops))
+
+    def _perform(self, tx: Tx, op: Op, to_refresh: list[Row]) -> Result:
+        tenant = self._tenant
+        if isinstance(op, GetOp):
+            row = memories.get(tx, tenant, op.namespace, op.key)
+            to_refresh.extend([row] if row and op.refresh_ttl else [])
+            return None if row is None else Item(**_fields(row))
+        if isinstance(op, SearchOp):
+            wanted = op.filter
+            matches = (lambda value: _matches(value, wanted)) if wanted else None
+            rows = memories.search(tx, tenant, op.namespace_prefix, matches, op.offset, op.limit)
+            to_refresh.extend(rows if op.refresh_ttl else [])
+            return [SearchItem(**_fields(row)) for row in rows]
+        if isinstance(op, ListNamespacesOp):
+            conditions = op.match_conditions or ()
+            prefix = next((c.path for c in conditions if c.match_type == "prefix"), ())
+            found = memories.namespaces(tx, tenant, tuple(takewhile(lambda label: label != "*", prefix)))
+            fitting = {ns[: op.max_depth] for ns in found if all(_fits(ns, c) for c in conditions)}
+            return sorted(fitting)[op.offset : op.offset + op.limit]
+        if op.value is None:
+            memories.delete(tx, tenant, op.namespace, op.key)
+        else:
+            ttl = None if op.ttl is None else seconds(op.ttl * 60, "A memory's ttl")  # Given in minutes.
+            memories.put(tx, tenant, op.namespace, op.key, op.value, ttl, self._leg.run.requester)
+        return None
+
+
+def _checked(op: Op) -> Op:
+    if isinstance(op, GetOp | PutOp):
+        address = as_json([op.namespace, op.key], "A memory's namespace and key", limits.KB)
+        if "\0" in op.key or len(ascii(address)) > 2 * limits.KB:  # PostgreSQL could not index it.
+            raise InvalidInput("A memory's namespace and key must be shorter, and the key must not hold a NUL.")
+    elif op.offset < 0 or op.limit < 0:
+        raise InvalidInput("offset and limit cannot be negative.")
+    if isinstance(op, PutOp) and op.value is not None:
+        return op._replace(value=as_json(op.value, "A memory", limits.VALUE_BYTES))
+    if isinstance(op, SearchOp):
+        return op._replace(filter=as_json(op.filter, "A filter", limits.VALUE_BYTES))
+    return op
+
+
+def _fields(row: Row) -> dict[str, Any]:
+    times = {"created_at": moment(row.created_at), "updated_at": moment(row.updated_at)}
+    return {"namespace": memories.decode(row.namespace), "key": row.key, "value": row.value, **times}
+
+
+def _fits(namespace: tuple[str, ...], condition: MatchCondition) -> bool:
+    path = condition.path
+    part = namespace[: len(path)] if condition.match_type == "prefix" else namespace[len(namespace) - len(path) :]
+    return len(namespace) >= len(path) and all(want in ("*", have) for have, want in zip(part, path, strict=True))
+
+
+def _matches(value: Any, wanted: Any) -> bool:
+    if not isinstance(wanted, dict):
+        return bool(value == wanted)
+    if any(name.startswith("$") for name in wanted):
+        return all(_compares(value, name, bound) for name, bound in wanted.items())
+    return isinstance(value, dict) and all(_matches(value.get(name), part) for name, part in wanted.items())
+
+
+def _compares(value: Any, name: str, bound: Any) -> bool:
+    if name in ("$eq", "$ne"):
+        return bool(value == bound) is (name == "$eq")
+    if name not in _ORDERINGS:
+        raise InvalidInput(f"A filter cannot use {name!r}. Use $eq, $ne, {', '.join(_ORDERINGS)}.")
+    try:
+        return bool(_ORDERINGS[name](value, bound))
+    except TypeError:  # The field is missing, or of another kind.
+        return False

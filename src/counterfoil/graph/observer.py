@@ -1,0 +1,258 @@
+"""Following a leg through LangChain's callbacks: which tool call is running, what was retried, what was used.
+
+The handler runs inline, in the context of the code that it follows, so what it sets there is inherited.
+"""
+
+import threading
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.messages import AIMessage, ToolMessage
+from langchain_core.outputs import LLMResult
+from langchain_core.tracers.context import register_configure_hook
+from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.types import Command
+
+from counterfoil.core.run import Usage
+from counterfoil.core.values import digest
+from counterfoil.gate.leg import Attempt, Leg
+from counterfoil.graph.hosted import node_names
+
+T = TypeVar("T")
+
+
+@dataclass
+class Task:
+    """One execution of a node."""
+
+    run_id: UUID
+    input: Any
+    is_hidden: bool
+    is_paused: bool = False
+    started: set[int] = field(default_factory=set)
+    """The positions of the tool calls that have begun."""
+    expected: int = 0
+    """How many a `ToolNode` runs side by side."""
+    running: int = 0
+
+
+@dataclass
+class ToolRun:
+    """The outermost tool that is running in a task."""
+
+    observer: "Observer"
+    ns: str
+    task: Task
+    tool_call_id: str | None
+    parent: "ToolRun | None"
+    attempt: Attempt | None
+    """None unless the call is in the node's input: only then does a replay make the same call."""
+    is_over: bool = False
+
+
+tool_run: ContextVar[ToolRun | None] = ContextVar("counterfoil_tool_run", default=None)
+
+
+def scope_of(*parts: Any) -> str:
+    return digest(*parts)[:32]
+
+
+class Observer(BaseCallbackHandler):
+    run_inline = True
+    raise_error = True
+
+    def __init__(self, leg: Leg) -> None:
+        self._leg = leg
+        self._lock = threading.Lock()
+        self._namespaces: dict[UUID, str] = {}
+        self._tools: dict[UUID, ToolRun] = {}
+        self._counts: Counter[str] = Counter()
+        self.tasks: dict[str, Task] = {}
+        self.disturbed: dict[str, set[str]] = {}
+        """Tasks in which something failed or ran twice, each with the effects reached since."""
+        self.breakpoint_in: str | None = None
+        """The node whose subgraph stopped at `interrupt_before` or `interrupt_after`."""
+
+    @property
+    def usage(self) -> Usage:
+        return Usage(**self._counts)
+
+    def on_chain_start(
+        self,
+        serialized: dict[str, Any] | None,
+        inputs: Any,
+        *,
+        run_id: UUID,
+        tags: list[str] | None = None,
+        metadata: dict[str, Any] | None = None,
+        **_: Any,
+    ) -> None:
+        if (ns := (metadata or {}).get("langgraph_checkpoint_ns")) is None:
+            return
+        self._namespaces[run_id] = ns
+        if any(tag.startswith("graph:step:") for tag in tags or ()):
+            self._leg.check()
+            self.tasks[ns] = Task(run_id, inputs, is_hidden=TAG_HIDDEN in (tags or ()))
+            _tap.set(_Tap(self._leg, ns) if self._leg.journal.followed else None)
+
+    def _task_ending(self, run_id: UUID) -> tuple[str | None, Task | None]:
+        ns = self._namespaces.pop(run_id, None)
+        task = self.tasks.get(ns or "")
+        return ns, task if task is not None and task.run_id == run_id else None
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
+        ns, task = self._task_ending(run_id)
+        if ns and task:
+            del self.tasks[ns]
+            if not task.is_hidden and self._leg.closure is None:
+                with self._leg.journal.adding() as batch:
+                    batch.events.append(("step", {"node": "/".join(node_names(ns))}))
+
+    def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        ns, task = self._task_ending(run_id)
+        if ns and task and isinstance(error, GraphInterrupt):
+            task.is_paused = True
+            if not error.args[0] and self.breakpoint_in is None:
+                self.breakpoint_in = ns
+        elif ns and not isinstance(error, GraphBubbleUp):
+            self._disturb(ns)
+
+    def _disturb(self, ns: str) -> None:
+        # A subgraph compiled with checkpointer=True leaves task ids out of its namespace.
+        self.disturbed[ns] = self.disturbed["|".join(node_names(ns))] = set()
+
+    def on_tool_start(
+        self,
+        serialized: dict[str, Any],
+        input_str: str,
+        *,
+        run_id: UUID,
+        metadata: dict[str, Any] | None = None,
+        inputs: dict[str, Any] | None = None,
+        tool_call_id: str | None = None,
+        **_: Any,
+    ) -> None:
+        metadata = metadata or {}
+        ns, parent = metadata.get("langgraph_checkpoint_ns", ""), self.running_tool()
+        task = self.tasks.get(ns)
+        if task is None or (parent is not None and parent.ns == ns):
+            return
+        self._leg.check()
+        calls = _tool_calls_in(task.input)
+        with self._lock:
+            self._counts["tool_calls"] += 1
+            position = self._position(ns, task, calls, tool_call_id, serialized.get("name"), inputs)
+            task.running += 1
+        if position is not None and metadata.get("lc_tool_call_id") == tool_call_id:
+            task.expected = len(calls)
+        attempt = None if position is None else Attempt(scope_of(ns, position))
+        self._tools[run_id] = ToolRun(self, ns, task, tool_call_id, parent, attempt)
+        tool_run.set(self._tools[run_id])
+
+    def _position(
+        self, ns: str, task: Task, calls: list[Any], id: str | None, name: str | None, args: Any
+    ) -> int | None:
+        """Where in its message this call stands. Models reuse ids, so the id only narrows it down."""
+        places = [index for index, call in enumerate(calls) if id is not None and call["id"] == id]
+        for part, value in (("name", name), ("args", args)):
+            places = [index for index in places if calls[index][part] == value] or places
+        if not places:
+            return None
+        position = next((index for index in places if index not in task.started), places[0])
+        if position in task.started:
+            self._disturb(ns)
+        task.started.add(position)
+        return position
+
+    def running_tool(self) -> ToolRun | None:
+        run = tool_run.get()
+        while run is not None and run.is_over:
+            run = run.parent
+        return run if run is not None and run.observer is self else None
+
+    def _tool_ending(self, run_id: UUID) -> ToolRun | None:
+        if (run := self._tools.pop(run_id, None)) is not None:
+            run.is_over = True
+            with self._lock:
+                run.task.running -= 1
+        return run
+
+    def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
+        run = self._tool_ending(run_id)
+        if run and run.tool_call_id and run.attempt and run.attempt.repeats:
+            _tell_of_repeat(output, run.tool_call_id, run.attempt.repeats)
+
+    def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._tool_ending(run_id)
+
+    def on_chat_model_start(self, *_: Any, **__: Any) -> None:
+        self._leg.check()
+
+    def on_llm_end(self, response: LLMResult, **_: Any) -> None:
+        first = next((choices[0] for choices in response.generations if choices), None)
+        used = getattr(getattr(first, "message", None), "usage_metadata", None) or {}
+        with self._lock:
+            self._counts["model_calls"] += 1
+            self._counts.update({name: used.get(name, 0) for name in ("input_tokens", "output_tokens")})
+
+
+def _tool_calls_in(node_input: Any) -> list[Any]:
+    """The calls that a node was given: directly, or as the last model message of its state."""
+    if isinstance(node_input, Mapping) and isinstance(node_input.get("tool_call"), Mapping):
+        node_input = [node_input["tool_call"]]
+    if isinstance(node_input, list):
+        if all(isinstance(call, Mapping) and {"id", "name", "args"} <= call.keys() for call in node_input):
+            return node_input
+        lists = [node_input]
+    else:
+        state = node_input if isinstance(node_input, Mapping) else getattr(node_input, "__dict__", {})
+        lists = [state[key] for key in sorted(state, key=str) if isinstance(state[key], list)]
+    latest = (next((m for m in reversed(items) if isinstance(m, AIMessage)), None) for items in lists)
+    return [call for message in latest if message is not None for call in message.tool_calls]
+
+
+def _tell_of_repeat(output: Any, tool_call_id: str, names: list[str]) -> None:
+    note = f"({', '.join(sorted(set(names)))} had already been done. This is its earlier result; it was not repeated.)"
+    update = output.update if isinstance(output, Command) else None
+    for message in update.get("messages", ()) if isinstance(update, dict) else [output]:
+        if isinstance(message, ToolMessage):
+            if message.tool_call_id != tool_call_id:  # The stored result answered the first call.
+                message.tool_call_id, message.id = tool_call_id, None
+            content = message.content
+            message.content = (
+                f"{content}\n{note}" if isinstance(content, str) else [*content, {"type": "text", "text": note}]
+            )
+
+
+class _Tap(BaseCallbackHandler):
+    """Passes tokens to a thread's followers. A model streams when a handler has the two `tap_output` methods,
+    so this one is attached only while somebody follows."""
+
+    run_inline = True
+
+    def __init__(self, leg: Leg, ns: str) -> None:
+        self._leg, self._node = leg, "/".join(node_names(ns))
+
+    def on_llm_new_token(
+        self, token: Any, *, chunk: Any = None, run_id: UUID, tags: list[str] | None = None, **_: Any
+    ) -> None:
+        text = token if isinstance(token, str) else getattr(chunk, "text", "")
+        if text and TAG_NOSTREAM not in (tags or ()) and self._leg.closure is None:
+            with self._leg.journal.adding() as batch:
+                batch.events.append(("token", {"node": self._node, "message": str(run_id), "text": text}))
+
+    def tap_output_aiter(self, run_id: UUID, output: AsyncIterator[T]) -> AsyncIterator[T]:
+        return output
+
+    def tap_output_iter(self, run_id: UUID, output: Iterator[T]) -> Iterator[T]:
+        return output
+
+
+_tap: ContextVar[_Tap | None] = ContextVar("counterfoil_tap", default=None)
+register_configure_hook(_tap, inheritable=False)

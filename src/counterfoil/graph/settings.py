@@ -1,0 +1,56 @@
+"""What a run keeps of its `start`, and restores on every leg."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from counterfoil.core import limits
+from counterfoil.core.errors import InvalidInput
+from counterfoil.graph.codec import CODEC
+
+_CONFIG_TYPES = {
+    "configurable": dict,
+    "metadata": dict,
+    "tags": list,
+    "recursion_limit": int,
+    "max_concurrency": int,
+    "run_name": str,
+}
+# With any of these, LangGraph would time-travel, or take new input for a resume and drop it.
+_RESERVED = {"checkpoint_id", "checkpoint_ns", "checkpoint_map", "run_id"}
+
+
+@dataclass(frozen=True)
+class Settings:
+    context: Any
+    config: dict[str, Any]
+    durability: str
+
+    @classmethod
+    def checked(cls, context: Any, config: Any, durability: str) -> "Settings":
+        if durability not in ("async", "sync"):
+            raise InvalidInput(f'durability must be "async" or "sync". Got {durability!r}.')
+        if not isinstance(config, dict):
+            raise InvalidInput(f"config must be a dict. Got a {type(config).__name__}.")
+        for key, value in config.items():
+            if key not in _CONFIG_TYPES:
+                raise InvalidInput(
+                    f"config is stored with the run, and can hold only {', '.join(_CONFIG_TYPES)}. Got {key!r}. "
+                    "Your own values go under 'configurable', and callbacks on graph.with_config(callbacks=...)."
+                )
+            kind = _CONFIG_TYPES[key]
+            if not isinstance(value, kind) or (isinstance(value, int) and value < 1):
+                raise InvalidInput(f"config[{key!r}] must be a {'positive int' if kind is int else kind.__name__}.")
+            for name in value if isinstance(value, dict) else ():
+                if not isinstance(name, str) or name in _RESERVED or name.startswith("__"):
+                    raise InvalidInput(
+                        f"config[{key!r}] cannot set {name!r}, which belongs to the runtime. "
+                        "To go back to a checkpoint, use fork."
+                    )
+        return cls(context, config, durability)
+
+    def pack(self) -> bytes:
+        return CODEC.pack([self.context, self.config, self.durability], "The context or config", limits.VALUE_BYTES)
+
+    @classmethod
+    def unpack(cls, data: bytes) -> "Settings":
+        return cls(*CODEC.unpack(data))

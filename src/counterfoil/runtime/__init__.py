@@ -1,0 +1,1 @@
+"""`App` and `AsyncApp`, and the worker and sweeper behind them."""

@@ -1,0 +1,130 @@
+"""`App`: a blocking face on `AsyncApp`.
+
+Its runs share one event loop, on a thread of its own. So async clients stay usable from call to call, any
+number of threads may call at once, and it blocks correctly inside a notebook's loop.
+"""
+
+import asyncio
+import functools
+import os
+import threading
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
+
+from counterfoil.core.errors import CounterfoilError
+from counterfoil.core.principal import LOCAL, Principal
+from counterfoil.core.run import Event
+from counterfoil.core.values import Duration
+from counterfoil.gate.running import is_current
+from counterfoil.runtime.app import AsyncApp
+from counterfoil.runtime.graphs import Migrations
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Sync nodes and tools run here and mostly wait. asyncio's default, a few more than the cores, would queue them.
+_THREADS = 256
+
+
+@functools.cache
+def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_THREADS, thread_name_prefix="counterfoil-node"))
+    threading.Thread(target=loop.run_forever, name="counterfoil-loop", daemon=True).start()
+    return loop
+
+
+def _wait(work: Callable[[], Awaitable[T]]) -> T:
+    loop = _loop_of(os.getpid())
+    if is_current(loop):
+        raise CounterfoilError("App was called from an async node, which it would block for ever. Use AsyncApp.")
+
+    async def perform() -> T:
+        return await work()
+
+    future = asyncio.run_coroutine_threadsafe(perform(), loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+def _each(items: AsyncIterator[T]) -> Iterator[T]:
+    end: Any = object()
+    while (item := _wait(lambda: anext(items, end))) is not end:
+        yield item
+
+
+def _blocking(method: Callable[Concatenate[AsyncApp, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate["App", P], T]:
+    @functools.wraps(method)
+    def call(self: "App", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return _wait(lambda: method(self._app, *args, **kwargs))
+
+    return call
+
+
+def _iterating(
+    method: Callable[Concatenate[AsyncApp, P], AsyncIterator[T]],
+) -> Callable[Concatenate["App", P], Iterator[T]]:
+    @functools.wraps(method)
+    def call(self: "App", /, *args: P.args, **kwargs: P.kwargs) -> Iterator[T]:
+        return _each(method(self._app, *args, **kwargs))
+
+    return call
+
+
+class App:
+    __doc__ = AsyncApp.__doc__
+
+    def __init__(
+        self,
+        graph: Any,
+        db: str | os.PathLike[str] | None = None,
+        *,
+        lease: Duration = 10,
+        version: str | int | None = None,
+        migrations: Migrations | None = None,
+    ) -> None:
+        self._app = AsyncApp(graph, db, lease=lease, version=version, migrations=migrations)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(wait=kind is None)
+
+    close = _blocking(AsyncApp.close)
+    start = _blocking(AsyncApp.start)
+    stream = _iterating(AsyncApp.stream)
+    approve = _blocking(AsyncApp.approve)
+    reject = _blocking(AsyncApp.reject)
+    answer = _blocking(AsyncApp.answer)
+    resolve = _blocking(AsyncApp.resolve)
+    cancel = _blocking(AsyncApp.cancel)
+    retry = _blocking(AsyncApp.retry)
+    recover = _blocking(AsyncApp.recover)
+    history = _blocking(AsyncApp.history)
+    fork = _blocking(AsyncApp.fork)
+    run = _blocking(AsyncApp.run)
+    runs = _blocking(AsyncApp.runs)
+    approvals = _blocking(AsyncApp.approvals)
+    effects = _blocking(AsyncApp.effects)
+
+    @overload
+    def events(
+        self, thread: str, *, after: int = 0, follow: Literal[False] = False, by: Principal = LOCAL
+    ) -> list[Event]: ...
+
+    @overload
+    def events(
+        self, thread: str, *, after: int = 0, follow: Literal[True], by: Principal = LOCAL
+    ) -> Iterator[Event]: ...
+
+    def events(
+        self, thread: str, *, after: int = 0, follow: bool = False, by: Principal = LOCAL
+    ) -> list[Event] | Iterator[Event]:
+        """See `AsyncApp.events`."""
+        if follow:
+            return _each(self._app.events(thread, after=after, follow=True, by=by))
+        return _wait(lambda: self._app.events(thread, after=after, by=by))

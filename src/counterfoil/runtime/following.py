@@ -1,0 +1,32 @@
+"""Following a thread's events as they are written, by any process."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from functools import partial
+
+from counterfoil.core import limits
+from counterfoil.core.run import Event
+from counterfoil.runtime.worker import Worker
+from counterfoil.store import events
+from counterfoil.store.database import off_loop
+
+# Quick while tokens flow, and easy on the database while a run waits for a person.
+_SHORTEST_POLL, _LONGEST_POLL = 0.02, 0.25
+
+
+async def follow(worker: Worker, thread_id: int, after: int) -> AsyncIterator[Event]:
+    mark = partial(off_loop, worker.db.write, partial(events.mark_followed, thread_id=thread_id))
+    token: int = await mark()
+    marked_at, delay = time.monotonic(), _SHORTEST_POLL
+    while not worker.is_closing:
+        read = partial(events.with_tokens, thread_id=thread_id, seq=after, token=token, limit=limits.PAGE)
+        page, token = await off_loop(worker.db.read, read)
+        for event in page:
+            after = max(after, event.seq)
+            yield event
+        if time.monotonic() - marked_at > events.FOLLOW_SECONDS / 3:
+            await mark()
+            marked_at = time.monotonic()
+        delay = _SHORTEST_POLL if page else min(delay * 1.5, _LONGEST_POLL)
+        await asyncio.sleep(delay)

@@ -1,0 +1,227 @@
+"""One process's share of the work: claiming runs, driving their legs and recording how each stopped."""
+
+import asyncio
+import os
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from counterfoil.core import faults, limits
+from counterfoil.core.errors import LeaseLost, Problem, describe
+from counterfoil.core.run import MOVING, Run, RunStatus, Usage
+from counterfoil.gate.current import Current
+from counterfoil.gate.leg import Halt, Leg, Services
+from counterfoil.gate.running import in_thread
+from counterfoil.graph import changes
+from counterfoil.graph.codec import CODEC
+from counterfoil.graph.driver import UNREAD, Beginning, Driver, Feed, Finished, Stop
+from counterfoil.graph.hosted import Hosted
+from counterfoil.graph.settings import Settings
+from counterfoil.runtime.graphs import Graphs
+from counterfoil.runtime.views import RunRows, run_of
+from counterfoil.store import checkpoints, runs, stops
+from counterfoil.store.database import Database, off_loop
+from counterfoil.store.engines import URL
+from counterfoil.store.journal import Batch, Journal
+from counterfoil.store.keeper import Keeper
+from counterfoil.store.stops import Pause
+from counterfoil.store.transaction import Row, Thread, Tx
+
+T = TypeVar("T")
+
+_LONGEST_POLL = 0.1  # While another process drives a run that a caller here is waiting for.
+
+
+@dataclass(frozen=True)
+class Claim:
+    run: Row
+    thread: Thread
+    hosted: Hosted
+    beginning: Beginning
+
+
+class Worker:
+    def __init__(self, url: URL, lease: float, graphs: Graphs) -> None:
+        self.pid, self.graphs = os.getpid(), graphs
+        self.db = Database(url, lease)
+        self.keeper = Keeper(self.db, lease)
+        self.owner = self.keeper.owner
+        self.services = Services(self.keeper, graphs.catalog, CODEC)
+        self.is_closing = False
+        self._hands_back = False
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._legs: dict[str, Leg] = {}
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
+        """Work that goes on if its caller leaves."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return asyncio.shield(task)
+
+    async def close(self, *, hand_back: bool) -> None:
+        """Let the legs in flight reach their next stop, or stop them now and queue their runs again."""
+        self.is_closing, self._hands_back = True, hand_back
+        for leg in list(self._legs.values()) if hand_back else ():
+            leg.close(Halt.HANDED_BACK)
+        while self._is_busy():
+            await asyncio.sleep(0.005)
+        await off_loop(self.release)
+
+    def release(self) -> None:
+        self.keeper.close()
+        self.db.close()
+
+    def abandon(self) -> None:
+        """For an app that is collected without being closed. The collector may run on any thread."""
+        if self.pid == os.getpid() and not self.is_closing:
+            self.is_closing = True
+            in_thread(self._release_when_idle)
+
+    def _release_when_idle(self) -> None:
+        while self._is_busy():
+            time.sleep(0.1)
+        self.release()
+
+    def _is_busy(self) -> bool:
+        return any(task.get_loop().is_running() for task in list(self._tasks))
+
+    def drop(self, run_id: str) -> None:
+        """Stop a cancelled run's leg now, if it is here. Elsewhere, its next write or heartbeat does."""
+        if leg := self._legs.get(run_id):
+            leg.close(LeaseLost())
+
+    def read_run(self, run_id: str) -> Run:
+        return run_of(self.db.read(partial(RunRows.read, run_id=run_id)), self.graphs, self.db)
+
+    async def outcome(self, run_id: str, *, wait: bool) -> Run:
+        return await self.see_through(run_id) if wait else await off_loop(self.read_run, run_id)
+
+    async def see_through(self, run_id: str, feed: Feed | None = None, claim: Claim | None = None) -> Run:
+        """Drive a run to its next stop. If another process has it, wait, and take over should that one die."""
+        delay = 0.005
+        while True:
+            if claim is not None and (stopped := await self.drive(claim, feed)):
+                return stopped
+            claim, moving = await off_loop(self.try_claim, run_id)
+            if claim is None:
+                if not moving or self.is_closing:
+                    return await off_loop(self.read_run, run_id)
+                await asyncio.sleep(delay)
+                delay = min(delay * 2, _LONGEST_POLL)
+
+    def require_can_go_on(self, run_id: str) -> None:
+        """Refuse, before anything is recorded, to wake a run that this code could not carry on."""
+        run, thread = self.db.read(partial(runs.with_thread, run_id=run_id))
+        hosted = self.graphs.of(run)
+        if hosted and thread.last_run_id == run.id and run.status not in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
+            changes.carry_over(hosted, self.db, run, thread)
+
+    def try_claim(self, run_id: str) -> tuple[Claim | None, bool]:
+        """The claim, or else whether the run is worth waiting for."""
+        run, thread, now = self.db.read(lambda tx: (*runs.with_thread(tx, run_id), tx.now))
+        hosted = self.graphs.of(run)
+        if hosted is None or self._hands_back or not runs.is_claimable(run, thread, self.owner, now):
+            return None, hosted is not None and run.status in MOVING
+        migrated = changes.carry_over(hosted, self.db, run, thread)
+
+        def claim_if_unchanged(tx: Tx) -> Claim | None:
+            latest, locked = runs.locked(tx, run)
+            if locked.checkpoint_seq != thread.checkpoint_seq or not runs.is_claimable(
+                latest, locked, self.owner, tx.now
+            ):
+                return None
+            if runs.recoveries_after_claim(latest, locked) > limits.RECOVERIES:
+                stops.end(tx, latest, RunStatus.FAILED, error=_CRASH_LOOP)
+                return None
+            return self.claim(tx, latest, hosted, migrated)
+
+        return self.db.write(claim_if_unchanged), True
+
+    def claim(self, tx: Tx, run: Row, hosted: Hosted, migrated: Batch | None = None) -> Claim:
+        thread = tx.lock(run.thread_id)
+        changed: dict[str, Any] = {}
+        version = hosted.version or run.version  # An app that states none, such as a command, changes none.
+        if migrated or (run.version, run.shape) != (version, hosted.shape):
+            changed = {"version": version, "shape": hosted.shape}
+            if run.input is None and (head := checkpoints.find(tx, thread.id, "")):
+                # New code may give the open step's tasks new ids, and so reach their effects anew.
+                changed |= {
+                    "redo_from": min(head.seq, run.redo_from or head.seq),
+                    "redo_until": thread.checkpoint_seq + 1,
+                }
+                thread.checkpoint_seq += 1
+        if migrated:
+            migrated.save(tx, thread, run.id)
+            tx.emit(thread.id, run.id, "run.migrated", version=hosted.version)
+        run = runs.claim(tx, run, self.owner, **changed)
+        return Claim(run, thread, hosted, Beginning.read(tx, run, thread))
+
+    async def drive(self, claim: Claim, feed: Feed | None = None) -> Run | None:
+        """Run one leg. Returns the run if that brought it to a stop."""
+        run, usage = claim.run, Usage()
+        with self.keeper.journal(claim.thread, run.id) as journal:
+            faults.reach("leg.claimed")
+            try:
+                leg, driver = self._prepare(claim, journal, feed)
+            except Exception as error:
+                stop: Stop = Problem("bad_context", f"The run's context could not be restored: {describe(error)}")
+            else:
+                self._legs[run.id] = leg
+                try:
+                    if self._hands_back:
+                        leg.close(Halt.HANDED_BACK)
+                    stop, usage = await driver.drive(), driver.observer.usage
+                finally:
+                    if self._legs.get(run.id) is leg:
+                        del self._legs[run.id]
+            if isinstance(stop, LeaseLost):
+                return None
+            if isinstance(stop, BaseException):
+                raise stop
+            faults.reach("leg.stopping")
+            stopped = await off_loop(self._record, journal, run, stop, usage)
+        faults.reach("leg.stopped")
+        if (task := asyncio.current_task()) and task.cancelling():  # The event loop itself is shutting down.
+            raise asyncio.CancelledError
+        return stopped
+
+    def _prepare(self, claim: Claim, journal: Journal, feed: Feed | None) -> tuple[Leg, Driver]:
+        settings = Settings.unpack(claim.run.settings)
+        current = current_of(claim.run, claim.thread.name, claim.hosted, settings)
+        leg = Leg(claim.run, current, journal, self.services, asyncio.get_running_loop())
+        return leg, Driver(leg, claim.hosted, settings, claim.beginning, feed)
+
+    def _record(self, journal: Journal, run: Row, stop: Stop, usage: Usage) -> Run | None:
+        def record(tx: Tx) -> RunRows:
+            if isinstance(stop, Finished):
+                stops.end(tx, run, RunStatus.SUCCEEDED, usage)
+            elif isinstance(stop, Problem):
+                stops.end(tx, run, RunStatus.FAILED, usage, stop)
+            elif isinstance(stop, Pause):
+                stops.park(tx, run, stop, self.owner, usage)
+            else:
+                stops.hand_back(tx, run, usage)
+            return RunRows.read(tx, run.id)
+
+        try:
+            rows = journal.transact(record)
+        except LeaseLost:
+            return None
+        if rows.run.status in MOVING:
+            return None
+        return run_of(rows, self.graphs, self.db, stop.output if isinstance(stop, Finished) else UNREAD)
+
+
+def current_of(run: Row, thread: str, hosted: Hosted | None, settings: Settings) -> Current:
+    context = hosted.context_from(settings.context) if hosted else settings.context
+    return Current(runs.requester(run), run.id, run.request_id, thread, context)
+
+
+_CRASH_LOOP = Problem(
+    "crash_loop",
+    f"The run's process died {limits.RECOVERIES + 1} times in a row at the same step, so the run itself is the "
+    "likely cause. Look for a step that runs out of memory or crashes Python, then retry the run.",
+)

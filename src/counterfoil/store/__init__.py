@@ -1,0 +1,1 @@
+"""The only SQL: one synchronous store for SQLite and PostgreSQL."""

@@ -1,0 +1,325 @@
+"""Deciding what one call of an effect gets: a send, a wait, or an outcome that is already on record.
+
+1. A call that was made before at the same site, with the same key and arguments, gets the same row.
+2. Otherwise an effect that holds the key answers for it, whichever run sent it.
+3. Otherwise it is a new proposal, which starts at once or waits for its approval.
+
+What these rules cannot see: two keyless calls in one attempt that swap places *and* arguments between
+replays. They read as a conflict, which sends nothing.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any
+
+from sqlalchemy import bindparam, func, or_, select
+
+from counterfoil.core import limits
+from counterfoil.core.action import Action, Site, idempotency_key, identity
+from counterfoil.core.approval import ApprovalStatus
+from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus, Ending
+from counterfoil.core.values import digest
+from counterfoil.store import approvals, ledger
+from counterfoil.store.runs import Owner, new_id
+from counterfoil.store.schema import calls, effects, runs, status_in
+from counterfoil.store.transaction import Row, Tx
+
+# An approver needs to see that the work was done before, not a whole mailing list.
+_SHOWN = 20
+
+
+class Step(Enum):
+    SEND = auto()
+    AWAIT_APPROVAL = auto()
+    AWAIT_OUTCOME = auto()
+    DELIVER = auto()  # The effect has ended, one way or another.
+    DENY = auto()
+    GIVE_UP = auto()  # This action was refused too often; `effect` is the last refusal.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    step: Step
+    effect: Row
+    approval: Row | None = None
+    repeat: bool = False
+
+
+def admit(tx: Tx, run: Row, action: Action, site: Site, owner: Owner) -> Verdict:
+    """Call this inside a transaction that is fenced to the run's thread."""
+    return _Admission(tx, run, action, site, owner).decide()
+
+
+_BINDINGS = (
+    select(calls)
+    .where(*(calls.c[name] == bindparam(name) for name in ("thread_id", "scope", "name", "digest")))
+    .order_by(calls.c.slot)
+)
+_HISTORY = (
+    select(effects)
+    .where(effects.c.identity == bindparam("identity"))
+    .order_by(effects.c.created_at)
+    .with_for_update(key_share=True)
+)
+_KEYLESS = (effects.c.name == bindparam("name"), effects.c.key.is_(None))
+_KEYLESS_REFUSALS = (
+    select(effects)
+    .join(runs)
+    .where(runs.c.thread_id == bindparam("thread_id"), runs.c.lineage == bindparam("lineage"), *_KEYLESS)
+    .where(effects.c.status == EffectStatus.ABANDONED, effects.c.ending != Ending.DROPPED)
+    .order_by(effects.c.created_at)
+)
+_KEYLESS_SENT = select(effects).where(*_KEYLESS, status_in(effects, HOLDS_KEY)).order_by(effects.c.created_at.desc())
+_SENT_IN_RETRIES = _KEYLESS_SENT.where(
+    effects.c.run_id == bindparam("run_id"), or_(effects.c.retried_under.is_not(None), bindparam("retrying"))
+)
+_SENT_IN_RANGE = _KEYLESS_SENT.where(
+    effects.c.thread_id == bindparam("thread_id"),
+    effects.c.checkpoint_seq >= bindparam("first"),
+    effects.c.checkpoint_seq < bindparam("until"),
+)
+
+
+class _Admission:
+    def __init__(self, tx: Tx, run: Row, action: Action, site: Site, owner: Owner) -> None:
+        self.tx, self.run, self.action, self.site, self.owner = tx, run, action, site, owner
+        self.thread = tx.lock(run.thread_id)
+        self.digest = _call_digest(action.key, action.arguments_digest)
+        self.slot, self.binding = self._claim_slot()
+        self.identity = identity(run.tenant, self.thread.name, action, site, self.slot)
+        self.history = tx.all(_HISTORY, identity=self.identity)
+        self.repeat = bool(self.binding and self.binding.repeat)
+
+    def decide(self) -> Verdict:
+        effect = self._bound_effect()
+        holder = next((row for row in self.history if row.status in HOLDS_KEY), None)
+        if holder is not None and (effect is None or effect.status == EffectStatus.PROPOSED):
+            if effect is not None:
+                ledger.abandon(self.tx, effect, Ending.DROPPED, "Another run sent this action first.")
+            if not self.action.allowed:
+                return self._deny(holder)
+            effect = self._bind(holder, repeat=True)
+        elif effect is None:
+            return self._propose()
+        elif self.binding is not None and self.binding.run_id != self.run.id:
+            self._bind(effect, repeat=self.repeat)  # So that this run is the one woken.
+
+        if effect.status == EffectStatus.PROPOSED:
+            return self._go_on(effect)
+        if effect.status in OPEN:
+            return Verdict(Step.AWAIT_OUTCOME, effect)
+        if effect.status == EffectStatus.COMMITTED and not self.action.allowed:
+            return self._deny(effect)
+        return Verdict(Step.DELIVER, effect, repeat=self.repeat)
+
+    def _claim_slot(self) -> tuple[int, Row | None]:
+        """Find this call among those of earlier attempts, which may have come in another order."""
+        site, claims = self.site, self.site.claims
+        recorded = self.tx.all(
+            _BINDINGS, thread_id=self.thread.id, scope=site.scope, name=self.action.name, digest=self.digest
+        )
+        free = [row for row in recorded if claims.get((row.slot, self.digest), site.ordinal) == site.ordinal]
+        ours = [row for row in free if (row.slot, self.digest) in claims]
+        binding = next(iter(ours or [row for row in free if row.slot == site.ordinal] or free), None)
+        if binding is not None:
+            slot = binding.slot
+        else:
+            taken = {slot for (slot, _), ordinal in claims.items() if ordinal != site.ordinal}
+            slot = next(slot for slot in range(site.ordinal, site.ordinal + len(taken) + 1) if slot not in taken)
+        claims[slot, self.digest] = site.ordinal
+        return slot, binding
+
+    def _bound_effect(self) -> Row | None:
+        for effect in self.history:
+            if self.binding is not None and effect.id == self.binding.effect_id:
+                # Another's failure is no answer to this call, which was only waiting to see.
+                moot = effect.ending == Ending.DROPPED or (effect.ending and not self._is_this_action(effect))
+                return None if moot else effect
+        return None
+
+    def _is_this_action(self, effect: Row) -> bool:
+        return (effect.run_id, effect.arguments_digest) == (self.run.id, self.action.arguments_digest)
+
+    def _bind(self, effect: Row, *, repeat: bool) -> Row:
+        site, self.repeat = self.site, repeat
+        binding = {
+            "thread_id": self.thread.id,
+            "scope": site.scope,
+            "name": self.action.name,
+            "digest": self.digest,
+            "slot": self.slot,
+            "run_id": self.run.id,
+            "effect_id": effect.id,
+            "repeat": repeat,
+            "path": site.path,
+            "tool_call_id": site.tool_call_id,
+        }
+        self.tx.upsert(calls, [binding])
+        if repeat:
+            same = effect.arguments_digest == self.action.arguments_digest
+            self._emit("effect.repeated" if same else "effect.conflict", effect)
+        return effect
+
+    def _emit(self, kind: str, effect: Row) -> None:
+        self.tx.emit(self.thread.id, self.run.id, kind, effect=effect.id, name=effect.name, node=self.site.node)
+
+    def _deny(self, effect: Row) -> Verdict:
+        self._emit("effect.withheld", effect)
+        return Verdict(Step.DENY, effect)
+
+    def _propose(self) -> Verdict:
+        tx, action = self.tx, self.action
+        rival = next(
+            (row for row in self.history if row.status == EffectStatus.PROPOSED and row.run_id == self.run.id), None
+        )
+        if rival is not None and self._is_this_action(rival):
+            return self._go_on(self._bind(rival, repeat=True))
+        refusals = self._refusals()
+        if last := self._refused_too_often(refusals):
+            return Verdict(Step.GIVE_UP, last)
+
+        effect = self._bind(self._insert(), repeat=False)
+        if not action.allowed:
+            return Verdict(Step.DELIVER, ledger.abandon(tx, effect, Ending.DENIED, ledger.DENIAL))
+        why, replaced = action.approval_reason, None
+        if rival is not None:
+            why, replaced = "Its arguments changed after an approval was asked for.", self._replace(rival)
+        if any(row.ending == Ending.REJECTED for row in refusals):
+            why = "An earlier request for this was rejected."
+        if already_sent := self._already_sent():
+            why = "This work is being done again, and it already sent this effect."
+        if why is None:
+            return self._start(effect, None)
+        approval = approvals.ask(tx, self.run, effect, action, why, replaces=replaced, already_sent=already_sent)
+        return Verdict(Step.AWAIT_APPROVAL, effect, approval)
+
+    def _insert(self) -> Row:
+        run, action, site, now = self.run, self.action, self.site, self.tx.now
+        effect = self.tx.insert(
+            effects,
+            id=new_id(),
+            thread_id=run.thread_id,
+            run_id=run.id,
+            tenant=run.tenant,
+            status=EffectStatus.PROPOSED,
+            name=action.name,
+            key=action.key,
+            identity=self.identity,
+            arguments=action.arguments,
+            arguments_digest=action.arguments_digest,
+            amount=action.amount,
+            origin=action.origin,
+            version=action.version,
+            policy_hash=run.policy_hash,
+            scope=site.scope,
+            path=site.path,
+            node=site.node,
+            retried_under=site.retried_under,
+            checkpoint_seq=self.thread.checkpoint_seq,
+            attempts=0,
+            cleared=False,
+            lookups=0,
+            created_at=now,
+            updated_at=now,
+        )
+        self._emit("effect.proposed", effect)
+        return effect
+
+    def _replace(self, rival: Row) -> str | None:
+        """Withdraw this run's proposal of the same key with other arguments, and name its approval."""
+        approval = ledger.approval_of(self.tx, rival.id)
+        rival_digest = _call_digest(rival.key, rival.arguments_digest)
+        # A different call must be told, or the two would displace each other on every replay.
+        another_call = rival.scope != self.site.scope or any(d == rival_digest for _, d in self.site.claims)
+        message = "A later call with the same key and other arguments replaced this one, which was not done."
+        ledger.abandon(self.tx, rival, Ending.SUPERSEDED if another_call else Ending.DROPPED, message)
+        return approval.id if approval else None
+
+    def _go_on(self, effect: Row) -> Verdict:
+        """Repeat the start's checks for a proposal that has an approval."""
+        tx, action = self.tx, self.action
+        approval = ledger.approval_of(tx, effect.id)
+        assert approval is not None  # Whatever ends an approval also ends its proposal, or asks anew.
+        if not action.allowed:
+            return Verdict(Step.DELIVER, ledger.abandon(tx, effect, Ending.DENIED, ledger.DENIAL))
+        if approval.expires_at <= tx.now:
+            approvals.expire(tx, approval)
+            return Verdict(Step.DELIVER, ledger.get(tx, effect.id))
+        if approval.fingerprint != approvals.fingerprint(self.run, action, effect.node):
+            why = "The code's version or the approver's role changed after an approval was asked for."
+            ledger.void(tx, approval, why)
+            approval = approvals.ask(
+                tx, self.run, effect, action, why, replaces=approval.id, already_sent=approval.already_sent
+            )
+        if approval.status == ApprovalStatus.APPROVED:
+            return self._start(effect, approval)
+        return Verdict(Step.AWAIT_APPROVAL, effect, approval)
+
+    def _start(self, effect: Row, approval: Row | None) -> Verdict:
+        if self.repeat:  # Of two calls that share a proposal, the one that sends it is the original.
+            self.tx.execute(calls.update().where(calls.c.effect_id == effect.id).values(repeat=True))
+            self._bind(effect, repeat=False)
+        failures = sum(row.status == EffectStatus.FAILED for row in self.history)
+        window = self.action.resend_window
+        started = ledger.start(
+            self.tx,
+            effect,
+            self.owner,
+            approval,
+            idempotency_key=idempotency_key(self.identity, failures),
+            resend_until=None if window is None else self.tx.now + window,
+            version=self.action.version,
+        )
+        return Verdict(Step.SEND, started)
+
+    def _refusals(self) -> list[Row]:
+        rows: Sequence[Row] = self.history
+        if self.action.key is None:
+            run = self.run
+            rows = self.tx.all(_KEYLESS_REFUSALS, thread_id=run.thread_id, lineage=run.lineage, name=self.action.name)
+        return [row for row in rows if row.ending in (Ending.REJECTED, Ending.DENIED, Ending.EXPIRED)]
+
+    def _refused_too_often(self, refusals: list[Row]) -> Row | None:
+        ours = [row for row in refusals if row.run_id == self.run.id]
+        same = [row for row in ours if self.action.key is not None or self._is_this_action(row)]
+        if len(same) >= limits.REFUSALS:
+            return same[-1]
+        if self.site.tool_call_id is not None and len(ours) >= limits.REFUSALS_IN_A_ROW:
+            sent = select(func.max(effects.c.sent_at)).where(effects.c.run_id == self.run.id, *_KEYLESS)
+            since = self.tx.all(sent, name=self.action.name)[0][0] or 0
+            # Calls made side by side are one request, however many are refused.
+            steps = {row.checkpoint_seq for row in ours if row.created_at > since}
+            if len(steps) >= limits.REFUSALS_IN_A_ROW:
+                return ours[-1]
+        return None
+
+    def _already_sent(self) -> list[dict[str, Any]]:
+        """Keyless effects sent by work that now runs again under new task ids."""
+        run, site, name = self.run, self.site, self.action.name
+        if self.action.key is not None:
+            return []
+        rows: list[Row] = []
+        if run.redo_from is not None:
+            rows += self.tx.all(
+                _SENT_IN_RANGE, name=name, thread_id=run.thread_id, first=run.redo_from, until=run.redo_until
+            )
+        if "|" in site.path:
+            sent = self.tx.all(_SENT_IN_RETRIES, name=name, run_id=run.id, retrying=bool(site.retried_under))
+            rows += [
+                row
+                for row in sent
+                if row.id not in site.fresh
+                and row.path != site.path
+                and (_under(row.path, site.retried_under) or _under(site.path, row.retried_under))
+            ]
+        shown = {row.id: {"id": row.id, "status": row.status, "arguments": row.arguments} for row in rows}
+        return list(shown.values())[:_SHOWN]
+
+
+def _call_digest(key: str | None, arguments_digest: str) -> str:
+    return digest(key, arguments_digest)[:32]
+
+
+def _under(path: str, ancestor: str | None) -> bool:
+    return ancestor is not None and path.startswith(f"{ancestor}|")

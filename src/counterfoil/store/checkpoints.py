@@ -1,0 +1,95 @@
+"""Checkpoints, their values and their task writes, as opaque bytes. `graph.saver` knows what they mean."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from sqlalchemy import bindparam, select
+
+from counterfoil.store.schema import blobs, checkpoints, writes
+from counterfoil.store.transaction import Row, Thread, Tx
+
+_IN_NS = (checkpoints.c.thread_id == bindparam("thread_id"), checkpoints.c.ns == bindparam("ns"))
+_HEAD = select(checkpoints).where(*_IN_NS).order_by(checkpoints.c.seq.desc()).limit(1)
+_HEAD_ID = _HEAD.with_only_columns(checkpoints.c.id)
+_ONE = select(checkpoints).where(*_IN_NS, checkpoints.c.id == bindparam("id"))
+_WRITES = select(writes).where(
+    writes.c.thread_id == bindparam("thread_id"),
+    writes.c.ns == bindparam("ns"),
+    writes.c.checkpoint_id.in_(bindparam("ids", expanding=True)),
+)
+_CHAINS = select(blobs.c.id, blobs.c.data).where(
+    blobs.c.thread_id == bindparam("thread_id"), blobs.c.chain.in_(bindparam("chains", expanding=True))
+)
+
+
+def save(
+    tx: Tx,
+    thread: Thread,
+    new_checkpoints: list[dict[str, Any]],
+    new_blobs: list[dict[str, Any]],
+    new_writes: list[dict[str, Any]],
+) -> None:
+    """Safe to apply twice. A checkpoint that is stored again keeps its place in the thread."""
+    first = thread.checkpoint_seq + 1
+    thread.checkpoint_seq += len(new_checkpoints)
+    numbered = [{**row, "seq": seq} for seq, row in enumerate(new_checkpoints, first)]
+    tx.upsert(blobs, new_blobs)
+    tx.upsert(checkpoints, _last_of_each(numbered, "ns", "id"), keep=("seq", "run_id"))
+    tx.upsert(writes, _last_of_each(new_writes, "ns", "checkpoint_id", "task_id", "idx"))
+
+
+def _last_of_each(rows: list[dict[str, Any]], *key: str) -> list[dict[str, Any]]:
+    """PostgreSQL refuses a statement that touches one row twice."""
+    return list({tuple(row[name] for name in key): row for row in rows}.values())
+
+
+def find(tx: Tx, thread_id: int, ns: str, checkpoint_id: str | None = None) -> Row | None:
+    """The given checkpoint, or the namespace's latest."""
+    if checkpoint_id is None:
+        return tx.first(_HEAD, thread_id=thread_id, ns=ns)
+    return tx.first(_ONE, thread_id=thread_id, ns=ns, id=checkpoint_id)
+
+
+def head_id(tx: Tx, thread_id: int) -> str | None:
+    head = tx.first(_HEAD_ID, thread_id=thread_id, ns="")
+    return head.id if head else None
+
+
+def seq_of(tx: Tx, thread_id: int, checkpoint_id: str) -> int | None:
+    query = select(checkpoints.c.seq).where(checkpoints.c.thread_id == thread_id)
+    found = tx.first(query.where(checkpoints.c.id == checkpoint_id))
+    return found.seq if found else None
+
+
+def page(tx: Tx, thread_id: int, ns: str | None, before: int | None, limit: int) -> Sequence[Row]:
+    """Newest first."""
+    query = select(checkpoints).where(checkpoints.c.thread_id == thread_id)
+    if ns is not None:
+        query = query.where(checkpoints.c.ns == ns)
+    if before is not None:
+        query = query.where(checkpoints.c.seq < before)
+    return tx.all(query.order_by(checkpoints.c.seq.desc()).limit(limit))
+
+
+def open_namespaces(tx: Tx, thread_id: int) -> list[str]:
+    """The root's namespace, and those of the subgraphs that have run in its current step."""
+    head = find(tx, thread_id, "")
+    if head is None:
+        return []
+    later = (checkpoints.c.thread_id == thread_id, checkpoints.c.seq >= head.seq)
+    return sorted(row.ns for row in tx.all(select(checkpoints.c.ns).where(*later).distinct()))
+
+
+def writes_of(tx: Tx, thread_id: int, ns: str, checkpoint_ids: Collection[str]) -> list[Row]:
+    """In the order in which LangGraph applies them. Sorted here, since databases collate text differently."""
+    rows = tx.all(_WRITES, thread_id=thread_id, ns=ns, ids=list(checkpoint_ids))
+    return sorted(rows, key=lambda row: (row.task_path, row.task_id, row.idx))
+
+
+def chains(tx: Tx, thread_id: int, ids: Collection[int]) -> dict[int, bytes]:
+    return {row.id: row.data for row in tx.all(_CHAINS, thread_id=thread_id, chains=list(ids))} if ids else {}
+
+
+def delete_all(tx: Tx, thread_id: int) -> None:
+    for table in (checkpoints, blobs, writes):
+        tx.execute(table.delete().where(table.c.thread_id == thread_id))

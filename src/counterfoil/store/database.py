@@ -1,0 +1,160 @@
+"""Running transactions so that a deadlock, a race for a key or a cut connection goes unnoticed.
+
+A transaction is a function, and may be run more than once: it must change nothing but the database.
+When the connection is cut during a commit, its first event shows whether the commit landed. A
+transaction that emits no event must be safe to apply twice.
+"""
+
+import asyncio
+import os
+import sqlite3
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import copy_context
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sqlalchemy import URL, select
+from sqlalchemy.exc import DBAPIError, IntegrityError, OperationalError
+
+from counterfoil.core.errors import Unavailable
+from counterfoil.store import engines, migrations
+from counterfoil.store.schema import events
+from counterfoil.store.transaction import Tx
+
+T = TypeVar("T")
+
+# Long enough for a PostgreSQL restart or failover; short enough that a caller hears of a real outage.
+PATIENCE = 30.0
+# The loser of a race for a unique key sees the winner's row on its next try. More tries would hide a bug.
+_RACES = 3
+
+
+class Database:
+    def __init__(self, url: URL, lease: float) -> None:
+        self.name = url.set(drivername=url.get_backend_name(), query={}).render_as_string()
+        self.path = Path(url.database or "") if url.get_backend_name() == "sqlite" else None
+        self._engine = engines.create(url, lease)
+        # SQLite has one writer anyway, and a lock wakes the next one sooner than its busy handler would.
+        self._turn = threading.Lock()
+        self._established = False
+        _open.add(self)
+        try:
+            self._run(migrations.upgrade, write=True)
+        except BaseException:
+            self.close()
+            raise
+        self._established = True
+
+    def close(self) -> None:
+        with self._turn:
+            self._engine.dispose()
+
+    def write(self, work: Callable[[Tx], T]) -> T:
+        return self._run(work, write=True)
+
+    def read(self, work: Callable[[Tx], T]) -> T:
+        """Sees one moment of the database, however many queries it makes."""
+        return self._run(work, write=False)
+
+    def _run(self, work: Callable[[Tx], T], *, write: bool) -> T:
+        deadline, delay, races = time.monotonic() + PATIENCE, 0.01, 0
+        in_doubt: tuple[dict[str, Any], T] | None = None
+        turn: AbstractContextManager[Any] = self._turn if self.path else nullcontext()
+        while True:
+            try:
+                with turn, self._engine.connect() as connection:
+                    if self.path:
+                        connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+                    elif not write:
+                        connection.execution_options(isolation_level="REPEATABLE READ")
+                    if in_doubt and _landed(Tx(connection), in_doubt[0]):
+                        return in_doubt[1]
+                    in_doubt = None
+                    tx = Tx(connection)
+                    result = work(tx)
+                    tx.finish()
+                    in_doubt = (tx.events[0], result) if tx.events else None
+                    connection.commit()
+                    return result
+            except IntegrityError:
+                races += 1
+                if races > _RACES:
+                    raise
+            except DBAPIError as error:
+                if not self._passing(error) or time.monotonic() > deadline:
+                    raise self._unavailable(error) from error
+                time.sleep(delay)
+                delay = min(delay * 2, 0.5)
+
+    def _passing(self, error: DBAPIError) -> bool:
+        if isinstance(error.orig, sqlite3.Error):
+            return getattr(error.orig, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+        state = getattr(error.orig, "sqlstate", None) or ""
+        if state.startswith("40"):  # Rolled back: a deadlock, or a failure to serialise.
+            return True
+        # A database that was never reached is more likely a typing error than an outage.
+        lost = error.connection_invalidated or (isinstance(error, OperationalError) and not state)
+        return lost and self._established
+
+    def _unavailable(self, error: DBAPIError) -> Unavailable:
+        cause = str(error.orig).strip().partition("\n")[0]
+        return Unavailable(
+            f"The database {self.name} cannot be used: {cause}. "
+            "Check its address, its permissions and its disk, then try again."
+        )
+
+
+async def off_loop(function: Callable[..., T], /, *args: Any) -> T:
+    """Run database work from async code.
+
+    Not on the loop's own executor, where sync nodes could take every thread while they wait for this.
+    """
+    work = partial(copy_context().run, function, *args)
+    return await asyncio.get_running_loop().run_in_executor(_executor(os.getpid()), work)
+
+
+@cache
+def _executor(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max_workers=16, thread_name_prefix="counterfoil-database")
+
+
+def _landed(tx: Tx, event: dict[str, Any]) -> bool:
+    tx.lock(event["thread_id"])  # Waits for the commit, if the server is still working on it.
+    match = [events.c[name] == event[name] for name in ("thread_id", "seq", "kind", "at")]
+    return tx.first(select(events.c.seq).where(*match)) is not None
+
+
+# A SQLite connection must not cross a fork: the child would believe in file locks that it does not hold,
+# even on connections that it opens later. So they are closed first, and the parent reopens when it needs to.
+_open: weakref.WeakSet[Database] = weakref.WeakSet()
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.databases = sorted(_open, key=id)
+    for database in _forking.databases:
+        database._turn.acquire()
+        if database.path:
+            database._engine.dispose()
+
+
+def _after_fork(*, child: bool) -> None:
+    for database in _forking.databases:
+        if child:
+            database._engine.dispose(close=False)  # PostgreSQL's sockets still belong to the parent.
+        database._turn.release()
+    _forking.databases = []
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=lambda: _after_fork(child=False),
+        after_in_child=lambda: _after_fork(child=True),
+    )

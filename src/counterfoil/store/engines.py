@@ -1,0 +1,94 @@
+"""From a URL to an engine that is set up to keep its commits."""
+
+import os
+import sqlite3
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL as URL
+from sqlalchemy import Engine, QueuePool, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError
+
+from counterfoil.core.errors import InvalidInput
+
+DEFAULT_URL = "sqlite:///counterfoil.db"
+# How long SQLite waits for another process's write. Ours take milliseconds.
+_BUSY_SECONDS = 30
+# Transactions are short and run no user code, so a few connections serve many runs.
+_POOL, _OVERFLOW = 4, 6
+
+
+def parse(db: str | os.PathLike[str] | None) -> URL:
+    """Check a database's address without touching it. Errors never repeat it: it may hold a password."""
+    if isinstance(db, os.PathLike):
+        url = URL.create("sqlite", database=os.fspath(db))
+    else:
+        try:
+            url = make_url(db if db is not None else os.environ.get("COUNTERFOIL_DB") or DEFAULT_URL)
+        except (ArgumentError, ValueError):
+            url = URL.create("unreadable")
+    backend = url.get_backend_name()
+    if backend == "sqlite":
+        if url.database in (None, "", ":memory:") or url.host or url.query:
+            raise InvalidInput(
+                "A SQLite URL must name a file and nothing else, since runs have to outlive the process: "
+                "sqlite:///relative.db or sqlite:////absolute/path.db.",
+                code="bad_url",
+            )
+        # Resolved now, so that a later change of directory does not open another database.
+        return URL.create("sqlite", database=str(Path(url.database or "").expanduser().resolve()))
+    if backend in ("postgres", "postgresql"):
+        if find_spec("psycopg") is None:
+            raise InvalidInput(
+                "PostgreSQL needs the postgres extra. Install it with: pip install 'psycopg[binary]'",
+                code="missing_extra",
+            )
+        return url.set(drivername="postgresql+psycopg")
+    raise InvalidInput(
+        "The database must be a URL such as sqlite:///counterfoil.db or postgresql://user@host/name.", code="bad_url"
+    )
+
+
+def create(url: URL, lease: float) -> Engine:
+    if url.get_backend_name() == "sqlite":
+        path = url.database or ""
+        return create_engine(
+            url, creator=lambda: _connect_sqlite(path), poolclass=QueuePool, pool_size=1, hide_parameters=True
+        )
+    # Without these, a host that vanishes holds a caller for as long as the kernel cares to retry.
+    patience = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
+    engine = create_engine(
+        url.update_query_dict({name: value for name, value in patience.items() if name not in url.query}),
+        pool_size=_POOL,
+        max_overflow=_OVERFLOW,
+        pool_timeout=None,
+        isolation_level="READ COMMITTED",
+        hide_parameters=True,
+    )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _: Any) -> None:
+        # A worker frozen inside a transaction would otherwise keep its thread locked for good.
+        connection.execute(f"SET idle_in_transaction_session_timeout = {int(max(lease, 2) * 1000)}")
+        connection.execute(
+            "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+        )
+        connection.commit()
+
+    return engine
+
+
+def _connect_sqlite(path: str) -> sqlite3.Connection:
+    connection = sqlite3.connect(path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+    try:
+        connection.execute("PRAGMA journal_mode = WAL")
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the drive's cache.
+        connection.execute("PRAGMA foreign_keys = ON")
+    except sqlite3.Error:
+        connection.close()
+        raise
+    connection.create_function("counterfoil_clock", 0, time.time)
+    return connection

@@ -1,0 +1,46 @@
+"""Reading a thread's events, and the short-lived tokens that go between them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import func, select
+
+from counterfoil.core.run import Event
+from counterfoil.core.values import moment
+from counterfoil.store.schema import events, tokens
+from counterfoil.store.transaction import Row, Thread, Tx
+
+# A follower renews its mark well within this; one that vanished stops costing anything after it.
+FOLLOW_SECONDS = 30.0
+# Long enough for a slow follower. The finished message is in the thread's state for anyone later.
+_TOKEN_SECONDS = 60.0
+
+
+def after(tx: Tx, thread_id: int, seq: int, limit: int | None = None) -> list[Event]:
+    query = select(events).where(events.c.thread_id == thread_id, events.c.seq > seq).order_by(events.c.seq)
+    return [Event(e.seq, e.kind, e.data, e.run_id, moment(e.at)) for e in tx.all(query.limit(limit))]
+
+
+def mark_followed(tx: Tx, thread_id: int) -> int:
+    """Ask the thread's driver for tokens. Returns the cursor of the last one so far."""
+    tx.lock(thread_id).followed_until = tx.now + FOLLOW_SECONDS
+    return int(tx.all(select(func.max(tokens.c.id)).where(tokens.c.thread_id == thread_id))[0][0] or 0)
+
+
+def add_tokens(tx: Tx, thread: Thread, run_id: str, data: dict[str, Any]) -> None:
+    row = {"thread_id": thread.id, "after_seq": thread.event_seq, "run_id": run_id, "data": data, "at": tx.now}
+    tx.append(tokens, [row])
+
+
+def with_tokens(tx: Tx, thread_id: int, seq: int, token: int, limit: int) -> tuple[list[Event], int]:
+    """A page of events with the tokens in their places, and the new token cursor."""
+    page = after(tx, thread_id, seq, limit)
+    last = page[-1].seq if page else seq
+    query = select(tokens).where(tokens.c.thread_id == thread_id, tokens.c.id > token, tokens.c.after_seq <= last)
+    rows: Sequence[Row] = tx.all(query.order_by(tokens.c.id))
+    live = [Event(row.after_seq, "token", row.data, row.run_id, moment(row.at)) for row in rows]
+    return sorted([*page, *live], key=lambda event: event.seq), rows[-1].id if rows else token
+
+
+def purge_tokens(tx: Tx) -> None:
+    tx.execute(tokens.delete().where(tokens.c.at < tx.now - _TOKEN_SECONDS))

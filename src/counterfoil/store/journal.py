@@ -1,0 +1,145 @@
+"""One ordered queue for all that a leg writes.
+
+Checkpoints, task writes and events wait here and commit together: within a few milliseconds, and always
+ahead of any transaction that the leg makes. Each commit checks the lease, so a replaced driver writes nothing.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any, TypeVar
+
+from counterfoil.core import faults
+from counterfoil.core.errors import LeaseLost, Unavailable
+from counterfoil.store import checkpoints, events, runs
+from counterfoil.store.database import Database
+from counterfoil.store.transaction import Thread, Tx
+
+T = TypeVar("T")
+
+
+@dataclass
+class Batch:
+    checkpoints: list[dict[str, Any]] = field(default_factory=list)
+    blobs: list[dict[str, Any]] = field(default_factory=list)
+    writes: list[dict[str, Any]] = field(default_factory=list)
+    events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    holds_input: bool = False
+
+    def __len__(self) -> int:
+        return len(self.checkpoints) + len(self.writes) + len(self.events)
+
+    def __add__(self, later: "Batch") -> "Batch":
+        return Batch(
+            self.checkpoints + later.checkpoints,
+            self.blobs + later.blobs,
+            self.writes + later.writes,
+            self.events + later.events,
+            self.holds_input or later.holds_input,
+        )
+
+    def save(self, tx: Tx, thread: Thread, run_id: str) -> None:
+        stamped = [{**row, "run_id": run_id} for row in self.checkpoints]
+        checkpoints.save(tx, thread, stamped, self.blobs, self.writes)
+        if self.holds_input:
+            runs.note_input_stored(tx, run_id)
+        for message, group in groupby(self.events, lambda e: e[0] == "token" and (e[1]["node"], e[1]["message"])):
+            entries = list(group)
+            if message:
+                text = "".join(data["text"] for _, data in entries)
+                events.add_tokens(tx, thread, run_id, {**entries[0][1], "text": text})
+                continue
+            for kind, data in entries:
+                tx.emit(thread.id, run_id, kind, **data)
+
+
+class Draft:
+    """Reads a thread, and collects writes for the caller to commit or throw away."""
+
+    def __init__(self, db: Database, thread_id: int) -> None:
+        self.db, self.thread_id = db, thread_id
+        self.pending = Batch()
+        self._adding = threading.Lock()
+
+    @contextmanager
+    def adding(self) -> Iterator[Batch]:
+        """What is added in one block commits together."""
+        with self._adding:
+            yield self.pending
+
+    def flush(self) -> None:
+        """Make what was added visible to reads. A draft's never is."""
+
+
+class Journal(Draft):
+    """A leased thread's queue."""
+
+    def __init__(
+        self, db: Database, thread: Thread, run_id: str, lease: float, on_added: Callable[["Journal"], None]
+    ) -> None:
+        super().__init__(db, thread.id)
+        self.run_id, self.epoch, self.lease = run_id, thread.epoch, lease
+        self.followed = _is_followed(thread, lease)
+        self.renewed_at = time.monotonic()
+        self.on_broken: Callable[[BaseException], None] = lambda _: None
+        self._on_added = on_added
+        self._committing = threading.Lock()
+        self._broken: BaseException | None = None
+
+    @contextmanager
+    def adding(self) -> Iterator[Batch]:
+        with super().adding() as batch:
+            yield batch
+        self._on_added(self)
+
+    def flush(self) -> None:
+        with self._committing:  # Also waits for a batch that another thread is committing.
+            if self.pending:
+                self._commit(lambda _: None)
+
+    def transact(self, work: Callable[[Tx], T]) -> T:
+        with self._committing:
+            return self._commit(work)
+
+    def renew(self) -> None:
+        """Skipped while a commit is under way, since that renews the lease too."""
+        if self._committing.acquire(blocking=False):
+            try:
+                self._commit(lambda _: None)
+            finally:
+                self._committing.release()
+
+    def _commit(self, work: Callable[[Tx], T]) -> T:
+        if self._broken is not None:
+            raise self._broken
+        with self._adding:
+            batch, self.pending = self.pending, Batch()
+
+        def fenced(tx: Tx) -> T:
+            began = time.monotonic()
+            thread = runs.fence(tx, self.thread_id, self.epoch, self.lease)
+            self.renewed_at, self.followed = began, _is_followed(thread, self.lease)
+            batch.save(tx, thread, self.run_id)
+            return work(tx)
+
+        try:
+            result = self.db.write(fenced)
+        except (LeaseLost, Unavailable) as error:
+            self._broken = error
+            self.on_broken(error)
+            raise
+        except BaseException:
+            with self._adding:
+                self.pending = batch + self.pending
+            raise
+        if batch.checkpoints or batch.writes:
+            faults.reach("checkpoint.committed")
+        return result
+
+
+def _is_followed(thread: Thread, lease: float) -> bool:
+    """For a thread whose lease was just renewed, which is how this knows the database's time."""
+    return (thread.followed_until or 0) > (thread.lease_until or 0) - lease

@@ -1,0 +1,87 @@
+"""A tenant's long-term memories. Every query here names the tenant."""
+
+import json
+from collections.abc import Callable
+from itertools import islice
+from typing import Any
+
+from sqlalchemy import ColumnElement, or_, select
+
+from counterfoil.store.schema import memories
+from counterfoil.store.transaction import Row, Tx
+
+Namespace = tuple[str, ...]
+
+
+def _encode(namespace: Namespace) -> str:
+    """Each label ends in a comma outside its quotes, so that no label is a prefix of another."""
+    return "".join(f"{json.dumps(label)}," for label in namespace)
+
+
+def decode(text: str) -> Namespace:
+    return tuple(json.loads(f"[{text.removesuffix(',')}]"))
+
+
+def _one(tenant: str, namespace: Namespace, key: str) -> list[ColumnElement[bool]]:
+    return [memories.c.tenant == tenant, memories.c.namespace == _encode(namespace), memories.c.key == key]
+
+
+def _unexpired(tx: Tx) -> ColumnElement[bool]:
+    return or_(memories.c.expires_at.is_(None), memories.c.expires_at > tx.now)
+
+
+def _below(tenant: str, prefix: Namespace) -> list[ColumnElement[bool]]:
+    start = _encode(prefix)
+    # Encoded namespaces are printable ASCII, which all sorts below DEL.
+    return [memories.c.tenant == tenant, memories.c.namespace >= start, memories.c.namespace < f"{start}\x7f"]
+
+
+def get(tx: Tx, tenant: str, namespace: Namespace, key: str) -> Row | None:
+    return tx.first(select(memories).where(*_one(tenant, namespace, key), _unexpired(tx)))
+
+
+def put(tx: Tx, tenant: str, namespace: Namespace, key: str, value: Any, ttl: float | None, by: str) -> None:
+    tx.execute(memories.delete().where(*_one(tenant, namespace, key), memories.c.expires_at <= tx.now))
+    row = {
+        "tenant": tenant,
+        "namespace": _encode(namespace),
+        "key": key,
+        "value": value,
+        "written_by": by,
+        "ttl": ttl,
+        "expires_at": None if ttl is None else tx.now + ttl,
+        "created_at": tx.now,
+        "updated_at": tx.now,
+    }
+    tx.upsert(memories, [row], keep=("created_at",))
+
+
+def delete(tx: Tx, tenant: str, namespace: Namespace, key: str) -> None:
+    tx.execute(memories.delete().where(*_one(tenant, namespace, key)))
+
+
+def refresh(tx: Tx, rows: list[Row]) -> None:
+    for row in rows:
+        where = _one(row.tenant, decode(row.namespace), row.key)
+        tx.execute(memories.update().where(*where).values(expires_at=tx.now + memories.c.ttl))
+
+
+def search(
+    tx: Tx, tenant: str, prefix: Namespace, matches: Callable[[Any], bool] | None, offset: int, limit: int
+) -> list[Row]:
+    """Most recently written first. A filter runs here, so that it means the same on both databases."""
+    query = select(memories).where(*_below(tenant, prefix), _unexpired(tx))
+    query = query.order_by(memories.c.updated_at.desc(), memories.c.namespace, memories.c.key)
+    if matches is None:
+        return list(tx.all(query.offset(offset).limit(limit)))
+    with tx.connection.execute(query.execution_options(yield_per=200)) as rows:
+        return list(islice((row for row in rows if matches(row.value)), offset, offset + limit))
+
+
+def namespaces(tx: Tx, tenant: str, prefix: Namespace) -> list[Namespace]:
+    query = select(memories.c.namespace).where(*_below(tenant, prefix), _unexpired(tx)).distinct()
+    return [decode(row.namespace) for row in tx.all(query)]
+
+
+def purge_expired(tx: Tx) -> None:
+    tx.execute(memories.delete().where(memories.c.expires_at <= tx.now))

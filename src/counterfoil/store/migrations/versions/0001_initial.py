@@ -1,0 +1,322 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+BYTEWISE = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
+
+
+def upgrade() -> None:
+    op.create_table(
+        "cf_memories",
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("namespace", BYTEWISE, nullable=False),
+        sa.Column("key", BYTEWISE, nullable=False),
+        sa.Column("value", sa.Text(), nullable=False),
+        sa.Column("written_by", sa.Text(), nullable=False),
+        sa.Column("ttl", sa.Double(), nullable=True),
+        sa.Column("expires_at", sa.Double(), nullable=True),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("updated_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("tenant", "namespace", "key"),
+    )
+    op.create_index("cf_memories_expiring", "cf_memories", ["expires_at"], unique=False)
+    op.create_table(
+        "cf_threads",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("starter", sa.Text(), nullable=False),
+        sa.Column("last_run_id", sa.Text(), nullable=True),
+        sa.Column("epoch", sa.BigInteger(), nullable=False),
+        sa.Column("holder", sa.Text(), nullable=True),
+        sa.Column("lease_until", sa.Double(), nullable=True),
+        sa.Column("event_seq", sa.BigInteger(), nullable=False),
+        sa.Column("checkpoint_seq", sa.BigInteger(), nullable=False),
+        sa.Column("followed_until", sa.Double(), nullable=True),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("tenant", "name", name="cf_threads_name"),
+    )
+    op.create_table(
+        "cf_blobs",
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("chain", sa.BigInteger(), nullable=False),
+        sa.Column("id", sa.BigInteger(), nullable=False),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("thread_id", "chain", "id"),
+    )
+    op.create_table(
+        "cf_checkpoints",
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("ns", sa.Text(), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
+        sa.Column("parent_id", sa.Text(), nullable=True),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("version", sa.Text(), nullable=True),
+        sa.Column("body", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("thread_id", "ns", "id"),
+    )
+    op.create_index("cf_checkpoints_head", "cf_checkpoints", ["thread_id", "ns", "seq"], unique=False)
+    op.create_table(
+        "cf_events",
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("data", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("thread_id", "seq"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "cf_runs",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("requester", sa.Text(), nullable=False),
+        sa.Column("roles", sa.Text(), nullable=True),
+        sa.Column("graph", sa.Text(), nullable=False),
+        sa.Column("version", sa.Text(), nullable=True),
+        sa.Column("shape", sa.Text(), nullable=False),
+        sa.Column("policy_hash", sa.Text(), nullable=False),
+        sa.Column("request_id", sa.Text(), nullable=True),
+        sa.Column("request_digest", sa.Text(), nullable=True),
+        sa.Column("input", sa.LargeBinary(), nullable=True),
+        sa.Column("settings", sa.LargeBinary(), nullable=False),
+        sa.Column("leg_id", sa.Text(), nullable=False),
+        sa.Column("recoveries", sa.Integer(), nullable=False),
+        sa.Column("claimed_at_seq", sa.BigInteger(), nullable=True),
+        sa.Column("redo_from", sa.BigInteger(), nullable=True),
+        sa.Column("redo_until", sa.BigInteger(), nullable=True),
+        sa.Column("lineage", sa.Text(), nullable=False),
+        sa.Column("checkpoint_id", sa.Text(), nullable=True),
+        sa.Column("usage", sa.Text(), nullable=True),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("updated_at", sa.Double(), nullable=False),
+        sa.CheckConstraint(
+            "status IN ('queued', 'running', 'waiting', 'succeeded', 'failed', 'cancelled')", name="cf_runs_status"
+        ),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(
+        "cf_runs_moving",
+        "cf_runs",
+        ["updated_at"],
+        unique=False,
+        sqlite_where=sa.text("status IN ('queued', 'running')"),
+        postgresql_where=sa.text("status IN ('queued', 'running')"),
+    )
+    op.create_index(
+        "cf_runs_one_live",
+        "cf_runs",
+        ["thread_id"],
+        unique=True,
+        sqlite_where=sa.text("status IN ('queued', 'running', 'waiting')"),
+        postgresql_where=sa.text("status IN ('queued', 'running', 'waiting')"),
+    )
+    op.create_index("cf_runs_recent", "cf_runs", ["tenant", "created_at"], unique=False)
+    op.create_index(
+        "cf_runs_request",
+        "cf_runs",
+        ["tenant", "request_id"],
+        unique=True,
+        sqlite_where=sa.text("request_digest IS NOT NULL"),
+        postgresql_where=sa.text("request_digest IS NOT NULL"),
+    )
+    op.create_index("cf_runs_thread", "cf_runs", ["thread_id"], unique=False)
+    op.create_table(
+        "cf_tokens",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("after_seq", sa.BigInteger(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("data", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("id"),
+        sqlite_autoincrement=True,
+    )
+    op.create_index("cf_tokens_thread", "cf_tokens", ["thread_id", "id"], unique=False)
+    op.create_table(
+        "cf_writes",
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("ns", sa.Text(), nullable=False),
+        sa.Column("checkpoint_id", sa.Text(), nullable=False),
+        sa.Column("task_id", sa.Text(), nullable=False),
+        sa.Column("idx", sa.Integer(), nullable=False),
+        sa.Column("task_path", sa.Text(), nullable=False),
+        sa.Column("channel", sa.Text(), nullable=False),
+        sa.Column("value", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("thread_id", "ns", "checkpoint_id", "task_id", "idx"),
+    )
+    op.create_table(
+        "cf_effects",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("key", sa.Text(), nullable=True),
+        sa.Column("identity", sa.Text(), nullable=False),
+        sa.Column("idempotency_key", sa.Text(), nullable=True),
+        sa.Column("arguments", sa.Text(), nullable=False),
+        sa.Column("arguments_digest", sa.Text(), nullable=False),
+        sa.Column("amount", sa.Text(), nullable=True),
+        sa.Column("origin", sa.Text(), nullable=False),
+        sa.Column("version", sa.Text(), nullable=True),
+        sa.Column("policy_hash", sa.Text(), nullable=False),
+        sa.Column("scope", sa.Text(), nullable=False),
+        sa.Column("path", sa.Text(), nullable=False),
+        sa.Column("node", sa.Text(), nullable=False),
+        sa.Column("retried_under", sa.Text(), nullable=True),
+        sa.Column("checkpoint_seq", sa.BigInteger(), nullable=False),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("sent_at", sa.Double(), nullable=True),
+        sa.Column("resend_until", sa.Double(), nullable=True),
+        sa.Column("sender", sa.Text(), nullable=True),
+        sa.Column("sender_until", sa.Double(), nullable=True),
+        sa.Column("cleared", sa.Boolean(), nullable=False),
+        sa.Column("lookups", sa.Integer(), nullable=False),
+        sa.Column("due_at", sa.Double(), nullable=True),
+        sa.Column("result", sa.Text(), nullable=True),
+        sa.Column("packed_result", sa.LargeBinary(), nullable=True),
+        sa.Column("ending", sa.Text(), nullable=True),
+        sa.Column("error", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("updated_at", sa.Double(), nullable=False),
+        sa.CheckConstraint("(attempts = 0) = (status IN ('proposed', 'abandoned'))", name="cf_effects_sent"),
+        sa.CheckConstraint("(ending IS NOT NULL) = (status IN ('failed', 'abandoned'))", name="cf_effects_ending"),
+        sa.CheckConstraint(
+            "status IN ('proposed', 'started', 'committed', 'failed', 'unknown', 'abandoned')", name="cf_effects_status"
+        ),
+        sa.ForeignKeyConstraint(["run_id"], ["cf_runs.id"]),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("cf_effects_identity", "cf_effects", ["identity"], unique=False)
+    op.create_index(
+        "cf_effects_one_per_key",
+        "cf_effects",
+        ["identity"],
+        unique=True,
+        sqlite_where=sa.text("status IN ('started', 'unknown', 'committed')"),
+        postgresql_where=sa.text("status IN ('started', 'unknown', 'committed')"),
+    )
+    op.create_index(
+        "cf_effects_open",
+        "cf_effects",
+        ["due_at"],
+        unique=False,
+        sqlite_where=sa.text("status IN ('started', 'unknown')"),
+        postgresql_where=sa.text("status IN ('started', 'unknown')"),
+    )
+    op.create_index("cf_effects_recent", "cf_effects", ["tenant", "created_at"], unique=False)
+    op.create_index("cf_effects_run", "cf_effects", ["run_id", "status"], unique=False)
+    op.create_index("cf_effects_thread", "cf_effects", ["thread_id", "checkpoint_seq"], unique=False)
+    op.create_table(
+        "cf_questions",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("interrupt_id", sa.Text(), nullable=False),
+        sa.Column("node", sa.Text(), nullable=False),
+        sa.Column("ns", sa.Text(), nullable=False),
+        sa.Column("checkpoint_id", sa.Text(), nullable=False),
+        sa.Column("task_id", sa.Text(), nullable=True),
+        sa.Column("position", sa.Integer(), nullable=False),
+        sa.Column("value", sa.LargeBinary(), nullable=False),
+        sa.Column("response_schema", sa.Text(), nullable=True),
+        sa.Column("answer", sa.LargeBinary(), nullable=True),
+        sa.Column("answered_by", sa.Text(), nullable=True),
+        sa.Column("refusal", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.CheckConstraint("status != 'answered' OR answer IS NOT NULL", name="cf_questions_answer"),
+        sa.CheckConstraint("status IN ('pending', 'answered', 'void')", name="cf_questions_status"),
+        sa.ForeignKeyConstraint(["run_id"], ["cf_runs.id"]),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("cf_questions_run", "cf_questions", ["run_id"], unique=False)
+    op.create_table(
+        "cf_approvals",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("effect_id", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("fingerprint", sa.Text(), nullable=False),
+        sa.Column("role", sa.Text(), nullable=True),
+        sa.Column("requester", sa.Text(), nullable=False),
+        sa.Column("why", sa.Text(), nullable=False),
+        sa.Column("already_sent", sa.Text(), nullable=False),
+        sa.Column("replaces", sa.Text(), nullable=True),
+        sa.Column("decided_by", sa.Text(), nullable=True),
+        sa.Column("decided_at", sa.Double(), nullable=True),
+        sa.Column("reason", sa.Text(), nullable=True),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.CheckConstraint(
+            "decided_by IS NOT NULL OR status NOT IN ('approved', 'used', 'rejected')", name="cf_approvals_decided"
+        ),
+        sa.CheckConstraint(
+            "status IN ('pending', 'approved', 'rejected', 'expired', 'void', 'used')", name="cf_approvals_status"
+        ),
+        sa.ForeignKeyConstraint(["effect_id"], ["cf_effects.id"]),
+        sa.ForeignKeyConstraint(["run_id"], ["cf_runs.id"]),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index(
+        "cf_approvals_expiring",
+        "cf_approvals",
+        ["expires_at"],
+        unique=False,
+        sqlite_where=sa.text("status IN ('pending')"),
+        postgresql_where=sa.text("status IN ('pending')"),
+    )
+    op.create_index(
+        "cf_approvals_one_per_effect",
+        "cf_approvals",
+        ["effect_id"],
+        unique=True,
+        sqlite_where=sa.text("status IN ('pending', 'approved', 'used')"),
+        postgresql_where=sa.text("status IN ('pending', 'approved', 'used')"),
+    )
+    op.create_index("cf_approvals_recent", "cf_approvals", ["tenant", "created_at"], unique=False)
+    op.create_index("cf_approvals_run", "cf_approvals", ["run_id"], unique=False)
+    op.create_table(
+        "cf_calls",
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("scope", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("slot", sa.Integer(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("effect_id", sa.Text(), nullable=False),
+        sa.Column("repeat", sa.Boolean(), nullable=False),
+        sa.Column("path", sa.Text(), nullable=False),
+        sa.Column("tool_call_id", sa.Text(), nullable=True),
+        sa.ForeignKeyConstraint(["effect_id"], ["cf_effects.id"]),
+        sa.ForeignKeyConstraint(["run_id"], ["cf_runs.id"]),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("thread_id", "scope", "name", "digest", "slot"),
+    )
+    op.create_index("cf_calls_effect", "cf_calls", ["effect_id"], unique=False)
+    op.create_index("cf_calls_run", "cf_calls", ["run_id"], unique=False)

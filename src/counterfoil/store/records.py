@@ -1,0 +1,126 @@
+"""Finding things on a caller's behalf. Every query here is confined to the caller's tenant."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from sqlalchemy import ColumnElement, Select, and_, bindparam, or_, select, true
+
+from counterfoil.core.approval import ApprovalStatus
+from counterfoil.core.errors import InvalidInput, NotFound
+from counterfoil.core.principal import OPERATOR, EveryRole, Principal
+from counterfoil.core.run import QuestionStatus
+from counterfoil.store import runs as run_store
+from counterfoil.store.schema import approvals, calls, checkpoints, effects, questions, runs, threads
+from counterfoil.store.transaction import Row, Tx
+
+Kind = Literal["run", "approval", "effect", "question"]
+
+_TABLES = {"run": runs, "approval": approvals, "effect": effects, "question": questions}
+_OWNER = (threads.c.name.label("thread"), threads.c.starter)
+_SELECTS: dict[str, Select[Any]] = {
+    "run": select(runs, *_OWNER).join_from(runs, threads),
+    "effect": select(effects, *_OWNER).join_from(effects, threads),
+    "question": select(questions, *_OWNER).join_from(questions, threads),
+    "approval": select(approvals, *_OWNER, effects.c.name, effects.c.arguments, effects.c.node)
+    .add_columns(effects.c.policy_hash)
+    .join_from(approvals, threads)
+    .join(effects, effects.c.id == approvals.c.effect_id),
+}
+_BY_ID = {kind: query.where(_TABLES[kind].c.id == bindparam("id")) for kind, query in _SELECTS.items()}
+_ID = re.compile(r"[0-9a-f]{32}")
+
+
+def get(tx: Tx, kind: Kind, id: str) -> Row:
+    """With no check of the tenant: for ids that came from the database."""
+    return tx.all(_BY_ID[kind], id=id)[0]
+
+
+def find(tx: Tx, kind: Kind, id: object, by: Principal) -> Row:
+    if not isinstance(id, str):
+        raise InvalidInput(f"The {kind}'s id must be text, such as `{kind}.id`. Got a {type(id).__name__}.")
+    row = tx.first(_BY_ID[kind], id=id) if _ID.fullmatch(id) else None
+    if row is None or row.tenant != by.tenant:
+        raise NotFound(f"There is no {kind} {id!r:.80}. Check the id, the tenant and the database.")
+    return row
+
+
+def find_own(tx: Tx, kind: Kind, id: object, by: Principal) -> Row:
+    row = find(tx, kind, id, by)
+    run_store.require_access(by, tx.get(threads, row.thread_id))
+    return row
+
+
+def thread(tx: Tx, name: str, by: Principal) -> Row:
+    row = run_store.find_thread(tx, by.tenant, name)
+    if row is None:
+        raise NotFound(f"There is no thread {name!r}. Check the name, the tenant and the database.")
+    run_store.require_access(by, row)
+    return row
+
+
+def listing(tx: Tx, kind: Kind, by: Principal, *, status: str | None, thread: str | None, limit: int) -> Sequence[Row]:
+    """Newest first: what is the caller's own, or theirs to decide."""
+    table = _TABLES[kind]
+    query = _SELECTS[kind].where(table.c.tenant == by.tenant, _visible(kind, by))
+    if status is not None:
+        query = query.where(table.c.status == status)
+    if thread is not None:
+        query = query.where(threads.c.tenant == by.tenant, threads.c.name == thread)
+    return tx.all(query.order_by(table.c.created_at.desc(), table.c.id).limit(limit))
+
+
+def _visible(kind: Kind, by: Principal) -> ColumnElement[bool]:
+    if isinstance(by.roles, EveryRole) or OPERATOR in by.roles:
+        return true()
+    own = threads.c.starter == by.id
+    return or_(own, approvals.c.role.in_(by.roles)) if kind == "approval" else own
+
+
+def _pending(kind: Kind, status: str) -> Select[Any]:
+    table = _TABLES[kind]
+    ours = and_(table.c.run_id == bindparam("id"), table.c.status == status)
+    return _SELECTS[kind].where(ours).order_by(table.c.created_at, table.c.id)
+
+
+_PENDING_APPROVALS = _pending("approval", ApprovalStatus.PENDING)
+_PENDING_QUESTIONS = _pending("question", QuestionStatus.PENDING)
+_EFFECTS = (
+    _SELECTS["effect"]
+    .where(
+        effects.c.id.in_(
+            select(calls.c.effect_id)
+            .where(calls.c.run_id == bindparam("id"))
+            .union_all(select(effects.c.id).where(effects.c.run_id == bindparam("id")).correlate(None))
+        )
+    )
+    .order_by(effects.c.created_at, effects.c.id)
+)
+
+
+def pending_approvals(tx: Tx, run_id: str) -> Sequence[Row]:
+    return tx.all(_PENDING_APPROVALS, id=run_id)
+
+
+def pending_questions(tx: Tx, run_id: str) -> Sequence[Row]:
+    return tx.all(_PENDING_QUESTIONS, id=run_id)
+
+
+def effects_of(tx: Tx, run_id: str) -> Sequence[Row]:
+    """Those that the run proposed, and those of other runs that answered its calls."""
+    return tx.all(_EFFECTS, id=run_id)
+
+
+def ids_starting_with(
+    tx: Tx, kind: Kind | Literal["thread", "checkpoint"], prefix: str, tenant: str, limit: int
+) -> list[str]:
+    """For a thread, its name stands for its id."""
+    if kind == "checkpoint":
+        column = checkpoints.c.id
+        query = select(column).join(threads).where(threads.c.tenant == tenant, checkpoints.c.ns == "")
+    else:
+        table = threads if kind == "thread" else _TABLES[kind]
+        column = threads.c.name if kind == "thread" else table.c.id
+        query = select(column).where(table.c.tenant == tenant)
+    rows = tx.all(query.where(column.startswith(prefix, autoescape=True)).order_by(column).limit(limit))
+    return [row[0] for row in rows if row[0].startswith(prefix)]  # SQLite's LIKE ignores case.

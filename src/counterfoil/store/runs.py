@@ -1,0 +1,251 @@
+"""Accepting, leasing and waking runs. `stops` has the ways in which a leg ends."""
+
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import bindparam, select
+
+from counterfoil.core.effect import FATAL
+from counterfoil.core.errors import Conflict, Forbidden, LeaseLost
+from counterfoil.core.principal import OPERATOR, EveryRole, Principal, may_act_for, superuser
+from counterfoil.core.run import LIVE, MOVING, NO_POLICY, RunStatus
+from counterfoil.store import checkpoints
+from counterfoil.store.schema import calls, effects, runs, status_in, threads
+from counterfoil.store.transaction import Row, Thread, Tx
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A process that can hold leases."""
+
+    id: str
+    lease: float
+    has_died: Callable[[str], bool] = lambda _: False
+
+    def outlived(self, holder: str | None, until: float | None, now: float) -> bool:
+        """Whether another's hold is over, by the clock or because its process is known to be gone."""
+        return holder is None or until is None or until <= now or self.has_died(holder)
+
+
+@dataclass(frozen=True)
+class Request:
+    by: Principal
+    thread: str | None
+    graph: str
+    version: str | None
+    shape: str
+    input: bytes | None
+    settings: bytes
+    request_id: str | None = None
+    digest: str | None = None
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def requester(run: Row) -> Principal:
+    if run.roles is None:
+        return superuser(run.requester, run.tenant)
+    return Principal(run.requester, run.tenant, run.roles)
+
+
+_THREAD = select(threads).where(threads.c.tenant == bindparam("tenant"), threads.c.name == bindparam("name"))
+_REQUEST = select(runs).where(
+    runs.c.tenant == bindparam("tenant"), runs.c.request_id == bindparam("id"), runs.c.request_digest.is_not(None)
+)
+
+
+def find_thread(tx: Tx, tenant: str, name: str) -> Row | None:
+    return tx.first(_THREAD, tenant=tenant, name=name)
+
+
+def require_access(by: Principal, thread: Row | Thread) -> None:
+    if not may_act_for(by, thread.starter):
+        raise Forbidden(
+            f"Thread {thread.name!r} belongs to another user. Ask its starter, or someone with the role {OPERATOR!r}."
+        )
+
+
+def find_request(tx: Tx, request: Request) -> Row | None:
+    """The run that this request already made, if any."""
+    if request.request_id is None:
+        return None
+    run = tx.first(_REQUEST, tenant=request.by.tenant, id=request.request_id)
+    if run is not None and run.request_digest != request.digest:
+        raise Conflict(
+            f"request_id {request.request_id!r} was already used for a different request. Send the same "
+            "input as the same user to get that run, or use a new request_id.",
+            code="request_mismatch",
+        )
+    return run
+
+
+def open_thread(tx: Tx, by: Principal, name: str | None) -> Thread:
+    """Lock the caller's thread, creating it if need be."""
+    if name is not None and (found := find_thread(tx, by.tenant, name)):
+        require_access(by, found)
+        return tx.lock(found.id)
+    created = tx.insert(
+        threads,
+        tenant=by.tenant,
+        name=name or str(uuid.uuid4()),
+        starter=by.id,
+        epoch=0,
+        event_seq=0,
+        checkpoint_seq=0,
+        created_at=tx.now,
+    )
+    return tx.adopt(Thread(*created))
+
+
+def live_run(tx: Tx, thread: Thread) -> Row | None:
+    run = tx.get(runs, thread.last_run_id) if thread.last_run_id else None
+    return run if run is not None and run.status in LIVE else None
+
+
+def require_idle(thread: Thread, live: Row | None) -> None:
+    if live is not None:
+        raise Conflict(
+            f"Thread {thread.name!r} is busy: run {live.id} is {live.status}. Let it finish, cancel it, or "
+            "pass supersede=True to drop it.",
+            code="thread_busy",
+        )
+
+
+def accept(tx: Tx, thread: Thread, request: Request, **inherited: Any) -> Row:
+    """Queue a run on a thread that has no live one."""
+    run_id, by = new_id(), request.by
+    run = tx.insert(
+        runs,
+        id=run_id,
+        thread_id=thread.id,
+        tenant=by.tenant,
+        status=RunStatus.QUEUED,
+        requester=by.id,
+        roles=None if isinstance(by.roles, EveryRole) else sorted(by.roles),
+        graph=request.graph,
+        version=request.version,
+        shape=request.shape,
+        policy_hash=NO_POLICY,
+        request_id=request.request_id,
+        request_digest=request.digest,
+        input=request.input,
+        settings=request.settings,
+        leg_id=str(uuid.uuid4()),
+        recoveries=0,
+        created_at=tx.now,
+        updated_at=tx.now,
+        **{"lineage": run_id, **inherited},
+    )
+    thread.last_run_id = run_id
+    tx.emit(thread.id, run_id, "run.accepted", by=by.id, graph=request.graph, request_id=request.request_id)
+    return run
+
+
+def is_claimable(run: Row, thread: Row | Thread, owner: Owner, now: float) -> bool:
+    return run.status in MOVING and owner.outlived(thread.holder, thread.lease_until, now)
+
+
+def recoveries_after_claim(run: Row, thread: Thread) -> int:
+    """Takeovers in a row during which the run got no further."""
+    if run.status != RunStatus.RUNNING:
+        return 0
+    return int(run.recoveries + 1 if run.claimed_at_seq == thread.checkpoint_seq else 1)
+
+
+def claim(tx: Tx, run: Row, owner: Owner, **changes: Any) -> Row:
+    """Take the lease on a claimable run. The new epoch shuts out whoever held it."""
+    thread = tx.lock(run.thread_id)
+    thread.epoch += 1
+    thread.holder, thread.lease_until = owner.id, tx.now + owner.lease
+    tx.emit(thread.id, run.id, "run.recovered" if run.status == RunStatus.RUNNING else "run.started")
+    return tx.update(
+        runs,
+        run.id,
+        status=RunStatus.RUNNING,
+        recoveries=recoveries_after_claim(run, thread),
+        claimed_at_seq=thread.checkpoint_seq,
+        updated_at=tx.now,
+        **changes,
+    )
+
+
+def fence(tx: Tx, thread_id: int, epoch: int, lease: float) -> Thread:
+    """Check that the caller still holds the thread, and renew its lease."""
+    thread = tx.lock(thread_id)
+    if thread.epoch != epoch:
+        raise LeaseLost
+    thread.lease_until = tx.now + lease
+    return thread
+
+
+def release(thread: Thread) -> None:
+    thread.epoch += 1
+    thread.holder = thread.lease_until = None
+
+
+def note_progress(tx: Tx, run_id: str) -> None:
+    tx.update(runs, run_id, claimed_at_seq=None)
+
+
+def note_input_stored(tx: Tx, run_id: str) -> None:
+    tx.update(runs, run_id, input=None)
+
+
+def wake_if_waiting(tx: Tx, thread_id: int, run_id: str) -> None:
+    """Queue a waiting run. A running one needs nothing: it looks again before it parks."""
+    if tx.lock(thread_id).holder is None and tx.get(runs, run_id).status == RunStatus.WAITING:
+        tx.update(runs, run_id, status=RunStatus.QUEUED, leg_id=str(uuid.uuid4()), updated_at=tx.now)
+        tx.emit(thread_id, run_id, "run.queued")
+
+
+def retry_if_failed(tx: Tx, run: Row, by: Principal) -> None:
+    thread = tx.lock(run.thread_id)
+    status = tx.get(runs, run.id).status
+    if status != RunStatus.FAILED:
+        raise Conflict(f"Run {run.id} is {status}. Only a failed run can be retried.", code="not_failed")
+    if thread.last_run_id != run.id:
+        raise Conflict(
+            f"Thread {thread.name!r} has moved on since run {run.id} failed. Start a new run, or fork.",
+            code="thread_moved",
+        )
+    # With its binding gone, a call whose effect failed is a new call.
+    fatal = select(effects.c.id).where(effects.c.run_id == run.id, effects.c.ending.in_(FATAL))
+    tx.execute(calls.delete().where(calls.c.effect_id.in_(fatal)))
+    tx.update(runs, run.id, status=RunStatus.QUEUED, error=None, leg_id=str(uuid.uuid4()), updated_at=tx.now)
+    tx.emit(thread.id, run.id, "run.retried", by=by.id)
+
+
+def follows_unfinished_work(tx: Tx, thread: Thread) -> bool:
+    """Whether the thread's state was left by a run that did not get to its end."""
+    head = checkpoints.find(tx, thread.id, "") if thread.checkpoint_seq else None
+    return head is not None and tx.get(runs, head.run_id).status != RunStatus.SUCCEEDED
+
+
+def get(tx: Tx, run_id: str) -> Row:
+    return tx.get(runs, run_id)
+
+
+def with_thread(tx: Tx, run_id: str) -> tuple[Row, Row]:
+    run = tx.get(runs, run_id)
+    return run, tx.get(threads, run.thread_id)
+
+
+def locked(tx: Tx, run: Row) -> tuple[Row, Thread]:
+    """The run as it stands once its thread is locked."""
+    thread = tx.lock(run.thread_id)
+    return tx.get(runs, run.id), thread
+
+
+def claimable(tx: Tx, owner: Owner) -> list[Row]:
+    """Queued runs and those of dead owners, in every tenant, oldest first."""
+    query = (
+        select(runs.c.id, runs.c.status, runs.c.recoveries, threads.c.holder, threads.c.lease_until)
+        .join_from(runs, threads)
+        .where(status_in(runs, MOVING))
+        .order_by(runs.c.updated_at)
+    )
+    return [row for row in tx.all(query) if is_claimable(row, row, owner, tx.now)]

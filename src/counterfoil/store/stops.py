@@ -1,0 +1,106 @@
+"""The ways in which a leg ends. Each gives up the lease in the transaction that records it."""
+
+import uuid
+from collections.abc import Set
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from counterfoil.core.effect import EffectStatus, Ending
+from counterfoil.core.errors import Conflict, Problem
+from counterfoil.core.principal import Principal
+from counterfoil.core.run import LIVE, QuestionStatus, RunStatus, Usage
+from counterfoil.store import checkpoints, ledger, questions, runs, schema
+from counterfoil.store.questions import Asked
+from counterfoil.store.runs import Owner
+from counterfoil.store.transaction import Row, Tx
+
+
+@dataclass(frozen=True)
+class Pause:
+    """What a leg stopped for."""
+
+    effects: Set[str] = frozenset()
+    asked: list[Asked] = field(default_factory=list)
+    answered: Set[str] = frozenset()
+    """The questions that had an answer when the leg began."""
+    refused: list[tuple[Row, str]] = field(default_factory=list)
+    """Questions whose answer the graph would not take, and why."""
+    deferred_scopes: Set[str] = frozenset()
+    """Tasks with calls that were held back, behind one that parked."""
+    complete: bool = True
+    """Whether every unfinished task ran, so that whatever none of them asked for is stale."""
+
+
+def _leave(tx: Tx, run: Row, status: RunStatus, usage: Usage | None, **changes: Any) -> Row:
+    runs.release(tx.lock(run.thread_id))
+    if usage is not None:
+        before = run.usage or {}
+        changes["usage"] = {name: before.get(name, 0) + count for name, count in asdict(usage).items()}
+    head = checkpoints.head_id(tx, run.thread_id)
+    return tx.update(schema.runs, run.id, status=status, checkpoint_id=head, updated_at=tx.now, **changes)
+
+
+def park(tx: Tx, run: Row, pause: Pause, owner: Owner, usage: Usage) -> Row:
+    """Wait, or queue the run again if a decision arrived while it was parking."""
+    if pause.complete:
+        for effect in ledger.unsettled(tx, run.id):
+            wanted = effect.id in pause.effects or effect.scope in pause.deferred_scopes
+            if effect.status == EffectStatus.PROPOSED and not wanted:
+                ledger.abandon(tx, effect, Ending.DROPPED, "The graph no longer asks for this action.")
+    answered_meanwhile = _record_questions(tx, run, pause)
+    if answered_meanwhile or not all(ledger.blocks(tx, id, run, owner) for id in pause.effects):
+        return hand_back(tx, run, usage, leg_id=str(uuid.uuid4()))
+    tx.emit(run.thread_id, run.id, "run.waiting")
+    return _leave(tx, run, RunStatus.WAITING, usage)
+
+
+def _record_questions(tx: Tx, run: Row, pause: Pause) -> bool:
+    for question, why in pause.refused:
+        questions.reopen(tx, question, why)
+    known = {question.interrupt_id: question for question in questions.of_run(tx, run.id)}
+    answered_meanwhile = False
+    for asked in pause.asked:
+        earlier = known.pop(asked.interrupt_id, None)
+        if earlier is not None and earlier.value == asked.value and earlier.id not in pause.answered:
+            answered_meanwhile |= earlier.status == QuestionStatus.ANSWERED
+            continue
+        if earlier is not None:  # An answer counts only for the question that was shown.
+            questions.void(tx, earlier)
+        questions.ask(tx, run, asked)
+    if pause.complete and not pause.effects:  # A parked effect can hide a question of the same task.
+        _void_pending(tx, list(known.values()))
+    return answered_meanwhile
+
+
+def _void_pending(tx: Tx, rows: list[Row]) -> None:
+    for question in rows:
+        if question.status == QuestionStatus.PENDING:
+            questions.void(tx, question)
+
+
+def hand_back(tx: Tx, run: Row, usage: Usage, **changes: Any) -> Row:
+    tx.emit(run.thread_id, run.id, "run.queued")
+    return _leave(tx, run, RunStatus.QUEUED, usage, **changes)
+
+
+def end(
+    tx: Tx, run: Row, status: RunStatus, usage: Usage | None = None, error: Problem | None = None, **data: Any
+) -> Row:
+    """End a run. What it had not sent never will be; what it has in flight or in doubt stays open."""
+    for effect in ledger.unsettled(tx, run.id):
+        if effect.status == EffectStatus.PROPOSED:
+            ledger.abandon(tx, effect, Ending.DROPPED, "Its run ended before it was sent.")
+        elif effect.cleared:
+            ledger.fail(tx, effect, Ending.DROPPED, "It was never applied, and then its run ended.")
+    _void_pending(tx, list(questions.of_run(tx, run.id)))
+    if error is not None:
+        data.update(code=error.code, message=error.message)
+    tx.emit(run.thread_id, run.id, f"run.{status}", **data)
+    return _leave(tx, run, status, usage, error=error and asdict(error))
+
+
+def cancel_if_live(tx: Tx, seen: Row, by: Principal, why: str | None = None) -> Row:
+    run, _ = runs.locked(tx, seen)
+    if run.status not in LIVE:
+        raise Conflict(f"Run {run.id} has already ended ({run.status}). There is nothing to cancel.", code="ended")
+    return end(tx, run, RunStatus.CANCELLED, by=by.id, why=why)

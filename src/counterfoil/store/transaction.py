@@ -1,0 +1,158 @@
+"""One transaction.
+
+Whatever changes a thread locks the thread's row first, and only then effects. That one lock orders the
+thread's transitions, numbers its events without gaps and guards its lease.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from sqlalchemy import Connection, Double, Executable, Table, bindparam, select
+from sqlalchemy import Row as _Row
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from counterfoil.store.schema import events, threads
+
+Row = _Row[*tuple[Any, ...]]
+
+
+class Clock(FunctionElement[float]):
+    """The database's time. For SQLite that is this machine's, from a function that we register."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(Clock, "sqlite")
+def _sqlite_clock(*_: Any, **__: Any) -> str:
+    return "counterfoil_clock()"
+
+
+@compiles(Clock, "postgresql")
+def _postgresql_clock(*_: Any, **__: Any) -> str:
+    return "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS DOUBLE PRECISION)"
+
+
+@dataclass
+class Thread:
+    """A locked thread. Changes to it are written when the transaction ends."""
+
+    id: int
+    tenant: str
+    name: str
+    starter: str
+    last_run_id: str | None
+    epoch: int
+    holder: str | None
+    lease_until: float | None
+    event_seq: int
+    checkpoint_seq: int
+    followed_until: float | None
+    created_at: float
+
+
+# Statements on the hot path are built once: building one costs more than running it.
+_NOW = select(Clock())
+_LOCK = select(threads, Clock()).where(threads.c.id == bindparam("id")).with_for_update(key_share=True)
+
+
+@cache
+def _get(table: Table, lock: bool) -> Executable:
+    query = select(table).where(table.c.id == bindparam("id"))
+    return query.with_for_update(key_share=True) if lock else query
+
+
+@cache
+def _insert(table: Table, returning: bool) -> Executable:
+    return table.insert().returning(table) if returning else table.insert()
+
+
+@cache
+def _update(table: Table, returning: bool) -> Executable:
+    statement = table.update().where(table.c.id == bindparam("_id"))
+    return statement.returning(table) if returning else statement
+
+
+@cache
+def _upsert(table: Table, dialect: str, keep: tuple[str, ...]) -> Executable:
+    statement = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    replaced = [c.name for c in table.c if not c.primary_key and c.name not in keep]
+    return statement.on_conflict_do_update(
+        index_elements=list(table.primary_key), set_={name: statement.excluded[name] for name in replaced}
+    )
+
+
+class Tx:
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.events: list[dict[str, Any]] = []
+        self._threads: dict[int, tuple[Thread, dict[str, Any]]] = {}
+        self._now: float | None = None
+
+    @property
+    def now(self) -> float:
+        if self._now is None:
+            self._now = self.connection.execute(_NOW).scalar_one()
+        return self._now
+
+    def lock(self, thread_id: int) -> Thread:
+        if thread_id not in self._threads:
+            *columns, now = self.connection.execute(_LOCK, {"id": thread_id}).one()
+            self._now = self._now or now
+            self.adopt(Thread(*columns))
+        return self._threads[thread_id][0]
+
+    def adopt(self, thread: Thread) -> Thread:
+        """Track a thread whose row this transaction has already locked."""
+        self._threads[thread.id] = thread, dict(vars(thread))
+        return thread
+
+    def emit(self, thread_id: int, run_id: str, kind: str, /, **data: Any) -> None:
+        thread = self.lock(thread_id)
+        thread.event_seq += 1
+        self.events.append(
+            {
+                "thread_id": thread_id,
+                "seq": thread.event_seq,
+                "run_id": run_id,
+                "kind": kind,
+                "data": {name: value for name, value in data.items() if value is not None},
+                "at": self.now,
+            }
+        )
+
+    def all(self, query: Executable, /, **parameters: Any) -> Sequence[Row]:
+        return self.connection.execute(query, parameters).all()
+
+    def first(self, query: Executable, /, **parameters: Any) -> Row | None:
+        return self.connection.execute(query, parameters).first()
+
+    def execute(self, statement: Executable, /, **parameters: Any) -> int:
+        return self.connection.execute(statement, parameters).rowcount
+
+    def get(self, table: Table, id: str | int, *, lock: bool = False) -> Row:
+        return self.connection.execute(_get(table, lock), {"id": id}).one()
+
+    def insert(self, table: Table, /, **values: Any) -> Row:
+        return self.connection.execute(_insert(table, True), values).one()
+
+    def update(self, table: Table, id: str, /, **values: Any) -> Row:
+        return self.connection.execute(_update(table, True), {"_id": id, **values}).one()
+
+    def append(self, table: Table, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            self.connection.execute(_insert(table, False), rows)
+
+    def upsert(self, table: Table, rows: list[dict[str, Any]], keep: tuple[str, ...] = ()) -> None:
+        if rows:
+            self.connection.execute(_upsert(table, self.connection.dialect.name, keep), rows)
+
+    def finish(self) -> None:
+        self.append(events, self.events)
+        for thread, before in self._threads.values():
+            if changed := {name: value for name, value in vars(thread).items() if value != before[name]}:
+                self.execute(_update(threads, False), _id=thread.id, **changed)

@@ -1,0 +1,86 @@
+import os
+
+import pytest
+
+from counterfoil import App
+from counterfoil.core import faults
+from tests.support import postgres as postgres_support
+from tests.support import service as service_support
+
+os.environ.update(LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false")
+for name in ("COUNTERFOIL_DB", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+    os.environ.pop(name, None)
+
+NO_POSTGRES = "PostgreSQL's server programs (initdb, pg_ctl) were not found, so its half of the tests is skipped."
+
+
+def pytest_configure():
+    if os.environ.get("CI") and not postgres_support.find_binaries():
+        raise pytest.UsageError("CI must run both databases, but PostgreSQL's server programs were not found.")
+
+
+def pytest_terminal_summary(terminalreporter):
+    if not postgres_support.find_binaries():
+        terminalreporter.write_line(NO_POSTGRES, yellow=True)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if not postgres_support.find_binaries():
+        pytest.skip(NO_POSTGRES)
+    with postgres_support.Postgres() as server:
+        server.template = server.create()
+        with App({}, server.url(server.template)) as app:
+            app.runs()
+        yield server
+
+
+@pytest.fixture
+def postgres_db(postgres):
+    name = postgres.create(postgres.template)
+    yield postgres.url(name)
+    postgres.drop(name)
+
+
+@pytest.fixture
+def sqlite_db(tmp_path):
+    return f"sqlite:///{tmp_path}/test.db"
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def db(request):
+    """The URL of an empty database of each kind."""
+    return request.getfixturevalue(f"{request.param}_db")
+
+
+@pytest.fixture
+def open_app(db):
+    """Makes apps on `db`, and closes them after the test."""
+    apps = []
+
+    def make(graph, **options):
+        apps.append(App(graph, db, **options))
+        return apps[-1]
+
+    yield make
+    for app in apps:
+        app.close(wait=False)
+
+
+@pytest.fixture(scope="session")
+def service_port():
+    process, port = service_support.launch()
+    with process:
+        yield port
+
+
+@pytest.fixture
+def service(service_port):
+    return service_support.Service(service_port)
+
+
+@pytest.fixture
+def hooks():
+    """This process's fault hooks, emptied after the test."""
+    yield faults.hooks
+    faults.hooks.clear()

@@ -1,0 +1,73 @@
+"""A PostgreSQL server of our own, on a port that the OS picks."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import uuid
+from pathlib import Path
+
+import psycopg
+
+
+def find_binaries():
+    """The folder that holds initdb and pg_ctl, or None."""
+    on_path = shutil.which("initdb")
+    folders = [Path(on_path).resolve().parent] if on_path else []
+    folders += sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)  # Debian keeps them off PATH.
+    return next((folder for folder in folders if (folder / "postgres").exists()), None)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Postgres:
+    def __init__(self):
+        self._binaries = find_binaries()
+        self._folder = Path(tempfile.mkdtemp(prefix="counterfoil-postgres-"))
+        self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        self.port = free_port()
+
+    def __enter__(self):
+        self._run("initdb", "--auth=trust", "--username=test", "--encoding=UTF8", "--no-locale", "--no-sync")
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.crash()
+        shutil.rmtree(self._folder)
+
+    def _run(self, program, *arguments):
+        command = [self._binaries / program, "-D", self._folder / "data", *arguments]
+        subprocess.run(command, user=self._user, cwd=self._folder, check=True, stdout=subprocess.DEVNULL)
+
+    def start(self):
+        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories='' -c max_connections=200"
+        self._run("pg_ctl", "start", "--wait", "-l", self._folder / "log", "-o", options)
+
+    def crash(self):
+        self._run("pg_ctl", "stop", "--mode=immediate")
+
+    def url(self, name="postgres"):
+        return f"postgresql://test@127.0.0.1:{self.port}/{name}"
+
+    def execute(self, statement, database="postgres"):
+        with psycopg.connect(self.url(database), autocommit=True) as connection:
+            connection.execute(statement)
+
+    def create(self, template="template0"):
+        name = f"test_{uuid.uuid4().hex}"
+        self.execute(f"CREATE DATABASE {name} TEMPLATE {template}")
+        return name
+
+    def drop(self, name):
+        self.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+    def cut_connections(self):
+        self.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname LIKE 'test%'")
