@@ -1,0 +1,35 @@
+"""Whether a database is one of ours, asked without creating or changing it."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+from sqlalchemy import URL, inspect
+from sqlalchemy.exc import DBAPIError
+
+from counterfoil.store import engines
+from counterfoil.store.migrations import VERSION_TABLE
+
+
+def is_absent(url: URL) -> bool:
+    """True if opening it would create a file or tables. One that cannot be read is left for the opening to explain."""
+    try:
+        return _sqlite_is_absent(Path(url.database or "")) if url.get_backend_name() == "sqlite" else _lacks_tables(url)
+    except (OSError, sqlite3.Error, DBAPIError):
+        return False
+
+
+def _sqlite_is_absent(path: Path) -> bool:
+    if not path.exists():
+        return True
+    # Not through our engine, which would switch someone else's file to WAL.
+    with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True)) as connection:
+        return not connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [VERSION_TABLE]).fetchall()
+
+
+def _lacks_tables(url: URL) -> bool:
+    engine = engines.create(url, lease=0)
+    try:
+        return not inspect(engine).has_table(VERSION_TABLE)
+    finally:
+        engine.dispose()
