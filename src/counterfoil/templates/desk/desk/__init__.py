@@ -1,0 +1,1 @@
+"""A support desk that looks up orders, refunds them and mails the customer."""
