@@ -1,0 +1,6 @@
+"""`python -m counterfoil`."""
+
+from counterfoil.cli import main
+
+if __name__ == "__main__":
+    main()

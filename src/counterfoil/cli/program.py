@@ -1,0 +1,60 @@
+"""The list of commands."""
+
+from typing import Annotated
+
+import typer
+
+from counterfoil.cli import moving, reading, starting
+from counterfoil.cli.exits import reporting
+
+program = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,  # Rich's help would double the time that --help takes.
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    epilog="Exit codes: 0 done, 1 the run failed, 2 bad input, 3 the run has not ended yet, 4 not found, "
+    "5 refused, 6 database unavailable, 70 unexpected error, 130 interrupted.",
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"counterfoil {version('counterfoil')}")
+        raise typer.Exit
+
+
+@program.callback()
+def counterfoil(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", is_eager=True, callback=_print_version)
+    ] = False,
+) -> None:
+    """Run LangGraph agents that do things which cannot be taken back.
+
+    New here? Try `counterfoil demo`, then `counterfoil init desk`.
+    """
+
+
+for command in (
+    starting.init,
+    starting.demo,
+    moving.run,
+    reading.runs,
+    reading.show,
+    reading.approvals,
+    moving.approve,
+    moving.reject,
+    moving.answer,
+    reading.effects,
+    moving.resolve,
+    moving.cancel,
+    moving.retry,
+    moving.recover,
+    reading.history,
+    moving.fork,
+    reading.graph,
+):
+    program.command()(reporting(command))

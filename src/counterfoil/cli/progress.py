@@ -1,0 +1,54 @@
+"""A sign of life on standard error while a command works."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.text import Text
+
+from counterfoil.cli.escaping import visible
+from counterfoil.core.errors import CounterfoilError
+
+# A terminal's line is redrawn in place. Anywhere else each report is a new line, so they are rarer.
+_TERMINAL_SECONDS, _LOG_SECONDS = 1.0, 5.0
+
+
+@dataclass
+class Progress:
+    doing: str
+    latest: Callable[[], str | None] = lambda: None
+    """Asked for what happened last."""
+
+    def line(self, seconds: float) -> str:
+        detail = None
+        with suppress(CounterfoilError):  # The thread may not exist yet. Anything worse, the command will report.
+            detail = self.latest()
+        return visible(f"{self.doing} ({seconds:.0f} s)" + (f": {detail}" if detail else ""))
+
+
+@contextmanager
+def showing(doing: str) -> Iterator[Progress]:
+    console, progress = Console(file=sys.stderr), Progress(doing)
+    status = console.status(Text(doing)) if console.is_interactive else None
+    began, over = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not over.wait(_TERMINAL_SECONDS if status else _LOG_SECONDS):
+            line = progress.line(time.monotonic() - began)
+            if status:
+                status.update(Text(line))
+            elif not over.is_set():
+                print(line, file=sys.stderr, flush=True)
+
+    reporter = threading.Thread(target=report, name="counterfoil-progress", daemon=True)
+    with status or nullcontext():
+        reporter.start()
+        try:
+            yield progress
+        finally:
+            over.set()
+            reporter.join(1)  # It may be waiting for a database that has gone.

@@ -1,0 +1,40 @@
+"""The commands for a first look."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from counterfoil.cli.exits import Code
+from counterfoil.cli.options import Json
+
+
+def init(
+    folder: Annotated[Path, Argument(metavar="[FOLDER]", help="Made if need be. No file is overwritten.")] = Path(
+        "desk"
+    ),
+    as_json: Json = False,
+) -> None:
+    """Write a small project to start from: a support desk."""
+    from counterfoil.cli import documents, scaffold
+    from counterfoil.cli.terminal import line
+
+    files = scaffold.write(folder)
+    if as_json:
+        documents.emit({"folder": str(folder.resolve()), "files": files})
+        return
+    line(f"Wrote a support desk to {folder.resolve()}. It needs no API key. Try it:")
+    line()
+    if folder.resolve() != Path.cwd():
+        line((f"  cd {shlex.quote(str(folder))}", "bold"))
+    line(('  counterfoil run "Refund 120.00 on order A1, the lamp arrived broken"', "bold"))
+    line()
+    line("Its README.md goes on from there.")
+
+
+def demo(as_json: Json = False) -> Code:
+    """Kill an agent as it pays, with and without Counterfoil."""
+    from counterfoil.cli.demo import story
+
+    return story.tell(as_json=as_json)

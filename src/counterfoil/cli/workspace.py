@@ -1,0 +1,124 @@
+"""What a command works on: the project, the database, and who is acting."""
+
+import getpass
+import os
+import shlex
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import chdir, closing, contextmanager, redirect_stdout
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from counterfoil.core.errors import InvalidInput, NotFound
+from counterfoil.core.principal import superuser
+from counterfoil.runtime import prefixes
+from counterfoil.runtime.project import FILE_NAME, Project, load_env_file
+from counterfoil.store import engines, presence, records
+from counterfoil.store.database import Database
+from counterfoil.store.transaction import Row, Tx
+
+if TYPE_CHECKING:
+    from counterfoil.runtime.blocking import App
+
+T = TypeVar("T")
+
+_VARIABLE = "COUNTERFOIL_DB"
+_SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+# Only bounds how long a read may sit idle on PostgreSQL: these connections hold no run.
+_READ_LEASE = 10
+
+
+class Workspace:
+    def __init__(self, db: str | None, config: Path | None, tenant: str = "default") -> None:
+        self.by = superuser(_os_user(), tenant)
+        self._db, self._config, self._from_shell = db, config, _VARIABLE in os.environ
+        self.project = Project.read(config) if config else Project.find(Path.cwd())
+        if self.project:
+            self.project.load_environment()
+        else:
+            load_env_file(Path(".env"))
+
+    @cached_property
+    def _url(self) -> engines.URL:
+        root = self.project.root if self.project else Path.cwd()
+        given = self._db if self._db is not None else os.environ.get(_VARIABLE) or engines.DEFAULT_URL
+        # What the project says is relative to the project, or each of its folders would get a database.
+        base = Path.cwd() if self._db is not None or (self._from_shell and os.environ[_VARIABLE]) else root
+        if ":/" not in given and (given.endswith(_SQLITE_SUFFIXES) or os.path.isfile(base / given)):
+            return engines.parse(base / os.path.expanduser(given))
+        with chdir(base):
+            return engines.parse(given)
+
+    @property
+    def is_new_project(self) -> bool:
+        """Nothing has run yet, so that an empty list is the truth and not a sign of a mistyped address."""
+        is_default = self._db is None and not os.environ.get(_VARIABLE)
+        return self.project is not None and is_default and presence.is_absent(self._url)
+
+    def required_project(self) -> Project:
+        if self.project is None:
+            raise InvalidInput(
+                f"There is no {FILE_NAME} in {Path.cwd()} or above it. Go to your project, name it with --config, "
+                "or make one with `counterfoil init desk`.",
+                code="no_project",
+            )
+        return self.project
+
+    def _require_database(self) -> None:
+        if presence.is_absent(self._url):
+            raise NotFound(
+                f"There is no Counterfoil database at {self._address}. Check --db and ${_VARIABLE}, "
+                "or start a run with `counterfoil run`.",
+                code="no_database",
+            )
+
+    @property
+    def _address(self) -> str:
+        """Without the password, which may also be in the query."""
+        return self._url.set(drivername=self._url.get_backend_name(), query={}).render_as_string()
+
+    @contextmanager
+    def database(self) -> Iterator[Database]:
+        self._require_database()
+        with closing(Database(self._url, _READ_LEASE)) as db:
+            yield db
+
+    def read(self, work: Callable[[Tx], T]) -> T:
+        with self.database() as db:
+            return db.read(work)
+
+    def find(self, kind: records.Kind, prefix: str) -> Row:
+        return self.read(lambda tx: prefixes.record(tx, kind, prefix, self.by))
+
+    def thread(self, name: str) -> Row:
+        return self.read(lambda tx: prefixes.thread(tx, name, self.by))
+
+    @contextmanager
+    def app(self, *, graphs: bool, create: bool = False) -> Iterator["App"]:
+        """Leaving by an exception, Ctrl-C included, closes the app with `wait=False`."""
+        url = self._url
+        if not create:
+            self._require_database()
+        from counterfoil.runtime.blocking import App
+
+        db = Path(url.database or "") if url.get_backend_name() == "sqlite" else url.render_as_string(False)
+        with redirect_stdout(sys.stderr):  # What a graph prints must not end up inside the JSON.
+            project = self.project if graphs else None
+            with App(project.graphs(), db, **project.app_options()) if project else App({}, db) as app:
+                yield app
+
+    def command(self, *words: str, tenant: str | None = None) -> str:
+        """A command to suggest, with the options that lead it to the same place."""
+        options = [] if self._db is None else ["--db", self._address]
+        options += ["--config", str(self._config)] if self._config else []
+        tenant = tenant or self.by.tenant
+        options += ["--tenant", tenant] if tenant != "default" and words[0] != "recover" else []
+        return " ".join(["counterfoil", *words, *map(shlex.quote, options)])
+
+
+def _os_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run as a number that has no name.
+        return f"uid-{os.getuid()}"
