@@ -1,0 +1,79 @@
+"""What a newcomer types: `--help`, `demo` and `init`."""
+
+import re
+import shlex
+import signal
+import zipfile
+from pathlib import Path
+
+from counterfoil.cli.exits import Code
+from counterfoil.cli.program import program
+from tests.cli.command import python
+
+ROOT = Path(__file__).parents[2]
+
+
+def suggested(result, verb):
+    [line] = re.findall(rf"counterfoil ({verb} .*)", result.out)
+    return shlex.split(line)
+
+
+def test_help_imports_nothing_slow(empty):
+    helped = python("-X", "importtime", "-m", "counterfoil", "--help", cwd=empty.root).exits(0)
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in helped.err.splitlines()}
+    assert "typer" in imported
+    assert imported.isdisjoint({"langgraph", "langchain_core", "sqlalchemy", "pydantic", "rich"})
+
+
+def test_the_reference_has_every_command_option_and_exit_code(empty):
+    page = (ROOT / "docs" / "cli.md").read_text()
+    for command in program.registered_commands:
+        name = command.callback.__name__
+        assert f"| `{name}" in page
+        for option in re.findall(r"^  (--[a-z-]+)", empty(name, "--help").exits(0).out, re.MULTILINE):
+            assert option in page
+    assert [code for code in Code if f"| {code} |" not in page] == []
+
+
+def test_the_demo_pays_once_where_plain_langgraph_pays_twice(empty, tmp_path):
+    (tmp_path / "scratch").mkdir()
+    env = {"TMPDIR": str(tmp_path / "scratch"), "DESK_MODEL": "not used", "COUNTERFOIL_DB": "not used"}
+    counted = python("-m", "counterfoil", "demo", "--json", cwd=empty.root, env=env).json()
+    assert counted == {
+        "langgraph": {"refunds": 2, "refunded_cents": 24_000, "mails": 1, "first_exit_code": -signal.SIGKILL},
+        "counterfoil": {"refunds": 1, "refunded_cents": 12_000, "mails": 1, "first_exit_code": -signal.SIGKILL},
+    }
+    assert [*empty.root.iterdir(), *(tmp_path / "scratch").iterdir()] == []
+
+
+def test_following_the_printed_advice_from_init_to_a_refund(empty):
+    waiting = empty(*suggested(empty("init").exits(0), "run"), cwd="desk").exits(3)
+    assert "amount_cents = 12000" in waiting.out
+    assert "[scripted model] I refunded 120.00" in empty(*suggested(waiting, "approve"), cwd="desk").exits(0).out
+    assert "already been refunded" in empty("run", "Refund 120.00 on order A1", cwd="desk").exits(0).out
+    counted = python("-m", "desk.standin", cwd=empty.root / "desk").json()
+    assert counted == {"refunds": 1, "refunded_cents": 12_000, "mails": 1}
+
+
+def test_the_desk_passes_its_own_tests(empty):
+    empty("init", ".").exits(0)
+    tested = python("-m", "pytest", "-q", cwd=empty.root, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    assert re.search(r"^\d+ passed in", tested.exits(0).out, re.MULTILINE)
+
+
+def test_init_writes_everything_or_nothing(empty):
+    empty.write("taken/README.md", "mine")
+    empty.write("blocked/tests", "a file where a folder must go")
+    before = sorted(empty.root.rglob("*"))
+    empty("init", "taken").refuses(5, "already has README.md")
+    empty("init", "blocked").refuses(2, "Cannot write")
+    assert sorted(empty.root.rglob("*")) == before
+
+
+def test_the_wheel_holds_the_whole_desk(empty):
+    written = empty("init", "--json").json()["files"]
+    assert {".env", ".gitignore", "langgraph.json"} <= set(written)
+    python("-m", "hatchling", "build", "-t", "wheel", "-d", str(empty.root), cwd=ROOT).exits(0)
+    with zipfile.ZipFile(next(empty.root.glob("*.whl"))) as wheel:
+        shipped = [name.partition("templates/desk/")[2] for name in wheel.namelist() if "templates/desk/" in name]
+    assert sorted(name.replace("dot-", ".") for name in shipped) == sorted(written)
