@@ -16,6 +16,7 @@ from langgraph.store.base import (
     Result,
     SearchItem,
     SearchOp,
+    validate_op_namespace,
 )
 
 from counterfoil.core import limits
@@ -26,7 +27,14 @@ from counterfoil.store import memories
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
 
-_ORDERINGS = {"$gt": operator.gt, "$gte": operator.ge, "$lt": operator.lt, "$lte": operator.le}
+_OPERATORS = {
+    "$eq": operator.eq,
+    "$ne": operator.ne,
+    "$gt": operator.gt,
+    "$gte": operator.ge,
+    "$lt": operator.lt,
+    "$lte": operator.le,
+}
 
 
 class Memory(BaseStore):
@@ -80,17 +88,45 @@ class Memory(BaseStore):
 
 
 def _checked(op: Op) -> Op:
+    validate_op_namespace(op)
     if isinstance(op, GetOp | PutOp):
-        address = as_json([op.namespace, op.key], "A memory's namespace and key", limits.KB)
-        if "\0" in op.key or len(ascii(address)) > 2 * limits.KB:  # PostgreSQL could not index it.
-            raise InvalidInput("A memory's namespace and key must be shorter, and the key must not hold a NUL.")
-    elif op.offset < 0 or op.limit < 0:
-        raise InvalidInput("offset and limit cannot be negative.")
+        _check_address(op.namespace, op.key)
+    elif not all(isinstance(count, int) and 0 <= count < 2**62 for count in (op.offset, op.limit)):
+        raise InvalidInput(f"offset and limit must be whole numbers from 0. Got {op.offset!r} and {op.limit!r}.")
     if isinstance(op, PutOp) and op.value is not None:
-        return op._replace(value=as_json(op.value, "A memory", limits.VALUE_BYTES))
-    if isinstance(op, SearchOp):
-        return op._replace(filter=as_json(op.filter, "A filter", limits.VALUE_BYTES))
+        if not isinstance(op.ttl, int | float | None):
+            raise InvalidInput(f"A memory's ttl must be a number of minutes. Got {op.ttl!r:.80}.")
+        return op._replace(value=_json_object(op.value, "A memory"))
+    if isinstance(op, SearchOp) and op.filter is not None:
+        wanted = _json_object(op.filter, "A filter")
+        _check_operators(wanted)
+        return op._replace(filter=wanted)
     return op
+
+
+def _check_address(namespace: object, key: object) -> None:
+    if not isinstance(namespace, tuple | list) or not isinstance(key, str):
+        raise InvalidInput('A memory needs a tuple for its namespace, such as ("users", "ann"), and text for its key.')
+    address = as_json([namespace, key], "A memory's namespace and key", limits.KB)
+    if "\0" in key or len(ascii(address)) > 2 * limits.KB:  # PostgreSQL could not index it.
+        raise InvalidInput("A memory's namespace and key must be shorter, and the key must not hold a NUL.")
+
+
+def _json_object(value: object, what: str) -> dict[str, Any]:
+    data = as_json(value, what, limits.VALUE_BYTES)
+    if not isinstance(data, dict):
+        raise InvalidInput(f"{what} must be a dict. Got a {type(value).__name__}.")
+    return data
+
+
+def _check_operators(wanted: dict[str, Any]) -> None:
+    """Ahead of the search, so that a wrong one shows before there is anything to find."""
+    is_comparison = any(name.startswith("$") for name in wanted)
+    for name, part in wanted.items():
+        if is_comparison and name not in _OPERATORS:
+            raise InvalidInput(f"A filter cannot use {name!r} here. Use {', '.join(_OPERATORS)}.")
+        if not is_comparison and isinstance(part, dict):
+            _check_operators(part)
 
 
 def _fields(row: Row) -> dict[str, Any]:
@@ -113,11 +149,7 @@ def _matches(value: Any, wanted: Any) -> bool:
 
 
 def _compares(value: Any, name: str, bound: Any) -> bool:
-    if name in ("$eq", "$ne"):
-        return bool(value == bound) is (name == "$eq")
-    if name not in _ORDERINGS:
-        raise InvalidInput(f"A filter cannot use {name!r}. Use $eq, $ne, {', '.join(_ORDERINGS)}.")
     try:
-        return bool(_ORDERINGS[name](value, bound))
+        return bool(_OPERATORS[name](value, bound))
     except TypeError:  # The field is missing, or of another kind.
         return False
