@@ -1,18 +1,15 @@
-"""The graph's own questions: finding them, checking answers, and delivering each answer to its question only."""
+"""The graph's own questions: finding them, and checking their answers. `leg_saver` delivers those."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from langgraph.checkpoint.serde.types import RESUME
-
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.limits import VALUE_BYTES
-from counterfoil.core.run import QuestionStatus
 from counterfoil.core.values import as_json, digest
 from counterfoil.graph.codec import CODEC
 from counterfoil.graph.hosted import Graph, Hosted, address, node_names
 from counterfoil.graph.leg_saver import Raised
-from counterfoil.store import checkpoints
+from counterfoil.store import ledger
 from counterfoil.store.questions import Asked
 from counterfoil.store.transaction import Row, Tx
 
@@ -31,19 +28,10 @@ def asked(raised: Raised, node: str) -> Asked:
     )
 
 
-def deliverable(tx: Tx, questions: Iterable[Row]) -> list[Row]:
-    """The answered questions that are next in line for their task.
-
-    LangGraph matches answers by position. One that its task has already stored would go to the next question.
-    """
-
-    def stored_answers(question: Row) -> int:
-        writes = checkpoints.writes_of(tx, question.thread_id, question.ns, [question.checkpoint_id])
-        ours = (w for w in writes if w.task_id == question.task_id and w.channel == RESUME)
-        return sum(len(CODEC.unpack(write.value)) for write in ours)
-
-    answered = (q for q in questions if q.status == QuestionStatus.ANSWERED and q.task_id is not None)
-    return [question for question in answered if stored_answers(question) == question.position]
+def was_acted_on(tx: Tx, question: Row) -> bool:
+    """Whether its task has sent an effect since it asked, after which the answer cannot be taken back."""
+    effects = ledger.calls_of(tx, question.thread_id, {question.task_id})
+    return any(effect.attempts and effect.created_at >= question.created_at for effect in effects)
 
 
 def breakpoint_at(ns: str, checkpoint_id: str, value: dict[str, list[str]]) -> Asked:
@@ -82,15 +70,26 @@ def _listed(setting: str | Sequence[str], nodes: Iterable[str]) -> list[str]:
 def check_answer(question: Row, answer: Any) -> None:
     """Refuse what is plainly not an answer to this question, before it is stored."""
     if question.response_schema is not None:
-        from jsonschema import Draft202012Validator  # Slow to import, and seldom needed.
-        from jsonschema.exceptions import best_match
-
-        data = as_json(answer, "The answer", VALUE_BYTES)
-        if error := best_match(Draft202012Validator(question.response_schema).iter_errors(data)):
-            raise malformed(question, f"{error.message[:500]} (at {error.json_path})")
+        _check_schema(question, as_json(answer, "The answer", VALUE_BYTES))
     request = CODEC.unpack(question.value)
     if isinstance(request, dict) and {"action_requests", "review_configs"} <= request.keys():
         _check_decisions(question, request["review_configs"], answer)
+
+
+def _check_schema(question: Row, answer: Any) -> None:
+    from jsonschema import Draft202012Validator, SchemaError  # Slow to import, and seldom needed.
+    from jsonschema.exceptions import best_match
+    from referencing import Registry
+    from referencing.exceptions import Unresolvable
+
+    try:
+        Draft202012Validator.check_schema(question.response_schema)
+        validator = Draft202012Validator(question.response_schema, registry=Registry())  # The default fetches URLs.
+        error = best_match(validator.iter_errors(answer))
+    except (SchemaError, Unresolvable):  # LangGraph only passes a dict on, so it need not be a usable schema.
+        return
+    if error is not None:
+        raise malformed(question, f"{error.message[:500]} (at {error.json_path})")
 
 
 def _check_decisions(question: Row, configs: Sequence[Mapping[str, Any]], answer: Any) -> None:
@@ -107,6 +106,8 @@ def _check_decisions(question: Row, configs: Sequence[Mapping[str, Any]], answer
         well_formed = isinstance(edit, Mapping) and "name" in edit and isinstance(edit.get("args"), Mapping)
         if decision["type"] == "edit" and not well_formed:
             raise malformed(question, "an edit needs `edited_action`, with `name` and `args`")
+        if decision["type"] == "respond" and "message" not in decision:
+            raise malformed(question, "a response needs `message`")
 
 
 def malformed(question: Row, why: str) -> InvalidInput:

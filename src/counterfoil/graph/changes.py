@@ -2,7 +2,8 @@
 
 LangGraph drops a pending node or a state key that it no longer knows, and reports success. So the
 checkpoint is read here first, by the names that `StateGraph` gives its channels. A migration rewrites it
-under the same id, which keeps the ids of its tasks, and with them their answers and their call sites.
+under the same id, which keeps the ids of its tasks, and with them their answers and their call sites. A
+renamed node's task does get a new id, so it starts afresh.
 
 What this cannot see: changes inside a subgraph that only shows itself at run time, or inside a node.
 """
@@ -15,7 +16,6 @@ from langgraph.checkpoint.serde.types import TASKS
 from langgraph.types import Send
 
 from counterfoil.core.errors import Conflict, describe
-from counterfoil.graph.codec import CODEC
 from counterfoil.graph.hosted import Graph, Hosted, Migration, address, node_names
 from counterfoil.graph.saver import Saver
 from counterfoil.store import checkpoints
@@ -36,7 +36,7 @@ def carry_over(hosted: Hosted, db: Database, run: Row, thread: Row) -> Batch:
     migration = hosted.migrations.get(head.version) if head else None
     if head is None or (migration is None and not (resuming and run.shape != hosted.shape)):
         return draft.pending
-    saver = Saver(lambda _: draft, version=hosted.version)
+    saver = Saver(lambda _: draft, codec=hosted.codec, version=hosted.version)
     for ns in db.read(lambda tx: checkpoints.open_namespaces(tx, thread.id)):
         graph, found = hosted.graph_at(ns), saver.get_tuple(address(thread.name, ns))
         if graph is None or found is None:
@@ -44,11 +44,22 @@ def carry_over(hosted: Hosted, db: Database, run: Row, thread: Row) -> Batch:
         if migration is not None:
             found = _migrated(hosted, migration, found, saver, draft)
         if resuming:
-            require_fit(graph, found, f"Run {run.id}", head.version)
+            _require_fit(graph, found, f"Run {run.id}", head.version)
     return draft.pending
 
 
-def require_fit(graph: Graph, found: CheckpointTuple, subject: str, version: str | None) -> None:
+def require_forkable(hosted: Hosted, db: Database, thread: Row, base: Row) -> None:
+    """A fork is migrated when it is claimed. This tries that first, or it could be accepted and never move."""
+    scratch = Draft(db, thread.id)
+    saver = Saver(lambda _: scratch, codec=hosted.codec)
+    found = saver.get_tuple(address(thread.name, "", base.id))
+    assert found is not None
+    if (migration := hosted.migrations.get(base.version)) is not None:
+        found = _migrated(hosted, migration, found, saver, scratch)
+    _require_fit(hosted.graph, found._replace(pending_writes=[]), "A fork from there", base.version)
+
+
+def _require_fit(graph: Graph, found: CheckpointTuple, subject: str, version: str | None) -> None:
     pending = [(channel, value) for _, channel, value in found.pending_writes or ()]
     lost = sorted(set(_lost(graph, [*found.checkpoint["channel_values"].items(), *pending])))
     if lost:
@@ -77,7 +88,7 @@ def _lost(graph: Graph, values: Iterable[tuple[str, Any]]) -> Iterator[str]:
             yield f"the edge from {sources!r} to the node {target!r}"
 
 
-def _is_state(channel: str) -> bool:
+def is_state(channel: str) -> bool:
     return not channel.startswith(("__", _BRANCH, _JOIN))
 
 
@@ -96,10 +107,10 @@ def _migrated(
     saver.queue(parent, checkpoint, found.metadata, checkpoint["channel_versions"])
 
     rows = draft.db.read(lambda tx: checkpoints.writes_of(tx, draft.thread_id, ns, [checkpoint["id"]]))
-    writes = [(row.task_id, *rename.entry(row.channel, CODEC.unpack(row.value))) for row in rows]
+    writes = [(row.task_id, *rename.entry(row.channel, hosted.codec.unpack(row.value))) for row in rows]
     with draft.adding() as batch:
         for row, (_, channel, value) in zip(rows, writes, strict=True):
-            batch.writes.append({**row._asdict(), "channel": channel, "value": CODEC.dump(value, "A write")})
+            batch.writes.append({**row._asdict(), "channel": channel, "value": hosted.codec.dump(value, "A write")})
     return found._replace(checkpoint=checkpoint, pending_writes=writes)
 
 
@@ -108,9 +119,13 @@ def _migrate_state(hosted: Hosted, migration: Migration, checkpoint: Checkpoint,
     assert migration.state is not None
     values, versions = checkpoint["channel_values"], checkpoint["channel_versions"]
     known = {key: value for key, value in visible.items() if key in versions} if isinstance(visible, dict) else {}
-    old = {key: value for key, value in {**known, **values}.items() if _is_state(key)}
+    old = {key: value for key, value in {**known, **values}.items() if is_state(key)}
     try:
         new = migration.state(dict(old))
+        if not isinstance(new, Mapping):
+            raise TypeError(f"it must return the new state as a dict, and returned {new!r:.80}")
+        for key, value in new.items():
+            hosted.codec.dump(value, f"The state key {key!r}")
         if unknown := sorted(new.keys() - hosted.graph.channels.keys()):
             raise ValueError(f"it returned {unknown}, which the graph's state does not have")
     except Exception as error:

@@ -15,6 +15,7 @@ from typing import Any
 
 import ormsgpack
 
+from counterfoil.core.errors import InvalidInput
 from counterfoil.graph.codec import Codec
 
 _INLINE_BYTES = 128
@@ -38,6 +39,17 @@ class Stored:
         if isinstance(self.content, list):
             return [codec.unpack(item) for item in self.content]
         return codec.unpack(self.content)
+
+
+def refuse_transcripts(by_key: Mapping[str, Any]) -> None:
+    """Takes channels or their values. By name, since older releases of langgraph-checkpoint lack these types."""
+    for key, value in by_key.items():
+        if type(value).__name__ in ("TranscriptChannel", "_TranscriptWrite", "_TranscriptRef"):
+            raise InvalidInput(
+                f"The state key {key!r} is a TranscriptChannel, which Counterfoil cannot store. Use add_messages: "
+                "a list is stored here by its changes anyway.",
+                code="unsupported_channel",
+            )
 
 
 def store(value: Any, earlier: Stored | None, codec: Codec, what: str) -> tuple[Stored, dict[str, Any] | None]:

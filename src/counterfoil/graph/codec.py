@@ -1,6 +1,7 @@
 """Values as bytes, in LangGraph's own format. Nothing is ever pickled or unpickled."""
 
 import hashlib
+from collections.abc import Collection
 from typing import Any
 
 from langgraph.checkpoint.serde.base import SerializerProtocol
@@ -13,6 +14,12 @@ from counterfoil.core.values import content_digest, too_large
 class Codec:
     def __init__(self, serde: SerializerProtocol | None = None) -> None:
         self.serde = serde or JsonPlusSerializer(pickle_fallback=False)
+
+    @classmethod
+    def allowing(cls, types: Collection[tuple[str, ...]] | None) -> "Codec":
+        """With LANGGRAPH_STRICT_MSGPACK, only the types that a graph's schemas name are revived."""
+        serde = JsonPlusSerializer(pickle_fallback=False)
+        return cls(serde.with_msgpack_allowlist(types) if types else serde)
 
     def dump(self, value: Any, what: str) -> bytes:
         try:

@@ -20,8 +20,7 @@ from counterfoil.core.run import QuestionStatus
 from counterfoil.gate.current import using
 from counterfoil.gate.leg import Closure, Halt, Leg, activated
 from counterfoil.gate.running import in_thread
-from counterfoil.graph import asking, repair
-from counterfoil.graph.codec import CODEC
+from counterfoil.graph import asking, blocking, repair
 from counterfoil.graph.host import MARKER, LangGraphHost
 from counterfoil.graph.hosted import Hosted, node_names
 from counterfoil.graph.leg_saver import LegSaver, swallowed
@@ -43,7 +42,6 @@ UNREAD: Any = object()
 _SIBLING_GRACE = 1.0
 # What a node raises on an answer of the wrong shape. Any other error fails the run, and keeps the answer.
 _MISFITS = (ValueError, TypeError, LookupError, AttributeError, AssertionError)
-_NO_ASYNC_HOOK = "Asynchronous implementation of awrap_"
 
 
 @dataclass(frozen=True)
@@ -67,14 +65,12 @@ class Beginning:
     is_new_thread: bool
     needs_repair: bool
     questions: Sequence[Row]
-    to_deliver: Sequence[Row]
 
     @classmethod
     def read(cls, tx: Tx, run: Row, thread: Thread) -> "Beginning":
         if run.input is not None:
-            return cls(not thread.checkpoint_seq, runs.follows_unfinished_work(tx, thread), (), ())
-        asked = questions.of_run(tx, run.id)
-        return cls(False, False, asked, asking.deliverable(tx, asked))
+            return cls(not thread.checkpoint_seq, runs.follows_unfinished_work(tx, thread), ())
+        return cls(False, False, questions.of_run(tx, run.id))
 
 
 Stop = Finished | Pause | Closure
@@ -83,11 +79,15 @@ Stop = Finished | Pause | Closure
 class Driver:
     def __init__(self, leg: Leg, hosted: Hosted, settings: Settings, beginning: Beginning, feed: Feed | None) -> None:
         self._leg, self._hosted, self._settings, self._beginning, self._feed = (leg, hosted, settings, beginning, feed)
+        self._answered = [q for q in beginning.questions if q.status == QuestionStatus.ANSWERED]
         self._saver = LegSaver(
-            leg, is_new_thread=beginning.is_new_thread, wait_for_commit=settings.durability == "sync"
+            leg,
+            hosted.codec,
+            self._answered,
+            is_new_thread=beginning.is_new_thread,
+            wait_for_commit=settings.durability == "sync",
         )
         self._graph = hosted.bound_to(self._saver, Memory(leg))
-        self._answered = [q for q in beginning.questions if q.status == QuestionStatus.ANSWERED]
         self._output: Any = UNREAD
         self.observer = Observer(leg)
         leg.host = LangGraphHost(leg, self.observer, self._saver.trail)
@@ -101,37 +101,37 @@ class Driver:
         if leg.closure is not None:
             task.cancel()
         stop: Stop = Halt.HANDED_BACK
+        failure = None
         try:
             stop = await task
         except BaseException as error:
             if leg.closure is None and not isinstance(error, asyncio.CancelledError):
-                stop = self._after_error(error)
+                failure = error
         leg.on_close = lambda: None
         leg.close(Halt.OVER)
         while leg.calls_in_flight:  # Async siblings outlive the graph.
             await asyncio.sleep(0.002)
         if leg.closure is Halt.PARKED:
             return Pause(effects={park.effect_id for park in leg.parks.values()}, complete=False)
-        return stop if leg.closure is Halt.OVER or leg.closure is None else leg.closure
+        if leg.closure is not None and leg.closure is not Halt.OVER:
+            return leg.closure
+        return stop if failure is None else await self._after_error(failure)
 
     async def _run(self) -> Stop:
         leg, beginning = self._leg, self._beginning
         if leg.run.input is not None:
-            input = CODEC.unpack(leg.run.input)
+            input = self._hosted.codec.unpack(leg.run.input)
             if beginning.needs_repair and not isinstance(input, Command):
                 await asyncio.wrap_future(in_thread(lambda: repair.answer_open_calls(leg, self._graph, self._saver)))
         else:
             asked = await self._breakpoints()
             if asked or any(q.task_id is None and q not in self._answered for q in beginning.questions):
                 return Pause(asked=asked, complete=False)
-            # By id, and with no checkpoint id in the config: a bare value could answer the next question,
-            # and even the latest checkpoint's id would fork.
-            answers = {question.interrupt_id: CODEC.unpack(question.answer) for question in beginning.to_deliver}
-            input = Command(resume=answers) if answers else None
+            input = None  # With no checkpoint id in the config: even the latest one's would fork.
         try:
             await self._execute(input)
         except NotImplementedError as error:
-            if self._hosted.is_sync_only or not str(error).startswith(_NO_ASYNC_HOOK):
+            if self._hosted.is_sync_only or not (blocking.is_missing_hook(error) and blocking.can_block(self._graph)):
                 raise
             self._hosted.is_sync_only = True
             return Halt.AGAIN
@@ -163,7 +163,7 @@ class Driver:
     def _take(self, part: Any) -> None:
         if part["type"] == "values" and not part["ns"]:
             is_raw = isinstance(part["data"], dict) or isinstance(self._graph.output_channels, str)
-            self._output = part["data"] if is_raw else UNREAD
+            self._output = self._hosted.output_in(part["data"]) if is_raw else UNREAD
         if self._feed and part["type"] in self._feed.modes:
             self._feed.put(part)
 
@@ -209,12 +209,14 @@ class Driver:
         released = {question.interrupt_id for question in self._answered}
         return [asked for asked in await off_loop(find) if asked.interrupt_id not in released]
 
-    def _after_error(self, error: BaseException) -> Stop:
-        failed = self._saver.trail.failed_on_answer
-        if isinstance(error, _MISFITS):
-            refused = [q for q in self._beginning.to_deliver if isinstance(failed.get(q.task_id), _MISFITS)]
-            if refused:
-                return Pause(refused=[(q, describe(failed[q.task_id])) for q in refused], complete=False)
+    async def _after_error(self, error: BaseException) -> Stop:
+        misfits = {q.id: (q, why) for q, why in self._saver.trail.failed_on_answer if isinstance(why, _MISFITS)}
+
+        def refusals(tx: Tx) -> list[tuple[Row, str]]:
+            return [(q, describe(why)) for q, why in misfits.values() if not asking.was_acted_on(tx, q)]
+
+        if misfits and isinstance(error, _MISFITS) and (refused := await off_loop(self._leg.journal.db.read, refusals)):
+            return Pause(refused=refused, complete=False)
         log.warning("Run %s failed", self._leg.run.id, exc_info=error)
         code = "recursion_limit" if isinstance(error, GraphRecursionError) else "graph_error"
         trace = "".join(traceback.format_exception(error))[-20_000:]

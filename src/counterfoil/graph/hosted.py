@@ -10,6 +10,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.constants import END
 from langgraph.graph import StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
@@ -22,6 +23,8 @@ from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import checked_name, digest
 from counterfoil.gate.catalog import definition_of
 from counterfoil.gate.definition import Definition
+from counterfoil.graph import blocking, channels
+from counterfoil.graph.codec import Codec
 
 log = logging.getLogger("counterfoil")
 
@@ -37,6 +40,13 @@ class Migration:
     nodes: Mapping[str, str] = field(default_factory=dict)
     """New names of nodes, by their old ones. One inside a subgraph is written `"parent/old": "new"`."""
 
+    def __post_init__(self) -> None:
+        if self.state is not None and not callable(self.state):
+            raise InvalidInput(f"A Migration's state must be a function of the old state. Got {self.state!r:.80}.")
+        names = [*self.nodes, *self.nodes.values()] if isinstance(self.nodes, Mapping) else None
+        if names is None or not all(isinstance(name, str) for name in names):
+            raise InvalidInput(f"A Migration's nodes must map old names to new ones. Got {self.nodes!r:.80}.")
+
 
 class Hosted:
     def __init__(
@@ -47,13 +57,16 @@ class Hosted:
         self.graph = _accepted(name, graph)
         nested = ((path, sub) for path, sub in self.graph.get_subgraphs(recurse=True) if isinstance(sub, Pregel))
         self._graphs: dict[str, Graph] = {"": self.graph, **dict(nested)}
+        for nested_graph in self._graphs.values():
+            channels.refuse_transcripts(nested_graph.channels)
+        self.codec = Codec.allowing(self.graph._serde_allowlist)
         self.has_breakpoints = any(
             graph.interrupt_before_nodes or graph.interrupt_after_nodes for graph in self._graphs.values()
         )
         layout = {path: [sorted(g.nodes), sorted(g.channels)] for path, g in self._graphs.items()}
         self.shape = digest(layout, sorted(tool.name for tool in self._tools()))[:16]
-        self.is_sync_only = False
-        """Found out by running it: some of its middleware has no async form."""
+        self.is_sync_only = blocking.lacks_async_hook(self.graph)
+        """Some of its middleware has no async form. Running it can also show this."""
 
     def _tools(self) -> Iterator[BaseTool]:
         for graph in self._graphs.values():
@@ -80,10 +93,15 @@ class Hosted:
         return schema(**stored) if schema and is_class and isinstance(stored, dict) else stored
 
     def output_of(self, snapshot: StateSnapshot) -> Any:
+        if self.graph.output_channels == END and snapshot.tasks:  # An entrypoint still holds its last run's result.
+            return None
+        is_unwritten = not snapshot.metadata and isinstance(self.graph.output_channels, str)
+        return None if is_unwritten else self.output_in(snapshot.values)
+
+    def output_in(self, values: Any) -> Any:
+        """The part of the state that the output schema shows."""
         keys = self.graph.output_channels
-        if isinstance(keys, str):
-            return snapshot.values if snapshot.metadata else None
-        return {key: snapshot.values[key] for key in keys if key in snapshot.values}
+        return values if isinstance(keys, str) else {key: values[key] for key in keys if key in values}
 
 
 def node_names(ns: str) -> list[str]:

@@ -1,7 +1,13 @@
-"""The checkpointer of one leg, which also notes what the driver and the gate need to know."""
+"""The checkpointer of one leg, which also notes what the driver and the gate need to know.
+
+It hands each task its answers, from the questions' rows and in their order. LangGraph's own record of them
+cannot be relied on: a task that pauses early forgets the later ones, one that fails keeps the answer that
+broke it, and an answer sent twice with `Command(resume=...)` goes to the next question.
+"""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +17,11 @@ from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.errors import is_invalid_resume
 from langgraph.types import Interrupt
 
-from counterfoil.core.errors import Problem
+from counterfoil.core.errors import InvalidInput, Problem
 from counterfoil.gate.leg import Leg, Park
+from counterfoil.graph.codec import Codec
 from counterfoil.graph.saver import Saver
+from counterfoil.store.transaction import Row
 
 
 @dataclass(frozen=True)
@@ -36,15 +44,20 @@ class Trail:
     raised: dict[str, Raised] = field(default_factory=dict)
     surfaced: dict[str, None] = field(default_factory=dict)
     """The interrupts that reached the root, in order."""
-    failed_on_answer: dict[str, BaseException] = field(default_factory=dict)
-    """By task id, the error of each task that failed after it was given an answer."""
+    failed_on_answer: list[tuple[Row, BaseException]] = field(default_factory=list)
+    """Each question whose task failed on first being given its answer, with the error."""
     awaits_input: bool = False
 
 
 class LegSaver(Saver):
-    def __init__(self, leg: Leg, *, is_new_thread: bool, wait_for_commit: bool) -> None:
-        super().__init__(lambda _: leg.journal, version=leg.run.version, wait_for_commit=wait_for_commit)
+    def __init__(
+        self, leg: Leg, codec: Codec, answered: Sequence[Row], *, is_new_thread: bool, wait_for_commit: bool
+    ) -> None:
+        super().__init__(lambda _: leg.journal, codec=codec, version=leg.run.version, wait_for_commit=wait_for_commit)
         self._leg, self._is_new_thread = leg, is_new_thread
+        self._answered = sorted((q for q in answered if q.task_id is not None), key=lambda q: q.position)
+        self._untried: dict[str, Row] = {}
+        """By task, the question whose answer it has not yet got past."""
         self.trail = Trail(awaits_input=leg.run.input is not None)
 
     def _is_known_empty(self, config: RunnableConfig) -> bool:
@@ -54,9 +67,24 @@ class LegSaver(Saver):
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         found = None if self._is_known_empty(config) else super().get_tuple(config)
-        if found is not None:
-            self.trail.checkpoints.add(found.checkpoint["id"])
-        return found
+        if found is None:
+            return None
+        self.trail.checkpoints.add(found.checkpoint["id"])
+        return self._with_answers(found)
+
+    def _with_answers(self, found: CheckpointTuple) -> CheckpointTuple:
+        writes = found.pending_writes or []
+        used = {task_id: len(value) for task_id, channel, value in writes if channel == RESUME}
+        answers: dict[str, list[Any]] = {}
+        for question in self._answered:
+            if question.checkpoint_id == found.checkpoint["id"]:
+                given = answers.setdefault(question.task_id, [])
+                if question.position == len(given):
+                    given.append(self._codec.unpack(question.answer))
+                    if question.position >= used.get(question.task_id, 0):
+                        self._untried[question.task_id] = question
+        others = [write for write in writes if write[1] != RESUME or write[0] not in answers]
+        return found._replace(pending_writes=[*others, *((task, RESUME, given) for task, given in answers.items())])
 
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return None if self._is_known_empty(config) else await super().aget_tuple(config)
@@ -70,11 +98,21 @@ class LegSaver(Saver):
     ) -> RunnableConfig:
         if self._leg.closure is not None:  # Whatever runs on after that may have swallowed the reason.
             return config
-        stored = super().queue(config, checkpoint, metadata, new_versions)
+        with self._failing_the_run():
+            stored = super().queue(config, checkpoint, metadata, new_versions)
         with self.trail.arrival:
             self.trail.checkpoints.add(checkpoint["id"])
             self.trail.arrival.notify_all()
         return stored
+
+    @contextmanager
+    def _failing_the_run(self) -> Iterator[None]:
+        """LangGraph saves in the background, and would begin the next step before it noticed."""
+        try:
+            yield
+        except InvalidInput as error:
+            self._leg.close(Problem(error.code, error.message))
+            raise
 
     def _holds_input(self, ns: str, is_input: bool) -> bool:
         if holds := self.trail.awaits_input and is_input and not ns:
@@ -88,16 +126,18 @@ class LegSaver(Saver):
             return
         written = dict(writes)
         if ERROR in written:
-            if RESUME in written or is_invalid_resume(written[ERROR]):
-                self.trail.failed_on_answer[task_id] = written[ERROR]
-            # Stored with the error, an answer that caused it would come back on every attempt.
+            question, error = self._untried.get(task_id), written[ERROR]
+            if question and (len(written.get(RESUME, ())) > question.position or is_invalid_resume(error)):
+                self.trail.failed_on_answer.append((question, error))
+            # An answer that was taken back must not be left behind.
             writes = [write for write in writes if write[0] != RESUME]
         elif INTERRUPT in written:
             self._note_interrupts(config, written[INTERRUPT], task_id, len(written.get(RESUME, ())))
         elif park := next((p for p in list(self._leg.parks.values()) if task_id in p.site.path), None):
             self._leg.close(swallowed(park))
             return
-        super().queue_writes(config, writes, task_id, task_path)
+        with self._failing_the_run():
+            super().queue_writes(config, writes, task_id, task_path)
 
     def _note_interrupts(
         self, config: RunnableConfig, interrupts: Sequence[Interrupt[Any]], task_id: str, position: int

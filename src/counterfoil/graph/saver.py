@@ -19,6 +19,7 @@ from langgraph.checkpoint.base import (
     DeltaChannelHistory,
     get_checkpoint_metadata,
 )
+from langgraph.checkpoint.serde.types import INTERRUPT
 
 from counterfoil.core import faults
 from counterfoil.core.errors import InvalidInput
@@ -61,9 +62,14 @@ class _Body:
 
 class Saver(BaseCheckpointSaver[int]):
     def __init__(
-        self, journal_of: Callable[[str], Draft], *, version: str | None = None, wait_for_commit: bool = False
+        self,
+        journal_of: Callable[[str], Draft],
+        *,
+        codec: Codec = CODEC,
+        version: str | None = None,
+        wait_for_commit: bool = False,
     ) -> None:
-        super().__init__(serde=CODEC.serde)
+        super().__init__(serde=codec.serde)
         self._journal_of, self._version, self._wait_for_commit = journal_of, version, wait_for_commit
         self._latest: dict[tuple[int, str], _Latest] = {}
 
@@ -160,6 +166,7 @@ class Saver(BaseCheckpointSaver[int]):
         codec, versions = self._codec, checkpoint["channel_versions"]
         latest = self._latest.get((journal.thread_id, ns)) or _Latest("", {}, {})
         values, blobs = {}, []
+        channels.refuse_transcripts(checkpoint["channel_values"])
         for name, value in checkpoint["channel_values"].items():
             earlier = latest.values.get(name)
             untouched = name not in new_versions and latest.versions.get(name) == versions.get(name)
@@ -205,7 +212,7 @@ class Saver(BaseCheckpointSaver[int]):
                 "idx": WRITES_IDX_MAP.get(channel, index),
                 "task_path": task_path,
                 "channel": channel,
-                "value": codec.dump(value, f"The value written to {channel!r}"),
+                "value": codec.dump(value, "The question" if channel == INTERRUPT else f"The value for {channel!r}"),
             }
             for index, (channel, value) in enumerate(writes)
         ]

@@ -4,13 +4,13 @@ from datetime import datetime
 from typing import Any
 
 from counterfoil.core import limits
-from counterfoil.core.errors import Conflict, CounterfoilError, InvalidInput, describe
+from counterfoil.core.errors import Conflict, CounterfoilError, InvalidInput, NotFound, describe
 from counterfoil.core.run import Checkpoint
 from counterfoil.graph import changes
-from counterfoil.graph.codec import CODEC
 from counterfoil.graph.hosted import Graph, Hosted, address
 from counterfoil.graph.saver import Saver
-from counterfoil.store.database import Database
+from counterfoil.store import checkpoints
+from counterfoil.store.database import Database, off_loop
 from counterfoil.store.journal import Batch, Draft
 from counterfoil.store.transaction import Row
 
@@ -26,6 +26,8 @@ def output_at(hosted: Hosted, db: Database, thread_id: int, thread: str, checkpo
 
 
 def history(hosted: Hosted, db: Database, thread: Row, before: str | None, limit: int) -> list[Checkpoint]:
+    if before and db.read(lambda tx: checkpoints.find(tx, thread.id, "", before)) is None:
+        raise NotFound(f"Thread {thread.name!r} has no checkpoint {before!r}. Take an id from its history.")
     states = _reader(hosted, db, thread.id).get_state_history(
         address(thread.name), before=address(thread.name, "", before) if before else None, limit=limit
     )
@@ -46,25 +48,23 @@ async def branch(hosted: Hosted, db: Database, thread: Row, base: Row, update: A
     """The checkpoint with which a fork begins. Nothing is written, so a bad update changes nothing."""
     is_copy, is_outdated = update is None and as_node is None, base.version in hosted.migrations
     draft = Draft(db, thread.id)
-    saver = Saver(lambda _: draft, version=base.version if is_outdated else hosted.version)
+    saver = Saver(lambda _: draft, codec=hosted.codec, version=base.version if is_outdated else hosted.version)
     config = address(thread.name, "", base.id)
-    if not is_outdated:
-        found = await saver.aget_tuple(config)
-        assert found is not None
-        changes.require_fit(hosted.graph, found._replace(pending_writes=[]), "A fork from there", base.version)
-    elif not is_copy:
+    if is_outdated and not is_copy:
         raise Conflict(
             f"That checkpoint is of version {base.version!r}. Fork it without an update, which migrates it, "
             "and then fork the result.",
             code="graph_changed",
         )
-    if as_node is not None and as_node not in hosted.graph.nodes:
+    await off_loop(changes.require_forkable, hosted, db, thread, base)
+    if as_node not in (None, *hosted.graph.nodes):
         nodes = ", ".join(hosted.graph.nodes)
         raise InvalidInput(f"The graph has no node {as_node!r}. Its nodes are {nodes}.")
     is_state = isinstance(update, dict) and not isinstance(hosted.graph.output_channels, str)
-    if is_state and (unknown := [key for key in update if key not in hosted.graph.channels]):
+    keys = set(filter(changes.is_state, hosted.graph.channels))
+    if is_state and (unknown := [key for key in update if key not in keys]):
         raise InvalidInput(f"The graph's state has no key {unknown[0]!r}, so that update would be lost.")
-    update = CODEC.unpack(CODEC.pack(update, "The update", limits.INPUT_BYTES))
+    update = hosted.codec.unpack(hosted.codec.pack(update, "The update", limits.INPUT_BYTES))
     try:
         await hosted.bound_to(saver).aupdate_state(config, update, as_node="__copy__" if is_copy else as_node)
     except CounterfoilError:
