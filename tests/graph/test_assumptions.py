@@ -1,0 +1,268 @@
+"""What `counterfoil.graph` relies on in its libraries without their promising it. No app is involved.
+
+When one of these fails after an upgrade, the module that it names has to be looked at again.
+"""
+
+import sys
+from contextvars import ContextVar
+
+import pydantic_ai
+import pytest
+from langchain.agents.middleware import ToolRetryMiddleware, wrap_model_call, wrap_tool_call
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.tracers._streaming import _StreamingCallbackHandler
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.config import get_config
+from langgraph.constants import TAG_HIDDEN
+from langgraph.errors import GraphInterrupt
+from langgraph.graph import START, StateGraph
+from langgraph.runtime import get_runtime
+from langgraph.types import Command, Interrupt, RetryPolicy, Send, interrupt
+from pydantic_ai.models.test import TestModel as PydanticTestModel
+
+from counterfoil.graph import blocking
+from counterfoil.graph.host import MARKER
+from counterfoil.graph.hosted import node_names
+from counterfoil.graph.observer import _Tap
+from counterfoil.graph.saver import NULL_TASK
+from tests.support.agents import HELLO, Log, agent, call, pipeline, tool_node_agent
+
+EMPTY = {"log": []}
+THREAD = {"configurable": {"thread_id": "t"}}
+IDLE = "idle", lambda _: EMPTY
+
+
+def saved(*nodes, **options):
+    return pipeline(*nodes, checkpointer=InMemorySaver(), **options)
+
+
+def head(graph):
+    return graph.checkpointer.get_tuple(THREAD)
+
+
+def ping() -> str:
+    """Ping."""
+    return "pong"
+
+
+class TestChanges:
+    def test_channels_are_named_after_the_nodes_that_they_wake(self):
+        graph = StateGraph(Log).add_node("a", IDLE[1]).add_node("b", IDLE[1]).add_node("c", IDLE[1])
+        graph = graph.add_edge(START, "a").add_edge(["a", "b"], "c").compile()
+
+        expected = {"log", "__start__", "__pregel_tasks", "branch:to:a", "branch:to:b", "branch:to:c", "join:a+b:c"}
+        assert set(graph.channels) == expected
+
+    def test_a_pending_send_is_stored_as_itself(self):
+        graph = StateGraph(Log).add_node("a", interrupt).add_conditional_edges(START, lambda _: [Send("a", 1)])
+        graph = graph.compile(InMemorySaver())
+        graph.invoke(EMPTY, THREAD)
+
+        assert head(graph).checkpoint["channel_values"]["__pregel_tasks"] == [Send("a", 1)]
+
+    def test_a_pending_node_that_is_gone_is_dropped_in_silence(self):
+        old = saved(("old", interrupt))
+        old.invoke(EMPTY, THREAD)
+
+        assert pipeline(("new", interrupt), checkpointer=old.checkpointer).invoke(None, THREAD) == EMPTY
+
+
+class TestSaver:
+    def test_a_command_given_as_input_is_written_under_the_null_task(self):
+        graph = saved(("ask", interrupt))
+        graph.invoke(EMPTY, THREAD)
+        graph.invoke(Command(update={"log": [1]}), THREAD)
+
+        assert (NULL_TASK, "log", [1]) in head(graph).pending_writes
+
+    def test_other_input_is_in_the_first_checkpoint(self):
+        graph = saved(IDLE)
+        graph.invoke({"log": [1]}, THREAD)
+
+        first = list(graph.checkpointer.list(THREAD))[-1]
+        assert (first.metadata["source"], first.checkpoint["channel_values"]) == ("input", {"__start__": {"log": [1]}})
+
+
+class TestLegSaver:
+    def test_a_task_takes_its_answers_in_order_from_its_resume_write(self):
+        graph = saved(("ask", lambda _: {"log": [interrupt(1), interrupt(2)]}))
+        graph.invoke(EMPTY, THREAD)
+        [(task_id, _, _)] = head(graph).pending_writes
+
+        graph.checkpointer.put_writes(head(graph).config, [("__resume__", ["a", None])], task_id)
+
+        assert graph.invoke(None, THREAD) == {"log": ["a", None]}
+
+    def test_the_answers_that_a_task_has_used_are_written_with_its_next_question(self):
+        graph = saved(("ask", lambda _: {"log": [interrupt(1), interrupt(2)]}))
+        [first] = graph.invoke(EMPTY, THREAD)["__interrupt__"]
+        [second] = graph.invoke(Command(resume={first.id: "a"}), THREAD)["__interrupt__"]
+
+        written = {channel: value for _, channel, value in head(graph).pending_writes}
+        assert (written["__resume__"], second.id != first.id) == (["a"], True)
+
+
+class TestDriverAndTravel:
+    def test_waking_with_the_latest_checkpoints_id_forks(self):
+        graph = saved(("ask", interrupt))
+        graph.invoke(EMPTY, THREAD)
+        paused = head(graph).config
+
+        graph.invoke(None, THREAD)
+        assert head(graph).config == paused
+        graph.invoke(None, paused)
+        assert head(graph).metadata["source"] == "fork"
+
+    def test_any_resume_passes_a_breakpoint(self):
+        graph = saved(("a", lambda _: {"log": ["ran"]}), interrupt_before=["a"])
+
+        assert [graph.invoke(EMPTY, THREAD), graph.invoke(None, THREAD)] == [EMPTY, {"log": ["ran"]}]
+
+    def test_an_update_as_copy_makes_a_checkpoint_with_the_same_work_under_new_ids(self):
+        graph = saved(("ask", interrupt))
+        graph.invoke(EMPTY, THREAD)
+        [old] = graph.get_state(THREAD).tasks
+
+        graph.update_state(head(graph).config, None, as_node="__copy__")
+
+        [new] = graph.get_state(THREAD).tasks
+        assert (new.name, new.id != old.id, head(graph).metadata["source"]) == ("ask", True, "fork")
+
+    async def test_sync_durability_breaks_a_child_that_has_no_checkpointer(self):
+        """Which is one reason why it is not the default."""
+        graph = saved(("child", pipeline(IDLE, checkpointer=False)))
+
+        with pytest.raises(AttributeError, match="_put_checkpoint_fut"):
+            await graph.ainvoke(EMPTY, THREAD, durability="sync")
+
+
+class TestBlocking:
+    @pytest.mark.parametrize("hook", [wrap_model_call, wrap_tool_call])
+    async def test_a_missing_async_hook_is_known_by_its_message_and_found_beforehand(self, hook):
+        graph = agent([ping], call("ping"), middleware=[hook(lambda request, handler: handler(request))])
+
+        with pytest.raises(NotImplementedError) as raised:
+            await graph.ainvoke(HELLO)
+
+        assert blocking.is_missing_hook(raised.value)
+        assert blocking.lacks_async_hook(pipeline(("desk", graph)))
+
+    def test_middleware_with_both_forms_is_not_taken_for_it(self):
+        assert not blocking.lacks_async_hook(agent([ping], middleware=[ToolRetryMiddleware()]))
+
+
+class TestHost:
+    def seen_by_a_child(self, checkpointer=None, **options):
+        seen = []
+        child = pipeline(("inner", lambda _: seen.append(get_config()["configurable"])), checkpointer=checkpointer)
+        graph = saved(("outer", lambda _: [child.invoke(EMPTY, **options) for _ in range(2)][-1]))
+        graph.invoke(EMPTY, {"configurable": {"thread_id": "t", MARKER: "run"}})
+        return seen
+
+    def test_a_namespace_names_each_node_and_numbers_a_second_child(self):
+        first, second = self.seen_by_a_child()
+
+        assert node_names(first["checkpoint_ns"]) == node_names(second["checkpoint_ns"]) == ["outer", "inner"]
+        assert second["checkpoint_ns"].split("|")[1] == "1"
+        assert list(first["checkpoint_map"]) == ["", first["checkpoint_ns"].partition("|")[0]]
+
+    def test_a_child_that_keeps_its_state_has_no_task_id_in_its_namespace(self):
+        assert self.seen_by_a_child(checkpointer=True)[0]["checkpoint_ns"].startswith("outer|inner:")
+
+    def test_a_childs_durability_shows_in_its_config(self):
+        assert self.seen_by_a_child(durability="exit")[0]["__pregel_durability"] == "exit"
+
+    def test_a_child_with_its_own_thread_id_loses_the_marker(self):
+        assert self.seen_by_a_child()[0][MARKER] == "run"
+        assert MARKER not in self.seen_by_a_child(config={"configurable": {"thread_id": "own"}})[0]
+
+    def test_a_task_keeps_its_namespace_over_retries_and_counts_them(self):
+        seen = []
+
+        def flaky(_):
+            seen.append(get_runtime().execution_info)
+            if len(seen) == 1:
+                raise ConnectionError
+
+        saved(flaky, retry_policy=RetryPolicy(initial_interval=0, jitter=False)).invoke(EMPTY, THREAD)
+
+        assert [(info.checkpoint_ns, info.node_attempt) for info in seen] == [
+            (f"flaky:{seen[0].task_id}", attempt) for attempt in (1, 2)
+        ]
+
+    def test_an_interrupt_raised_directly_keeps_its_id(self):
+        def park(_):
+            raise GraphInterrupt([Interrupt("value", "a" * 32)])
+
+        assert saved(park).invoke(EMPTY, THREAD)["__interrupt__"][0].id == "a" * 32
+
+    async def test_pydantic_ai_tells_when_one_of_its_tools_is_running(self):
+        def is_inside() -> bool:
+            return sys.modules["pydantic_ai._run_context"].get_current_run_context() is not None
+
+        result = await pydantic_ai.Agent(PydanticTestModel(), tools=[is_inside]).run("Hello")
+
+        assert (result.output, is_inside()) == ('{"is_inside":true}', False)
+
+
+class Recorder(BaseCallbackHandler):
+    run_inline = True
+
+    def __init__(self):
+        self.tasks, self.tools, self.errors = [], [], []
+        self.mark = ContextVar("mark", default=None)
+
+    def on_chain_start(self, serialized, inputs, *, tags, metadata, **_):
+        if any(tag.startswith("graph:step:") for tag in tags):
+            self.tasks.append((node_names(metadata["langgraph_checkpoint_ns"]), TAG_HIDDEN in tags))
+            self.mark.set("task")
+
+    def on_chain_error(self, error, **_):
+        self.errors.append(error)
+
+    def on_tool_start(self, serialized, input_str, *, metadata, tool_call_id, **_):
+        self.tools.append((tool_call_id, metadata.get("lc_tool_call_id")))
+        self.mark.set(tool_call_id)
+
+
+class TestObserver:
+    def test_each_task_and_nothing_else_has_a_step_tag(self):
+        recorder = Recorder()
+
+        saved(("child", pipeline(IDLE))).invoke(EMPTY, {**THREAD, "callbacks": [recorder]})
+
+        assert [names for names, is_hidden in recorder.tasks if not is_hidden] == [["child"], ["child", "idle"]]
+
+    @pytest.mark.parametrize("build", [agent, tool_node_agent])
+    @pytest.mark.parametrize("is_async", [False, True])
+    async def test_what_an_inline_handler_sets_is_inherited_by_that_tool_alone(self, build, is_async):
+        recorder = Recorder()
+
+        def mark() -> str:
+            """Read the mark."""
+            return recorder.mark.get()
+
+        graph, config = build([mark], [call("mark", id="a"), call("mark", id="b")]), {"callbacks": [recorder]}
+        output = await graph.ainvoke(HELLO, config) if is_async else graph.invoke(HELLO, config)
+
+        assert [message.content for message in output["messages"][2:4]] == ["a", "b"]
+        assert sorted(recorder.tools) == [("a", "a"), ("b", "b")]
+
+    async def test_and_by_a_node(self):
+        recorder = Recorder()
+
+        output = await pipeline(("a", lambda _: {"log": [recorder.mark.get()]})).ainvoke(
+            EMPTY, {"callbacks": [recorder]}
+        )
+
+        assert output == {"log": ["task"]}
+
+    def test_a_subgraphs_breakpoint_is_an_interrupt_with_nothing_in_it(self):
+        recorder = Recorder()
+
+        saved(("child", pipeline(IDLE, interrupt_before=["idle"]))).invoke(EMPTY, {**THREAD, "callbacks": [recorder]})
+
+        assert {(type(error), bool(error.args[0])) for error in recorder.errors} == {(GraphInterrupt, False)}
+
+    def test_the_two_tap_methods_are_what_makes_a_model_stream(self):
+        assert isinstance(_Tap(None, ""), _StreamingCallbackHandler)
