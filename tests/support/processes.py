@@ -6,10 +6,12 @@ import os
 import signal
 import threading
 import traceback
+from contextlib import ExitStack
 
 import cloudpickle
 
 from counterfoil.core import faults
+from counterfoil.store import database
 
 # A fork server has the imports done already, so that a new process costs milliseconds.
 _context = multiprocessing.get_context("forkserver")
@@ -23,7 +25,15 @@ def die():
 
 
 def freeze():
-    os.kill(os.getpid(), signal.SIGSTOP)
+    """Stop between two transactions. Inside one, a process would hold SQLite's only write lock."""
+    with ExitStack() as held:
+        for open_database in list(database._open):
+            held.enter_context(open_database._turn)
+        freeze_anywhere()
+
+
+def freeze_anywhere():
+    signal.raise_signal(signal.SIGSTOP)
 
 
 def at(point, action, nth=1):

@@ -45,7 +45,8 @@ class Database:
         self._established = False
         _open.add(self)
         try:
-            self._run(migrations.upgrade, write=True)
+            if not self.read(migrations.is_current):
+                self.write(migrations.upgrade)
         except BaseException:
             self.close()
             raise
@@ -98,9 +99,10 @@ class Database:
         state = getattr(error.orig, "sqlstate", None) or ""
         if state.startswith("40"):  # Rolled back: a deadlock, or a failure to serialise.
             return True
-        # A database that was never reached is more likely a typing error than an outage.
-        lost = error.connection_invalidated or (isinstance(error, OperationalError) and not state)
-        return lost and self._established
+        # With no state the client could not connect. The others are the server ending or refusing a session.
+        ended = isinstance(error, OperationalError) and (not state or state.startswith(("08", "57P", "53300")))
+        lost = error.connection_invalidated or ended
+        return lost and self._established  # One never reached is more likely a typing error than an outage.
 
     def _unavailable(self, error: DBAPIError) -> Unavailable:
         cause = str(error.orig).strip().partition("\n")[0]
@@ -125,7 +127,7 @@ def _executor(pid: int) -> ThreadPoolExecutor:
 
 
 def _landed(tx: Tx, event: dict[str, Any]) -> bool:
-    tx.lock(event["thread_id"])  # Waits for the commit, if the server is still working on it.
+    tx.await_writers(event["thread_id"])  # The server may still be working on the commit.
     match = [events.c[name] == event[name] for name in ("thread_id", "seq", "kind", "at")]
     return tx.first(select(events.c.seq).where(*match)) is not None
 

@@ -88,8 +88,7 @@ def open_thread(tx: Tx, by: Principal, name: str | None) -> Thread:
     if name is not None and (found := find_thread(tx, by.tenant, name)):
         require_access(by, found)
         return tx.lock(found.id)
-    created = tx.insert(
-        threads,
+    return tx.create_thread(
         tenant=by.tenant,
         name=name or str(uuid.uuid4()),
         starter=by.id,
@@ -98,7 +97,6 @@ def open_thread(tx: Tx, by: Principal, name: str | None) -> Thread:
         checkpoint_seq=0,
         created_at=tx.now,
     )
-    return tx.adopt(Thread(*created))
 
 
 def live_run(tx: Tx, thread: Thread) -> Row | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, Double, Executable, Table, bindparam, select
+from sqlalchemy import BigInteger, Connection, Double, Executable, Table, bindparam, func, select
 from sqlalchemy import Row as _Row
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
@@ -58,6 +58,8 @@ class Thread:
 # Statements on the hot path are built once: building one costs more than running it.
 _NOW = select(Clock())
 _LOCK = select(threads, Clock()).where(threads.c.id == bindparam("id")).with_for_update(key_share=True)
+_ADVISORY_LOCK = select(func.pg_advisory_xact_lock(bindparam("key", type_=BigInteger)))
+_THREAD_LOCKS = int.from_bytes(b"cf") << 48  # Away from the numbers that other programs tend to pick.
 
 
 @cache
@@ -103,11 +105,25 @@ class Tx:
         if thread_id not in self._threads:
             *columns, now = self.connection.execute(_LOCK, {"id": thread_id}).one()
             self._now = self._now or now
-            self.adopt(Thread(*columns))
+            self._track(Thread(*columns))
         return self._threads[thread_id][0]
 
-    def adopt(self, thread: Thread) -> Thread:
-        """Track a thread whose row this transaction has already locked."""
+    def create_thread(self, **values: Any) -> Thread:
+        thread = Thread(*self.insert(threads, **values))
+        self._hold_unborn(thread.id)
+        return self._track(thread)
+
+    def await_writers(self, thread_id: int) -> None:
+        """Wait for any transaction that is still writing to the thread, or creating it."""
+        self._hold_unborn(thread_id)
+        self.first(_LOCK, id=thread_id)
+
+    def _hold_unborn(self, thread_id: int) -> None:
+        # A row that is not committed yet cannot be seen, and so cannot be waited on.
+        if self.connection.dialect.name == "postgresql":
+            self.first(_ADVISORY_LOCK, key=_THREAD_LOCKS + thread_id)
+
+    def _track(self, thread: Thread) -> Thread:
         self._threads[thread.id] = thread, dict(vars(thread))
         return thread
 
