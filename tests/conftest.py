@@ -14,6 +14,10 @@ for name in ("COUNTERFOIL_DB", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
 NO_POSTGRES = "PostgreSQL's server programs (initdb, pg_ctl) were not found, so its half of the tests is skipped."
 
 
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="Run the long form of the randomised tests.")
+
+
 def pytest_configure():
     if os.environ.get("CI") and not postgres_support.find_binaries():
         raise pytest.UsageError("CI must run both databases, but PostgreSQL's server programs were not found.")

@@ -33,9 +33,12 @@ class ResultType:
 
     def check(self, value: Any) -> Any:
         try:
-            return self._adapter.validate_python(value)
+            return self._adapter.validate_python(value, by_name=True)
         except ValidationError as error:
             raise InvalidInput(f"The result is not of its declared type ({summarise(error)}).") from None
+
+    def _from_json(self, data: Any) -> Any:
+        return self._adapter.validate_json(json.dumps(data), by_alias=False, by_name=True)
 
     def store(self, value: Any, codec: Codec, flaw: str | None = None) -> Receipt:
         """Never raises: the action has happened, whatever its result looks like."""
@@ -48,7 +51,7 @@ class ResultType:
                     raise
             else:
                 with suppress(Exception):
-                    if self._adapter.validate_json(json.dumps(data)) == value:
+                    if self._from_json(data) == value:
                         return Receipt(data, None, flaw)
             packed = codec.pack([isinstance(value, tuple), value], "The result", limits.VALUE_BYTES)
         except InvalidInput as error:
@@ -60,7 +63,7 @@ class ResultType:
             raise InvalidInput("The result could not be stored.")
         if packed is None:
             with suppress(ValidationError):
-                return self._adapter.validate_json(json.dumps(data))
+                return self._from_json(data)
             return self.check(data)
         was_tuple, value = codec.unpack(packed)
         return self.check(tuple(value) if was_tuple and isinstance(value, list) else value)

@@ -9,6 +9,7 @@ from typing import Any
 
 from sqlalchemy import bindparam, or_, select
 
+from counterfoil.core import limits
 from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.effect import OPEN, EffectStatus, Ending, lookup_delay
 from counterfoil.core.run import LIVE, MOVING
@@ -98,6 +99,7 @@ def start(tx: Tx, effect: Row, owner: Owner, approval: Row | None = None, **chan
         sender=owner.id,
         sender_until=tx.now + owner.lease,
         cleared=False,
+        lookups=effect.attempts // limits.SENDS,  # The delay grows with each round of sends, not with each send.
         due_at=None,
         error=None,
         **changes,

@@ -1,0 +1,110 @@
+"""`stream`, and reading or following a thread's events."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from langgraph.config import get_stream_writer
+
+from counterfoil import App, InvalidInput, Run
+from tests.support.agents import HELLO, agent, call, pipeline
+from tests.support.effects import make_mail
+from tests.support.processes import Process
+from tests.support.service import eventually
+
+MAIL = call("mail", to="ann")
+
+
+def test_a_stream_has_langgraphs_own_parts_and_then_the_run(open_app):
+    def report(_):
+        get_stream_writer()("half way")
+        return {"log": ["done"]}
+
+    graph = pipeline(("inner", pipeline(report)))
+    options = {"stream_mode": ["updates", "custom"], "subgraphs": True}
+
+    *parts, run = open_app(graph).stream({"log": []}, **options)
+
+    def essence(parts):
+        return [(part["type"], len(part["ns"]), part["data"]) for part in parts]
+
+    assert essence(parts) == essence(graph.stream({"log": []}, version="v2", **options))
+    assert (isinstance(run, Run), run.output) == (True, {"log": ["done"]})
+
+
+def test_tokens_stream_and_a_pause_ends_the_stream(open_app, service):
+    app = open_app({"talk": agent([], "One two three"), "mail": agent([make_mail(service, approve=True)], MAIL)})
+
+    *parts, _ = app.stream(HELLO, graph="talk", stream_mode="messages")
+    *updates, run = app.stream(HELLO, graph="mail")
+
+    assert [part["data"][0].content for part in parts][:3] == ["One ", "two ", "three"]
+    assert updates[-1]["data"]["__interrupt__"][0].id == run.approvals[0].id
+    with pytest.raises(InvalidInput, match="stream_mode"):
+        next(app.stream(HELLO, graph="talk", stream_mode="tokens"))
+
+
+def test_leaving_a_stream_early_cancels_nothing(db, service):
+    graph = agent([make_mail(service, then=lambda: service.wait("left"))], MAIL)
+
+    with App(graph, db) as app:
+        parts = app.stream(HELLO)
+        next(parts)
+        parts.close()
+        service.signal("left")
+
+    with App(graph, db) as app:
+        assert [run.status for run in app.runs()] == ["succeeded"]
+
+
+def test_events_tell_the_story_and_can_be_read_from_any_cursor(open_app, service):
+    app = open_app(agent([make_mail(service, approve=True)], MAIL))
+    run = app.approve(app.start(HELLO).approvals[0].id, reason="Fine")
+
+    events = app.events(run.thread)
+
+    assert [event.data["node"] if event.kind == "step" else event.kind for event in events] == [
+        *("run.accepted", "run.started", "model", "effect.proposed", "approval.requested", "run.waiting"),
+        *("approval.approved", "run.queued", "run.started", "effect.started", "effect.committed", "tools"),
+        *("model", "run.succeeded"),
+    ]
+    assert [app.events(run.thread, after=seq) for seq in range(16)] == [events[seq:] for seq in range(16)]
+
+
+def test_events_of_parallel_branches_have_no_gaps(open_app, service):
+    app = open_app(agent([make_mail(service)], [call("mail", to=str(n)) for n in range(40)]))
+
+    events = app.events(app.start(HELLO).thread)
+
+    assert [event.seq for event in events] == list(range(1, len(events) + 1))
+    assert sum(event.kind == "effect.committed" for event in events) == service.count() == 40
+
+
+def test_following_gives_the_events_and_tokens_of_another_process(db, open_app):
+    def graph():
+        return agent([], "One two three")
+
+    app = open_app(graph())
+    thread = app.start(HELLO, wait=False).thread
+    followed = app.events(thread, follow=True)
+    events = [next(followed)]
+
+    with Process(lambda: App(graph(), db).recover()):
+        events += itertools.takewhile(lambda event: event.kind != "run.succeeded", followed)
+
+    assert "".join(event.data["text"] for event in events if event.kind == "token") == "One two three"
+    assert [event for event in events if event.kind != "token"] == app.events(thread)[:-1]
+    assert [kind for kind, _ in itertools.groupby(event.kind for event in events)][-2:] == ["token", "step"]
+
+
+def test_following_ends_when_the_app_closes(open_app):
+    app = open_app(agent([]))
+    thread, seen = app.start(HELLO).thread, []
+
+    with ThreadPoolExecutor(1) as pool:
+        following = pool.submit(lambda: seen.extend(app.events(thread, follow=True)))
+        eventually(lambda: seen and seen[-1].kind == "run.succeeded")
+        app.close()
+        following.result(30)
+
+    assert seen == app.events(thread)
