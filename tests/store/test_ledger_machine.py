@@ -9,7 +9,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from hypothesis import HealthCheck, seed, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
@@ -266,6 +266,7 @@ def test_no_sequence_sends_twice_or_unapproved_or_loses_a_run(db, request):
     examples = 600 if request.config.getoption("--full") else 100
     limits = settings(
         max_examples=examples,
+        phases=[Phase.generate],  # Shrinking replays thousands of transactions; the seed reproduces a failure.
         stateful_step_count=60,
         deadline=None,
         database=None,
