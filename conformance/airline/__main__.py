@@ -15,11 +15,15 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from langchain.agents import create_agent
+
 from conformance.airline import checker, kills, recordings, supervisor
 from conformance.airline.desk import Desk
 from conformance.airline.on_counterfoil import CounterfoilDesk, Options
 from conformance.airline.on_stock import StockDesk
 from conformance.airline.replay import Replay
+from counterfoil import App, CounterfoilError
+from counterfoil.testing import ScriptedModel
 
 # What the data must hold, so that a truncated copy cannot pass for the whole.
 _CONVERSATIONS, _WRITES = 152, 181
@@ -66,6 +70,15 @@ def _private_postgres(parser: argparse.ArgumentParser, stack: ExitStack) -> str:
     return str(stack.enter_context(postgres.Postgres()).url())
 
 
+def _require_usable(parser: argparse.ArgumentParser, db: str) -> None:
+    """Found here, a bad address is one line of error and not a worker's traceback."""
+    try:
+        with App(create_agent(ScriptedModel(script=lambda _: "")), db) as app:
+            app.runs(limit=1)
+    except CounterfoilError as error:
+        parser.error(str(error))
+
+
 def _print(reports: dict[str, checker.Report]) -> None:
     print(f"\n{'':<52}" + "".join(f"{name:>20}" for name in reports))
     for label in next(iter(reports.values())).figures:
@@ -94,6 +107,8 @@ def main() -> int:
     if args.keep and args.keep.exists():
         parser.error(f"{args.keep} exists. --keep needs a new folder")
     os.environ["LANGSMITH_TRACING_V2"] = "false"  # It outranks the other names of this switch.
+    if args.db:
+        _require_usable(parser, args.db)
 
     with ExitStack() as stack:
         folder = args.keep or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="counterfoil-airline-")))

@@ -49,7 +49,7 @@ class Books:
                 return None
             self._note("write", request)
             # The position only picks the recorded reply. A repeat gets it again, and so looks fine to the agent.
-            result = self._messages[request["write"]["conversation"]][request["write"]["position"]].text
+            result: str = self._messages[request["write"]["conversation"]][request["write"]["position"]].text
             self._results[request["key"]] = result
             return result
 

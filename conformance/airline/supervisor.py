@@ -93,7 +93,8 @@ def replay(
 
 def _run_workers(job: worker.Job, plan: list[Kill]) -> list[Kill]:
     turns = sum(len(conversation.turns) for conversation in job.conversations)
-    ahead, done, acknowledged = {kill.cue: kill for kill in plan}, [], 0
+    ahead, acknowledged = {kill.cue: kill for kill in plan}, 0
+    done: list[Kill] = []
     while True:
         with _Child(worker.work, job, acknowledged, set(ahead)) as child:
             # What a worker says after its cue is never read, so a turn that it did finish is delivered again.
