@@ -17,7 +17,8 @@ from tests.support import processes
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [processes.__name__, "tests.support.agents", "counterfoil.graph.effect", "psycopg", "pytest", "alembic.command"]
-    + [f"counterfoil.cli.{name}" for name in ("program", "driving")]
+    + [f"counterfoil.cli.{name}" for name in ("program", "driving", "listing")]
+    + ["sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "rich.status", "langchain.chat_models"]
 )
 
 
@@ -48,12 +49,12 @@ def environment(**extra):
     return {**{name: value for name, value in os.environ.items() if not name.startswith(ours)}, **extra}
 
 
-def counterfoil(*arguments, cwd, stdin=b"", env=None):
+def run_module(module, *arguments, cwd, stdin=b"", env=None):
     with tempfile.TemporaryDirectory() as folder:
         streams = [Path(folder, name) for name in ("in", "out", "err")]
         for stream, content in zip(streams, (stdin, b"", b""), strict=True):
             stream.write_bytes(content)
-        job = list(map(str, arguments)), cwd, environment(**env or {}), streams
+        job = module, list(map(str, arguments)), cwd, environment(**env or {}), streams
         process = _context.Process(target=_main, args=job)
         process.start()
         process.join(90)
@@ -62,15 +63,15 @@ def counterfoil(*arguments, cwd, stdin=b"", env=None):
         return Result(process.exitcode, *(stream.read_text("utf-8") for stream in streams[1:]))
 
 
-def _main(arguments, cwd, env, streams):
+def _main(module, arguments, cwd, env, streams):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits it ignored.
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
     for number, stream in enumerate(streams):
         os.dup2(os.open(stream, os.O_RDWR), number)
-    sys.stdin, sys.argv = os.fdopen(os.dup(0)), ["counterfoil", *arguments]
-    runpy.run_module("counterfoil", run_name="__main__")
+    sys.stdin, sys.argv = os.fdopen(os.dup(0)), [module, *arguments]
+    runpy.run_module(module, run_name="__main__")
 
 
 def python(*arguments, cwd, env=None):
@@ -86,7 +87,7 @@ class Project:
         self.root, self.env = root, {}
 
     def __call__(self, *arguments, cwd=".", stdin=b"", **env):
-        return counterfoil(*arguments, cwd=self.root / cwd, stdin=stdin, env={**self.env, **env})
+        return run_module("counterfoil", *arguments, cwd=self.root / cwd, stdin=stdin, env={**self.env, **env})
 
     def write(self, name, content):
         file = self.root / name

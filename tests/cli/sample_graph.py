@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -25,6 +26,12 @@ class State(TypedDict, total=False):
     seen: Any
 
 
+def wait_until_shown(words):
+    """The tests make standard error a file."""
+    while words.encode() not in os.pread(2, 1_000_000, 0):
+        time.sleep(0.02)
+
+
 @effect(key="{to}", approve=lambda to: to != "friend", role="finance")
 def pay(to: str) -> int:
     with Path(__file__).with_name("sent.jsonl").open("a") as log:
@@ -33,6 +40,14 @@ def pay(to: str) -> int:
         raise TimeoutError
     if TROUBLE == "kill":
         os.kill(os.getpid(), signal.SIGKILL)
+    if TROUBLE in ("ctrl-c in a send", "ctrl-c twice"):
+        os.kill(os.getpid(), signal.SIGINT)
+        wait_until_shown("Stopping once")
+    if TROUBLE == "ctrl-c twice":
+        os.kill(os.getpid(), signal.SIGINT)
+        threading.Event().wait()
+    if TROUBLE == "slow":
+        wait_until_shown("effect.started")
     return 7
 
 

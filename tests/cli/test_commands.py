@@ -4,6 +4,8 @@ import signal
 
 import pytest
 
+TERMINAL = {"TTY_COMPATIBLE": "1", "TTY_INTERACTIVE": "1", "TERM": "xterm", "COLUMNS": "120"}
+
 
 def test_a_run_waits_and_is_approved_by_a_prefix(on_each_db):
     cli = on_each_db
@@ -98,6 +100,19 @@ def test_ctrl_c_hands_the_run_back(project, trouble):
     assert project.sent() == ["friend"]
 
 
+@pytest.mark.parametrize(("trouble", "status"), [("ctrl-c in a send", "committed"), ("ctrl-c twice", "unknown")])
+def test_ctrl_c_waits_for_a_send_unless_it_is_repeated(project, trouble, status):
+    project("run", "--input", '{"pay": "friend"}', TROUBLE=trouble, **TERMINAL).exits(130)
+    [run] = project("recover", "--json").json()
+    assert (run["effects"][0]["status"], project.sent()) == (status, ["friend"])
+
+
+def test_advice_does_not_repeat_a_password(project, postgres_db):
+    said = project("run", "--input", '{"pay": "ada"}', "--db", postgres_db.replace("test@", "test:hunter2@")).exits(3)
+    assert "--db URL" in said.out
+    assert "hunter2" not in said.out + said.err
+
+
 def test_a_decision_made_without_the_graph_leaves_the_run_queued(project, empty, db):
     [approval] = project.start("--db", db, pay="ada")["approvals"]
     said = empty("approve", approval["id"], "--db", db).exits(3).out
@@ -167,9 +182,9 @@ def test_arguments_are_shown_whole_and_nothing_in_them_can_hide(project):
 
 
 def test_a_terminal_gets_progress(project):
-    done = project("run", "--input", "{}", "--json", TTY_COMPATIBLE="1", TTY_INTERACTIVE="1", TERM="xterm")
+    done = project("run", "--input", '{"pay": "friend"}', "--json", TROUBLE="slow", **TERMINAL)
     assert done.json()["status"] == "succeeded"
-    assert "Loading the project" in done.err
+    assert "effect.started" in done.err
 
 
 def test_graph_is_drawn_without_a_database(project):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from counterfoil.cli.exits import Code
 from counterfoil.cli.program import program
-from tests.cli.command import python
+from tests.cli.command import python, run_module
 
 ROOT = Path(__file__).parents[2]
 
@@ -57,7 +57,7 @@ def test_following_the_printed_advice_from_init_to_a_refund(empty):
 
 def test_the_desk_passes_its_own_tests(empty):
     empty("init", ".").exits(0)
-    tested = python("-m", "pytest", "-q", cwd=empty.root, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
+    tested = run_module("pytest", "-q", cwd=empty.root, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
     assert re.search(r"^\d+ passed in", tested.exits(0).out, re.MULTILINE)
 
 

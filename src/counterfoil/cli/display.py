@@ -165,8 +165,8 @@ def detail(event: Event) -> str:
 
 def history(rows: Sequence[Checkpoint]) -> None:
     table(
-        ("ID", "STEP", "TIME", "NEXT", "STATE"),
-        ((c.id, str(c.step), when(c.created_at), ", ".join(c.next), _summary(c.values)) for c in rows),
+        ("ID", "STEP", "NEXT", "STATE"),
+        ((c.id, str(c.step), ", ".join(c.next), _summary(c.values)) for c in rows),
     )
 
 

@@ -23,7 +23,7 @@ def _json_option(name: str, help: str) -> Any:
 
 
 def run(
-    message: Annotated[str | None, Argument(metavar="[MESSAGE]", help="What the user says to the agent.")] = None,
+    message: Annotated[str | None, Argument(metavar="MESSAGE", help="What the user says to the agent.")] = None,
     input: Annotated[str | None, _json_option("--input", "The graph's input, in place of a message.")] = None,
     graph: Graph = None,
     thread: Annotated[
@@ -107,7 +107,7 @@ def reject(
 def answer(
     id: Annotated[str, Argument(metavar="QUESTION", help="The question's id, or the start of it.")],
     value: Annotated[
-        str | None, Argument(metavar="[JSON]", help="The answer. Also @FILE, or - for standard input.")
+        str | None, Argument(metavar="JSON", help="The answer. Also @FILE, or - for standard input.")
     ] = None,
     text: Annotated[str | None, Option("--text", metavar="TEXT", help="The answer as plain text.")] = None,
     db: Db = None,

@@ -11,9 +11,7 @@ from counterfoil.cli.options import Json
 
 
 def init(
-    folder: Annotated[Path, Argument(metavar="[FOLDER]", help="Made if need be. No file is overwritten.")] = Path(
-        "desk"
-    ),
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="Made if need be. No file is overwritten.")] = Path("desk"),
     as_json: Json = False,
 ) -> None:
     """Write a small project to start from: a support desk."""

@@ -110,7 +110,8 @@ class Workspace:
 
     def command(self, *words: str, tenant: str | None = None) -> str:
         """A command to suggest, with the options that lead it to the same place."""
-        options = [] if self._db is None else ["--db", self._address]
+        may_hold_secret = self._url.password or self._url.query
+        options = [] if self._db is None else ["--db", "URL" if may_hold_secret else self._db]
         options += ["--config", str(self._config)] if self._config else []
         tenant = tenant or self.by.tenant
         options += ["--tenant", tenant] if tenant != "default" and words[0] != "recover" else []

@@ -133,6 +133,8 @@ def load_env_file(file: Path) -> None:
         load_dotenv(file, encoding="utf-8-sig")
     except OSError as error:
         raise _unusable(file, f"cannot be read: {error.strerror}") from error
+    except UnicodeEncodeError as error:
+        raise _unusable(file, "holds text that this locale cannot encode. Use a UTF-8 locale") from error
     except ValueError as error:  # Bytes that do not decode, or the NULs of UTF-16.
         raise _unusable(file, "is not UTF-8 text. Save it as UTF-8") from error
 
