@@ -25,6 +25,7 @@ from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart
 from pydantic_ai.models.function import FunctionModel
 
 from counterfoil import App, Failed, effect
+from counterfoil.graph.leg_saver import LegSaver
 from tests.support.agents import (
     HELLO,
     Log,
@@ -281,6 +282,22 @@ class TestTheFunctionalApi:
         run = recovered(open_app(workflow(service, place)))
 
         assert (run.status, run.output, service.count()) == ("succeeded", [1, 2], 2)
+
+
+def test_an_effect_in_an_entrypoint_waits_for_the_checkpoint_that_its_call_site_rests_on(db, open_app, service):
+    async def put_once_the_gate_is_waiting(saver, *args):
+        while not saver.trail.checkpoints and not saver.trail.arrival._waiters:
+            await asyncio.sleep(0.001)
+        return saver.queue(*args)
+
+    def work():
+        LegSaver.aput = put_once_the_gate_is_waiting
+        App(workflow(service, "body"), db, lease=1).start(["ann"])
+
+    killed(work, "effect.recorded")
+    run = recovered(open_app(workflow(service, "body")))
+
+    assert (run.status, run.output, service.count()) == ("succeeded", [1], 1)
 
 
 def test_an_entrypoint_remembers_and_a_waiting_run_does_not_show_the_last_ones_output(open_app):

@@ -192,7 +192,12 @@ class TestTwoQuestionsInOneNode:
             run = app.start(EMPTY, durability="sync")  # So that the writes are committed ahead of the stop.
             killed(lambda id=run.questions[0].id: answer(id), point)
             ids.append(run.id)
-        eventually(lambda: app.recover() is None or all(app.run(id).status == "waiting" for id in ids))
+
+        def all_have_stopped():
+            app.recover()
+            return not app.runs(status="queued") and not app.runs(status="running")
+
+        eventually(all_have_stopped)
 
         for run in map(app.run, ids):
             assert asks(run) == ["second"]
