@@ -134,6 +134,13 @@ def test_a_node_can_run_another_app(db, service):
         assert "Use AsyncApp" in outer.start({"log": []}, graph="async").error.message
 
 
+def test_a_node_that_calls_exit_fails_only_its_run(open_app):
+    app = open_app(pipeline(("leave", lambda state: sys.exit(3) if state["log"] else None)))
+
+    assert str(app.start({"log": ["exit"]}).error) == "SystemExit: 3"
+    assert app.start({"log": []}).status == "succeeded"
+
+
 def test_an_app_reopens_after_a_fork_and_the_parent_goes_on(db):
     def work():
         app = App(pipeline(note), db)

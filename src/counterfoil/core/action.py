@@ -36,8 +36,8 @@ class Site:
     """The task, and the tool call within it."""
     ordinal: int = 0
     """How many calls of this effect the attempt made before."""
-    claims: dict[tuple[int, str], int] = field(default_factory=dict)
-    """Shared by the attempt's calls of this effect: which ordinal took each recorded call."""
+    claims: dict[int, dict[str, int]] = field(default_factory=dict)
+    """Shared by the attempt's calls of this effect: by slot and digest, which ordinal took each recorded call."""
     path: str = ""
     """The task and its ancestors, outermost first, joined by `|`."""
     node: str = ""

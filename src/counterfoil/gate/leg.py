@@ -45,7 +45,7 @@ class Attempt:
         self.repeats: list[str] = []
         """The effects whose stored result it was given."""
         self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
-        self._claims: defaultdict[str, dict[tuple[int, str], int]] = defaultdict(dict)
+        self._claims: defaultdict[str, dict[int, dict[str, int]]] = defaultdict(dict)
         self._lock = threading.Lock()
 
     def next_site(self, name: str, **where: Any) -> Site:

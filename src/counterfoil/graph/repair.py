@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 from langgraph.constants import END
 
-from counterfoil.core.effect import OPEN, EffectStatus
+from counterfoil.core.effect import FATAL, OPEN, EffectStatus
 from counterfoil.gate.definition import Definition
 from counterfoil.gate.leg import Leg
 from counterfoil.graph.hosted import Graph, address
@@ -72,6 +72,8 @@ def _account(leg: Leg, effect: Row) -> str:
     action = f"{effect.name} with {json.dumps(effect.arguments, ensure_ascii=False)}" if own else effect.name
     if effect.status in OPEN:
         return f"{action} was sent, and its outcome is unknown. Do not repeat it; it is being looked into."
+    if effect.ending in FATAL:  # Its message was written for an operator.
+        return f"{action} failed, and was not carried out."
     if effect.status != EffectStatus.COMMITTED:
         return f"{action} was not run: {effect.error['message']}"
     definition = leg.services.catalog.find(effect)

@@ -10,6 +10,7 @@ import os
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
 
 from counterfoil.core.errors import CounterfoilError
@@ -31,7 +32,13 @@ _THREADS = 256
 def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_THREADS, thread_name_prefix="counterfoil-node"))
-    threading.Thread(target=loop.run_forever, name="counterfoil-loop", daemon=True).start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # From a node. It fails that run, not every caller.
+                loop.run_forever()
+
+    threading.Thread(target=run, name="counterfoil-loop", daemon=True).start()
     return loop
 
 

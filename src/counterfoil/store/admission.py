@@ -119,15 +119,15 @@ class _Admission:
         recorded = self.tx.all(
             _BINDINGS, thread_id=self.thread.id, scope=site.scope, name=self.action.name, digest=self.digest
         )
-        free = [row for row in recorded if claims.get((row.slot, self.digest), site.ordinal) == site.ordinal]
-        ours = [row for row in free if (row.slot, self.digest) in claims]
+        claimants = [(row, claims.get(row.slot, {}).get(self.digest)) for row in recorded]
+        free = [row for row, claimant in claimants if claimant is None]
+        # A transaction that is run again finds its own claim.
+        ours = [row for row, claimant in claimants if claimant == site.ordinal]
         binding = next(iter(ours or [row for row in free if row.slot == site.ordinal] or free), None)
-        if binding is not None:
-            slot = binding.slot
-        else:
-            taken = {slot for (slot, _), ordinal in claims.items() if ordinal != site.ordinal}
-            slot = next(slot for slot in range(site.ordinal, site.ordinal + len(taken) + 1) if slot not in taken)
-        claims[slot, self.digest] = site.ordinal
+        slot = site.ordinal if binding is None else binding.slot
+        while binding is None and set(claims.get(slot, {}).values()) - {site.ordinal}:
+            slot += 1
+        claims.setdefault(slot, {})[self.digest] = site.ordinal
         return slot, binding
 
     def _bound_effect(self) -> Row | None:
@@ -231,7 +231,7 @@ class _Admission:
         approval = ledger.approval_of(self.tx, rival.id)
         rival_digest = _call_digest(rival.key, rival.arguments_digest)
         # A different call must be told, or the two would displace each other on every replay.
-        another_call = rival.scope != self.site.scope or any(d == rival_digest for _, d in self.site.claims)
+        another_call = rival.scope != self.site.scope or any(rival_digest in c for c in self.site.claims.values())
         message = "A later call with the same key and other arguments replaced this one, which was not done."
         ledger.abandon(self.tx, rival, Ending.SUPERSEDED if another_call else Ending.DROPPED, message)
         return approval.id if approval else None

@@ -102,8 +102,8 @@ class Keeper:
             for journal in journals:
                 if time.monotonic() - journal.renewed_at > interval / 2:
                     _attempt(journal.renew)
-            for effect_id in sends:
-                _attempt(partial(self.db.write, partial(ledger.vouch, effect_id=effect_id, owner=self.owner)))
+            if sends:
+                _attempt(partial(self.db.write, partial(ledger.vouch, effect_ids=sends, owner=self.owner)))
 
     def _hold_lock(self) -> FileLock | None:
         if self._folder is None:

@@ -4,6 +4,7 @@ An outcome is recorded without the thread's lease, since a receipt is true whoev
 the opposite: `start` and `resend_if_safe` run only inside a fenced transaction.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -126,9 +127,9 @@ def resend_if_safe(tx: Tx, seen: Row, owner: Owner, *, allowed: bool) -> Row | N
     return None
 
 
-def vouch(tx: Tx, effect_id: str, owner: Owner) -> None:
-    """Say that our attempt is still running."""
-    ours = (effects.c.id == effect_id, effects.c.sender == owner.id)
+def vouch(tx: Tx, effect_ids: Collection[str], owner: Owner) -> None:
+    """Say that our attempts are still running."""
+    ours = (effects.c.id.in_(effect_ids), effects.c.sender == owner.id)
     tx.execute(effects.update().where(*ours).values(sender_until=tx.now + owner.lease))
 
 
