@@ -425,11 +425,12 @@ def test_a_node_that_rewords_its_mail_after_a_crash_is_told_what_was_sent(db, op
             return service.send("mail", to=to, text=text)
 
         def write(_):
+            first = service.first_time("draft")
             try:
-                mail("ann", "Hi" if service.first_time("draft") else "Hello")
+                mail("ann", "Hi" if first else "Hello")
             except Declined as refusal:
                 return {"log": [refusal.code, refusal.message]}
-            return die()
+            return die() if first else {"log": ["sent", "again"]}
 
         return pipeline(write)
 

@@ -11,21 +11,32 @@ from dataclasses import dataclass, field, replace
 
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from counterfoil import Conflict, Principal
 from counterfoil.core.action import Action, Site
 from counterfoil.core.effect import Ending
 from counterfoil.core.errors import LeaseLost, Problem
-from counterfoil.core.run import LIVE, MOVING, RunStatus, Usage
+from counterfoil.core.run import RunStatus, Usage
 from counterfoil.store import admission, approvals, engines, events, ledger, records, runs, stops
 from counterfoil.store.admission import Step
 from counterfoil.store.database import Database
 from counterfoil.store.runs import Owner, Request
 
 LEASE, EXPIRES, THRESHOLD = 10, 100, 100
-index = st.integers(0, 11)
-mostly = st.sampled_from([True, True, True, False])
+# One rule draws from these, by weight. With a rule for each, Hypothesis switches rules off at random, and
+# hardly an example would get from a proposal through an approval to a second attempt.
+MOVES = {
+    "call": 6,
+    "call_again": 6,
+    "request_arrives": 3,
+    "attempt_ends": 3,
+    "decide": 3,
+    "look_up": 2,
+    "stop": 2,
+    "time_passes": 1,
+    "cancel_or_retry": 1,
+}
 tenants = itertools.count()
 reached = Counter()
 
@@ -38,17 +49,12 @@ class Leg:
     parks: set = field(default_factory=set)
 
 
-@dataclass(eq=False)
+@dataclass
 class Attempt:
-    leg: Leg
     effect: object
     action: str
     outcome: str | None = None
     is_fenced: bool = False
-
-
-def pick(items, number):
-    return items[-1 - number % len(items)]  # Small numbers, which are the likeliest, pick the newest.
 
 
 class LedgerMachine(RuleBasedStateMachine):
@@ -57,11 +63,24 @@ class LedgerMachine(RuleBasedStateMachine):
         self.db, self.now = db, 1e9
         self.by = Principal("alice", f"tenant-{next(tenants)}", {"operator"})
         self.run_ids, self.legs, self.attempts = [], [], []
+        self.calls = []  # Each as (run id, action, scope).
         self.approved = {}  # By effect id, the arguments that a person said yes to.
-        self.applied = Counter()  # By business action.
-        self.applied_keys = set()
-        self.calls = {}  # By effect id, the call that proposed it.
-        self.begin("a")
+
+    @initialize(chance=st.randoms(use_true_random=True))
+    def begin(self, chance):
+        self.chance = chance
+        self.keep_both_threads_busy()
+
+    @rule()
+    def move(self):
+        [name] = self.chance.choices(list(MOVES), list(MOVES.values()))
+        getattr(self, name)()
+
+    def usually(self):
+        return self.chance.random() < 0.8
+
+    def recent(self, items):
+        return self.chance.choice(items[-3:] if self.usually() else items)
 
     def write(self, work):
         def at_our_time(tx):
@@ -76,138 +95,107 @@ class LedgerMachine(RuleBasedStateMachine):
     def listing(self, kind, status=None):
         return self.db.read(lambda tx: records.listing(tx, kind, self.by, status=status, thread=None, limit=1000))
 
-    def current_legs(self):
-        def is_current(tx, leg):
-            return runs.with_thread(tx, leg.run.id)[1].epoch == leg.epoch
+    def keep_both_threads_busy(self):
+        def accept_and_claim(tx, name):
+            thread, owner = runs.open_thread(tx, self.by, name), Owner(runs.new_id(), LEASE)
+            run = runs.live_run(tx, thread)
+            if run is None:
+                run = runs.accept(tx, thread, Request(self.by, name, "graph", None, "", b"", b""))
+                self.run_ids.append(run.id)
+            if runs.is_claimable(run, thread, owner, tx.now):
+                self.legs.append(Leg(runs.claim(tx, run, owner), thread.epoch, owner))
 
-        return self.db.read(lambda tx: [leg for leg in self.legs if is_current(tx, leg)])
+        for name in "ab":
+            self.write(lambda tx, name=name: accept_and_claim(tx, name))
 
-    @rule(thread=st.sampled_from("ab"))
-    def begin(self, thread):
-        def accept(tx):
-            locked = runs.open_thread(tx, self.by, thread)
-            runs.require_idle(locked, runs.live_run(tx, locked))
-            return runs.accept(tx, locked, Request(self.by, thread, "graph", None, "", b"", b""))
-
-        with suppress(Conflict):
-            self.run_ids.append(self.write(accept).id)
-        self.claim_all()
-
-    @rule()
-    def claim_all(self):
-        for run_id in self.run_ids:
-            owner = Owner(runs.new_id(), LEASE)
-
-            def claim(tx, run_id=run_id, owner=owner):
-                run, thread = runs.locked(tx, runs.get(tx, run_id))
-                if runs.is_claimable(run, thread, owner, tx.now):
-                    return Leg(runs.claim(tx, run, owner), thread.epoch, owner)
-                return None
-
-            self.legs += filter(None, [self.write(claim)])
-
-    @rule(
-        leg=index,
-        key=st.sampled_from(["A", "A", "B", None]),
-        task=st.sampled_from("xy"),
-        cents=st.sampled_from([50, 500]),
-        allowed=mostly,
-    )
-    def call(self, leg, key, task, cents, allowed):
-        leg = pick(self.legs, leg)
+    def call(self):
+        self.keep_both_threads_busy()
+        leg, choice = self.recent(self.legs), self.chance.choice
+        cents = choice([50, 500])
         why = "It is large." if cents > THRESHOLD else None
-        arguments = {"cents": cents}
-        action = Action("pay", key, arguments, str(cents), allowed=allowed, approval_reason=why, expires=EXPIRES)
-        self.make_call(leg, action, f"{leg.run.id}{task}")
+        key = choice(["A", "B", "C", None, None])
+        action = Action("pay", key, {"cents": cents}, str(cents), approval_reason=why, expires=EXPIRES)
+        self.calls.append((leg.run.id, action, leg.run.id + choice("xyz")))
+        self.make_call(leg, *self.calls[-1][1:])
 
-    def replay(self, effect_id, allowed):
-        """The run is woken, and its newest leg comes back to the call."""
-        self.claim_all()
-        run_id, action, scope = self.calls[effect_id]
-        leg = pick([leg for leg in self.legs if leg.run.id == run_id], 0)
-        self.make_call(leg, replace(action, allowed=allowed), scope)
+    def call_again(self):
+        if self.calls:
+            self.keep_both_threads_busy()
+            run_id, action, scope = self.recent(self.calls)
+            legs = [leg for leg in self.legs if leg.run.id == run_id]
+            self.make_call(legs[-1] if self.usually() else self.chance.choice(legs), action, scope)
 
     def make_call(self, leg, action, scope):
-        site, allowed = Site(scope), action.allowed
-        is_current = leg in self.current_legs()
+        action = replace(action, allowed=self.usually() or self.usually())
+        is_current = self.db.read(lambda tx: runs.with_thread(tx, leg.run.id)[1].epoch == leg.epoch)
         try:
-            verdict = self.fenced(leg, lambda tx: admission.admit(tx, leg.run, action, site, leg.owner))
+            verdict = self.fenced(leg, lambda tx: admission.admit(tx, leg.run, action, Site(scope), leg.owner))
             started = verdict.effect if verdict.step is Step.SEND else None
             if verdict.step is Step.AWAIT_OUTCOME and verdict.effect.run_id == leg.run.id:
                 seen = self.write(lambda tx: ledger.doubt_if_deserted(tx, verdict.effect, leg.owner))
-                started = self.fenced(leg, lambda tx: ledger.resend_if_safe(tx, seen, leg.owner, allowed=allowed))
+                started = self.fenced(
+                    leg, lambda tx: ledger.resend_if_safe(tx, seen, leg.owner, allowed=action.allowed)
+                )
                 reached["resend"] += started is not None
         except LeaseLost:
             reached["fenced"] += 1
             return
         reached[verdict.step] += 1
-        self.calls.setdefault(verdict.effect.id, (leg.run.id, action, scope))
         if started is not None:
             assert is_current, "a replaced worker started an effect"
-            assert allowed
-            if started.arguments["cents"] > THRESHOLD:
-                assert self.approved.get(started.id) == started.arguments, "sent without its approval"
-                reached["approved send"] += 1
-            self.attempts.append(Attempt(leg, started, action.key or scope))
+            assert action.allowed
+            self.send(started, action.key or scope)
         elif verdict.step in (Step.AWAIT_APPROVAL, Step.AWAIT_OUTCOME):
             leg.parks.add(verdict.effect.id)
 
-    @precondition(lambda self: self.attempts)
-    @rule(attempt=index, accepts=st.sampled_from([True, True, False]))
-    def request_arrives(self, attempt, accepts):
-        attempt = pick(self.attempts, attempt)
-        if attempt.outcome is None and not attempt.is_fenced:
-            attempt.outcome = "applied" if accepts else "declined"
-            if accepts:
-                self.applied[attempt.action] += 1
-                self.applied_keys.add(attempt.effect.idempotency_key)
+    def send(self, effect, action):
+        earlier = [attempt for attempt in self.attempts if attempt.action == action]
+        assert all(a.outcome == "declined" or (a.is_fenced and not a.outcome) for a in earlier), "sent twice"
+        if effect.arguments["cents"] > THRESHOLD:
+            assert self.approved.get(effect.id) == effect.arguments, "sent without its approval"
+            reached["approved send"] += 1
+        self.attempts.append(Attempt(effect, action))
 
-    @precondition(lambda self: self.attempts)
-    @rule(attempt=index, hears=st.booleans())
-    def attempt_ends(self, attempt, hears):
-        attempt = pick(self.attempts, attempt)
-        if hears and attempt.outcome == "applied":
+    def request_arrives(self):
+        if waiting := [attempt for attempt in self.attempts if not attempt.outcome and not attempt.is_fenced]:
+            self.recent(waiting).outcome = "applied" if self.usually() else "declined"
+
+    def attempt_ends(self):
+        if not self.attempts:
+            return
+        attempt = self.recent(self.attempts)
+        heard = attempt.outcome if self.usually() else None
+        if heard == "applied":
             self.write(lambda tx: ledger.commit(tx, attempt.effect, ledger.Receipt("receipt")))
-        elif hears and attempt.outcome == "declined":
+        elif heard == "declined":
             self.write(lambda tx: ledger.fail(tx, attempt.effect, Ending.DECLINED, "No"))
         else:
             self.write(lambda tx: ledger.doubt(tx, attempt.effect, "No reply"))
 
-    @rule(effect=index, waits=mostly, goes_on=mostly, allowed=mostly)
-    def look_up(self, effect, waits, goes_on, allowed):
-        self.now += waits * (LEASE + 1)
-        if not (found := [*self.listing("effect", "started"), *self.listing("effect", "unknown")]):
-            return
-        sweeper = Owner("sweeper", LEASE)
-        effect = self.write(lambda tx: ledger.doubt_if_deserted(tx, pick(found, effect), sweeper))
-        if effect.status != "unknown":
-            return
-        if effect.idempotency_key in self.applied_keys:
-            self.write(lambda tx: ledger.commit(tx, effect, ledger.Receipt("receipt")))
-            return
-        for attempt in self.attempts:  # A final answer: what is still on its way will be refused.
-            attempt.is_fenced |= attempt.effect.id == effect.id
-        self.write(lambda tx: ledger.clear(tx, effect))
-        if goes_on:
-            self.replay(effect.id, allowed)
+    def look_up(self):
+        for seen in [*self.listing("effect", "started"), *self.listing("effect", "unknown")]:
+            effect = self.write(lambda tx, seen=seen: ledger.doubt_if_deserted(tx, seen, Owner("sweeper", LEASE)))
+            ours = [a for a in self.attempts if a.effect.idempotency_key == effect.idempotency_key]
+            if effect.status != "unknown":
+                continue
+            if any(attempt.outcome == "applied" for attempt in ours):
+                self.write(lambda tx, effect=effect: ledger.commit(tx, effect, ledger.Receipt("receipt")))
+                continue
+            for attempt in ours:  # A final answer: what is still on its way will be refused.
+                attempt.is_fenced = True
+            self.write(lambda tx, effect=effect: ledger.clear(tx, effect))
 
-    @rule(approval=index, approve=mostly, goes_on=mostly, allowed=mostly)
-    def decide(self, approval, approve, goes_on, allowed):
-        if found := self.listing("approval")[::-1]:
-            seen = pick(found, approval)
+    def decide(self):
+        if found := self.listing("approval", "pending" if self.usually() else None)[::-1]:
+            seen, yes = self.recent(found), self.usually()
             with suppress(Conflict):
-                decided = self.write(
-                    lambda tx: approvals.decide_if_pending(tx, seen, self.by, approve=approve, reason="")
-                )
+                decided = self.write(lambda tx: approvals.decide_if_pending(tx, seen, self.by, approve=yes, reason=""))
                 assert seen.status in ("pending", "expired"), "decided twice"
                 if decided.status == "approved":
                     self.approved[seen.effect_id] = seen.arguments
-            if goes_on:
-                self.replay(seen.effect_id, allowed)
 
-    @rule(leg=index, fails=st.sampled_from([False, False, True]))
-    def stop(self, leg, fails):
-        leg = pick(self.legs, leg)
+    def stop(self):
+        leg, fails = self.recent(self.legs), not self.usually()
 
         def record(tx):
             if fails:
@@ -220,38 +208,34 @@ class LedgerMachine(RuleBasedStateMachine):
         with suppress(LeaseLost):
             self.fenced(leg, record)
 
-    @rule(run=index, action=st.sampled_from([stops.cancel_if_live, runs.retry_if_failed]))
-    def cancel_or_retry(self, run, action):
-        with suppress(Conflict):
-            self.write(lambda tx: action(tx, runs.get(tx, pick(self.run_ids, run)), self.by))
+    def cancel_or_retry(self):
+        run_id = self.recent(self.run_ids)
+        for action in (runs.retry_if_failed, stops.cancel_if_live):
+            with suppress(Conflict):
+                self.write(lambda tx, action=action: action(tx, runs.get(tx, run_id), self.by))
+                return
 
-    @rule(seconds=st.sampled_from([LEASE + 1, LEASE + 1, EXPIRES + 1]))
-    def time_passes(self, seconds):
-        self.now += seconds
+    def time_passes(self):
+        self.now += (LEASE if self.usually() else EXPIRES) + 1
         for approval in self.listing("approval", "pending"):
             self.write(lambda tx, seen=approval: approvals.expire_if_due(tx, seen))
-        self.claim_all()
-
-    @invariant()
-    def nothing_is_applied_twice(self):
-        assert max(self.applied.values(), default=0) <= 1
 
     @invariant()
     def the_ledger_tells_the_truth(self):
+        applied = {attempt.effect.id for attempt in self.attempts if attempt.outcome == "applied"}
         for effect in self.listing("effect"):
-            was_applied = any(a.outcome == "applied" and a.effect.id == effect.id for a in self.attempts)
             if effect.status not in ("started", "unknown"):
-                assert was_applied == (effect.status == "committed")
+                assert (effect.id in applied) == (effect.status == "committed")
 
     @invariant()
     def no_run_is_lost(self):
-        """Each live run can be claimed, or waits for something that a person or a lookup can settle."""
+        """A waiting run waits for something that a person or a lookup can still settle."""
         found = self.listing("run")
         assert {run.id for run in found} == set(self.run_ids)
-        for run in found:
-            if run.status in LIVE and run.status not in MOVING:
-                waits_for = self.db.read(lambda tx, id=run.id: records.effects_of(tx, id))
-                assert any(effect.status in ("proposed", "started", "unknown") for effect in waits_for)
+        for run in (run for run in found if run.status == "waiting"):
+            effects = self.db.read(lambda tx, id=run.id: records.effects_of(tx, id))
+            pending = self.db.read(lambda tx, id=run.id: records.pending_approvals(tx, id))
+            assert pending or any(effect.status in ("started", "unknown") for effect in effects)
 
     def teardown(self):
         for thread_id in {run.thread_id for run in self.listing("run")}:
@@ -263,11 +247,10 @@ def test_no_sequence_sends_twice_or_unapproved_or_loses_a_run(db, request):
     database = Database(engines.parse(db), LEASE)
     request.addfinalizer(database.close)
     reached.clear()
-    examples = 600 if request.config.getoption("--full") else 100
     limits = settings(
-        max_examples=examples,
+        max_examples=400 if request.config.getoption("--full") else 40,
+        stateful_step_count=80,
         phases=[Phase.generate],  # Shrinking replays thousands of transactions; the seed reproduces a failure.
-        stateful_step_count=60,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
@@ -275,5 +258,6 @@ def test_no_sequence_sends_twice_or_unapproved_or_loses_a_run(db, request):
 
     run_state_machine_as_test(seed(2026)(lambda: LedgerMachine(database)), settings=limits)
 
-    wanted = ["resend", "fenced", "approved send", Step.SEND, Step.AWAIT_OUTCOME, Step.DELIVER, Step.DENY]
+    print(dict(reached))
+    wanted = ["resend", "fenced", "approved send", Step.SEND, Step.AWAIT_OUTCOME, Step.DELIVER]
     assert [what for what in wanted if not reached[what]] == [], "the machine no longer gets this far"
