@@ -129,6 +129,26 @@ class TestAFrozenWorkerThawsAfterTakeover:
             assert (old.result(), service.count()) == ("succeeded", 1)
 
 
+def test_a_thawed_workers_failure_says_nothing_of_the_attempt_that_replaced_it(db, open_app, service):
+    def graph(then):
+        return agent([make_refund(service, then=then, lookup=NeverApplied)], REFUND)
+
+    def decline_late():
+        service.signal("frozen")
+        freeze()
+        raise Declined("That attempt was withdrawn.")
+
+    def let_it_thaw():
+        old.thaw()
+        service.wait("recorded")
+
+    recorded = at("effect.recorded", lambda: service.signal("recorded"))
+    with Process(lambda: App(graph(decline_late), db, lease=1).start(HELLO), recorded) as old:
+        service.wait("frozen")
+
+        assert statuses(recovered(open_app(graph(let_it_thaw)))) == ["committed"]
+
+
 def test_a_run_that_kills_its_worker_every_time_fails_and_frees_its_thread(db, open_app, service):
     def graph():
         return pipeline(("work", lambda state: die() if state["log"][-1] == "poison" else {"log": ["done"]}))

@@ -5,13 +5,16 @@ import functools
 import hashlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
+from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, StateGraph
+from langgraph.types import interrupt
 from pydantic import SecretStr
 
 from counterfoil import App, Conflict, InvalidInput, NotFound
@@ -105,6 +108,20 @@ def test_a_failed_run_is_returned_and_can_be_retried_while_it_is_the_threads_las
     for again in (app.retry, app.cancel):
         with pytest.raises(Conflict):
             again(run.id)
+
+
+def test_a_run_whose_state_the_graph_cannot_read_can_still_be_cancelled(open_app):
+    def graph(reducer):
+        class State(TypedDict):
+            log: Annotated[list, DeltaChannel(reducer)]
+
+        return pipeline(note, ("ask", lambda _: interrupt("Sure?")), state=State)
+
+    run = open_app(graph(lambda old, new: [*old, *new])).start({"log": []})
+
+    cancelled = open_app(graph(lambda old, new: 1 / 0)).cancel(run.id)
+
+    assert (cancelled.status, cancelled.output) == ("cancelled", None)
 
 
 def test_usage_adds_up_across_pauses(open_app, service):

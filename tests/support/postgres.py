@@ -36,12 +36,21 @@ class Postgres:
 
     def __enter__(self):
         self._run("initdb", "--auth=trust", "--username=test", "--encoding=UTF8", "--no-locale", "--no-sync")
+        # It cleans up when its input closes, so the server ends with this process however that ends.
+        script = 'cat; "$0" stop -D "$1/data" --mode=immediate; rm -rf "$1"'
+        self._janitor = subprocess.Popen(
+            ["sh", "-c", script, self._binaries / "pg_ctl", self._folder],
+            user=self._user,
+            cwd="/",
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
         self.start()
         return self
 
     def __exit__(self, *_):
-        self.crash()
-        shutil.rmtree(self._folder)
+        self._janitor.communicate()
 
     def _run(self, program, *arguments):
         command = [self._binaries / program, "-D", self._folder / "data", *arguments]

@@ -146,7 +146,6 @@ class Observer(BaseCallbackHandler):
         self._leg.check()
         calls = _tool_calls_in(task.input)
         with self._lock:
-            self._counts["tool_calls"] += 1
             position = self._position(ns, task, calls, tool_call_id, serialized.get("name"), inputs)
             task.running += 1
         if position is not None and metadata.get("lc_tool_call_id") == tool_call_id:
@@ -176,11 +175,12 @@ class Observer(BaseCallbackHandler):
             run = run.parent
         return run if run is not None and run.observer is self else None
 
-    def _tool_ending(self, run_id: UUID) -> ToolRun | None:
+    def _tool_ending(self, run_id: UUID, *, paused: bool = False) -> ToolRun | None:
         if (run := self._tools.pop(run_id, None)) is not None:
             run.is_over = True
             with self._lock:
                 run.task.running -= 1
+                self._counts["tool_calls"] += not paused  # One that paused is counted when it comes back.
         return run
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
@@ -189,7 +189,7 @@ class Observer(BaseCallbackHandler):
             _tell_of_repeat(output, run.tool_call_id, run.attempt.repeats)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        self._tool_ending(run_id)
+        self._tool_ending(run_id, paused=isinstance(error, GraphInterrupt))
 
     def on_chat_model_start(self, *_: Any, **__: Any) -> None:
         self._leg.check()

@@ -1,5 +1,6 @@
 """Rows as the records that callers get."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
-from counterfoil.core.errors import InvalidInput, Problem
+from counterfoil.core.errors import InvalidInput, Problem, Unavailable, describe
 from counterfoil.core.run import LIVE, Question, Run, RunStatus, Usage
 from counterfoil.core.values import moment
 from counterfoil.gate.catalog import Catalog
@@ -19,6 +20,8 @@ from counterfoil.runtime.graphs import Graphs
 from counterfoil.store import records
 from counterfoil.store.database import Database
 from counterfoil.store.transaction import Row, Tx
+
+log = logging.getLogger("counterfoil")
 
 _UNTYPED = ResultType()
 
@@ -47,7 +50,12 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
         hosted, output = graphs.of(run), None
         if hosted is not None and run.input is None:
             at = None if run.status in LIVE else run.checkpoint_id
-            output = travel.output_at(hosted, db, run.thread_id, run.thread, at)
+            try:
+                output = travel.output_at(hosted, db, run.thread_id, run.thread, at)
+            except Unavailable:
+                raise
+            except Exception as error:  # The run must stay readable, or it could not even be cancelled.
+                log.warning("The state of run %s cannot be read by this graph: %s", run.id, describe(error))
     return Run(
         id=run.id,
         thread=run.thread,

@@ -1,6 +1,6 @@
 """One ordered queue for all that a leg writes.
 
-Checkpoints, task writes and events wait here and commit together: within a few milliseconds, and always
+Checkpoints, task writes and events wait here and commit together: within milliseconds, and always
 ahead of any transaction that the leg makes. Each commit checks the lease, so a replaced driver writes nothing.
 """
 

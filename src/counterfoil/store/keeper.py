@@ -24,7 +24,7 @@ from counterfoil.store.transaction import Thread
 log = logging.getLogger("counterfoil")
 
 # How long a checkpoint may wait for company. A kill within it loses steps that started no effect.
-_LINGER = 0.005
+_LINGER = 0.01
 # A lease is renewed at least this often, which is also how soon a cancel from elsewhere is noticed.
 _LONGEST_BEAT = 1.0
 

@@ -1,0 +1,56 @@
+# Each target installs what it needs into .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python --constraints constraints.txt
+
+# Outside data for the conformance checks, which the product and its tests do not need.
+AIRLINE ?= ../shared/data/airline
+LOCAL_MODEL ?= ../shared/local-model/serve
+
+export LANGSMITH_TRACING := false
+
+.PHONY: demo test lint bench conformance conformance-short lock
+
+demo: .venv/.runtime
+	@$(BIN)/counterfoil demo
+
+test: .venv/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.library
+
+conformance: .venv/.dev
+	$(BIN)/pytest -q --full --timeout 1200 tests/store/test_ledger_machine.py
+	$(BIN)/python -m conformance.airline $(AIRLINE)
+	$(BIN)/python -m conformance.airline $(AIRLINE) --postgres --no-stock
+	$(BIN)/python conformance/install.py
+	$(BIN)/python conformance/local_model.py $(LOCAL_MODEL)
+
+# Speed is left to `make bench`: on a shared machine a timing says nothing.
+conformance-short: .venv/.dev
+	$(if $(wildcard $(AIRLINE)),$(BIN)/python -m conformance.airline $(AIRLINE) --short --no-stock,@echo "No data at $(AIRLINE): skipping the airline replay.")
+	$(BIN)/python -m benchmarks.library --short --only storage
+	$(BIN)/python conformance/install.py --only wheel
+
+lock: $(BIN)/uv
+	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate \
+		--all-extras --group dev pyproject.toml --output-file constraints.txt
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/.runtime: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable '.[postgres]' --group dev
+	@touch $@
