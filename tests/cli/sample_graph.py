@@ -84,5 +84,5 @@ async def async_factory():
     return builder
 
 
-def needs_config(config):
+def needs_client(config, client):
     return graph

@@ -1,6 +1,7 @@
 """What can be an effect, and the mistakes that are refused when it is declared."""
 
-from typing import Annotated
+import functools
+from typing import Annotated, TypedDict
 
 import pytest
 from fastmcp import Client, FastMCP
@@ -9,13 +10,14 @@ from langchain.tools import InjectedState, ToolRuntime
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool, tool
-from langgraph.types import Command
+from langgraph.types import Command, StreamWriter
 from pydantic import BaseModel, Field, SecretStr
 
-from counterfoil import App, CounterfoilError, Declined, InvalidInput, Principal, current, effect
+from counterfoil import App, Applied, CounterfoilError, Declined, InvalidInput, NotSeen, Principal, current, effect
 from counterfoil.graph.refusal import refusal
 from counterfoil.testing import ungated
 from tests.support.agents import HELLO, agent, call, pipeline, tool_messages
+from tests.support.service import eventually
 
 
 def pay(order: str, cents: int = 5) -> str:
@@ -26,6 +28,15 @@ def pay(order: str, cents: int = 5) -> str:
 async def pay_async(order: str, cents: int = 5) -> str:
     """Pay for an order."""
     return pay(order, cents)
+
+
+def pay_through(client: object, order: str, cents: int = 5, *, region: object) -> str:
+    """Pay for an order."""
+    return pay(order, cents)
+
+
+def logged(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
 
 
 class Till:
@@ -70,6 +81,8 @@ FORMS = {
     "tool with a JSON schema": lambda: gate(
         StructuredTool(name="pay", args_schema=Payment.model_json_schema(), func=lambda cents=5, **rest: pay(**rest))
     ),
+    "partial": lambda: tool("pay")(gate(functools.partial(pay_through, object(), region=object()))),
+    "async behind a sync decorator": lambda: tool("pay")(gate(logged(pay_async))),
     "tool class": lambda: gate(PayTool()),
     "async tool class": lambda: gate(AsyncPayTool()),
 }
@@ -166,6 +179,9 @@ def yields(order: str):
         (pay, {"key": None, "timeout": -1}, "positive duration"),
         (pay, {"key": None, "settle": "1h"}, "needs a `lookup`"),
         (pay, {"key": None, "declines": Exception}, "too wide"),
+        (pay, {"key": None, "declines": [KeyError, OSError]}, "too wide"),
+        (pay, {"key": None, "lookup": Till.pay}, "in __init__"),
+        (staticmethod(pay), {"key": None}, "below @staticmethod"),
         (pay, {"key": None, "amount": "total"}, "names 'total'"),
         (takes_secret, {"key": None}, "'token' .* is a secret"),
         (takes_nested_secret, {"key": None}, "'logins' .* is a secret"),
@@ -194,6 +210,67 @@ def test_two_effects_of_an_app_cannot_share_a_name(sqlite_db):
     free, also_free = (effect(key="{order}", name="pay")(body) for body in (pay, Till().pay))
     with App(pipeline(("both", lambda _: {"log": [free("A"), also_free("A")]})), sqlite_db) as app:
         assert app.start({"log": []}).error.code == "duplicate_effect"
+
+
+def test_effects_that_one_def_makes_cannot_share_a_name(sqlite_db):
+    def sender(channel):
+        @effect(key="{to}")
+        def send(to: str) -> str:
+            """Send a message."""
+            return channel
+
+        return tool(f"by_{channel}")(send)
+
+    for tools in ([sender("sms"), sender("mail")], [tool(name)(gate(Till().pay)) for name in ("eu", "us")]):
+        with pytest.raises(InvalidInput, match="Two effects are named"):
+            App(agent(tools), sqlite_db)
+    with App({name: agent([sender("sms")], call("by_sms", to="ann")) for name in "ab"}, sqlite_db) as app:
+        assert app.start(HELLO, graph="b").effects[0].result == "sms"
+
+
+def test_an_effect_that_a_node_makes_is_looked_up_with_its_own_closure(sqlite_db):
+    landed = set()
+
+    def write(state):
+        [account] = state["log"]
+
+        @effect(key=None, lookup=lambda: Applied(account) if account in landed else NotSeen())
+        def send() -> str:
+            raise TimeoutError
+
+        send()
+
+    with App(pipeline(write), sqlite_db) as app:
+        first, second = (app.start({"log": [account]}) for account in ("eu", "us"))
+        landed.add("eu")
+        eventually(lambda: app.recover() and app.run(first.id).status == "succeeded" and app.recover())
+
+        assert app.run(second.id).effects[0].status == "unknown"
+
+
+def test_signatures_that_work_without_the_gate_work_with_it(sqlite_db):
+    class Line(TypedDict):
+        sku: str
+
+    @effect(key=None)
+    def order(line: Line, writer: StreamWriter, note: str = None) -> "NotImportedHere":  # noqa: F821, RUF013
+        return [line, note]
+
+    @effect(key=None)
+    @logged
+    async def later() -> int:
+        return 7
+
+    async def place(_, writer: StreamWriter):
+        return {"log": [order({"sku": "tea"}, writer, note=None), await later()]}
+
+    with App(pipeline(place), sqlite_db) as app:
+        assert app.start({"log": []}).output["log"] == [[{"sku": "tea"}, None], 7]
+
+
+def test_a_role_without_an_approval_is_warned_of():
+    with pytest.warns(UserWarning, match="approve=True"):
+        effect(key=None, role="finance")
 
 
 def test_outside_a_run_it_says_how_to_run_or_test_it():

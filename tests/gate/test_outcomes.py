@@ -80,6 +80,12 @@ def test_a_refusal_reaches_the_model_and_the_next_call_gets_a_new_key(open_app, 
     assert (statuses(run), run.effects[0].error.code, len(set(keys(service)))) == (["failed", "committed"], code, 2)
 
 
+def test_a_timeout_is_unknown_even_under_a_listed_base_error(open_app, service):
+    refund = make_refund(service, then=raising(type("ReadTimeout", (CardError,), {})()), declines=CardError)
+
+    assert (statuses(open_app(agent([refund], REFUND, REFUND)).start(HELLO)), service.count()) == (["unknown"], 1)
+
+
 def test_retry_middleware_cannot_send_a_declined_call_again(open_app, service):
     refund = make_refund(service, key=None, then=raising(Declined("No.")))
 
@@ -303,6 +309,15 @@ class TestResolve:
         assert ("olga", "Rang the bank") in [(e.data.get("by"), e.data.get("reason")) for e in app.events(run.thread)]
         with pytest.raises(Conflict):
             app.resolve(unknown.id, NeverApplied(), by=OPERATOR)
+
+    def test_a_wrong_result_given_where_the_type_is_not_known_can_be_corrected(self, app, open_app, service):
+        [unknown] = app.start(HELLO).effects
+        open_app({}).resolve(unknown.id, Applied("not a dict"), by=OPERATOR)
+        assert recovered(app).error.code == "contract"
+
+        run = app.resolve(unknown.id, Applied({"number": 1}), by=OPERATOR)
+
+        assert (app.retry(run.id).status, service.count()) == ("succeeded", 1)
 
     def test_what_is_refused(self, app):
         run = app.start(HELLO, by=ALICE)

@@ -4,18 +4,19 @@ import dataclasses
 import functools
 import hashlib
 import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypedDict
 
 import pytest
 from langchain.agents import create_agent
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
-from pydantic import SecretStr
+from pydantic import BaseModel, Field, SecretStr
 
 from counterfoil import App, Conflict, InvalidInput, NotFound
 from counterfoil.core import limits
@@ -39,6 +40,13 @@ class TestRequestId:
         first = app.start({"log": [{"a": 1, "b": 2}]}, request_id="r")
 
         assert app.start({"log": [{"b": 2, "a": 1}]}, request_id="r") == first
+
+    def test_messages_built_anew_and_uuids_make_the_same_request(self, open_app):
+        app, names = open_app(agent([])), {"request_id": uuid.uuid4(), "thread": uuid.uuid4()}
+
+        first, again = (app.start({"messages": [HumanMessage("Hi")]}, **names) for _ in range(2))
+
+        assert app.runs(thread=names["thread"]) == [first] == [again]
 
     @pytest.mark.parametrize("other", [{"input": {"log": [1]}}, {"by": ALICE}, {"thread": "t"}, {"context": 1}])
     def test_another_request_under_that_id_is_a_conflict(self, open_app, other):
@@ -122,6 +130,19 @@ def test_a_run_whose_state_the_graph_cannot_read_can_still_be_cancelled(open_app
     cancelled = open_app(graph(lambda old, new: 1 / 0)).cancel(run.id)
 
     assert (cancelled.status, cancelled.output) == ("cancelled", None)
+
+
+def test_a_context_is_rebuilt_by_its_schema(open_app, caplog):
+    class Desk(BaseModel):
+        floors: tuple[int, ...] = Field(alias="Floors")
+
+    for context in (Desk(Floors=(1, 2)), Shop(7)):
+        seen = []
+        graph = StateGraph(Log, context_schema=type(context)).add_edge(START, "read")
+        graph.add_node("read", lambda _, runtime, seen=seen: seen.append(runtime.context))
+        open_app(graph).start({"log": []}, context=context)
+
+        assert (seen, caplog.text) == ([context], "")
 
 
 def test_usage_adds_up_across_pauses(open_app, service):

@@ -55,7 +55,8 @@ def details(run: Run, suggest: Suggest) -> None:
         line()
         line((f"Error ({run.error.code}):", "red"))
         quote(run.error.message)
-    if run.status == RunStatus.FAILED:
+    is_stored_refusal = any(effect.error and effect.error.message == str(run.error) for effect in run.effects)
+    if run.status == RunStatus.FAILED and not is_stored_refusal:
         _suggest("To try again from its last step", suggest("retry", short(run.id)))
     if run.status == RunStatus.QUEUED:
         line()

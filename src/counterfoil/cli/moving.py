@@ -3,6 +3,7 @@
 import uuid
 from enum import StrEnum
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -14,12 +15,33 @@ from counterfoil.core.effect import Applied, Declined, NeverApplied
 from counterfoil.core.errors import InvalidInput
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from counterfoil.core.principal import Principal
     from counterfoil.core.run import Run
     from counterfoil.runtime.blocking import App
+    from counterfoil.store.records import Kind
 
 
 def _json_option(name: str, help: str) -> Any:
     return Option(name, metavar="JSON", help=f"{help} Also @FILE, or - for standard input.")
+
+
+def _move(
+    kind: "Kind",
+    prefix: str,
+    call: "Callable[[App, str, Principal], Run]",
+    db: str | None,
+    config: Path | None,
+    tenant: str,
+    as_json: bool,
+) -> Code:
+    from counterfoil.cli import driving
+    from counterfoil.cli.workspace import Workspace
+
+    place = Workspace(db, config, tenant)
+    it = place.find(kind, prefix)
+    return driving.drive(place, lambda app: call(app, it.id, place.by), it.thread, as_json=as_json)
 
 
 def run(
@@ -79,12 +101,7 @@ def approve(
     as_json: Json = False,
 ) -> Code:
     """Let an effect go ahead, with exactly the arguments shown."""
-    from counterfoil.cli import driving
-    from counterfoil.cli.workspace import Workspace
-
-    place = Workspace(db, config, tenant)
-    it = place.find("approval", id)
-    return driving.drive(place, lambda app: app.approve(it.id, by=place.by, reason=reason), it.thread, as_json=as_json)
+    return _move("approval", id, lambda app, id, by: app.approve(id, by=by, reason=reason), db, config, tenant, as_json)
 
 
 def reject(
@@ -96,12 +113,7 @@ def reject(
     as_json: Json = False,
 ) -> Code:
     """Refuse an effect. The model is told the reason."""
-    from counterfoil.cli import driving
-    from counterfoil.cli.workspace import Workspace
-
-    place = Workspace(db, config, tenant)
-    it = place.find("approval", id)
-    return driving.drive(place, lambda app: app.reject(it.id, by=place.by, reason=reason), it.thread, as_json=as_json)
+    return _move("approval", id, lambda app, id, by: app.reject(id, by=by, reason=reason), db, config, tenant, as_json)
 
 
 def answer(
@@ -121,12 +133,7 @@ def answer(
         raise InvalidInput("Give the answer either as JSON, such as true, or with --text.")
     reply = text if value is None else given.parse(value, "The answer", "For plain text, use --text.")
 
-    from counterfoil.cli import driving
-    from counterfoil.cli.workspace import Workspace
-
-    place = Workspace(db, config, tenant)
-    it = place.find("question", id)
-    return driving.drive(place, lambda app: app.answer(it.id, reply, by=place.by), it.thread, as_json=as_json)
+    return _move("question", id, lambda app, id, by: app.answer(id, reply, by=by), db, config, tenant, as_json)
 
 
 class Finding(StrEnum):
@@ -157,18 +164,19 @@ def resolve(
     if (finding == Finding.APPLIED) != (result is not None):
         raise InvalidInput("`applied` needs --result (null, if the effect returns nothing). No other outcome takes it.")
     outcomes: dict[Finding, Applied[Any] | NeverApplied | Declined] = {
-        Finding.APPLIED: Applied(given.parse(result, "--result")),
+        Finding.APPLIED: Applied(given.parse(result, "--result", """Text needs its quotes: --result '"sent"'.""")),
         Finding.NEVER_APPLIED: NeverApplied(),
         Finding.DECLINED: Declined(reason or "A person found that this was not done, and it will not be."),
     }
 
-    from counterfoil.cli import driving
-    from counterfoil.cli.workspace import Workspace
-
-    place = Workspace(db, config, tenant)
-    it = place.find("effect", id)
-    return driving.drive(
-        place, lambda app: app.resolve(it.id, outcomes[finding], by=place.by, reason=reason), it.thread, as_json=as_json
+    return _move(
+        "effect",
+        id,
+        lambda app, id, by: app.resolve(id, outcomes[finding], by=by, reason=reason),
+        db,
+        config,
+        tenant,
+        as_json,
     )
 
 
@@ -186,12 +194,7 @@ def cancel(id: RunId, db: Db = None, config: Config = None, tenant: Tenant = "de
 
 def retry(id: RunId, db: Db = None, config: Config = None, tenant: Tenant = "default", as_json: Json = False) -> Code:
     """Carry a failed run on from its last checkpoint."""
-    from counterfoil.cli import driving
-    from counterfoil.cli.workspace import Workspace
-
-    place = Workspace(db, config, tenant)
-    it = place.find("run", id)
-    return driving.drive(place, lambda app: app.retry(it.id, by=place.by), it.thread, as_json=as_json)
+    return _move("run", id, lambda app, id, by: app.retry(id, by=by), db, config, tenant, as_json)
 
 
 def recover(db: Db = None, config: Config = None, as_json: Json = False) -> None:

@@ -111,7 +111,9 @@ class Workspace:
     def command(self, *words: str, tenant: str | None = None) -> str:
         """A command to suggest, with the options that lead it to the same place."""
         may_hold_secret = self._url.password or self._url.query
-        options = [] if self._db is None else ["--db", "URL" if may_hold_secret else self._db]
+        # Without a project, the command is meant for another folder, where a relative path would lead astray.
+        given = self._db if self.project or self._url.get_backend_name() != "sqlite" else self._url.database
+        options = [] if given is None else ["--db", "URL" if may_hold_secret else given]
         options += ["--config", str(self._config)] if self._config else []
         tenant = tenant or self.by.tenant
         options += ["--tenant", tenant] if tenant != "default" and words[0] != "recover" else []

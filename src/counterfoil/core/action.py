@@ -45,8 +45,10 @@ class Site:
     """The outermost tool call that led here."""
     retried_under: str | None = None
     """The path of the outermost ancestor that is being tried again."""
+    unsettled_under: str | None = None
+    """The path of the outermost ancestor under which a replay may give this work other task ids."""
     fresh: set[str] = field(default_factory=set)
-    """Effects that belong to that ancestor's present attempt."""
+    """Effects that belong to the present attempt, and so are no sign of work being done again."""
 
 
 def identity(tenant: str, thread: str, action: Action, site: Site, slot: int) -> str:
@@ -54,6 +56,10 @@ def identity(tenant: str, thread: str, action: Action, site: Site, slot: int) ->
     if action.key is not None:
         return digest(tenant, action.name, action.key)
     return digest(tenant, action.name, thread, site.scope, slot)
+
+
+def call_digest(key: str | None, arguments_digest: str) -> str:
+    return digest(key, arguments_digest)[:32]
 
 
 def idempotency_key(identity: str, failures: int) -> str:

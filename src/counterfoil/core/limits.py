@@ -23,5 +23,7 @@ RECOVERIES = 4
 REFUSALS = 3
 # The same for a model that rewords a keyless call each time: refusals in a row of that effect.
 REFUSALS_IN_A_ROW = 5
+# Proposals of one key in one run that another displaced, after which its calls are taken to be in a loop.
+DISPLACEMENTS = 20
 # Sends of one effect in a row, where each is known to be safe, before the call gives up or waits.
 SENDS = 5

@@ -12,6 +12,7 @@ from datetime import UTC, datetime, timedelta
 from decimal import Context, Decimal
 from enum import Enum
 from typing import Any
+from uuid import UUID
 
 import rfc8785
 from pydantic import BaseModel, RootModel
@@ -25,6 +26,8 @@ Duration = timedelta | float | str
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|[smhdw])\s*")
 _CENTURY = 100 * 365 * 86400
+# LangChain gives each message a random id, which its own comparison ignores too.
+_AUTOMATIC_ID = re.compile(r"lc_[0-9a-f-]{36}")
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -52,6 +55,11 @@ def checked_name(value: object, what: str) -> str:
             f"Got {value!r:.80}."
         )
     return value
+
+
+def checked_id(value: object, what: str) -> str:
+    """A name that programs often hold as a UUID or a number."""
+    return checked_name(str(value) if isinstance(value, UUID) or type(value) is int else value, what)
 
 
 def moment(epoch: float) -> datetime:
@@ -115,6 +123,8 @@ class _Walk:
             return self.plain(value.root, depth)
         if isinstance(value, BaseModel):
             value = dict(BaseModel.__iter__(value))
+            if self.comparing and isinstance(value.get("id"), str) and _AUTOMATIC_ID.fullmatch(value["id"]):
+                value["id"] = None
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if isinstance(value, Mapping):

@@ -7,8 +7,11 @@ Three things leave the gate: the result, a `Declined`, and the host's pause. Any
 because an exception could reach the model as a tool error, and a model that sees an error tries again.
 """
 
+import math
 import threading
+import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -22,13 +25,15 @@ from counterfoil.gate.definition import Definition, Loop
 from counterfoil.gate.leg import Halt, Leg, Park
 from counterfoil.gate.parameters import Given, Parameters
 from counterfoil.gate.reconcile import reconcile
+from counterfoil.gate.running import is_current
 from counterfoil.gate.sending import send
 from counterfoil.store import admission, ledger
 from counterfoil.store.admission import Step, Verdict
-from counterfoil.store.transaction import Row
+from counterfoil.store.transaction import Row, Tx
 
 _FIRST_BACKOFF = 0.1  # Doubling, so that all the sends of one call are over in about two seconds.
 _LONGEST_POLL = 0.1  # While another caller is sending the same action.
+_LONGEST_BLOCK = 2.0  # Most sends are over by then. After it the call parks, and frees the event loop.
 
 
 class _Leaving(BaseException):
@@ -54,8 +59,8 @@ class Call:
         self.db, self.owner = leg.services.keeper.db, leg.services.keeper.owner
         self.place = leg.host.locate(definition.name)
         self._park_key = self.place.site.scope, definition.name, self.place.site.ordinal
-        self.abandoned = threading.Event()
-        """Set when the caller is cancelled. What has not started then never does."""
+        self._abandoned = threading.Event()
+        self._open_effect: Row | None = None
         leg.enter_call()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -81,23 +86,27 @@ class Call:
                 f"It has key=None, but {unsteady}, so a replay could not be told from a new call. Give it a key.",
                 code="key_required",
             )
+        if place.attempt.lost_a_call:  # This may be a retry of it, which only a replay can tell.
+            leg.close(Halt.AGAIN)
+            raise LegClosed
         if place.attempt.pause is not None:  # Code that caught the pause may believe that the action was done.
             leg.deferred_scopes.add(place.site.scope)
             raise _Leaving(place.attempt.pause)
         try:
             given = self.parameters.take(args, kwargs)
             stored = as_json(given.arguments, "The set of arguments", limits.ARGUMENT_BYTES)
+            given = given.copy()  # The caller may go on changing its own.
+            key = definition.key(given.copy().arguments, self.loop)
         except InvalidInput as error:
             self._refuse(f"The arguments are not valid, so nothing was done. {error}", "invalid_arguments")
         leg.parks.pop(self._park_key, None)  # From an earlier attempt of this task.
 
+        action = self._action(key, given, stored)
         while True:
-            action = self._action(given.arguments, stored)
+            action = replace(action, allowed=self._allows(given))
             faults.reach("effect.starting")
             self._check()
-            verdict = leg.transact(
-                partial(admission.admit, run=leg.run, action=action, site=place.site, owner=self.owner)
-            )
+            verdict = leg.transact(partial(self._admit, action=action))
             effect = verdict.effect
             place.site.fresh.add(effect.id)
             if verdict.step is Step.SEND:
@@ -108,34 +117,47 @@ class Call:
                 return self._deliver(verdict, action, given)
             self._see_out(effect, action, given)
 
-    def _action(self, arguments: dict[str, Any], stored: dict[str, Any]) -> Action:
-        definition, loop = self.definition, self.loop
-        try:
-            key = definition.key(arguments, loop)
-        except InvalidInput as error:
-            self._refuse(f"The arguments are not valid, so nothing was done. {error}", "invalid_arguments")
+    def _action(self, key: str | None, given: Given, stored: dict[str, Any]) -> Action:
+        definition, arguments = self.definition, given.copy().arguments
         return Action(
             name=definition.name,
             key=key,
             arguments=stored,
-            arguments_digest=content_digest(arguments, "The set of arguments", limits.INPUT_BYTES),
+            arguments_digest=content_digest(given.arguments, "The set of arguments", limits.INPUT_BYTES),
             origin=definition.origin,
             version=definition.version,
-            amount=definition.amount(arguments, loop),
-            allowed=definition.allows(self.leg.current.principal, arguments, loop),
-            approval_reason=definition.approval_reason(arguments, loop),
+            approval_reason=definition.approval_reason(arguments, self.loop),
+            amount=definition.amount(arguments, self.loop),
             role=definition.role,
             expires=definition.expires,
             resend_window=definition.resend_window,
         )
 
+    def _allows(self, given: Given) -> bool:
+        return self.definition.allows(self.leg.current.principal, given.copy().arguments, self.loop)
+
+    def _admit(self, tx: Tx, action: Action) -> Verdict:
+        verdict = admission.admit(tx, self.leg.run, action, self.place.site, self.owner)
+        if verdict.step in (Step.SEND, Step.AWAIT_OUTCOME):
+            self._open_effect = verdict.effect
+        if self._abandoned.is_set():  # Checked after that is noted, so that one side always sees the other.
+            raise LegClosed
+        return verdict
+
+    def abandon(self) -> None:
+        """The caller was cancelled. What has not started never will; what has must not be taken for a failure."""
+        self._abandoned.set()
+        if (effect := self._open_effect) is not None:
+            self.place.attempt.lost_a_call = True
+            self.leg.parks[self._park_key] = Park(effect.id, effect.id, effect.name, self.place.site, is_lost=True)
+
     def _check(self) -> None:
         self.leg.check()
-        if self.abandoned.is_set():
+        if self._abandoned.is_set():
             raise LegClosed
 
     def _send(self, effect: Row, given: Given, *, after_doubt: bool) -> Row:
-        body = partial(self.parameters.call, self.function, given)
+        body = partial(self.parameters.call, self.function, given.copy())
         return send(self.leg, self.definition, effect, body, given.arguments, loop=self.loop, after_doubt=after_doubt)
 
     def _see_out(self, effect: Row, action: Action, given: Given) -> None:
@@ -143,8 +165,7 @@ class Call:
         leg, sends, asked = self.leg, 1, False
         while (effect := self._await_sender(effect)).status in OPEN:
             if not effect.cleared and not asked:
-                effect = reconcile(leg.services, self.definition, effect, leg.current, self.loop)
-                asked = True
+                effect, asked = self._reconcile(effect), True
                 continue
             if effect.run_id != leg.run.id:  # Only the run that was authorised to send it may send it again.
                 self._park_on_doubt(effect)
@@ -164,10 +185,22 @@ class Call:
             else:
                 effect, sends, asked = resent, sends + 1, False
 
+    def _reconcile(self, effect: Row) -> Row:
+        """A lookup runs as the run that sent the effect, or it could search the wrong account."""
+        leg, is_ours = self.leg, effect.run_id == self.leg.run.id
+        if effect.status != EffectStatus.UNKNOWN or (self.definition.is_transient and not is_ours):
+            return effect
+        current = leg.current if is_ours else leg.services.current_of(effect.run_id)
+        return reconcile(leg.services, self.definition, effect, current, self.loop)
+
     def _await_sender(self, effect: Row) -> Row:
         """Wait out an attempt that is in flight and within its time."""
         delay = 0.005
+        # A sync effect that an async node calls holds up the event loop, which that attempt may be waiting for.
+        deadline = time.monotonic() + (_LONGEST_BLOCK if is_current(self.leg.loop) else math.inf)
         while effect.status in OPEN and effect.sender is not None:
+            if time.monotonic() > deadline:
+                self._park_on_doubt(effect)
             effect, now = self.db.read(partial(ledger.get_with_time, effect_id=effect.id))
             if not ledger.is_sending(effect, self.owner, now):
                 return self.db.write(partial(ledger.doubt_if_deserted, seen=effect, owner=self.owner))
@@ -184,7 +217,7 @@ class Call:
         self.leg.sleep(backoff)
         if effect.arguments_digest != action.arguments_digest:  # What goes again is what went before.
             given = Given(self.parameters.restore(effect.arguments), given.injected)
-        allowed = self.definition.allows(self.leg.current.principal, given.arguments, self.loop)
+        allowed = self._allows(given)
         self._check()
         started = self.leg.transact(partial(ledger.resend_if_safe, seen=effect, owner=self.owner, allowed=allowed))
         return None if started is None else self._send(started, given, after_doubt=not effect.cleared)
@@ -217,12 +250,12 @@ class Call:
             flaw = effect.error and self.definition.flaw_in(result, given.arguments, self.loop)
         except InvalidInput as error:
             flaw = effect.error["message"] if effect.error else error.message
+            self.db.write(partial(ledger.note_flaw, effect=effect, flaw=flaw))
         if flaw:
-            remedy = f", or resolve effect {effect.id} with the right result" if effect.error else ""
             self._fail(
                 "contract",
                 f"The effect {effect.name!r} was carried out, but its result cannot be used. {flaw} "
-                f"Fix the code{remedy}, then retry the run. The effect is not sent again.",
+                f"Fix the code or resolve effect {effect.id} with the right result, then retry. It is not sent again.",
             )
         return result
 
@@ -242,6 +275,8 @@ class Call:
         self._park(effect, effect.id, {"unknown": effect.id, "effect": effect.name})
 
     def _park(self, effect: Row, interrupt_id: str, value: dict[str, Any]) -> NoReturn:
+        if self._abandoned.is_set():
+            raise LegClosed
         self.leg.parks[self._park_key] = Park(effect.id, interrupt_id, effect.name, self.place.site)
         if not self.place.can_pause:
             self.leg.close(Halt.PARKED)

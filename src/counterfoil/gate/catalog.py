@@ -30,7 +30,7 @@ class Catalog:
 
     def add(self, definition: Definition) -> None:
         known = self._by_name.setdefault(definition.name, definition)
-        if known.source != definition.source:
+        if not known.is_same_effect(definition):
             raise InvalidInput(
                 f"Two effects are named {definition.name!r}: {known.origin} and {definition.origin}. They "
                 "would share keys and results. Give one of them another name with effect(name=...).",

@@ -61,5 +61,9 @@ def using(value: Current, idempotency_key: str | None = None) -> Iterator[None]:
         _current.reset(token)
 
 
+def is_in_run() -> bool:
+    return _current.get() is not None
+
+
 def is_inside_effect() -> bool:
     return current()._idempotency_key is not None

@@ -5,7 +5,9 @@ import json
 import re
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from string import Formatter
 from typing import Any
 
@@ -13,6 +15,7 @@ from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.core.principal import Principal
 from counterfoil.core.values import Duration, as_json, checked_name, seconds
+from counterfoil.gate.current import is_in_run
 from counterfoil.gate.parameters import IsInjected, Parameters, Rule, type_hints
 from counterfoil.gate.results import Codec, ResultType
 from counterfoil.gate.running import outcome_of
@@ -53,9 +56,10 @@ class Definition:
             raise InvalidInput("A lambda has no name for the ledger. Pass name=... to effect().")
         self.name = checked_name(options.name or function.__name__, "An effect's name")
         self.origin = f"{function.__module__}:{function.__qualname__}"
-        self.source = self.origin, getattr(getattr(plain, "__code__", None), "co_firstlineno", 0)
+        self._function = function if inspect.ismethod(function) or hasattr(function, "__signature__") else plain
+        self.is_transient = is_in_run() and ("<locals>" in self.origin or inspect.ismethod(function))
+        """Made by a node for one call, so what it closes over says nothing about any other call."""
         self.parameters = Parameters(function, self.name, is_injected, hidden)
-        self.result = ResultType(type_hints(function, self.name).get("return", Any))
 
         self.is_keyed = options.key is not None
         self._key = self._template(options.key) if isinstance(options.key, str) else self._rule(options, "key")
@@ -75,6 +79,22 @@ class Definition:
         self.resend_window = window and window - min(self.timeout or 30, window / 2)
         if self.settle and not self.lookup:
             raise InvalidInput(f"The effect {self.name!r} has `settle`, which needs a `lookup` to ask first.")
+
+    @cached_property
+    def result(self) -> ResultType:
+        """Read at first use, since a method's annotation may name its own class."""
+        try:
+            return ResultType(type_hints(self._function, ["return"]).get("return", Any))
+        except (NameError, TypeError):  # Imported only for the type checker.
+            return ResultType()
+
+    def is_same_effect(self, other: "Definition") -> bool:
+        """One `def` can make several effects, as a factory or as a method of several objects."""
+        if self is other:
+            return True
+        if (self.origin, _line(self._function)) != (other.origin, _line(other._function)):
+            return False
+        return self.is_transient or other.is_transient or _bound_to(self._function) == _bound_to(other._function)
 
     def _rule(self, options: Options, option: str, *leading: str) -> Rule | None:
         function = getattr(options, option)
@@ -112,10 +132,11 @@ class Definition:
 
     def _exception_types(self, declines: Any) -> tuple[type[Exception], ...]:
         types = tuple(declines) if isinstance(declines, list | tuple | set | frozenset) else (declines,)
-        if not all(isinstance(t, type) and issubclass(t, Exception) and t is not Exception for t in types):
+        are_types = all(isinstance(kind, type) and issubclass(kind, Exception) for kind in types)
+        if not are_types or issubclass(TimeoutError, types) or issubclass(ConnectionResetError, types):
             raise InvalidInput(
                 f"`declines` of the effect {self.name!r} must list exception types that mean the service said "
-                "no. Exception itself is too wide: a timeout would count as a refusal."
+                "no. One such as OSError is too wide: a lost reply would count as a refusal."
             )
         return types
 
@@ -158,6 +179,25 @@ class Definition:
         except Exception as error:
             return ResultType().store(value, codec, describe(error))
         return self.result.store(value, codec, self.flaw_in(value, arguments, loop))
+
+
+def _line(function: Callable[..., Any]) -> int:
+    return getattr(getattr(function, "__code__", None), "co_firstlineno", 0)
+
+
+def _bound_to(function: Callable[..., Any]) -> list[Any]:
+    """The object and the closure of a function, with functions among them reduced to their code."""
+    values = [getattr(function, "__self__", None)]
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # The variable is not assigned yet.
+            values.append(cell.cell_contents)
+    return [_comparable(value) for value in values]
+
+
+def _comparable(value: Any) -> Any:
+    if isinstance(value, partial):
+        return value.func, value.args, value.keywords
+    return value.__code__ if inspect.isfunction(value) else value
 
 
 def _optional_seconds(options: Options, option: str) -> float | None:

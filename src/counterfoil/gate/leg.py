@@ -29,7 +29,7 @@ class Halt(Enum):
     OVER = auto()  # The graph came to a stop by itself.
     PARKED = auto()  # A call had to wait where the host cannot pause.
     HANDED_BACK = auto()  # The process is shutting down.
-    AGAIN = auto()  # The graph has to be run another way, from its last checkpoint.
+    AGAIN = auto()  # The open step has to be run again, from its checkpoint.
 
 
 # A Problem fails the run. An exception means that the lease or the database is gone.
@@ -42,6 +42,7 @@ class Attempt:
     def __init__(self, scope: str) -> None:
         self.scope = scope
         self.pause: BaseException | None = None
+        self.lost_a_call = False
         self.repeats: list[str] = []
         """The effects whose stored result it was given."""
         self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
@@ -72,6 +73,8 @@ class Park:
     interrupt_id: str
     name: str
     site: Site
+    is_lost: bool = False
+    """Its caller was cancelled while the effect was in flight, and has not heard the outcome."""
 
 
 class Host(Protocol):
@@ -87,6 +90,8 @@ class Services:
     keeper: Keeper
     catalog: Catalog
     codec: Codec
+    current_of: Callable[[str], Current]
+    """What `current()` gives in the run that has this id."""
 
 
 @dataclass

@@ -3,11 +3,13 @@
 import inspect
 import json
 from collections.abc import Callable, Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from inspect import Parameter
+from types import SimpleNamespace
 from typing import Any, get_args, get_type_hints
 
-from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError, create_model
 
 from counterfoil.core.errors import InvalidInput
 
@@ -16,13 +18,20 @@ IsInjected = Callable[[str, Any], bool]
 _CONFIG = ConfigDict(arbitrary_types_allowed=True, val_json_bytes="base64")
 
 
-def type_hints(function: Callable[..., Any], name: str) -> dict[str, Any]:
+def type_hints(function: Callable[..., Any], names: Collection[str]) -> dict[str, Any]:
+    """Of these names alone, so that one annotation which cannot be resolved does not spoil the others."""
+    wanted = {name: hint for name, hint in getattr(function, "__annotations__", {}).items() if name in names}
+    scope = getattr(inspect.unwrap(function), "__globals__", {})
+    return get_type_hints(SimpleNamespace(__annotations__=wanted), scope, include_extras=True)
+
+
+def _checkable(hint: Any) -> Any:
+    """Pydantic cannot check some types, such as `typing.TypedDict` before Python 3.12."""
     try:
-        return get_type_hints(function, include_extras=True)
-    except (NameError, TypeError) as error:
-        raise InvalidInput(
-            f"The annotations of the effect {name!r} cannot be read: {error}. Define its types above it."
-        ) from error
+        TypeAdapter(list[hint], config=_CONFIG)
+    except PydanticUserError:
+        return Any
+    return hint
 
 
 def summarise(error: ValidationError, names: Mapping[str, str] | None = None) -> str:
@@ -41,6 +50,10 @@ class Given:
     arguments: dict[str, Any]
     injected: dict[str, Any]
 
+    def copy(self) -> "Given":
+        """User code gets a copy, since one that changed an argument in place would change what is sent next."""
+        return Given(deepcopy(self.arguments), self.injected)
+
 
 class Parameters:
     """The host's injected parameters, and `self`, are passed through but never stored, compared or shown."""
@@ -51,7 +64,13 @@ class Parameters:
         self._signature = inspect.signature(function)
         self._injected = set(hidden)
         self._rest: str | None = None
-        hints = type_hints(function, name)
+        try:
+            hints = type_hints(function, self._signature.parameters)
+        except (NameError, TypeError) as error:
+            raise InvalidInput(
+                f"The parameters of the effect {name!r} cannot be read: {error}. Define or import their types "
+                "above it, outside `if TYPE_CHECKING`."
+            ) from error
         fields: dict[str, Any] = {}
         for index, parameter in enumerate(self._signature.parameters.values()):
             hint = hints.get(parameter.name, Any)
@@ -71,7 +90,10 @@ class Parameters:
                         "are stored and shown. Read the secret inside the body instead.",
                         code="secret",
                     )
-                fields[parameter.name] = (hint, ... if parameter.default is Parameter.empty else parameter.default)
+                fields[parameter.name] = (
+                    _checkable(hint),
+                    ... if parameter.default is Parameter.empty else parameter.default,
+                )
         # Pydantic reserves names such as `schema` and `copy`, which a function is free to use.
         self._fields = {name: f"field{index}" for index, name in enumerate(fields)}
         self._model: type[BaseModel] = create_model(
@@ -99,7 +121,10 @@ class Parameters:
         return self._validate(stored, stored=True)
 
     def _validate(self, values: dict[str, Any], *, stored: bool) -> dict[str, Any]:
-        known = {self._fields[name]: value for name, value in values.items() if name in self._fields}
+        # A default need not be of its own type, as in `note: str = None`, so it is left to be filled in again.
+        given = {name: value for name, value in values.items() if name in self._fields}
+        defaults = {name for name in given if given[name] is None is self._signature.parameters[name].default}
+        known = {self._fields[name]: value for name, value in given.items() if name not in defaults}
         try:
             if stored:
                 model = self._model.model_validate_json(json.dumps(known), by_alias=False, by_name=True)
@@ -144,6 +169,11 @@ class Rule:
         if sum(parameter.kind in positional for parameter in head) < len(leading):
             raise InvalidInput(f"`{option}` of the effect {effect!r} must take the {leading[0]} first.")
         named = [p for p in tail if p.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)]
+        if wanted and wanted[0].name == "self":
+            raise InvalidInput(
+                f"`{option}` of the effect {effect!r} is a method, and has no `self` in a class body. Declare the "
+                f"effect in __init__ instead: self.{effect} = effect(..., {option}=self.method)(self._{effect})."
+            )
         for parameter in named:
             if parameter.default is Parameter.empty and parameter.name not in parameters:
                 raise InvalidInput(

@@ -41,8 +41,12 @@ async def _bounded(awaitable: Awaitable[T], timeout: float | None) -> T:
         return await awaitable
 
 
-def is_current(loop: asyncio.AbstractEventLoop) -> bool:
+def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
-        return asyncio.get_running_loop() is loop
+        return asyncio.get_running_loop()
     except RuntimeError:
-        return False
+        return None
+
+
+def is_current(loop: asyncio.AbstractEventLoop) -> bool:
+    return running_loop() is loop

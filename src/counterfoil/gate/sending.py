@@ -38,7 +38,10 @@ def send(
             if isinstance(error, NotSent):
                 return lambda tx: ledger.clear(tx, effect, ours=True, evidence="not_sent", message=message)
             return lambda tx: ledger.fail(tx, effect, Ending.FAILED, message, error.code)
-        if isinstance(error, definition.declines):
+        # A client's base error often covers its timeouts, which are no answer whatever the user listed.
+        # On a resend it may also cover "that key is still in progress".
+        timed_out = any("Timeout" in kind.__name__ for kind in type(error).__mro__)
+        if isinstance(error, definition.declines) and not timed_out and not after_doubt:
             code = type(error).__name__
             return lambda tx: ledger.fail(tx, effect, Ending.DECLINED, str(error)[:2000] or code, code)
         return lambda tx: ledger.doubt(tx, effect, message)

@@ -12,10 +12,12 @@ from counterfoil.gate.current import outside_run
 from counterfoil.gate.definition import Definition
 from counterfoil.gate.leg import Leg, Ungated, active
 from counterfoil.gate.parameters import Parameters
-from counterfoil.gate.running import in_thread
+from counterfoil.gate.running import in_thread, running_loop
 
 
 def gated(function: Callable[..., Any], definition: Definition, parameters: Parameters) -> Callable[..., Any]:
+    hides_coroutine = inspect.iscoroutinefunction(inspect.unwrap(function))  # Behind a sync decorator.
+
     def active_leg() -> Leg | Ungated:
         leg = active.get()
         if leg is None:
@@ -24,6 +26,8 @@ def gated(function: Callable[..., Any], definition: Definition, parameters: Para
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
+        if hides_coroutine and running_loop() is not None:  # Its caller is about to await it.
+            return acall(*args, **kwargs)
         leg = active_leg()
         if isinstance(leg, Ungated):
             return parameters.call(function, parameters.take(args, kwargs))
@@ -38,7 +42,7 @@ def gated(function: Callable[..., Any], definition: Definition, parameters: Para
         try:
             return await asyncio.wrap_future(in_thread(lambda: passing.run(args, kwargs)))
         except asyncio.CancelledError:
-            passing.abandoned.set()
+            passing.abandon()
             raise
 
     wrapper = acall if inspect.iscoroutinefunction(function) else call

@@ -217,7 +217,8 @@ class Driver:
 
         if misfits and isinstance(error, _MISFITS) and (refused := await off_loop(self._leg.journal.db.read, refusals)):
             return Pause(refused=refused, complete=False)
-        log.warning("Run %s failed", self._leg.run.id, exc_info=error)
+        if not isinstance(error, CounterfoilError):
+            log.warning("Run %s failed", self._leg.run.id, exc_info=error)
         code = "recursion_limit" if isinstance(error, GraphRecursionError) else "graph_error"
         trace = "".join(traceback.format_exception(error))[-20_000:]
         return Problem(error.code if isinstance(error, CounterfoilError) else code, describe(error), trace)

@@ -1,5 +1,8 @@
 """`@effect`, and what it has to know about the frameworks that call it."""
 
+import functools
+import inspect
+import warnings
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
@@ -7,6 +10,7 @@ from typing import Annotated, Any, TypeVar, cast, get_args, get_origin
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import BaseTool, InjectedToolArg, StructuredTool, Tool
 from langchain_core.tools.base import get_all_basemodel_annotations
+from langgraph.types import StreamWriter
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import Duration
@@ -74,6 +78,9 @@ def effect(
             'An effect needs a key, which says what makes two calls the same action: @effect(key="{order_id}"), '
             "or @effect(key=None) if each call is a new action."
         )
+    if role is not None and approve is False:
+        message = f"This effect names the role {role!r} but asks for no approval. Did you mean approve=True?"
+        warnings.warn(message, stacklevel=2)
     options = Options(
         key, name, approve, role, expires, authorize, lookup, settle, dedupe_window, declines, timeout, verify,
         amount, version,
@@ -84,10 +91,30 @@ def effect(
             raise InvalidInput(f"{existing.name!r} is already an effect. Apply effect() once.")
         if isinstance(target, BaseTool):
             return cast(Target, _gated_tool(target, options))
-        definition = Definition(target, options, _is_injected)
-        return cast(Target, gated(target, definition, definition.parameters))
+        if isinstance(target, classmethod | staticmethod):
+            raise InvalidInput(f"Put @effect below @{type(target).__name__}, next to the def.")
+        function = _without_bound_arguments(target) if isinstance(target, functools.partial) else target
+        definition = Definition(function, options, _is_injected)
+        return cast(Target, gated(function, definition, definition.parameters))
 
     return decorate
+
+
+def _without_bound_arguments(partial: "functools.partial[Any]") -> Callable[..., Any]:
+    """A plain function in place of a partial. What that binds, typically a client, is no argument of the effect."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return partial(*args, **kwargs)
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return await partial(*args, **kwargs)
+
+    function: Any = functools.update_wrapper(acall if inspect.iscoroutinefunction(partial) else call, partial.func)
+    signature = inspect.signature(partial)
+    left = {name: p for name, p in signature.parameters.items() if name not in partial.keywords}
+    function.__signature__ = signature.replace(parameters=list(left.values()))
+    function.__annotations__ = {k: hint for k, hint in function.__annotations__.items() if k in (*left, "return")}
+    return cast(Callable[..., Any], function)
 
 
 def _gated_tool(tool: BaseTool, options: Options) -> BaseTool:
@@ -110,7 +137,7 @@ def _gated_tool(tool: BaseTool, options: Options) -> BaseTool:
 
 
 def _is_injected(name: str, hint: Any) -> bool:
-    if name in _INJECTED_NAMES or hint is RunnableConfig:
+    if name in _INJECTED_NAMES or hint is RunnableConfig or hint == StreamWriter:
         return True
     origin, parts = get_origin(hint), get_args(hint)
     if origin is Annotated:

@@ -35,6 +35,7 @@ class LangGraphHost:
     def __init__(self, leg: Leg, observer: Observer, trail: Trail) -> None:
         self._leg, self._observer, self._trail = leg, observer, trail
         self._attempts: dict[tuple[Any, ...], Attempt] = {}
+        self._reached: set[str] = set()
         self._lock = threading.Lock()
 
     def pause(self, id: str, value: dict[str, Any]) -> BaseException:
@@ -73,15 +74,17 @@ class LangGraphHost:
             unsteady = "it was called by a Pydantic AI agent"
 
         parts = ns.split("|")
-        ancestors = ("|".join(parts[:depth]) for depth in range(1, len(parts)))
+        ancestors = ["|".join(parts[:depth]) for depth in range(1, len(parts))]
         retried_under = next((path for path in ancestors if path in self._observer.disturbed), None)
+        callers = {failed.rpartition("|")[0] for failed in list(self._observer.failed_calls)}
         site = attempt.next_site(
             name,
             path=ns,
             node="/".join(node_names(ns)),
             tool_call_id=tool_call_id,
             retried_under=retried_under,
-            fresh=self._observer.disturbed[retried_under] if retried_under else set(),
+            unsettled_under=next((path for path in ancestors if path == retried_under or path in callers), None),
+            fresh=self._observer.disturbed[retried_under] if retried_under else self._reached,
         )
         return Place(site, attempt, unsteady, await_durable=lambda: self._await_checkpoints(stored))
 

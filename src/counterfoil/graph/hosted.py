@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -86,11 +86,24 @@ class Hosted:
         graph.checkpointer, graph.store = saver, store
         return graph
 
+    def context_to_store(self, context: Any) -> Any:
+        """Its fields, where the schema can rebuild it, so that no class has to be found again by name."""
+        if type(context) is not self.graph.context_schema:
+            return context
+        if isinstance(context, BaseModel):
+            return dict(context)
+        return (
+            {f.name: getattr(context, f.name) for f in fields(context) if f.init} if is_dataclass(context) else context
+        )
+
     def context_from(self, stored: Any) -> Any:
         """As LangGraph gives it to nodes, so that `current().context` is the same object."""
         schema = self.graph.context_schema
-        is_class = isinstance(schema, type) and (issubclass(schema, BaseModel) or is_dataclass(schema))
-        return schema(**stored) if schema and is_class and isinstance(stored, dict) else stored
+        if not isinstance(schema, type) or not isinstance(stored, dict):
+            return stored
+        if issubclass(schema, BaseModel):
+            return schema.model_validate(stored, by_name=True)
+        return schema(**stored) if is_dataclass(schema) else stored
 
     def output_of(self, snapshot: StateSnapshot) -> Any:
         if self.graph.output_channels == END and snapshot.tasks:  # An entrypoint still holds its last run's result.

@@ -18,7 +18,7 @@ from langgraph.errors import is_invalid_resume
 from langgraph.types import Interrupt
 
 from counterfoil.core.errors import InvalidInput, Problem
-from counterfoil.gate.leg import Leg, Park
+from counterfoil.gate.leg import Halt, Leg, Park
 from counterfoil.graph.codec import Codec
 from counterfoil.graph.saver import Saver
 from counterfoil.store.transaction import Row
@@ -149,7 +149,9 @@ class LegSaver(Saver):
                 self.trail.surfaced[interrupt.id] = None
 
 
-def swallowed(park: Park) -> Problem:
+def swallowed(park: Park) -> Problem | Halt:
+    if park.is_lost:  # A timeout around the call, most likely. The replay gets the true outcome.
+        return Halt.AGAIN
     return Problem(
         "pause_swallowed",
         f"The effect {park.name!r} had to wait, but code in the node {park.site.node!r} caught the pause and "

@@ -34,6 +34,7 @@ class Task:
     run_id: UUID
     input: Any
     is_hidden: bool
+    is_functional: bool
     is_paused: bool = False
     started: set[int] = field(default_factory=set)
     """The positions of the tool calls that have begun."""
@@ -76,6 +77,8 @@ class Observer(BaseCallbackHandler):
         self.tasks: dict[str, Task] = {}
         self.disturbed: dict[str, set[str]] = {}
         """Tasks in which something failed or ran twice, each with the effects reached since."""
+        self.failed_calls: set[str] = set()
+        """Each `@task` that failed. It runs again on a replay, and if it then succeeds, later ones are renumbered."""
         self.breakpoint_in: str | None = None
         """The node whose subgraph stopped at `interrupt_before` or `interrupt_after`."""
 
@@ -96,9 +99,12 @@ class Observer(BaseCallbackHandler):
         if (ns := (metadata or {}).get("langgraph_checkpoint_ns")) is None:
             return
         self._namespaces[run_id] = ns
-        if any(tag.startswith("graph:step:") for tag in tags or ()):
+        # A `@task` has no step tag. Its path holds that of its caller, and it is the first thing in its namespace.
+        is_functional = any(isinstance(part, tuple) for part in (metadata or {}).get("langgraph_path", ()))
+        is_first = ns not in self.tasks or self.tasks[ns].run_id not in self._namespaces
+        if (is_functional and is_first) or any(tag.startswith("graph:step:") for tag in tags or ()):
             self._leg.check()
-            self.tasks[ns] = Task(run_id, inputs, is_hidden=TAG_HIDDEN in (tags or ()))
+            self.tasks[ns] = Task(run_id, inputs, TAG_HIDDEN in (tags or ()), is_functional)
             _tap.set(_Tap(self._leg, ns) if self._leg.journal.followed else None)
 
     def _task_ending(self, run_id: UUID) -> tuple[str | None, Task | None]:
@@ -110,6 +116,7 @@ class Observer(BaseCallbackHandler):
         ns, task = self._task_ending(run_id)
         if ns and task:
             del self.tasks[ns]
+            self.failed_calls.discard(ns)
             if not task.is_hidden and self._leg.closure is None:
                 with self._leg.journal.adding() as batch:
                     batch.events.append(("step", {"node": "/".join(node_names(ns))}))
@@ -122,6 +129,8 @@ class Observer(BaseCallbackHandler):
                 self.breakpoint_in = ns
         elif ns and not isinstance(error, GraphBubbleUp):
             self._disturb(ns)
+            if task and task.is_functional:
+                self.failed_calls.add(ns)
 
     def _disturb(self, ns: str) -> None:
         # A subgraph compiled with checkpointer=True leaves task ids out of its namespace.

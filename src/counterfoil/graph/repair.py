@@ -62,12 +62,14 @@ def _answer(leg: Leg, call: ToolCall, effects: Sequence[Row]) -> ToolMessage:
     else:
         content = "The run stopped before this call finished, so it has no result."
     # Doubt is not shown as an error, or the model would try again.
-    may_be_done = any(effect.status in (*OPEN, EffectStatus.COMMITTED) for effect in ours)
+    may_be_done = any(e.status in OPEN or (e.status == EffectStatus.COMMITTED and not e.conflict) for e in ours)
     status = "success" if may_be_done else "error"
     return ToolMessage(content, tool_call_id=call["id"], name=call["name"], status=status)
 
 
 def _account(leg: Leg, effect: Row) -> str:
+    if effect.conflict:
+        return f"{effect.name} was not run: another call with other arguments had the same key. Do not repeat it."
     own = effect.thread_id == leg.run.thread_id  # Another thread's details are only given out by the gate.
     action = f"{effect.name} with {json.dumps(effect.arguments, ensure_ascii=False)}" if own else effect.name
     if effect.status in OPEN:

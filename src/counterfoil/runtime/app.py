@@ -16,7 +16,7 @@ from counterfoil.core.effect import Applied, Declined, Effect, EffectStatus, Nev
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import LOCAL, Principal
 from counterfoil.core.run import Checkpoint, Event, Run, RunStatus
-from counterfoil.core.values import Duration, checked_name, seconds
+from counterfoil.core.values import Duration, checked_id, checked_name, seconds
 from counterfoil.graph import travel
 from counterfoil.graph.driver import Feed
 from counterfoil.graph.settings import Settings
@@ -215,7 +215,7 @@ class AsyncApp:
         A keyed effect is neither undone nor repeated. A keyless one that was already sent needs an approval.
         """
         id = checked_name(checkpoint.id if isinstance(checkpoint, Checkpoint) else checkpoint, "A checkpoint's id")
-        name, worker = checked_name(thread, "A thread's name"), await self._opened()
+        name, worker = checked_id(thread, "A thread's name"), await self._opened()
         return await worker.spawn(intake.fork(worker, name, id, update, as_node, _principal(by), wait))
 
     async def run(self, id: str, *, by: Principal = LOCAL) -> Run:
@@ -279,14 +279,14 @@ class AsyncApp:
         return await off_loop((await self._opened()).db.read, work)
 
     async def _thread(self, thread: str, by: Principal) -> Row:
-        name, by = checked_name(thread, "A thread's name"), _principal(by)
+        name, by = checked_id(thread, "A thread's name"), _principal(by)
         return await self._read(lambda tx: records.thread(tx, name, by))
 
     async def _list(
         self, kind: records.Kind, by: Principal, status: str | None, thread: str | None, limit: int
     ) -> Sequence[Row]:
         _check_limit(limit)
-        by, name = _principal(by), None if thread is None else checked_name(thread, "A thread's name")
+        by, name = _principal(by), None if thread is None else checked_id(thread, "A thread's name")
         return await self._read(lambda tx: records.listing(tx, kind, by, status=status, thread=name, limit=limit))
 
 

@@ -43,12 +43,14 @@ def built(graph: Any, what: str, root: Path) -> Any:
         return graph
     with _users_code(what, root):
         signature = inspect.signature(graph)
+    needed = [p for p in signature.parameters.values() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    arguments: list[Any] = [{"configurable": {}} for parameter in needed if parameter.name == "config"]
     try:
-        signature.bind()
+        signature.bind(*arguments)
     except TypeError as error:
-        raise _unloadable(what, f"its factory must take no arguments, but it is {error}.") from error
+        raise _unloadable(what, f"its factory must take no arguments but `config`, and it is {error}.") from error
     with _users_code(what, root):
-        made = graph()
+        made = graph(*arguments)
         return asyncio.run(made) if inspect.iscoroutine(made) else made
 
 

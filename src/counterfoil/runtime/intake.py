@@ -1,5 +1,6 @@
 """Accepting new runs. Everything that can be refused is refused before anything is written."""
 
+from dataclasses import replace
 from typing import Any
 
 from langgraph.types import Command
@@ -8,7 +9,7 @@ from counterfoil.core import faults, limits
 from counterfoil.core.errors import Conflict, InvalidInput, NotFound, describe
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import Run, RunStatus
-from counterfoil.core.values import checked_name, digest
+from counterfoil.core.values import checked_id, digest
 from counterfoil.graph import travel
 from counterfoil.graph.codec import CODEC
 from counterfoil.graph.driver import Feed
@@ -27,21 +28,22 @@ def request_for(
     _check_input(hosted, input)
     configurable = settings.config.get("configurable", {})
     if (given := configurable.get("thread_id")) is not None:
-        if thread not in (None, str(given)):
+        if thread is not None and str(thread) != str(given):
             raise InvalidInput("thread and config's thread_id name different threads. Pass only thread.")
         thread = str(given)
-    thread = None if thread is None else checked_name(thread, "A thread's name")
-    packed = settings.pack()
+    thread = None if thread is None else checked_id(thread, "A thread's name")
+    packed = replace(settings, context=hosted.context_to_store(settings.context)).pack()
     try:
         hosted.context_from(Settings.unpack(packed).context)
     except Exception as error:
         raise InvalidInput(f"The context does not fit the graph's context_schema: {describe(error)}") from error
     stored, request_digest = CODEC.pack(input, "The input", limits.INPUT_BYTES), None
     if request_id is not None:
-        checked_name(request_id, "A request_id")
+        request_id = checked_id(request_id, "A request_id")
         content = CODEC.digest([input, settings.context, configurable], "The request", 2 * limits.INPUT_BYTES)
         request_digest = digest(by.id, thread, hosted.name, content)
-    return Request(by, thread, hosted.name, hosted.version, hosted.shape, stored, packed, request_id, request_digest)
+    graph = hosted.name, hosted.version, hosted.shape
+    return Request(by, thread, *graph, stored, packed, request_id, request_digest, isinstance(input, Command))
 
 
 def _check_input(hosted: Hosted, input: Any) -> None:

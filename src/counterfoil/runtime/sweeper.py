@@ -11,8 +11,7 @@ from counterfoil.core.errors import Conflict, Unavailable
 from counterfoil.core.run import MOVING, Run
 from counterfoil.gate.reconcile import reconcile
 from counterfoil.gate.running import in_thread
-from counterfoil.graph.settings import Settings
-from counterfoil.runtime.worker import Worker, current_of
+from counterfoil.runtime.worker import Worker
 from counterfoil.store import approvals, events, ledger, memories, runs
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
@@ -71,8 +70,10 @@ def _purge(tx: Tx) -> None:
 
 def _attend(worker: Worker, seen: Row, loop: asyncio.AbstractEventLoop) -> None:
     db = worker.db
-    run, thread = db.read(partial(runs.with_thread, run_id=seen.run_id))
+    run = db.read(partial(runs.get, run_id=seen.run_id))
     definition, hosted = worker.graphs.catalog.find(seen), worker.graphs.of(run)
+    if definition is not None and definition.is_transient:
+        definition = None
     if definition is None and hosted is None:  # Left as it is, for a process that has the code.
         db.write(partial(ledger.doubt_if_deserted, seen=seen, owner=worker.owner))
         return
@@ -80,8 +81,7 @@ def _attend(worker: Worker, seen: Row, loop: asyncio.AbstractEventLoop) -> None:
     if effect is None:
         return
     if definition is not None:
-        current = current_of(run, thread.name, hosted, Settings.unpack(run.settings))
-        effect = reconcile(worker.services, definition, effect, current, loop)
+        effect = reconcile(worker.services, definition, effect, worker.services.current_of(run.id), loop)
 
     def wake_if_useful(tx: Tx) -> None:
         # An effect that cannot be found from here may still be found by running the graph up to it.

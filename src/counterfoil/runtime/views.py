@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from counterfoil.core.approval import Approval, ApprovalStatus
@@ -64,7 +64,7 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
         error=_problem(run),
         approvals=[approval_of(row) for row in rows.approvals],
         questions=[_question(row) for row in rows.questions],
-        effects=[effect_of(row, graphs.catalog) for row in rows.effects],
+        effects=[_as_seen_by_run(row, graphs.catalog) for row in rows.effects],
         usage=Usage(**(run.usage or {})),
         policy_hash=run.policy_hash,
         graph=run.graph,
@@ -74,6 +74,12 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
         created_at=moment(run.created_at),
         updated_at=moment(run.updated_at),
     )
+
+
+def _as_seen_by_run(row: Row, catalog: Catalog) -> Effect:
+    """`authorize` passed this run for its own arguments, not for those of an effect that merely has its key."""
+    effect = effect_of(row, catalog)
+    return effect if row.is_asked_for else replace(effect, arguments={}, result=None, amount=None, error=None)
 
 
 def effect_of(row: Row, catalog: Catalog) -> Effect:

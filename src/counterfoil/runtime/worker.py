@@ -48,7 +48,7 @@ class Worker:
         self.db = Database(url, lease)
         self.keeper = Keeper(self.db, lease)
         self.owner = self.keeper.owner
-        self.services = Services(self.keeper, graphs.catalog, CODEC)
+        self.services = Services(self.keeper, graphs.catalog, CODEC, self._current_of)
         self.is_closing = False
         self._hands_back = False
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -68,7 +68,10 @@ class Worker:
             leg.close(Halt.HANDED_BACK)
         while self._is_busy():
             await asyncio.sleep(0.005)
-        await off_loop(self.release)
+        if self.keeper.is_sending:  # An attempt past its timeout may never end, but must be vouched for until then.
+            in_thread(self._release_when_idle)
+        else:
+            await off_loop(self.release)
 
     def release(self) -> None:
         self.keeper.close()
@@ -81,7 +84,7 @@ class Worker:
             in_thread(self._release_when_idle)
 
     def _release_when_idle(self) -> None:
-        while self._is_busy():
+        while self._is_busy() or self.keeper.is_sending:
             time.sleep(0.1)
         self.release()
 
@@ -92,6 +95,10 @@ class Worker:
         """Stop a cancelled run's leg now, if it is here. Elsewhere, its next write or heartbeat does."""
         if leg := self._legs.get(run_id):
             leg.close(LeaseLost())
+
+    def _current_of(self, run_id: str) -> Current:
+        run, thread = self.db.read(partial(runs.with_thread, run_id=run_id))
+        return _current(run, thread.name, self.graphs.of(run), Settings.unpack(run.settings))
 
     def read_run(self, run_id: str) -> Run:
         return run_of(self.db.read(partial(RunRows.read, run_id=run_id)), self.graphs, self.db)
@@ -190,7 +197,7 @@ class Worker:
 
     def _prepare(self, claim: Claim, journal: Journal, feed: Feed | None) -> tuple[Leg, Driver]:
         settings = Settings.unpack(claim.run.settings)
-        current = current_of(claim.run, claim.thread.name, claim.hosted, settings)
+        current = _current(claim.run, claim.thread.name, claim.hosted, settings)
         leg = Leg(claim.run, current, journal, self.services, asyncio.get_running_loop())
         return leg, Driver(leg, claim.hosted, settings, claim.beginning, feed)
 
@@ -215,7 +222,7 @@ class Worker:
         return run_of(rows, self.graphs, self.db, stop.output if isinstance(stop, Finished) else UNREAD)
 
 
-def current_of(run: Row, thread: str, hosted: Hosted | None, settings: Settings) -> Current:
+def _current(run: Row, thread: str, hosted: Hosted | None, settings: Settings) -> Current:
     context = hosted.context_from(settings.context) if hosted else settings.context
     return Current(runs.requester(run), run.id, run.request_id, thread, context)
 

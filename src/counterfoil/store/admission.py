@@ -16,10 +16,9 @@ from typing import Any
 from sqlalchemy import bindparam, func, or_, select
 
 from counterfoil.core import limits
-from counterfoil.core.action import Action, Site, idempotency_key, identity
+from counterfoil.core.action import Action, Site, call_digest, idempotency_key, identity
 from counterfoil.core.approval import ApprovalStatus
 from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus, Ending
-from counterfoil.core.values import digest
 from counterfoil.store import approvals, ledger
 from counterfoil.store.runs import Owner, new_id
 from counterfoil.store.schema import calls, effects, runs, status_in
@@ -72,7 +71,7 @@ _KEYLESS_REFUSALS = (
 )
 _KEYLESS_SENT = select(effects).where(*_KEYLESS, status_in(effects, HOLDS_KEY)).order_by(effects.c.created_at.desc())
 _SENT_IN_RETRIES = _KEYLESS_SENT.where(
-    effects.c.run_id == bindparam("run_id"), or_(effects.c.retried_under.is_not(None), bindparam("retrying"))
+    effects.c.run_id == bindparam("run_id"), or_(effects.c.unsettled_under.is_not(None), bindparam("retrying"))
 )
 _SENT_IN_RANGE = _KEYLESS_SENT.where(
     effects.c.thread_id == bindparam("thread_id"),
@@ -85,7 +84,7 @@ class _Admission:
     def __init__(self, tx: Tx, run: Row, action: Action, site: Site, owner: Owner) -> None:
         self.tx, self.run, self.action, self.site, self.owner = tx, run, action, site, owner
         self.thread = tx.lock(run.thread_id)
-        self.digest = _call_digest(action.key, action.arguments_digest)
+        self.digest = call_digest(action.key, action.arguments_digest)
         self.slot, self.binding = self._claim_slot()
         self.identity = identity(run.tenant, self.thread.name, action, site, self.slot)
         self.history = tx.all(_HISTORY, identity=self.identity)
@@ -143,6 +142,7 @@ class _Admission:
 
     def _bind(self, effect: Row, *, repeat: bool) -> Row:
         site, self.repeat = self.site, repeat
+        conflict = effect.arguments_digest != self.action.arguments_digest
         binding = {
             "thread_id": self.thread.id,
             "scope": site.scope,
@@ -152,13 +152,13 @@ class _Admission:
             "run_id": self.run.id,
             "effect_id": effect.id,
             "repeat": repeat,
+            "conflict": conflict,
             "path": site.path,
             "tool_call_id": site.tool_call_id,
         }
         self.tx.upsert(calls, [binding])
         if repeat:
-            same = effect.arguments_digest == self.action.arguments_digest
-            self._emit("effect.repeated" if same else "effect.conflict", effect)
+            self._emit("effect.conflict" if conflict else "effect.repeated", effect)
         return effect
 
     def _emit(self, kind: str, effect: Row) -> None:
@@ -175,6 +175,12 @@ class _Admission:
         )
         if rival is not None and self._is_this_action(rival):
             return self._go_on(self._bind(rival, repeat=True))
+        displaced = [row for row in self.history if row.run_id == self.run.id and row.ending == Ending.SUPERSEDED]
+        ours = [row for row in displaced if row.scope == self.site.scope]
+        if rival is not None and rival.scope != self.site.scope and ours:
+            return Verdict(Step.DELIVER, ours[-1])  # Reworded or not, it lost, and must not win the key back.
+        if len(displaced) >= limits.DISPLACEMENTS:
+            return Verdict(Step.GIVE_UP, displaced[-1])
         refusals = self._refusals()
         if last := self._refused_too_often(refusals):
             return Verdict(Step.GIVE_UP, last)
@@ -215,7 +221,7 @@ class _Admission:
             scope=site.scope,
             path=site.path,
             node=site.node,
-            retried_under=site.retried_under,
+            unsettled_under=site.unsettled_under,
             checkpoint_seq=self.thread.checkpoint_seq,
             attempts=0,
             cleared=False,
@@ -229,7 +235,7 @@ class _Admission:
     def _replace(self, rival: Row) -> str | None:
         """Withdraw this run's proposal of the same key with other arguments, and name its approval."""
         approval = ledger.approval_of(self.tx, rival.id)
-        rival_digest = _call_digest(rival.key, rival.arguments_digest)
+        rival_digest = call_digest(rival.key, rival.arguments_digest)
         # A different call must be told, or the two would displace each other on every replay.
         another_call = rival.scope != self.site.scope or any(rival_digest in c for c in self.site.claims.values())
         message = "A later call with the same key and other arguments replaced this one, which was not done."
@@ -311,14 +317,10 @@ class _Admission:
                 for row in sent
                 if row.id not in site.fresh
                 and row.path != site.path
-                and (_under(row.path, site.retried_under) or _under(site.path, row.retried_under))
+                and (_under(row.path, site.retried_under) or _under(site.path, row.unsettled_under))
             ]
         shown = {row.id: {"id": row.id, "status": row.status, "arguments": row.arguments} for row in rows}
         return list(shown.values())[:_SHOWN]
-
-
-def _call_digest(key: str | None, arguments_digest: str) -> str:
-    return digest(key, arguments_digest)[:32]
 
 
 def _under(path: str, ancestor: str | None) -> bool:

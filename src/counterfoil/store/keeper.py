@@ -68,6 +68,10 @@ class Keeper:
             with self._guard:
                 self._journals.discard(journal)
 
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._sends)
+
     @contextmanager
     def sending(self, effect_id: str) -> Iterator[None]:
         with self._guard:

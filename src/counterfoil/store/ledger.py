@@ -156,6 +156,11 @@ def commit(tx: Tx, effect: Row, receipt: Receipt, **evidence: Any) -> Row:
     return effect
 
 
+def note_flaw(tx: Tx, effect: Row, flaw: str) -> None:
+    """A stored result has turned out not to fit its type, so a person may now replace it."""
+    tx.update(effects, locked(tx, effect).id, error={"code": "contract", "message": flaw})
+
+
 def _current(tx: Tx, seen: Row) -> tuple[Row, bool]:
     """The row now, and whether news about the attempt in `seen` still applies to it."""
     effect = locked(tx, seen)
@@ -271,7 +276,7 @@ def unsettled(tx: Tx, run_id: str) -> list[Row]:
 
 
 def calls_of(tx: Tx, thread_id: int, tasks: set[str]) -> list[Row]:
-    """What the given top-level tasks asked for, each row an effect with the call's `tool_call_id`."""
+    """What the given top-level tasks asked for, each row an effect with the call's `tool_call_id` and `conflict`."""
     under = or_(False, *(calls.c.path.contains(task, autoescape=True) for task in tasks))
-    query = select(effects, calls.c.tool_call_id).join_from(calls, effects)
+    query = select(effects, calls.c.tool_call_id, calls.c.conflict).join_from(calls, effects)
     return list(tx.all(query.where(calls.c.thread_id == thread_id, under).order_by(effects.c.created_at)))

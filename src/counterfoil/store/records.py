@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Select, and_, bindparam, or_, select, true
+from sqlalchemy import ColumnElement, Select, and_, bindparam, exists, or_, select, true
 
 from counterfoil.core.approval import ApprovalStatus
 from counterfoil.core.errors import InvalidInput, NotFound
@@ -85,8 +85,10 @@ def _pending(kind: Kind, status: str) -> Select[Any]:
 
 _PENDING_APPROVALS = _pending("approval", ApprovalStatus.PENDING)
 _PENDING_QUESTIONS = _pending("question", QuestionStatus.PENDING)
+_ASKED_FOR = exists().where(calls.c.run_id == bindparam("id"), calls.c.effect_id == effects.c.id, ~calls.c.conflict)
 _EFFECTS = (
     _SELECTS["effect"]
+    .add_columns(or_(effects.c.run_id == bindparam("id"), _ASKED_FOR).label("is_asked_for"))
     .where(
         effects.c.id.in_(
             select(calls.c.effect_id)

@@ -40,6 +40,8 @@ class Request:
     settings: bytes
     request_id: str | None = None
     digest: str | None = None
+    continues: bool = False
+    """It takes over the open tasks of the thread's last run."""
 
 
 def new_id() -> str:
@@ -116,6 +118,10 @@ def require_idle(thread: Thread, live: Row | None) -> None:
 def accept(tx: Tx, thread: Thread, request: Request, **inherited: Any) -> Row:
     """Queue a run on a thread that has no live one."""
     run_id, by = new_id(), request.by
+    if request.continues and thread.last_run_id:  # With the tasks comes what is known of their effects.
+        last = get(tx, thread.last_run_id)
+        if last.status != RunStatus.SUCCEEDED:
+            inherited = {"lineage": last.lineage, "redo_from": last.redo_from, "redo_until": last.redo_until}
     run = tx.insert(
         runs,
         id=run_id,

@@ -157,7 +157,7 @@ effects = Table(
     Column("scope", Text, nullable=False),
     Column("path", Text, nullable=False),
     Column("node", Text, nullable=False),
-    Column("retried_under", Text),
+    Column("unsettled_under", Text),
     Column("checkpoint_seq", BigInteger, nullable=False),
     Column("attempts", Integer, nullable=False),
     Column("sent_at", Double),
@@ -196,6 +196,7 @@ calls = Table(
     _run(),
     Column("effect_id", Text, ForeignKey("cf_effects.id"), nullable=False),
     Column("repeat", Boolean, nullable=False),
+    Column("conflict", Boolean, nullable=False),  # The effect has this call's key, but other arguments.
     Column("path", Text, nullable=False),
     Column("tool_call_id", Json),
     Index("cf_calls_run", "run_id"),

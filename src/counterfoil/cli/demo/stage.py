@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -76,7 +77,8 @@ def play(part: str, stage: Stage, say: Callable[[str], None], *, kill: bool) -> 
 def _context() -> Any:
     """With a fork server, LangGraph is imported once for all four processes. They share nothing else."""
     os.environ.update(LANGSMITH_TRACING="false", LANGSMITH_TRACING_V2="false", LANGCHAIN_TRACING_V2="false")
-    if "forkserver" not in multiprocessing.get_all_start_methods():
+    # Its socket lies in the temporary folder, and the whole path of a socket has to fit in about 100 bytes.
+    if "forkserver" not in multiprocessing.get_all_start_methods() or len(os.fsencode(tempfile.gettempdir())) > 60:
         return multiprocessing.get_context("spawn")
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([_AGENTS])
