@@ -16,6 +16,10 @@ NAME_LENGTH = 200
 KEY_LENGTH = 1000
 REASON_LENGTH = 2000
 PAGE = 1000
+# Metadata comes back with every item of a list, and a thread's is indexed.
+METADATA_BYTES = 64 * KB
+# The largest input, with room for the rest of its request.
+BODY_BYTES = 10 * MB
 
 # Takeovers in a row with no progress, after which the run itself is taken to be what kills its worker.
 RECOVERIES = 4

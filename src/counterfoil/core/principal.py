@@ -44,6 +44,14 @@ def superuser(id: str, tenant: str = "default") -> Principal:
     return Principal(id, tenant, EveryRole({OPERATOR}))
 
 
+def stored_roles(principal: Principal) -> list[str] | None:
+    return None if isinstance(principal.roles, EveryRole) else sorted(principal.roles)
+
+
+def restored(id: str, tenant: str, roles: list[str] | None) -> Principal:
+    return superuser(id, tenant) if roles is None else Principal(id, tenant, roles)
+
+
 def may_act_for(principal: Principal, owner: str) -> bool:
     return principal.id == owner or OPERATOR in principal.roles
 

@@ -90,7 +90,8 @@ class Event:
     seq: int
     kind: str
     data: dict[str, Any]
-    run_id: str
+    run_id: str | None
+    """None for what happens to a thread between its runs."""
     at: datetime
 
 

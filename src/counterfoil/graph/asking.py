@@ -71,9 +71,14 @@ def check_answer(question: Row, answer: Any) -> None:
     """Refuse what is plainly not an answer to this question, before it is stored."""
     if question.response_schema is not None:
         _check_schema(question, as_json(answer, "The answer", VALUE_BYTES))
+    if is_about_actions(question):
+        _check_decisions(question, CODEC.unpack(question.value)["review_configs"], answer)
+
+
+def is_about_actions(question: Row) -> bool:
+    """Whether it comes from LangChain's approval middleware."""
     request = CODEC.unpack(question.value)
-    if isinstance(request, dict) and {"action_requests", "review_configs"} <= request.keys():
-        _check_decisions(question, request["review_configs"], answer)
+    return isinstance(request, dict) and {"action_requests", "review_configs"} <= request.keys()
 
 
 def _check_schema(question: Row, answer: Any) -> None:

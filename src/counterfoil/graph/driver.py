@@ -8,12 +8,15 @@ import asyncio
 import logging
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence, Set
+from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
-from langgraph.errors import GraphRecursionError
-from langgraph.types import Command, StreamMode
+from langgraph.errors import GraphDrained, GraphRecursionError
+from langgraph.runtime import RunControl
+from langgraph.store.base import BaseStore
+from langgraph.types import Command
 
 from counterfoil.core.errors import CounterfoilError, Problem, describe
 from counterfoil.core.run import QuestionStatus
@@ -21,13 +24,14 @@ from counterfoil.gate.current import using
 from counterfoil.gate.leg import Closure, Halt, Leg, activated
 from counterfoil.gate.running import in_thread
 from counterfoil.graph import asking, blocking, repair
+from counterfoil.graph.feed import NO_FEED, Feed
 from counterfoil.graph.host import MARKER, LangGraphHost
 from counterfoil.graph.hosted import Hosted, node_names
 from counterfoil.graph.leg_saver import LegSaver, swallowed
-from counterfoil.graph.memory import Memory
 from counterfoil.graph.observer import Observer
+from counterfoil.graph.recorder import Recorder
 from counterfoil.graph.settings import Settings
-from counterfoil.store import checkpoints, questions, runs
+from counterfoil.store import checkpoints, legs, parts, questions, runs
 from counterfoil.store.database import off_loop
 from counterfoil.store.questions import Asked
 from counterfoil.store.stops import Pause
@@ -50,35 +54,41 @@ class Finished:
 
 
 @dataclass(frozen=True)
-class Feed:
-    """Where a caller's stream parts go."""
-
-    modes: Sequence[StreamMode]
-    subgraphs: bool
-    put: Callable[[Any], None]
-
-
-@dataclass(frozen=True)
 class Beginning:
     """What a leg needs from the database, read in the transaction that claims it."""
 
     is_new_thread: bool
     needs_repair: bool
     questions: Sequence[Row]
+    leg: Row | None
+    recorded: Set[int]
+    """The digests of the leg's stream so far."""
 
     @classmethod
     def read(cls, tx: Tx, run: Row, thread: Thread) -> "Beginning":
-        if run.input is not None:
-            return cls(not thread.checkpoint_seq, runs.follows_unfinished_work(tx, thread), ())
-        return cls(False, False, questions.of_run(tx, run.id))
+        has_input, leg = run.input is not None, legs.open_of(tx, run)
+        return cls(
+            is_new_thread=has_input and not thread.checkpoint_seq,
+            needs_repair=has_input and run.base_id is None and runs.follows_unfinished_work(tx, thread),
+            questions=questions.of_run(tx, run.id) if thread.checkpoint_seq else (),
+            leg=leg,
+            recorded=parts.digests(tx, leg) if leg and thread.part_seq > leg.part_seq + 1 else set(),
+        )
 
 
 Stop = Finished | Pause | Closure
 
 
 class Driver:
-    def __init__(self, leg: Leg, hosted: Hosted, settings: Settings, beginning: Beginning, feed: Feed | None) -> None:
-        self._leg, self._hosted, self._settings, self._beginning, self._feed = (leg, hosted, settings, beginning, feed)
+    def __init__(
+        self, leg: Leg, hosted: Hosted, settings: Settings, beginning: Beginning, feed: Feed | None, store: BaseStore
+    ) -> None:
+        self._leg, self._settings, self._beginning = leg, settings, beginning
+        self._shared, self._hosted = hosted, hosted.with_breakpoints(settings.breakpoints)
+        if feed is None and beginning.leg is not None and beginning.leg.options["stream_mode"]:
+            feed = Recorder(leg, beginning.leg, beginning.recorded)
+        self._feed = feed or NO_FEED
+        self.control = RunControl()
         self._answered = [q for q in beginning.questions if q.status == QuestionStatus.ANSWERED]
         self._saver = LegSaver(
             leg,
@@ -87,7 +97,7 @@ class Driver:
             is_new_thread=beginning.is_new_thread,
             wait_for_commit=settings.durability == "sync",
         )
-        self._graph = hosted.bound_to(self._saver, Memory(leg))
+        self._graph = self._hosted.bound_to(self._saver, store)
         self._output: Any = UNREAD
         self.observer = Observer(leg)
         leg.host = LangGraphHost(leg, self.observer, self._saver.trail)
@@ -130,32 +140,38 @@ class Driver:
             input = None  # With no checkpoint id in the config: even the latest one's would fork.
         try:
             await self._execute(input)
+        except GraphDrained:
+            return Halt.HANDED_BACK
         except NotImplementedError as error:
             if self._hosted.is_sync_only or not (blocking.is_missing_hook(error) and blocking.can_block(self._graph)):
                 raise
-            self._hosted.is_sync_only = True
+            self._shared.is_sync_only = True
             return Halt.AGAIN
         await self._await_siblings()
         return await self._stop()
 
     async def _execute(self, input: Any) -> None:
-        leg, feed, config = self._leg, self._feed, self._settings.config
-        configurable = {**config.get("configurable", {}), "thread_id": leg.current.thread, MARKER: leg.run.id}
+        leg, feed = self._leg, self._feed
+        config = self._settings.config_for(leg.current.thread, leg.run.leg_id)
+        config["configurable"][MARKER] = leg.run.id
+        if leg.run.input is not None and leg.run.base_id is not None:
+            config["configurable"]["checkpoint_id"] = leg.run.base_id
         options: dict[str, Any] = {
-            "config": {**config, "configurable": configurable, "callbacks": [self.observer]},
+            "config": {**config, "callbacks": [self.observer]},
             "context": leg.current.context,
-            "stream_mode": list({"values", *(feed.modes if feed else ())}),
-            "subgraphs": bool(feed and feed.subgraphs),
+            "stream_mode": list({"values", *feed.modes}),
+            "subgraphs": feed.subgraphs,
             "durability": self._settings.durability,
-            "version": "v2",
+            "control": self.control,
         }
         if not self._hosted.is_sync_only:
-            async for part in self._graph.astream(input, **options):
-                self._take(part)
+            async with aclosing(cast(Any, feed.parts(self._graph, input, options))) as stream:
+                async for part in stream:
+                    self._take(part)
             return
 
         def run_blocking() -> None:
-            for part in self._graph.stream(input, **options):
+            for part in self._graph.stream(input, version="v2", **options):
                 leg.loop.call_soon_threadsafe(self._take, part)
 
         await asyncio.wrap_future(in_thread(run_blocking))
@@ -164,7 +180,7 @@ class Driver:
         if part["type"] == "values" and not part["ns"]:
             is_raw = isinstance(part["data"], dict) or isinstance(self._graph.output_channels, str)
             self._output = self._hosted.output_in(part["data"]) if is_raw else UNREAD
-        if self._feed and part["type"] in self._feed.modes:
+        if part["type"] in self._feed.modes:
             self._feed.put(part)
 
     async def _await_siblings(self) -> None:
@@ -181,7 +197,7 @@ class Driver:
         parks = list(leg.parks.values())
         asked = await self._breakpoints()
         if observer.breakpoint_in and not asked:  # In a subgraph that only shows itself at run time.
-            asked = [asking.breakpoint_at(observer.breakpoint_in, leg.run.leg_id, {})]
+            asked = [asking.breakpoint_at(observer.breakpoint_in, str(leg.journal.epoch), {})]
         if not asked and not trail.surfaced:
             return swallowed(parks[0]) if parks else Finished(self._output)
         ours = {park.interrupt_id for park in parks}

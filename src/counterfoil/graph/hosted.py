@@ -25,6 +25,7 @@ from counterfoil.gate.catalog import definition_of
 from counterfoil.gate.definition import Definition
 from counterfoil.graph import blocking, channels
 from counterfoil.graph.codec import Codec
+from counterfoil.graph.settings import Settings
 
 log = logging.getLogger("counterfoil")
 
@@ -60,13 +61,24 @@ class Hosted:
         for nested_graph in self._graphs.values():
             channels.refuse_transcripts(nested_graph.channels)
         self.codec = Codec.allowing(self.graph._serde_allowlist)
-        self.has_breakpoints = any(
-            graph.interrupt_before_nodes or graph.interrupt_after_nodes for graph in self._graphs.values()
-        )
         layout = {path: [sorted(g.nodes), sorted(g.channels)] for path, g in self._graphs.items()}
         self.shape = digest(layout, sorted(tool.name for tool in self._tools()))[:16]
         self.is_sync_only = blocking.lacks_async_hook(self.graph)
         """Some of its middleware has no async form. Running it can also show this."""
+
+    @property
+    def has_breakpoints(self) -> bool:
+        return any(graph.interrupt_before_nodes or graph.interrupt_after_nodes for graph in self._graphs.values())
+
+    def with_breakpoints(self, breakpoints: Mapping[str, Any]) -> "Hosted":
+        if not breakpoints:
+            return self
+        twin = copy.copy(self)
+        twin.graph = graph = copy.copy(self.graph)
+        graph.interrupt_before_nodes = breakpoints.get("before") or graph.interrupt_before_nodes
+        graph.interrupt_after_nodes = breakpoints.get("after") or graph.interrupt_after_nodes
+        twin._graphs = {**self._graphs, "": graph}
+        return twin
 
     def _tools(self) -> Iterator[BaseTool]:
         for graph in self._graphs.values():
@@ -95,6 +107,23 @@ class Hosted:
         return (
             {f.name: getattr(context, f.name) for f in fields(context) if f.init} if is_dataclass(context) else context
         )
+
+    def context_of(self, settings: Settings) -> Any:
+        """A client of a server may give the context as `configurable`, or not at all where it has defaults."""
+        schema = self.graph.context_schema
+        if settings.origin is None or not isinstance(schema, type):
+            return self.context_from(settings.context)
+        given = {**settings.config.get("configurable", {}), **(settings.context or {})}
+        if is_dataclass(schema):
+            given = {f.name: given[f.name] for f in fields(schema) if f.init and f.name in given}
+        elif issubclass(schema, BaseModel):
+            given = {key: given[key] for key in given if key in schema.model_fields or key in (settings.context or ())}
+        try:
+            return self.context_from(given)
+        except (TypeError, ValueError):
+            if given:
+                raise
+            return None
 
     def context_from(self, stored: Any) -> Any:
         """As LangGraph gives it to nodes, so that `current().context` is the same object."""

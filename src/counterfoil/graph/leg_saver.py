@@ -58,6 +58,8 @@ class LegSaver(Saver):
         self._answered = sorted((q for q in answered if q.task_id is not None), key=lambda q: q.position)
         self._untried: dict[str, Row] = {}
         """By task, the question whose answer it has not yet got past."""
+        # On a branch the input counts as stored only once the branch has become the thread's head.
+        self._input_sources = ("input", "fork") if leg.run.base_id else ("input", "command")
         self.trail = Trail(awaits_input=leg.run.input is not None)
 
     def _is_known_empty(self, config: RunnableConfig) -> bool:
@@ -114,8 +116,8 @@ class LegSaver(Saver):
             self._leg.close(Problem(error.code, error.message))
             raise
 
-    def _holds_input(self, ns: str, is_input: bool) -> bool:
-        if holds := self.trail.awaits_input and is_input and not ns:
+    def _holds_input(self, ns: str, source: str | None) -> bool:
+        if holds := self.trail.awaits_input and not ns and source in self._input_sources:
             self.trail.awaits_input = False
         return holds
 

@@ -1,9 +1,9 @@
-"""LangGraph's `BaseStore` for one leg: durable, fenced, and confined to the run's tenant."""
+"""LangGraph's `BaseStore` on the database, confined to one tenant."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import takewhile
-from typing import Any
+from typing import Any, TypeVar
 
 from langgraph.store.base import (
     BaseStore,
@@ -16,16 +16,20 @@ from langgraph.store.base import (
     Result,
     SearchItem,
     SearchOp,
+    TTLConfig,
     validate_op_namespace,
 )
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
+from counterfoil.core.principal import Principal
 from counterfoil.core.values import as_json, moment, seconds
 from counterfoil.gate.leg import Leg
 from counterfoil.store import memories
-from counterfoil.store.database import off_loop
+from counterfoil.store.database import Database, off_loop
 from counterfoil.store.transaction import Row, Tx
+
+T = TypeVar("T")
 
 _OPERATORS = {
     "$eq": operator.eq,
@@ -42,8 +46,12 @@ class Memory(BaseStore):
 
     supports_ttl = True
 
-    def __init__(self, leg: Leg) -> None:
-        self._leg, self._tenant = leg, leg.run.tenant
+    def __init__(self, db: Database, by: Principal, ttl: TTLConfig | None, leg: Leg | None = None) -> None:
+        """With a leg, its writes are fenced."""
+        self._db, self._by, self._leg, self.ttl_config = db, by, leg, ttl
+
+    def _write(self, work: Callable[[Tx], T]) -> T:
+        return self._leg.transact(work) if self._leg else self._db.write(work)
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
         checked = [_checked(op) for op in ops]
@@ -53,16 +61,16 @@ class Memory(BaseStore):
             return [self._perform(tx, op, read) for op in checked], read
 
         writes = any(isinstance(op, PutOp) for op in checked)
-        results, read = self._leg.transact(perform) if writes else self._leg.journal.db.read(perform)
+        results, read = self._write(perform) if writes else self._db.read(perform)
         if expiring := [row for row in read if row.ttl is not None]:
-            self._leg.transact(lambda tx: memories.refresh(tx, expiring))
+            self._write(lambda tx: memories.refresh(tx, expiring))
         return results
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
         return await off_loop(self.batch, list(ops))
 
     def _perform(self, tx: Tx, op: Op, to_refresh: list[Row]) -> Result:
-        tenant = self._tenant
+        tenant = self._by.tenant
         if isinstance(op, GetOp):
             row = memories.get(tx, tenant, op.namespace, op.key)
             to_refresh.extend([row] if row and op.refresh_ttl else [])
@@ -83,7 +91,7 @@ class Memory(BaseStore):
             memories.delete(tx, tenant, op.namespace, op.key)
         else:
             ttl = None if op.ttl is None else seconds(op.ttl * 60, "A memory's ttl")  # Given in minutes.
-            memories.put(tx, tenant, op.namespace, op.key, op.value, ttl, self._leg.run.requester)
+            memories.put(tx, tenant, op.namespace, op.key, op.value, ttl, self._by.id)
         return None
 
 

@@ -185,12 +185,12 @@ class Saver(BaseCheckpointSaver[int]):
         with journal.adding() as batch:
             batch.blobs += blobs
             batch.checkpoints.append({**row, "version": self._version, "body": body.dump()})
-            batch.holds_input |= self._holds_input(ns, metadata.get("source") == "input")
+            batch.holds_input |= self._holds_input(ns, metadata.get("source"))
         self._latest[journal.thread_id, ns] = _Latest(checkpoint["id"], dict(versions), values)
         faults.reach("checkpoint.queued")
         return _config(config, ns, checkpoint["id"])
 
-    def _holds_input(self, ns: str, is_input: bool) -> bool:
+    def _holds_input(self, ns: str, source: str | None) -> bool:
         return False
 
     def put_writes(
@@ -218,7 +218,7 @@ class Saver(BaseCheckpointSaver[int]):
         ]
         with journal.adding() as batch:
             batch.writes += rows
-            batch.holds_input |= self._holds_input(ns, task_id == NULL_TASK)
+            batch.holds_input |= self._holds_input(ns, "command" if task_id == NULL_TASK else None)
 
     def _to_wait_for(self, config: RunnableConfig) -> Draft | None:
         journal = self._address(config)[0]

@@ -1,11 +1,12 @@
 """What a run keeps of its `start`, and restores on every leg."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
 from counterfoil.graph.codec import CODEC
+from counterfoil.graph.user import User
 
 _CONFIG_TYPES = {
     "configurable": dict,
@@ -19,11 +20,40 @@ _CONFIG_TYPES = {
 _RESERVED = {"checkpoint_id", "checkpoint_ns", "checkpoint_map", "run_id"}
 
 
+class Origin(TypedDict):
+    """What a LangGraph server tells a graph about its run."""
+
+    assistant_id: str
+    graph_id: str
+    user: dict[str, Any] | None
+
+
 @dataclass(frozen=True)
 class Settings:
     context: Any
     config: dict[str, Any]
     durability: str
+    origin: Origin | None = None
+    breakpoints: dict[str, str | list[str]] = field(default_factory=dict)
+    """Under "before" and "after", the nodes that take the place of the graph's own."""
+
+    @property
+    def user(self) -> User | None:
+        return User(self.origin["user"]) if self.origin and self.origin["user"] else None
+
+    def config_for(self, thread: str | None, leg_id: str | None) -> dict[str, Any]:
+        ours: dict[str, Any] = {} if thread is None else {"thread_id": thread}
+        if self.origin:
+            ours |= {"assistant_id": self.origin["assistant_id"], "graph_id": self.origin["graph_id"]}
+            ours |= {"run_id": leg_id} if leg_id else {}
+        if user := self.user:
+            ours |= {
+                "langgraph_auth_user": user,
+                "langgraph_auth_user_id": user.identity,
+                "langgraph_auth_permissions": user.permissions,
+                "user_id": self.config.get("configurable", {}).get("user_id", user.identity),
+            }
+        return {**self.config, "configurable": {**self.config.get("configurable", {}), **ours}}
 
     @classmethod
     def checked(cls, context: Any, config: Any, durability: str) -> "Settings":
@@ -49,7 +79,8 @@ class Settings:
         return cls(context, config, durability)
 
     def pack(self) -> bytes:
-        return CODEC.pack([self.context, self.config, self.durability], "The context or config", limits.VALUE_BYTES)
+        values = [self.context, self.config, self.durability, self.origin, self.breakpoints]
+        return CODEC.pack(values, "The context or config", limits.VALUE_BYTES)
 
     @classmethod
     def unpack(cls, data: bytes) -> "Settings":

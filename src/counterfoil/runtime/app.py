@@ -17,13 +17,13 @@ from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import LOCAL, Principal
 from counterfoil.core.run import Checkpoint, Event, Run, RunStatus
 from counterfoil.core.values import Duration, checked_id, checked_name, seconds
-from counterfoil.graph import travel
-from counterfoil.graph.driver import Feed
+from counterfoil.graph.feed import Feed
+from counterfoil.graph.hosted import Hosted
 from counterfoil.graph.settings import Settings
-from counterfoil.runtime import decisions, following, intake, sweeper, views
+from counterfoil.runtime import decisions, following, intake, states, sweeper, views
 from counterfoil.runtime.graphs import Graphs, Migrations
 from counterfoil.runtime.worker import Worker
-from counterfoil.store import engines, events, records, runs
+from counterfoil.store import engines, events, records
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
 
@@ -56,7 +56,7 @@ class AsyncApp:
         version: str | int | None = None,
         migrations: Migrations | None = None,
     ) -> None:
-        self._graphs = Graphs(graph, version, migrations or {})
+        self._graphs = graph if isinstance(graph, Graphs) else Graphs(graph, version, migrations or {})
         self._url, self._lease = engines.parse(db), seconds(lease, "lease")
         self._worker: Worker | None = None
         self._opening = {os.getpid(): threading.Lock()}
@@ -107,11 +107,11 @@ class AsyncApp:
         `supersede` cancels the thread's unfinished run, which is otherwise a `Conflict`. With
         `durability="sync"`, each step waits for its checkpoint to commit.
         """
-        hosted = self._graphs.named(graph)
+        source = self._graphs.named(graph)
         settings = Settings.checked(context, config or {}, durability)
-        request = intake.request_for(hosted, input, _principal(by), thread, request_id, settings)
+        request = intake.request_for(source, input, _principal(by), thread, request_id, settings)
         worker = await self._opened()
-        return await worker.spawn(intake.start(worker, hosted, request, supersede=supersede, wait=wait))
+        return await worker.spawn(intake.start(worker, source, request, supersede=supersede, wait=wait))
 
     async def stream(
         self,
@@ -129,14 +129,14 @@ class AsyncApp:
         subgraphs: bool = False,
     ) -> AsyncIterator[Any]:
         """`start`, yielding LangGraph's v2 stream parts and last the `Run`. Leaving early cancels nothing."""
-        hosted = self._graphs.named(graph)
-        modes = _stream_modes(stream_mode or hosted.graph.stream_mode)
+        source = self._graphs.named(graph)
+        modes = _stream_modes(stream_mode or (source.graph.stream_mode if isinstance(source, Hosted) else "updates"))
         settings = Settings.checked(context, config or {}, durability)
-        request = intake.request_for(hosted, input, _principal(by), thread, request_id, settings)
+        request = intake.request_for(source, input, _principal(by), thread, request_id, settings)
         worker = await self._opened()
         parts: asyncio.Queue[Any] = asyncio.Queue()
         feed = Feed(modes, subgraphs, parts.put_nowait)
-        run = worker.spawn(intake.start(worker, hosted, request, supersede=supersede, wait=True, feed=feed))
+        run = worker.spawn(intake.start(worker, source, request, supersede=supersede, wait=True, feed=feed))
         run.add_done_callback(parts.put_nowait)
         try:
             while (part := await parts.get()) is not run:
@@ -197,8 +197,7 @@ class AsyncApp:
         _check_limit(limit)
         before = before and checked_name(before, "A checkpoint's id")
         worker, row = await self._opened(), await self._thread(thread, by)
-        hosted = self._graphs.required_for(await self._read(lambda tx: runs.get(tx, row.last_run_id)))
-        return await off_loop(travel.history, hosted, worker.db, row, before, limit)
+        return await states.history(worker, row, before, limit)
 
     async def fork(
         self,
@@ -216,7 +215,7 @@ class AsyncApp:
         """
         id = checked_name(checkpoint.id if isinstance(checkpoint, Checkpoint) else checkpoint, "A checkpoint's id")
         name, worker = checked_id(thread, "A thread's name"), await self._opened()
-        return await worker.spawn(intake.fork(worker, name, id, update, as_node, _principal(by), wait))
+        return await worker.spawn(intake.fork(worker, name, id, (update, as_node), _principal(by), wait=wait))
 
     async def run(self, id: str, *, by: Principal = LOCAL) -> Run:
         by = _principal(by)

@@ -1,11 +1,17 @@
 """An app's graphs by name, and which of them a stored run belongs to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
+
+from langgraph.store.base import TTLConfig
+from langgraph.store.memory import InMemoryStore
 
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.values import checked_name
 from counterfoil.gate.catalog import Catalog
+from counterfoil.graph.factory import Factory, Occasion
 from counterfoil.graph.hosted import Hosted, Migration
 from counterfoil.store.transaction import Row
 
@@ -14,38 +20,72 @@ UNNAMED = "default"
 Migrations = Mapping[Any, Migration | Callable[[dict[str, Any]], dict[str, Any]]]
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """Marks a project's function as a factory of graphs."""
+
+    function: Callable[..., Any]
+
+
+Source = Hosted | Factory
+
+
 class Graphs:
-    def __init__(self, graphs: object, version: str | int | None, migrations: Migrations) -> None:
+    def __init__(
+        self, graphs: object, version: str | int | None, migrations: Migrations, memory_ttl: TTLConfig | None = None
+    ) -> None:
         current = _version(version)
         steps = {_version(old): _migration(step) for old, step in migrations.items()}
         if current in steps:
             raise InvalidInput(f"migrations are for older versions, but {current!r} is this app's version.")
         named = graphs if isinstance(graphs, Mapping) else {UNNAMED: graphs}
-        self._hosted = {name: Hosted(name, graph, current, steps) for name, graph in named.items()}
-        self.catalog = Catalog(effect for hosted in self._hosted.values() for effect in hosted.effects())
+        self.sources: dict[str, Source] = {
+            name: Factory(name, it.function, current, steps)
+            if isinstance(it, Recipe)
+            else Hosted(name, it, current, steps)
+            for name, it in named.items()
+        }
+        fixed = [source for source in self.sources.values() if isinstance(source, Hosted)]
+        self.catalog = Catalog(effect for hosted in fixed for effect in hosted.effects())
+        self.memory_ttl = memory_ttl
 
-    def named(self, name: str | None) -> Hosted:
-        if name is None and len(self._hosted) == 1:
-            return next(iter(self._hosted.values()))
-        names = ", ".join(self._hosted) or "none"
+    def named(self, name: str | None) -> Source:
+        if name is None and len(self.sources) == 1:
+            return next(iter(self.sources.values()))
+        names = ", ".join(self.sources) or "none"
         if name is None:
             raise InvalidInput(f"Say which graph to run. This app has: {names}.")
-        if checked_name(name, "A graph's name") not in self._hosted:
+        if checked_name(name, "A graph's name") not in self.sources:
             raise NotFound(f"There is no graph {name!r}. This app has: {names}.")
-        return self._hosted[name]
+        return self.sources[name]
 
-    def of(self, run: Row) -> Hosted | None:
+    def source_of(self, run: Row) -> Source | None:
         """A program may leave its one graph unnamed while `langgraph.json` names it, so shape also counts."""
-        if run.graph in self._hosted:
-            return self._hosted[run.graph]
-        alike = [h for h in self._hosted.values() if h.shape == run.shape and UNNAMED in (h.name, run.graph)]
+        if run.graph in self.sources:
+            return self.sources[run.graph]
+        alike = [it for it in self.sources.values() if it.shape == run.shape and UNNAMED in (it.name, run.graph)]
         return alike[0] if len(alike) == 1 else None
 
-    def required_for(self, run: Row) -> Hosted:
-        hosted = self.of(run)
-        if hosted is None:
+    def of(self, run: Row) -> Hosted | None:
+        """A graph that can read the run's state, if one is at hand without calling a factory."""
+        source = self.source_of(run)
+        return source.made.get(run.shape) if isinstance(source, Factory) else source
+
+    @asynccontextmanager
+    async def opened(self, name: str, occasion: Occasion) -> AsyncIterator[Hosted]:
+        source = self.named(name)
+        async with nullcontext(source) if isinstance(source, Hosted) else source.open(occasion) as hosted:
+            yield hosted
+
+    async def mermaid(self, name: str) -> str:
+        async with self.opened(name, Occasion("assistants.read", {}, InMemoryStore())) as hosted:
+            return hosted.graph.get_graph(xray=True).draw_mermaid()
+
+    def required_for(self, run: Row) -> Source:
+        source = self.source_of(run)
+        if source is None:
             raise NotFound(f"This needs the graph {run.graph!r}, which this app does not have.", code="no_graph")
-        return hosted
+        return source
 
 
 def _version(version: str | int | None) -> str | None:

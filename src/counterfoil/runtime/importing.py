@@ -4,7 +4,6 @@ A file gets the module name that the project's own imports would give it. The le
 import path, and a second copy of a module would hold a second copy of each effect.
 """
 
-import asyncio
 import inspect
 import os
 import sys
@@ -38,20 +37,13 @@ def load(target: str, what: str, root: Path, dependencies: Sequence[Path]) -> An
 
 
 def built(graph: Any, what: str, root: Path) -> Any:
-    """The graph itself, or what its factory returns. `App` says whether that is a graph."""
+    """A plain function with no parameters is called now, once. Any other factory is left for each leg to call."""
     if not callable(graph):
         return graph
     with _users_code(what, root):
-        signature = inspect.signature(graph)
-    needed = [p for p in signature.parameters.values() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
-    arguments: list[Any] = [{"configurable": {}} for parameter in needed if parameter.name == "config"]
-    try:
-        signature.bind(*arguments)
-    except TypeError as error:
-        raise _unloadable(what, f"its factory must take no arguments but `config`, and it is {error}.") from error
-    with _users_code(what, root):
-        made = graph(*arguments)
-        return asyncio.run(made) if inspect.iscoroutine(made) else made
+        inner = inspect.unwrap(graph)
+        kinds = (inspect.iscoroutinefunction, inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+        return graph if inspect.signature(graph).parameters or any(kind(inner) for kind in kinds) else graph()
 
 
 def _import_roots(folder: Path) -> list[Path]:

@@ -1,19 +1,25 @@
 """A project, as its `langgraph.json` describes it. Reading one runs none of its code until a graph is asked for."""
 
+import getpass
 import json
 import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from dotenv import load_dotenv
-from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, PositiveFloat, StrictInt, ValidationError, field_validator
 
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.runtime import importing
 
+if TYPE_CHECKING:
+    from counterfoil.runtime.graphs import Graphs
+
 log = logging.getLogger("counterfoil")
+
+M = TypeVar("M", bound=BaseModel)
 
 FILE_NAME = "langgraph.json"
 
@@ -27,6 +33,17 @@ class Ours(BaseModel):
     migrations: str | None = None
 
 
+class MemoryTtl(BaseModel):
+    default_ttl: PositiveFloat | None = None
+    refresh_on_read: bool = True
+
+
+class Store(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    ttl: MemoryTtl | None = None
+
+
 class Manifest(BaseModel):
     """Other keys belong to other tools, and are kept in `model_extra`."""
 
@@ -35,6 +52,7 @@ class Manifest(BaseModel):
     graphs: dict[str, str]
     dependencies: list[str] = []
     env: str | dict[str, str] | None = None
+    store: Store | None = None
     counterfoil: Ours = Ours()
 
     @field_validator("graphs", mode="before")
@@ -70,11 +88,7 @@ class Project:
             raise _unusable(file, f"is not valid JSON: {error}") from error
         if not isinstance(data, dict):
             raise _unusable(file, 'must hold an object, such as {"graphs": {"agent": "./agent.py:graph"}}')
-        try:
-            return cls(file, Manifest.model_validate(data))
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise _unusable(file, f"has a problem at {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+        return cls(file, _validated(file, Manifest, data))
 
     @property
     def root(self) -> Path:
@@ -110,22 +124,45 @@ class Project:
         return names[0] if name is None else name
 
     def graph(self, name: str) -> Any:
+        """The graph, or its `Recipe`. `Graphs` says whether it is either."""
+        from counterfoil.runtime.graphs import Recipe
+
         what = f"The graph {name!r}"
-        return importing.built(self.load(self.manifest.graphs[name], what), what, self.root)
+        graph = importing.built(self.load(self.manifest.graphs[name], what), what, self.root)
+        return Recipe(graph) if callable(graph) else graph
 
-    def graphs(self) -> dict[str, Any]:
+    def graphs(self) -> "Graphs":
         """All of them, even where one is wanted: only then can two effects with one name be noticed."""
-        return {name: self.graph(name) for name in self.manifest.graphs}
+        from counterfoil.runtime.graphs import Graphs
 
-    def app_options(self) -> dict[str, Any]:
-        """Keywords for `App`."""
-        ours = self.manifest.counterfoil
+        ours, store = self.manifest.counterfoil, self.manifest.store
+        named = {name: self.graph(name) for name in self.manifest.graphs}
         migrations = self.load(ours.migrations, "The migrations") if ours.migrations else {}
         if not isinstance(migrations, dict):
             raise _unusable(
                 self.file, f"names migrations that are a {type(migrations).__name__}, not a dict by older version"
             )
-        return {"version": ours.version, "migrations": migrations}
+        ttl: Any = store and store.ttl and store.ttl.model_dump(include={"default_ttl", "refresh_on_read"})
+        return Graphs(named, ours.version, migrations, ttl)
+
+    def checked(self, model: type[M]) -> M:
+        """The keys that `Manifest` leaves to others."""
+        return _validated(self.file, model, self.manifest.model_extra or {})
+
+
+def _validated(file: Path, model: type[M], data: dict[str, Any]) -> M:
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise _unusable(file, f"has a problem at {'.'.join(map(str, first['loc']))}: {first['msg']}") from error
+
+
+def os_user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run as a number that has no name.
+        return f"uid-{os.getuid()}"
 
 
 def load_env_file(file: Path) -> None:

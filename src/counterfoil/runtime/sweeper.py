@@ -8,11 +8,13 @@ from typing import TypeVar
 
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import Conflict, Unavailable
+from counterfoil.core.principal import Principal
 from counterfoil.core.run import MOVING, Run
 from counterfoil.gate.reconcile import reconcile
 from counterfoil.gate.running import in_thread
+from counterfoil.runtime import interrupts
 from counterfoil.runtime.worker import Worker
-from counterfoil.store import approvals, events, ledger, memories, runs
+from counterfoil.store import approvals, backlog, directory, events, ledger, legs, memories, parts, runs, threads
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
 
@@ -22,12 +24,15 @@ T = TypeVar("T")
 
 # Runs mostly wait on models and services. This many keeps a backlog moving without flooding either.
 _AT_ONCE = 16
+# Deleted in one sweep, so that many expiring together hold up nothing else.
+_THREADS_AT_ONCE = 200
 
 
 async def recover(worker: Worker) -> list[Run]:
     loop = asyncio.get_running_loop()
-    due = await off_loop(_expire, worker)
-    await _each(due, lambda effect: asyncio.wrap_future(in_thread(partial(_attend, worker, effect, loop))), _AT_ONCE)
+    due = await off_loop(do_what_is_due, worker)
+    await _each(due, lambda effect: asyncio.wrap_future(in_thread(partial(attend, worker, effect, loop))), _AT_ONCE)
+    await off_loop(start_held, worker)
     found = await off_loop(worker.db.read, partial(runs.claimable, owner=worker.owner))
     # Runs that have already died twice go last and alone, so that the one to blame takes no other with it.
     sound, suspect = [run for run in found if not run.recoveries], [run for run in found if run.recoveries]
@@ -54,27 +59,46 @@ async def _each(rows: Sequence[Row], work: Callable[[Row], Awaitable[T]], at_onc
     return await asyncio.gather(*map(one, rows))
 
 
-def _expire(worker: Worker) -> list[Row]:
+def do_what_is_due(worker: Worker) -> list[Row]:
     """Returns the effects that need attention."""
     db = worker.db
-    for approval in db.read(approvals.overdue):
+    overdue, lingering, expired = db.read(
+        lambda tx: (approvals.overdue(tx), legs.done_lingering(tx), directory.expired(tx, _THREADS_AT_ONCE))
+    )
+    for approval in overdue:
         db.write(partial(approvals.expire_if_due, seen=approval))
+    for leg in lingering:
+        db.write(partial(interrupts.stop_lingering, seen=leg))
+    for thread in expired:
+        db.write(partial(_delete_if_untouched, seen=thread))
     db.write(_purge)
     return db.read(partial(ledger.unattended, owner=worker.owner))
+
+
+def start_held(worker: Worker) -> None:
+    for thread_id in worker.db.read(backlog.ready_threads):
+        worker.db.write(partial(backlog.promote, thread_id=thread_id))
+
+
+def _delete_if_untouched(tx: Tx, seen: Row) -> None:
+    thread = tx.lock(seen.id)
+    if (thread.event_seq, thread.updated_at) == (seen.event_seq, seen.updated_at):
+        threads.delete(tx, seen.id, Principal(seen.starter, seen.tenant))
 
 
 def _purge(tx: Tx) -> None:
     events.purge_tokens(tx)
     memories.purge_expired(tx)
+    parts.purge(tx)
 
 
-def _attend(worker: Worker, seen: Row, loop: asyncio.AbstractEventLoop) -> None:
+def attend(worker: Worker, seen: Row, loop: asyncio.AbstractEventLoop) -> None:
     db = worker.db
     run = db.read(partial(runs.get, run_id=seen.run_id))
-    definition, hosted = worker.graphs.catalog.find(seen), worker.graphs.of(run)
+    definition, source = worker.graphs.catalog.find(seen), worker.graphs.source_of(run)
     if definition is not None and definition.is_transient:
         definition = None
-    if definition is None and hosted is None:  # Left as it is, for a process that has the code.
+    if definition is None and source is None:  # Left as it is, for a process that has the code.
         db.write(partial(ledger.doubt_if_deserted, seen=seen, owner=worker.owner))
         return
     effect = db.write(partial(ledger.take_if_due, seen=seen, owner=worker.owner))
@@ -95,14 +119,14 @@ def _attend(worker: Worker, seen: Row, loop: asyncio.AbstractEventLoop) -> None:
 async def _carry_on(worker: Worker, row: Row) -> Run | None:
     driven = False
     while not worker.is_closing:
-        claim, was_moving = await off_loop(worker.try_claim, row.id)
-        if claim is None:
-            if not (driven or was_moving):
+        turn = await worker.take_turn(row.id)
+        if turn.stopped is not None:
+            return await off_loop(turn.stopped)
+        if not turn.was_driven:
+            if not (driven or turn.is_moving):
                 return None
             run = await off_loop(worker.read_run, row.id)
-            gave_up = run.error is not None and run.error.code == "crash_loop"
+            gave_up = run.error is not None and run.error.code in ("crash_loop", "factory_failed")
             return run if gave_up or (driven and run.status not in MOVING) else None
         driven = True
-        if stopped := await worker.drive(claim):
-            return stopped
     return None

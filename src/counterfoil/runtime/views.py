@@ -63,7 +63,7 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
         output=output,
         error=_problem(run),
         approvals=[approval_of(row) for row in rows.approvals],
-        questions=[_question(row) for row in rows.questions],
+        questions=[question_of(row) for row in rows.questions],
         effects=[_as_seen_by_run(row, graphs.catalog) for row in rows.effects],
         usage=Usage(**(run.usage or {})),
         policy_hash=run.policy_hash,
@@ -132,7 +132,7 @@ def approval_of(row: Row) -> Approval:
     )
 
 
-def _question(row: Row) -> Question:
+def question_of(row: Row) -> Question:
     value = CODEC.unpack(row.value)
     return Question(row.id, value, row.response_schema, row.node, row.run_id, row.thread, moment(row.created_at))
 

@@ -3,22 +3,30 @@
 import asyncio
 import os
 import time
-from collections.abc import Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from langgraph_sdk.runtime import AccessContext
+
 from counterfoil.core import faults, limits
-from counterfoil.core.errors import LeaseLost, Problem, describe
+from counterfoil.core.errors import CounterfoilError, InvalidInput, LeaseLost, Problem, describe
+from counterfoil.core.principal import Principal
 from counterfoil.core.run import MOVING, Run, RunStatus, Usage
-from counterfoil.gate.current import Current
+from counterfoil.gate.current import Current, using
 from counterfoil.gate.leg import Halt, Leg, Services
 from counterfoil.gate.running import in_thread
 from counterfoil.graph import changes
 from counterfoil.graph.codec import CODEC
-from counterfoil.graph.driver import UNREAD, Beginning, Driver, Feed, Finished, Stop
+from counterfoil.graph.driver import UNREAD, Beginning, Driver, Finished, Stop
+from counterfoil.graph.factory import RUNNING, Factory, Occasion
+from counterfoil.graph.feed import Feed
 from counterfoil.graph.hosted import Hosted
+from counterfoil.graph.memory import Memory
 from counterfoil.graph.settings import Settings
+from counterfoil.runtime import interrupts
 from counterfoil.runtime.graphs import Graphs
 from counterfoil.runtime.views import RunRows, run_of
 from counterfoil.store import checkpoints, runs, stops
@@ -42,6 +50,17 @@ class Claim:
     beginning: Beginning
 
 
+@dataclass(frozen=True)
+class Turn:
+    """What came of one try at a run."""
+
+    is_moving: bool
+    """It is queued or running, with a graph that this process has."""
+    was_driven: bool = False
+    stopped: Callable[[], Run] | None = None
+    """If this turn brought it to a stop, how it then stood."""
+
+
 class Worker:
     def __init__(self, url: URL, lease: float, graphs: Graphs) -> None:
         self.pid, self.graphs = os.getpid(), graphs
@@ -50,9 +69,9 @@ class Worker:
         self.owner = self.keeper.owner
         self.services = Services(self.keeper, graphs.catalog, CODEC, self._current_of)
         self.is_closing = False
-        self._hands_back = False
+        self._hands_back = self._drains = False
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._legs: dict[str, Leg] = {}
+        self._legs: dict[str, tuple[Leg, Driver]] = {}
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         """Work that goes on if its caller leaves."""
@@ -63,15 +82,26 @@ class Worker:
 
     async def close(self, *, hand_back: bool) -> None:
         """Let the legs in flight reach their next stop, or stop them now and queue their runs again."""
-        self.is_closing, self._hands_back = True, hand_back
-        for leg in list(self._legs.values()) if hand_back else ():
-            leg.close(Halt.HANDED_BACK)
+        self.is_closing = True
+        if hand_back:
+            self.hand_back()
         while self._is_busy():
             await asyncio.sleep(0.005)
         if self.keeper.is_sending:  # An attempt past its timeout may never end, but must be vouched for until then.
             in_thread(self._release_when_idle)
         else:
             await off_loop(self.release)
+
+    def drain(self) -> None:
+        """Claim no more, and queue each run again once its present step is over."""
+        self.is_closing = self._drains = True
+        for _, driver in list(self._legs.values()):
+            driver.control.request_drain()
+
+    def hand_back(self) -> None:
+        self._hands_back = True
+        for leg, _ in list(self._legs.values()):
+            leg.close(Halt.HANDED_BACK)
 
     def release(self) -> None:
         self.keeper.close()
@@ -91,10 +121,31 @@ class Worker:
     def _is_busy(self) -> bool:
         return any(task.get_loop().is_running() for task in list(self._tasks))
 
-    def drop(self, run_id: str) -> None:
+    def drop(self, run_id: str | None) -> None:
         """Stop a cancelled run's leg now, if it is here. Elsewhere, its next write or heartbeat does."""
-        if leg := self._legs.get(run_id):
-            leg.close(LeaseLost())
+        if found := self._legs.get(run_id or ""):
+            found[0].close(LeaseLost())
+
+    def memory(self, by: Principal, leg: Leg | None = None) -> Memory:
+        return Memory(self.db, by, self.graphs.memory_ttl, leg)
+
+    @asynccontextmanager
+    async def graph_of(self, run: Row, thread: str, access: AccessContext) -> AsyncIterator[Hosted]:
+        """The run's graph. A factory is given the run's own settings, whoever is asking."""
+        source = self.graphs.required_for(run)
+        at_hand = self.graphs.of(run) if access == "threads.read" or isinstance(source, Hosted) else None
+        if at_hand is not None:
+            yield at_hand
+            return
+        assert isinstance(source, Factory)
+        settings = Settings.unpack(run.settings)
+        current = _current(run, thread, None, settings)
+        config = settings.config_for(thread, run.leg_id)
+        occasion = Occasion(access, config, self.memory(current.principal), settings.user, settings.context)
+        async with AsyncExitStack() as stack:
+            with using(current):  # Which also marks the effects that the factory makes as this run's own.
+                hosted = await stack.enter_async_context(source.open(occasion))
+            yield hosted
 
     def _current_of(self, run_id: str) -> Current:
         run, thread = self.db.read(partial(runs.with_thread, run_id=run_id))
@@ -110,14 +161,15 @@ class Worker:
         """Drive a run to its next stop. If another process has it, wait, and take over should that one die."""
         delay = 0.005
         while True:
-            if claim is not None and (stopped := await self.drive(claim, feed)):
-                return stopped
-            claim, moving = await off_loop(self.try_claim, run_id)
-            if claim is None:
-                if not moving or self.is_closing:
+            turn = await (self.drive(claim, feed) if claim else self.take_turn(run_id, feed))
+            if turn.stopped is not None:
+                return await off_loop(turn.stopped)
+            if not turn.was_driven:
+                if not turn.is_moving or self.is_closing:
                     return await off_loop(self.read_run, run_id)
                 await asyncio.sleep(delay)
                 delay = min(delay * 2, _LONGEST_POLL)
+            claim = None
 
     def require_can_go_on(self, run_id: str) -> None:
         """Refuse, before anything is recorded, to wake a run that this code could not carry on."""
@@ -126,12 +178,32 @@ class Worker:
         if hosted and thread.last_run_id == run.id and run.status not in (RunStatus.SUCCEEDED, RunStatus.CANCELLED):
             changes.carry_over(hosted, self.db, run, thread)
 
-    def try_claim(self, run_id: str) -> tuple[Claim | None, bool]:
-        """The claim, or else whether the run is worth waiting for."""
-        run, thread, now = self.db.read(lambda tx: (*runs.with_thread(tx, run_id), tx.now))
-        hosted = self.graphs.of(run)
-        if hosted is None or self._hands_back or not runs.is_claimable(run, thread, self.owner, now):
-            return None, hosted is not None and run.status in MOVING
+    async def take_turn(self, run_id: str, feed: Feed | None = None) -> Turn:
+        """Drive one leg of the run, if it is free to be claimed."""
+        run, thread, now = await off_loop(self.db.read, lambda tx: (*runs.with_thread(tx, run_id), tx.now))
+        is_ours = self.graphs.source_of(run) is not None
+        if not is_ours or self._hands_back or self._drains or not runs.is_claimable(run, thread, self.owner, now):
+            return Turn(is_ours and run.status in MOVING)
+        async with AsyncExitStack() as stack:
+            try:
+                hosted = await stack.enter_async_context(self.graph_of(run, thread.name, RUNNING))
+                for effect in hosted.effects() if isinstance(self.graphs.source_of(run), Factory) else ():
+                    self.graphs.catalog.add(effect)
+            except InvalidInput as error:
+                await off_loop(self.fail_unclaimed, run_id, error)
+                return Turn(is_moving=True)
+            claim = await off_loop(self._try_claim, run, thread, hosted)
+            return await self.drive(claim, feed) if claim else Turn(is_moving=True)
+
+    def fail_unclaimed(self, run_id: str, error: CounterfoilError) -> None:
+        def fail(tx: Tx) -> None:
+            run, thread = runs.locked(tx, runs.get(tx, run_id))
+            if runs.is_claimable(run, thread, self.owner, tx.now):
+                stops.end(tx, run, RunStatus.FAILED, error=Problem(error.code, error.message))
+
+        self.db.write(fail)
+
+    def _try_claim(self, run: Row, thread: Row, hosted: Hosted) -> Claim | None:
         migrated = changes.carry_over(hosted, self.db, run, thread)
 
         def claim_if_unchanged(tx: Tx) -> Claim | None:
@@ -145,7 +217,7 @@ class Worker:
                 return None
             return self.claim(tx, latest, hosted, migrated)
 
-        return self.db.write(claim_if_unchanged), True
+        return self.db.write(claim_if_unchanged)
 
     def claim(self, tx: Tx, run: Row, hosted: Hosted, migrated: Batch | None = None) -> Claim:
         thread = tx.lock(run.thread_id)
@@ -155,10 +227,7 @@ class Worker:
             changed = {"version": version, "shape": hosted.shape}
             if run.input is None and (head := checkpoints.find(tx, thread.id, "")):
                 # New code may give the open step's tasks new ids, and so reach their effects anew.
-                changed |= {
-                    "redo_from": min(head.seq, run.redo_from or head.seq),
-                    "redo_until": thread.checkpoint_seq + 1,
-                }
+                changed |= runs.redo(thread, head.seq, run.redo_from)
                 thread.checkpoint_seq += 1
         if migrated:
             migrated.save(tx, thread, run.id)
@@ -166,8 +235,7 @@ class Worker:
         run = runs.claim(tx, run, self.owner, **changed)
         return Claim(run, thread, hosted, Beginning.read(tx, run, thread))
 
-    async def drive(self, claim: Claim, feed: Feed | None = None) -> Run | None:
-        """Run one leg. Returns the run if that brought it to a stop."""
+    async def drive(self, claim: Claim, feed: Feed | None = None) -> Turn:
         run, usage = claim.run, Usage()
         with self.keeper.journal(claim.thread, run.id) as journal:
             faults.reach("leg.claimed")
@@ -176,16 +244,18 @@ class Worker:
             except Exception as error:
                 stop: Stop = Problem("bad_context", f"The run's context could not be restored: {describe(error)}")
             else:
-                self._legs[run.id] = leg
+                self._legs[run.id] = ours = leg, driver
                 try:
+                    if self._drains:
+                        driver.control.request_drain()
                     if self._hands_back:
                         leg.close(Halt.HANDED_BACK)
                     stop, usage = await driver.drive(), driver.observer.usage
                 finally:
-                    if self._legs.get(run.id) is leg:
+                    if self._legs.get(run.id) is ours:
                         del self._legs[run.id]
             if isinstance(stop, LeaseLost):
-                return None
+                return Turn(is_moving=True, was_driven=True)
             if isinstance(stop, BaseException):
                 raise stop
             faults.reach("leg.stopping")
@@ -193,22 +263,22 @@ class Worker:
         faults.reach("leg.stopped")
         if (task := asyncio.current_task()) and task.cancelling():  # The event loop itself is shutting down.
             raise asyncio.CancelledError
-        return stopped
+        return Turn(is_moving=stopped is None, was_driven=True, stopped=stopped)
 
     def _prepare(self, claim: Claim, journal: Journal, feed: Feed | None) -> tuple[Leg, Driver]:
         settings = Settings.unpack(claim.run.settings)
         current = _current(claim.run, claim.thread.name, claim.hosted, settings)
         leg = Leg(claim.run, current, journal, self.services, asyncio.get_running_loop())
-        return leg, Driver(leg, claim.hosted, settings, claim.beginning, feed)
+        return leg, Driver(leg, claim.hosted, settings, claim.beginning, feed, self.memory(current.principal, leg))
 
-    def _record(self, journal: Journal, run: Row, stop: Stop, usage: Usage) -> Run | None:
+    def _record(self, journal: Journal, run: Row, stop: Stop, usage: Usage) -> Callable[[], Run] | None:
         def record(tx: Tx) -> RunRows:
             if isinstance(stop, Finished):
                 stops.end(tx, run, RunStatus.SUCCEEDED, usage)
             elif isinstance(stop, Problem):
                 stops.end(tx, run, RunStatus.FAILED, usage, stop)
             elif isinstance(stop, Pause):
-                stops.park(tx, run, stop, self.owner, usage)
+                interrupts.after_parking(tx, stops.park(tx, run, stop, self.owner, usage), stop)
             else:
                 stops.hand_back(tx, run, usage)
             return RunRows.read(tx, run.id)
@@ -219,11 +289,11 @@ class Worker:
             return None
         if rows.run.status in MOVING:
             return None
-        return run_of(rows, self.graphs, self.db, stop.output if isinstance(stop, Finished) else UNREAD)
+        return partial(run_of, rows, self.graphs, self.db, stop.output if isinstance(stop, Finished) else UNREAD)
 
 
 def _current(run: Row, thread: str, hosted: Hosted | None, settings: Settings) -> Current:
-    context = hosted.context_from(settings.context) if hosted else settings.context
+    context = hosted.context_of(settings) if hosted else settings.context
     return Current(runs.requester(run), run.id, run.request_id, thread, context)
 
 

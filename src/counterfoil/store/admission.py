@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from sqlalchemy import bindparam, func, or_, select
+from sqlalchemy import BindParameter, bindparam, func, or_, select
 
 from counterfoil.core import limits
 from counterfoil.core.action import Action, Site, call_digest, idempotency_key, identity
@@ -61,11 +61,12 @@ _HISTORY = (
     .order_by(effects.c.created_at)
     .with_for_update(key_share=True)
 )
+_FAMILY: BindParameter[int] = bindparam("family", expanding=True)
 _KEYLESS = (effects.c.name == bindparam("name"), effects.c.key.is_(None))
 _KEYLESS_REFUSALS = (
     select(effects)
     .join(runs)
-    .where(runs.c.thread_id == bindparam("thread_id"), runs.c.lineage == bindparam("lineage"), *_KEYLESS)
+    .where(runs.c.thread_id.in_(_FAMILY), runs.c.lineage == bindparam("lineage"), *_KEYLESS)
     .where(effects.c.status == EffectStatus.ABANDONED, effects.c.ending != Ending.DROPPED)
     .order_by(effects.c.created_at)
 )
@@ -74,7 +75,7 @@ _SENT_IN_RETRIES = _KEYLESS_SENT.where(
     effects.c.run_id == bindparam("run_id"), or_(effects.c.unsettled_under.is_not(None), bindparam("retrying"))
 )
 _SENT_IN_RANGE = _KEYLESS_SENT.where(
-    effects.c.thread_id == bindparam("thread_id"),
+    effects.c.thread_id.in_(_FAMILY),
     effects.c.checkpoint_seq >= bindparam("first"),
     effects.c.checkpoint_seq < bindparam("until"),
 )
@@ -246,9 +247,11 @@ class _Admission:
         """Repeat the start's checks for a proposal that has an approval."""
         tx, action = self.tx, self.action
         approval = ledger.approval_of(tx, effect.id)
-        assert approval is not None  # Whatever ends an approval also ends its proposal, or asks anew.
         if not action.allowed:
             return Verdict(Step.DELIVER, ledger.abandon(tx, effect, Ending.DENIED, ledger.DENIAL))
+        if approval is None:  # Whatever else ends an approval also ends its proposal, or asks anew.
+            why = "The thread's state was edited after an approval was asked for."
+            approval = approvals.ask(tx, self.run, effect, action, why, already_sent=self._already_sent())
         if approval.expires_at <= tx.now:
             approvals.expire(tx, approval)
             return Verdict(Step.DELIVER, ledger.get(tx, effect.id))
@@ -282,8 +285,8 @@ class _Admission:
     def _refusals(self) -> list[Row]:
         rows: Sequence[Row] = self.history
         if self.action.key is None:
-            run = self.run
-            rows = self.tx.all(_KEYLESS_REFUSALS, thread_id=run.thread_id, lineage=run.lineage, name=self.action.name)
+            family, lineage = self.thread.family, self.run.lineage
+            rows = self.tx.all(_KEYLESS_REFUSALS, family=family, lineage=lineage, name=self.action.name)
         return [row for row in rows if row.ending in (Ending.REJECTED, Ending.DENIED, Ending.EXPIRED)]
 
     def _refused_too_often(self, refusals: list[Row]) -> Row | None:
@@ -308,7 +311,7 @@ class _Admission:
         rows: list[Row] = []
         if run.redo_from is not None:
             rows += self.tx.all(
-                _SENT_IN_RANGE, name=name, thread_id=run.thread_id, first=run.redo_from, until=run.redo_until
+                _SENT_IN_RANGE, name=name, family=self.thread.family, first=run.redo_from, until=run.redo_until
             )
         if "|" in site.path:
             sent = self.tx.all(_SENT_IN_RETRIES, name=name, run_id=run.id, retrying=bool(site.retried_under))

@@ -10,7 +10,7 @@ from counterfoil.core.effect import Ending
 from counterfoil.core.errors import Conflict, Forbidden
 from counterfoil.core.principal import OPERATOR, Principal, may_decide
 from counterfoil.core.values import digest
-from counterfoil.store import ledger, runs
+from counterfoil.store import ledger, outbox, runs
 from counterfoil.store.schema import approvals, status_in
 from counterfoil.store.transaction import Row, Tx
 
@@ -51,6 +51,7 @@ def ask(
     )
     data = {"approval": approval.id, "effect": effect.id, "name": effect.name, "role": action.role, "why": why}
     tx.emit(run.thread_id, run.id, "approval.requested", **data)
+    outbox.announce(tx, "approval.needed", run.thread_id, run.id, **data)
     return approval
 
 

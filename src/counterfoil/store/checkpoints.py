@@ -3,8 +3,9 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, literal, select
 
+from counterfoil.core.errors import NotFound
 from counterfoil.store.schema import blobs, checkpoints, writes
 from counterfoil.store.transaction import Row, Thread, Tx
 
@@ -50,6 +51,13 @@ def find(tx: Tx, thread_id: int, ns: str, checkpoint_id: str | None = None) -> R
     return tx.first(_ONE, thread_id=thread_id, ns=ns, id=checkpoint_id)
 
 
+def required(tx: Tx, thread: Row | Thread, ns: str, checkpoint_id: str) -> Row:
+    found = find(tx, thread.id, ns, checkpoint_id)
+    if found is None:
+        raise NotFound(f"Thread {thread.name!r} has no checkpoint {checkpoint_id!r}. Take an id from its history.")
+    return found
+
+
 def head_id(tx: Tx, thread_id: int) -> str | None:
     head = tx.first(_HEAD_ID, thread_id=thread_id, ns="")
     return head.id if head else None
@@ -93,3 +101,17 @@ def chains(tx: Tx, thread_id: int, ids: Collection[int]) -> dict[int, bytes]:
 def delete_all(tx: Tx, thread_id: int) -> None:
     for table in (checkpoints, blobs, writes):
         tx.execute(table.delete().where(table.c.thread_id == thread_id))
+
+
+def delete_after(tx: Tx, thread_id: int, seq: int) -> None:
+    """Their blobs stay, since a blob does not say which checkpoints use it."""
+    later = (checkpoints.c.thread_id == thread_id, checkpoints.c.seq > seq)
+    theirs = writes.c.checkpoint_id.in_(select(checkpoints.c.id).where(*later))
+    tx.execute(writes.delete().where(writes.c.thread_id == thread_id, theirs))
+    tx.execute(checkpoints.delete().where(*later))
+
+
+def copy_all(tx: Tx, source_id: int, target_id: int) -> None:
+    for table in (checkpoints, blobs, writes):
+        columns = [literal(target_id) if column.name == "thread_id" else column for column in table.c]
+        tx.execute(table.insert().from_select(list(table.c), select(*columns).where(table.c.thread_id == source_id)))

@@ -43,6 +43,8 @@ class Database:
         # SQLite has one writer anyway, and a lock wakes the next one sooner than its busy handler would.
         self._turn = threading.Lock()
         self._established = False
+        self.on_commit: Callable[[Tx], None] = lambda _: None
+        """Only a hint for those who would otherwise poll: it hears nothing of other processes."""
         _open.add(self)
         try:
             if not self.read(migrations.is_current):
@@ -82,7 +84,9 @@ class Database:
                     tx.finish()
                     in_doubt = (tx.events[0], result) if tx.events else None
                     connection.commit()
-                    return result
+                if write:
+                    self.on_commit(tx)
+                return result
             except IntegrityError:
                 races += 1
                 if races > _RACES:

@@ -16,8 +16,10 @@ FOLLOW_SECONDS = 30.0
 _TOKEN_SECONDS = 60.0
 
 
-def after(tx: Tx, thread_id: int, seq: int, limit: int | None = None) -> list[Event]:
+def after(tx: Tx, thread_id: int, seq: int, limit: int | None = None, run_id: str | None = None) -> list[Event]:
     query = select(events).where(events.c.thread_id == thread_id, events.c.seq > seq).order_by(events.c.seq)
+    if run_id is not None:
+        query = query.where(events.c.run_id == run_id)
     return [Event(e.seq, e.kind, e.data, e.run_id, moment(e.at)) for e in tx.all(query.limit(limit))]
 
 

@@ -1,6 +1,6 @@
 """One ordered queue for all that a leg writes.
 
-Checkpoints, task writes and events wait here and commit together: within milliseconds, and always
+Checkpoints, task writes, events and stream parts wait here and commit together: within milliseconds, and always
 ahead of any transaction that the leg makes. Each commit checks the lease, so a replaced driver writes nothing.
 """
 
@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 
 from counterfoil.core import faults
 from counterfoil.core.errors import LeaseLost, Unavailable
-from counterfoil.store import checkpoints, events, runs
+from counterfoil.core.leg import Part
+from counterfoil.store import checkpoints, events, parts, runs
 from counterfoil.store.database import Database
 from counterfoil.store.transaction import Thread, Tx
 
@@ -27,10 +28,11 @@ class Batch:
     blobs: list[dict[str, Any]] = field(default_factory=list)
     writes: list[dict[str, Any]] = field(default_factory=list)
     events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    parts: list[Part] = field(default_factory=list)
     holds_input: bool = False
 
     def __len__(self) -> int:
-        return len(self.checkpoints) + len(self.writes) + len(self.events)
+        return len(self.checkpoints) + len(self.writes) + len(self.events) + len(self.parts)
 
     def __add__(self, later: "Batch") -> "Batch":
         return Batch(
@@ -38,12 +40,17 @@ class Batch:
             self.blobs + later.blobs,
             self.writes + later.writes,
             self.events + later.events,
+            self.parts + later.parts,
             self.holds_input or later.holds_input,
         )
 
-    def save(self, tx: Tx, thread: Thread, run_id: str) -> None:
+    def save_state(self, tx: Tx, thread: Thread, run_id: str | None) -> None:
         stamped = [{**row, "run_id": run_id} for row in self.checkpoints]
         checkpoints.save(tx, thread, stamped, self.blobs, self.writes)
+
+    def save(self, tx: Tx, thread: Thread, run_id: str) -> None:
+        self.save_state(tx, thread, run_id)
+        parts.add(tx, thread, self.parts)
         if self.holds_input:
             runs.note_input_stored(tx, run_id)
         for message, group in groupby(self.events, lambda e: e[0] == "token" and (e[1]["node"], e[1]["message"])):
@@ -118,9 +125,15 @@ class Journal(Draft):
         with self._adding:
             batch, self.pending = self.pending, Batch()
 
+        part_seq = None
+
         def fenced(tx: Tx) -> T:
+            nonlocal part_seq
             began = time.monotonic()
             thread = runs.fence(tx, self.thread_id, self.epoch, self.lease)
+            if part_seq not in (None, thread.part_seq):  # The connection was cut during a commit that landed.
+                batch.parts = []
+            part_seq = thread.part_seq
             self.renewed_at, self.followed = began, _is_followed(thread, self.lease)
             batch.save(tx, thread, self.run_id)
             return work(tx)

@@ -14,9 +14,10 @@ from counterfoil.core import limits
 from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.effect import OPEN, EffectStatus, Ending, lookup_delay
 from counterfoil.core.run import LIVE, MOVING
+from counterfoil.store import outbox
 from counterfoil.store import runs as run_store
 from counterfoil.store.runs import Owner
-from counterfoil.store.schema import approvals, calls, effects, runs, status_in
+from counterfoil.store.schema import approvals, calls, effects, runs, status_in, threads
 from counterfoil.store.transaction import Row, Tx
 
 DENIAL = "You are not allowed to do this, or to see whether it was done."
@@ -188,6 +189,7 @@ def doubt(tx: Tx, seen: Row, message: str, *, still_running: bool = False) -> Ro
     if effect.status == EffectStatus.STARTED and not effect.cleared:
         error = {"code": "unknown", "message": message}
         changes = {**changes, "status": EffectStatus.UNKNOWN, "error": error, "due_at": tx.now}
+        outbox.announce(tx, outbox.UNKNOWN, effect.thread_id, effect.run_id, effect=effect.id, name=effect.name)
         return _move(tx, effect, "unknown", {"message": message}, **changes)
     effect = tx.update(effects, effect.id, updated_at=tx.now, **changes)
     if effect.cleared and not still_running:  # The resend was waiting for this attempt to end.
@@ -279,4 +281,12 @@ def calls_of(tx: Tx, thread_id: int, tasks: set[str]) -> list[Row]:
     """What the given top-level tasks asked for, each row an effect with the call's `tool_call_id` and `conflict`."""
     under = or_(False, *(calls.c.path.contains(task, autoescape=True) for task in tasks))
     query = select(effects, calls.c.tool_call_id, calls.c.conflict).join_from(calls, effects)
-    return list(tx.all(query.where(calls.c.thread_id == thread_id, under).order_by(effects.c.created_at)))
+    family = [thread_id, *(tx.get(threads, thread_id).ancestors or ())]
+    return list(tx.all(query.where(calls.c.thread_id.in_(family), under).order_by(effects.c.created_at)))
+
+
+def awaited_by(tx: Tx, run_id: str) -> list[Row]:
+    """The open effects that the run's calls were given, each with the `call_path` of its call."""
+    query = select(effects, calls.c.path.label("call_path")).join_from(calls, effects)
+    rows = tx.all(query.where(calls.c.run_id == run_id, status_in(effects, OPEN)).order_by(effects.c.created_at))
+    return list({row.id: row for row in rows}.values())

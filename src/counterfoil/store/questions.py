@@ -37,6 +37,11 @@ def of_run(tx: Tx, run_id: str) -> Sequence[Row]:
     return tx.all(_OF_RUN, id=run_id)
 
 
+def raised_as(tx: Tx, thread_id: int, interrupt_id: str) -> Sequence[Row]:
+    """By LangGraph's own id, which every question of a task shares."""
+    return tx.all(select(questions).where(questions.c.thread_id == thread_id, questions.c.interrupt_id == interrupt_id))
+
+
 def get(tx: Tx, question_id: str) -> Row:
     return tx.get(questions, question_id)
 

@@ -1,7 +1,7 @@
 """Finding things on a caller's behalf. Every query here is confined to the caller's tenant."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
 from sqlalchemy import ColumnElement, Select, and_, bindparam, exists, or_, select, true
@@ -15,15 +15,16 @@ from counterfoil.store.schema import approvals, calls, checkpoints, effects, que
 from counterfoil.store.transaction import Row, Tx
 
 Kind = Literal["run", "approval", "effect", "question"]
+DECISIONS: tuple[Kind, Kind] = ("approval", "question")
 
 _TABLES = {"run": runs, "approval": approvals, "effect": effects, "question": questions}
-_OWNER = (threads.c.name.label("thread"), threads.c.starter)
+_OWNER = (threads.c.name.label("thread"), threads.c.starter, threads.c.metadata.label("thread_metadata"))
 _SELECTS: dict[str, Select[Any]] = {
     "run": select(runs, *_OWNER).join_from(runs, threads),
     "effect": select(effects, *_OWNER).join_from(effects, threads),
     "question": select(questions, *_OWNER).join_from(questions, threads),
     "approval": select(approvals, *_OWNER, effects.c.name, effects.c.arguments, effects.c.node)
-    .add_columns(effects.c.policy_hash)
+    .add_columns(effects.c.policy_hash, effects.c.path)
     .join_from(approvals, threads)
     .join(effects, effects.c.id == approvals.c.effect_id),
 }
@@ -59,14 +60,29 @@ def thread(tx: Tx, name: str, by: Principal) -> Row:
     return row
 
 
-def listing(tx: Tx, kind: Kind, by: Principal, *, status: str | None, thread: str | None, limit: int) -> Sequence[Row]:
-    """Newest first: what is the caller's own, or theirs to decide."""
+def listing(
+    tx: Tx,
+    kind: Kind,
+    by: Principal,
+    *,
+    status: str | None,
+    thread: str | None,
+    limit: int,
+    after: tuple[float, str] | None = None,
+    prefix: str | None = None,
+) -> Sequence[Row]:
+    """Newest first: what is the caller's own, or theirs to decide. `after` is the time and id of a row."""
     table = _TABLES[kind]
     query = _SELECTS[kind].where(table.c.tenant == by.tenant, _visible(kind, by))
     if status is not None:
         query = query.where(table.c.status == status)
     if thread is not None:
         query = query.where(threads.c.tenant == by.tenant, threads.c.name == thread)
+    if after is not None:
+        at, id = after
+        query = query.where(table.c.created_at <= at, or_(table.c.created_at < at, table.c.id > id))
+    if prefix is not None:
+        query = query.where(table.c.id.startswith(prefix, autoescape=True))
     return tx.all(query.order_by(table.c.created_at.desc(), table.c.id).limit(limit))
 
 
@@ -108,6 +124,18 @@ def pending_questions(tx: Tx, run_id: str) -> Sequence[Row]:
     return tx.all(_PENDING_QUESTIONS, id=run_id)
 
 
+def shown_at(tx: Tx, kind: Kind, thread_id: int, checkpoint_ids: Collection[str]) -> Sequence[Row]:
+    """The approvals or questions for which the thread has ever waited at those checkpoints."""
+    table = _TABLES[kind]
+    query = _SELECTS[kind].where(table.c.thread_id == thread_id, table.c.shown_at.in_(checkpoint_ids))
+    return tx.all(query.order_by(table.c.created_at, table.c.id))
+
+
+def in_thread(tx: Tx, kind: Kind, thread_id: int, id: str) -> Row | None:
+    row = tx.first(_BY_ID[kind], id=id)
+    return row if row is not None and row.thread_id == thread_id else None
+
+
 def effects_of(tx: Tx, run_id: str) -> Sequence[Row]:
     """Those that the run proposed, and those of other runs that answered its calls."""
     return tx.all(_EFFECTS, id=run_id)
@@ -123,6 +151,6 @@ def ids_starting_with(
     else:
         table = threads if kind == "thread" else _TABLES[kind]
         column = threads.c.name if kind == "thread" else table.c.id
-        query = select(column).where(table.c.tenant == tenant)
+        query = select(column).where(table.c.tenant == tenant).distinct()
     rows = tx.all(query.where(column.startswith(prefix, autoescape=True)).order_by(column).limit(limit))
     return [row[0] for row in rows if row[0].startswith(prefix)]  # SQLite's LIKE ignores case.

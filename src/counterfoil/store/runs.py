@@ -8,10 +8,11 @@ from typing import Any
 from sqlalchemy import bindparam, select
 
 from counterfoil.core.effect import FATAL
-from counterfoil.core.errors import Conflict, Forbidden, LeaseLost
-from counterfoil.core.principal import OPERATOR, EveryRole, Principal, may_act_for, superuser
+from counterfoil.core.errors import Conflict, Forbidden, LeaseLost, NotFound
+from counterfoil.core.leg import Opening
+from counterfoil.core.principal import OPERATOR, Principal, may_act_for, restored, stored_roles
 from counterfoil.core.run import LIVE, MOVING, NO_POLICY, RunStatus
-from counterfoil.store import checkpoints
+from counterfoil.store import checkpoints, legs
 from counterfoil.store.schema import calls, effects, runs, status_in, threads
 from counterfoil.store.transaction import Row, Thread, Tx
 
@@ -42,6 +43,8 @@ class Request:
     digest: str | None = None
     continues: bool = False
     """It takes over the open tasks of the thread's last run."""
+    base_id: str | None = None
+    """The checkpoint from which it branches."""
 
 
 def new_id() -> str:
@@ -49,12 +52,12 @@ def new_id() -> str:
 
 
 def requester(run: Row) -> Principal:
-    if run.roles is None:
-        return superuser(run.requester, run.tenant)
-    return Principal(run.requester, run.tenant, run.roles)
+    return restored(run.requester, run.tenant, run.roles)
 
 
-_THREAD = select(threads).where(threads.c.tenant == bindparam("tenant"), threads.c.name == bindparam("name"))
+_THREAD = select(threads).where(
+    threads.c.tenant == bindparam("tenant"), threads.c.name == bindparam("name"), threads.c.deleted_at.is_(None)
+)
 _REQUEST = select(runs).where(
     runs.c.tenant == bindparam("tenant"), runs.c.request_id == bindparam("id"), runs.c.request_digest.is_not(None)
 )
@@ -89,16 +92,22 @@ def open_thread(tx: Tx, by: Principal, name: str | None) -> Thread:
     """Lock the caller's thread, creating it if need be."""
     if name is not None and (found := find_thread(tx, by.tenant, name)):
         require_access(by, found)
-        return tx.lock(found.id)
-    return tx.create_thread(
-        tenant=by.tenant,
-        name=name or str(uuid.uuid4()),
-        starter=by.id,
-        epoch=0,
-        event_seq=0,
-        checkpoint_seq=0,
-        created_at=tx.now,
-    )
+        return lock_thread(tx, found.id)
+    return new_thread(tx, by, name or str(uuid.uuid4()))
+
+
+def new_thread(tx: Tx, by: Principal, name: str, **values: Any) -> Thread:
+    empty = {"epoch": 0, "event_seq": 0, "checkpoint_seq": 0, "part_seq": 0, "is_temporary": False}
+    times = {"created_at": tx.now, "updated_at": tx.now}
+    return tx.create_thread(tenant=by.tenant, name=name, starter=by.id, **{**empty, **times, **values})
+
+
+def lock_thread(tx: Tx, thread_id: int) -> Thread:
+    """For a thread that was found earlier, and is about to be added to."""
+    thread = tx.lock(thread_id)
+    if thread.deleted_at is not None:
+        raise NotFound(f"Thread {thread.name!r} has been deleted.")
+    return thread
 
 
 def live_run(tx: Tx, thread: Thread) -> Row | None:
@@ -115,13 +124,33 @@ def require_idle(thread: Thread, live: Row | None) -> None:
         )
 
 
-def accept(tx: Tx, thread: Thread, request: Request, **inherited: Any) -> Row:
+def _inheritance(tx: Tx, thread: Thread, request: Request) -> dict[str, Any]:
+    """With the tasks of an earlier run comes what is known of their effects."""
+    base = None
+    if request.base_id or (request.continues and thread.redo_from is not None):
+        base = checkpoints.find(tx, thread.id, "", request.base_id)
+    parent_id = base.run_id if base else thread.last_run_id if request.continues else None
+    parent = get(tx, parent_id) if parent_id else None
+    inherited: dict[str, Any] = {}
+    if parent is not None and (base is not None or parent.status != RunStatus.SUCCEEDED):
+        inherited = {name: getattr(parent, name) for name in ("lineage", "redo_from", "redo_until")}
+        if request.continues and request.request_id is None:
+            inherited["request_id"] = parent.request_id
+    redone = [seq for seq in (thread.redo_from, base.seq if base else None) if seq is not None]
+    if redone:
+        inherited |= redo(thread, *redone, inherited.get("redo_from"))
+    return inherited
+
+
+def redo(thread: Thread, *since: int | None) -> dict[str, int]:
+    """The columns of a run that may reach again all that the thread has done since those checkpoints."""
+    return {"redo_from": min(seq for seq in since if seq is not None), "redo_until": thread.checkpoint_seq + 1}
+
+
+def accept(tx: Tx, thread: Thread, request: Request, leg: Opening | None = None) -> Row:
     """Queue a run on a thread that has no live one."""
     run_id, by = new_id(), request.by
-    if request.continues and thread.last_run_id:  # With the tasks comes what is known of their effects.
-        last = get(tx, thread.last_run_id)
-        if last.status != RunStatus.SUCCEEDED:
-            inherited = {"lineage": last.lineage, "redo_from": last.redo_from, "redo_until": last.redo_until}
+    inherited = {"lineage": run_id, "request_id": request.request_id, **_inheritance(tx, thread, request)}
     run = tx.insert(
         runs,
         id=run_id,
@@ -129,23 +158,25 @@ def accept(tx: Tx, thread: Thread, request: Request, **inherited: Any) -> Row:
         tenant=by.tenant,
         status=RunStatus.QUEUED,
         requester=by.id,
-        roles=None if isinstance(by.roles, EveryRole) else sorted(by.roles),
+        roles=stored_roles(by),
         graph=request.graph,
         version=request.version,
         shape=request.shape,
         policy_hash=NO_POLICY,
-        request_id=request.request_id,
         request_digest=request.digest,
         input=request.input,
+        base_id=request.base_id,
         settings=request.settings,
-        leg_id=str(uuid.uuid4()),
+        leg_id=leg and leg.id,
         recoveries=0,
         created_at=tx.now,
         updated_at=tx.now,
-        **{"lineage": run_id, **inherited},
+        **inherited,
     )
-    thread.last_run_id = run_id
-    tx.emit(thread.id, run_id, "run.accepted", by=by.id, graph=request.graph, request_id=request.request_id)
+    thread.last_run_id, thread.graph, thread.redo_from, thread.updated_at = run_id, request.graph, None, tx.now
+    tx.emit(thread.id, run_id, "run.accepted", by=by.id, graph=request.graph, request_id=run.request_id)
+    if leg is not None:
+        legs.begin(tx, thread, run_id, leg)
     return run
 
 
@@ -196,22 +227,27 @@ def note_progress(tx: Tx, run_id: str) -> None:
 
 
 def note_input_stored(tx: Tx, run_id: str) -> None:
-    tx.update(runs, run_id, input=None)
+    tx.update(runs, run_id, input=None, base_id=None)
+
+
+def amend(tx: Tx, run_id: str, **columns: bytes) -> None:
+    """Give a run that is about to be woken other `settings`, or a command as its `input`."""
+    tx.change(runs, run_id, **columns)
 
 
 def wake_if_waiting(tx: Tx, thread_id: int, run_id: str) -> None:
     """Queue a waiting run. A running one needs nothing: it looks again before it parks."""
-    if tx.lock(thread_id).holder is None and tx.get(runs, run_id).status == RunStatus.WAITING:
-        tx.update(runs, run_id, status=RunStatus.QUEUED, leg_id=str(uuid.uuid4()), updated_at=tx.now)
+    if tx.lock(thread_id).holder is None and (run := tx.get(runs, run_id)).status == RunStatus.WAITING:
+        tx.update(runs, run_id, status=RunStatus.QUEUED, leg_id=legs.carry_on(tx, run), updated_at=tx.now)
         tx.emit(thread_id, run_id, "run.queued")
 
 
 def retry_if_failed(tx: Tx, run: Row, by: Principal) -> None:
     thread = tx.lock(run.thread_id)
-    status = tx.get(runs, run.id).status
-    if status != RunStatus.FAILED:
-        raise Conflict(f"Run {run.id} is {status}. Only a failed run can be retried.", code="not_failed")
-    if thread.last_run_id != run.id:
+    run = tx.get(runs, run.id)
+    if run.status != RunStatus.FAILED:
+        raise Conflict(f"Run {run.id} is {run.status}. Only a failed run can be retried.", code="not_failed")
+    if thread.last_run_id != run.id or thread.redo_from is not None:
         raise Conflict(
             f"Thread {thread.name!r} has moved on since run {run.id} failed. Start a new run, or fork.",
             code="thread_moved",
@@ -219,14 +255,14 @@ def retry_if_failed(tx: Tx, run: Row, by: Principal) -> None:
     # With its binding gone, a call whose effect failed is a new call.
     fatal = select(effects.c.id).where(effects.c.run_id == run.id, effects.c.ending.in_(FATAL))
     tx.execute(calls.delete().where(calls.c.effect_id.in_(fatal)))
-    tx.update(runs, run.id, status=RunStatus.QUEUED, error=None, leg_id=str(uuid.uuid4()), updated_at=tx.now)
+    tx.update(runs, run.id, status=RunStatus.QUEUED, error=None, leg_id=legs.carry_on(tx, run), updated_at=tx.now)
     tx.emit(thread.id, run.id, "run.retried", by=by.id)
 
 
 def follows_unfinished_work(tx: Tx, thread: Thread) -> bool:
     """Whether the thread's state was left by a run that did not get to its end."""
     head = checkpoints.find(tx, thread.id, "") if thread.checkpoint_seq else None
-    return head is not None and tx.get(runs, head.run_id).status != RunStatus.SUCCEEDED
+    return head is not None and head.run_id is not None and tx.get(runs, head.run_id).status != RunStatus.SUCCEEDED
 
 
 def get(tx: Tx, run_id: str) -> Row:
@@ -247,7 +283,7 @@ def locked(tx: Tx, run: Row) -> tuple[Row, Thread]:
 def claimable(tx: Tx, owner: Owner) -> list[Row]:
     """Queued runs and those of dead owners, in every tenant, oldest first."""
     query = (
-        select(runs.c.id, runs.c.status, runs.c.recoveries, threads.c.holder, threads.c.lease_until)
+        select(*runs.c["id", "tenant", "status", "graph", "shape", "recoveries"], *threads.c["holder", "lease_until"])
         .join_from(runs, threads)
         .where(status_in(runs, MOVING))
         .order_by(runs.c.updated_at)

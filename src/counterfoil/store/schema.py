@@ -20,13 +20,13 @@ from sqlalchemy import (
     Table,
     Text,
     TypeDecorator,
-    UniqueConstraint,
     literal_column,
     text,
 )
 
 from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus
+from counterfoil.core.leg import LegStatus
 from counterfoil.core.run import LIVE, MOVING, QuestionStatus, RunStatus
 
 
@@ -59,8 +59,11 @@ def status_in(table: Table, statuses: Iterable[str]) -> ColumnElement[bool]:
 
 
 def _partial(name: str, *columns: str, statuses: Iterable[str], unique: bool = False) -> Index:
-    where = text(_among(statuses))
-    return Index(name, *columns, unique=unique, sqlite_where=where, postgresql_where=where)
+    return _where(name, *columns, condition=_among(statuses), unique=unique)
+
+
+def _where(name: str, *columns: str, condition: str, unique: bool = False) -> Index:
+    return Index(name, *columns, unique=unique, sqlite_where=text(condition), postgresql_where=text(condition))
 
 
 def _thread(*, primary_key: bool = False) -> Column[int]:
@@ -87,9 +90,30 @@ threads = Table(
     Column("lease_until", Double),
     Column("event_seq", BigInteger, nullable=False),
     Column("checkpoint_seq", BigInteger, nullable=False),
+    Column("part_seq", BigInteger, nullable=False),
     Column("followed_until", Double),
+    Column("graph", Text),  # Of its last run or edit.
+    # It was edited, copied or rolled back, so its next run may reach the work since this checkpoint again.
+    Column("redo_from", BigInteger),
+    Column("ancestors", Json),  # The threads that it is a copy of.
+    Column("metadata", Json),
+    Column("is_temporary", Boolean, nullable=False),  # Made for a stateless run.
+    Column("ttl", Double),  # It is deleted once it has been idle for this long.
     Column("created_at", Double, nullable=False),
-    UniqueConstraint("tenant", "name", name="cf_threads_name"),
+    Column("updated_at", Double, nullable=False),
+    Column("deleted_at", Double),  # The row stays, because the ledger refers to it.
+    _where("cf_threads_name", "tenant", "name", condition="deleted_at IS NULL", unique=True),
+    _where("cf_threads_mortal", "updated_at", condition="ttl IS NOT NULL"),
+    Index("cf_threads_recent", "tenant", "created_at"),
+)
+
+# An index of threads' metadata: a digest of each key with its value, or with each item of its list.
+labels = Table(
+    "cf_labels",
+    metadata,
+    Column("digest", BigInteger, primary_key=True),
+    _thread(primary_key=True),
+    sqlite_with_rowid=False,
 )
 
 runs = Table(
@@ -108,8 +132,9 @@ runs = Table(
     Column("request_id", Text),  # A fork inherits it, so that keys made from it come out the same.
     Column("request_digest", Text),  # Only on the run that the request itself made.
     Column("input", LargeBinary),  # NULL once a checkpoint holds it.
+    Column("base_id", Text),  # The checkpoint to which that input goes, if not the latest.
     Column("settings", LargeBinary, nullable=False),
-    Column("leg_id", Text, nullable=False),
+    Column("leg_id", Text),  # The latest of its legs, if they are on record.
     Column("recoveries", Integer, nullable=False),
     Column("claimed_at_seq", BigInteger),
     # Keyless effects that the thread sent in this range of checkpoints may be reached again by this run.
@@ -122,14 +147,7 @@ runs = Table(
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
     CheckConstraint(_among(RunStatus), name="cf_runs_status"),
-    Index(
-        "cf_runs_request",
-        "tenant",
-        "request_id",
-        unique=True,
-        sqlite_where=text("request_digest IS NOT NULL"),
-        postgresql_where=text("request_digest IS NOT NULL"),
-    ),
+    _where("cf_runs_request", "tenant", "request_id", condition="request_digest IS NOT NULL", unique=True),
     _partial("cf_runs_one_live", "thread_id", statuses=LIVE, unique=True),
     _partial("cf_runs_moving", "updated_at", statuses=MOVING),
     Index("cf_runs_recent", "tenant", "created_at"),
@@ -218,6 +236,7 @@ approvals = Table(
     Column("why", Json, nullable=False),
     Column("already_sent", Json, nullable=False),
     Column("replaces", Text),
+    Column("shown_at", Text),  # The root checkpoint at which its run waited for it.
     Column("decided_by", Text),
     Column("decided_at", Double),
     Column("reason", Json),
@@ -230,6 +249,7 @@ approvals = Table(
     _partial("cf_approvals_one_per_effect", "effect_id", statuses=(*STANDING, ApprovalStatus.USED), unique=True),
     _partial("cf_approvals_expiring", "expires_at", statuses=[ApprovalStatus.PENDING]),
     Index("cf_approvals_run", "run_id"),
+    Index("cf_approvals_thread", "thread_id"),
     Index("cf_approvals_recent", "tenant", "created_at"),
 )
 
@@ -252,11 +272,14 @@ questions = Table(
     Column("response_schema", Json),
     Column("answer", LargeBinary),
     Column("answered_by", Text),
+    Column("shown_at", Text),
     Column("refusal", Json),  # Why the graph would not take the last answer.
     Column("created_at", Double, nullable=False),
     CheckConstraint(_among(QuestionStatus), name="cf_questions_status"),
     CheckConstraint("status != 'answered' OR answer IS NOT NULL", name="cf_questions_answer"),
     Index("cf_questions_run", "run_id"),
+    Index("cf_questions_thread", "thread_id"),
+    Index("cf_questions_recent", "tenant", "created_at"),
 )
 
 events = Table(
@@ -264,7 +287,7 @@ events = Table(
     metadata,
     _thread(primary_key=True),
     Column("seq", BigInteger, primary_key=True),
-    Column("run_id", Text, nullable=False),
+    Column("run_id", Text),
     Column("kind", Text, nullable=False),
     Column("data", Json, nullable=False),
     Column("at", Double, nullable=False),
@@ -293,7 +316,7 @@ checkpoints = Table(
     Column("id", Text, primary_key=True),
     Column("seq", BigInteger, nullable=False),
     Column("parent_id", Text),
-    Column("run_id", Text, nullable=False),
+    Column("run_id", Text),  # An edit's is that of the checkpoint which it changed.
     Column("version", Text),
     Column("body", LargeBinary, nullable=False),
     Index("cf_checkpoints_head", "thread_id", "ns", "seq"),
@@ -335,4 +358,120 @@ memories = Table(
     Column("created_at", Double, nullable=False),
     Column("updated_at", Double, nullable=False),
     Index("cf_memories_expiring", "expires_at"),
+)
+
+# What the LangGraph SDK calls runs. Only a run that a server began or resumed has its legs on record.
+legs = Table(
+    "cf_legs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    _thread(),
+    Column("number", BigInteger, nullable=False),  # Orders a thread's legs.
+    Column("tenant", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("run_id", Text, ForeignKey("cf_runs.id")),
+    Column("opener", Text, nullable=False),
+    Column("options", Json, nullable=False),
+    Column("request", LargeBinary),  # While it is held: the run that it will become.
+    Column("due_at", Double),  # When a held one may begin, or one whose run is waiting has to close.
+    # The thread's counters when it began.
+    Column("checkpoint_seq", BigInteger),
+    Column("part_seq", BigInteger),
+    Column("checkpoint_id", Text),  # Where it stopped.
+    Column("outcome", Json),
+    Column("parts_until", Double),  # Of a closed one. NULL once its parts are gone.
+    Column("is_hidden", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    CheckConstraint(_among(LegStatus), name="cf_legs_status"),
+    _partial("cf_legs_one_open", "thread_id", statuses=[LegStatus.OPEN], unique=True),
+    _partial("cf_legs_held", "tenant", statuses=[LegStatus.HELD]),
+    _where("cf_legs_due", "due_at", condition="due_at IS NOT NULL"),
+    _where("cf_legs_parts", "parts_until", condition="parts_until IS NOT NULL"),
+    Index("cf_legs_thread", "thread_id", "number"),
+)
+
+# A leg's stream, as clients get it. Short-lived, and no part of the record.
+parts = Table(
+    "cf_parts",
+    metadata,
+    _thread(primary_key=True),
+    Column("seq", BigInteger, primary_key=True),
+    Column("leg_id", Text, nullable=False),
+    Column("event", Text, nullable=False),
+    Column("digest", BigInteger),  # Of one that LangGraph would emit again after a recovery.
+    Column("data", LargeBinary, nullable=False),
+)
+
+
+def _assistant_version(*, is_key: bool) -> list[Column[Any]]:
+    return [
+        Column("tenant", Text, primary_key=True),
+        Column("id", Text, primary_key=True),
+        Column("version", Integer, nullable=False, primary_key=is_key),
+        Column("content", Json, nullable=False),  # Its graph, name, description, config, context and metadata.
+        Column("created_at", Double, nullable=False),
+    ]
+
+
+assistants = Table(
+    "cf_assistants",
+    metadata,
+    *_assistant_version(is_key=False),
+    Column("creator", Text),  # NULL for the one that each graph comes with.
+    Column("updated_at", Double, nullable=False),
+)
+
+assistant_versions = Table("cf_assistant_versions", metadata, *_assistant_version(is_key=True))
+
+keys = Table(
+    "cf_keys",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("digest", Text, nullable=False, unique=True),
+    Column("tenant", Text, nullable=False),
+    Column("user", Text, nullable=False),
+    Column("roles", Json, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+)
+
+crons = Table(
+    "cf_crons",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("thread_id", Serial, ForeignKey("cf_threads.id")),
+    Column("assistant_id", Text, nullable=False),
+    Column("creator", Text, nullable=False),
+    Column("caller", Json, nullable=False),  # All that authentication said of the creator.
+    Column("key_id", Text, ForeignKey("cf_keys.id")),
+    Column("schedule", Text, nullable=False),
+    Column("timezone", Text),
+    Column("payload", Json, nullable=False),
+    Column("metadata", Json, nullable=False),
+    Column("enabled", Boolean, nullable=False),
+    Column("end_at", Double),
+    Column("next_at", Double),  # NULL unless it will fire again.
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Index("cf_crons_next", "next_at"),
+    Index("cf_crons_tenant", "tenant"),
+    Index("cf_crons_thread", "thread_id"),
+)
+
+# Where the operator's webhooks go. Kept here so that any process on the database fills the outbox.
+endpoints = Table("cf_endpoints", metadata, Column("url", Text, primary_key=True))
+
+outbox = Table(
+    "cf_outbox",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("url", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("data", Json, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("due_at", Double, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Index("cf_outbox_due", "due_at"),
 )

@@ -1,6 +1,5 @@
 """The ways in which a leg ends. Each gives up the lease in the transaction that records it."""
 
-import uuid
 from collections.abc import Set
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -9,7 +8,7 @@ from counterfoil.core.effect import EffectStatus, Ending
 from counterfoil.core.errors import Conflict, Problem
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import LIVE, QuestionStatus, RunStatus, Usage
-from counterfoil.store import checkpoints, ledger, questions, runs, schema
+from counterfoil.store import checkpoints, ledger, legs, outbox, questions, runs, schema
 from counterfoil.store.questions import Asked
 from counterfoil.store.runs import Owner
 from counterfoil.store.transaction import Row, Tx
@@ -32,7 +31,9 @@ class Pause:
 
 
 def _leave(tx: Tx, run: Row, status: RunStatus, usage: Usage | None, **changes: Any) -> Row:
-    runs.release(tx.lock(run.thread_id))
+    thread = tx.lock(run.thread_id)
+    runs.release(thread)
+    thread.updated_at = tx.now
     if usage is not None:
         before = run.usage or {}
         changes["usage"] = {name: before.get(name, 0) + count for name, count in asdict(usage).items()}
@@ -49,9 +50,17 @@ def park(tx: Tx, run: Row, pause: Pause, owner: Owner, usage: Usage) -> Row:
                 ledger.abandon(tx, effect, Ending.DROPPED, "The graph no longer asks for this action.")
     answered_meanwhile = _record_questions(tx, run, pause)
     if answered_meanwhile or not all(ledger.blocks(tx, id, run, owner) for id in pause.effects):
-        return hand_back(tx, run, usage, leg_id=str(uuid.uuid4()))
+        return hand_back(tx, run, usage)
     tx.emit(run.thread_id, run.id, "run.waiting")
-    return _leave(tx, run, RunStatus.WAITING, usage)
+    run = _leave(tx, run, RunStatus.WAITING, usage)
+    note_shown(tx, run.id, run.checkpoint_id)
+    return run
+
+
+def note_shown(tx: Tx, run_id: str, checkpoint_id: str | None) -> None:
+    for table in (schema.approvals, schema.questions):
+        pending = table.update().where(table.c.run_id == run_id, table.c.status == "pending")
+        tx.execute(pending.values(shown_at=checkpoint_id))
 
 
 def _record_questions(tx: Tx, run: Row, pause: Pause) -> bool:
@@ -78,9 +87,9 @@ def _void_pending(tx: Tx, rows: list[Row]) -> None:
             questions.void(tx, question)
 
 
-def hand_back(tx: Tx, run: Row, usage: Usage, **changes: Any) -> Row:
+def hand_back(tx: Tx, run: Row, usage: Usage) -> Row:
     tx.emit(run.thread_id, run.id, "run.queued")
-    return _leave(tx, run, RunStatus.QUEUED, usage, **changes)
+    return _leave(tx, run, RunStatus.QUEUED, usage)
 
 
 def end(
@@ -96,7 +105,10 @@ def end(
     if error is not None:
         data.update(code=error.code, message=error.message)
     tx.emit(run.thread_id, run.id, f"run.{status}", **data)
-    return _leave(tx, run, status, usage, error=error and asdict(error))
+    run = _leave(tx, run, status, usage, error=error and asdict(error))
+    outbox.announce(tx, "run.ended", run.thread_id, run.id, status=status, code=error and error.code)
+    legs.close_with(tx, run, error, data.get("why"))
+    return run
 
 
 def cancel_if_live(tx: Tx, seen: Row, by: Principal, why: str | None = None) -> Row:

@@ -4,8 +4,8 @@ Whatever changes a thread locks the thread's row first, and only then effects. T
 thread's transitions, numbers its events without gaps and guards its lease.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any
 
@@ -51,13 +51,26 @@ class Thread:
     lease_until: float | None
     event_seq: int
     checkpoint_seq: int
+    part_seq: int
     followed_until: float | None
+    graph: str | None
+    redo_from: int | None
+    ancestors: list[int] | None
     created_at: float
+    updated_at: float
+    deleted_at: float | None
+
+    @property
+    def family(self) -> list[int]:
+        """The threads whose effects its state may tell of."""
+        return [self.id, *(self.ancestors or ())]
 
 
 # Statements on the hot path are built once: building one costs more than running it.
 _NOW = select(Clock())
-_LOCK = select(threads, Clock()).where(threads.c.id == bindparam("id")).with_for_update(key_share=True)
+_TRACKED = [threads.c[field.name] for field in fields(Thread)]
+_CREATE = threads.insert().returning(*_TRACKED)
+_LOCK = select(*_TRACKED, Clock()).where(threads.c.id == bindparam("id")).with_for_update(key_share=True)
 _ADVISORY_LOCK = select(func.pg_advisory_xact_lock(bindparam("key", type_=BigInteger)))
 _THREAD_LOCKS = int.from_bytes(b"cf") << 48  # Away from the numbers that other programs tend to pick.
 
@@ -101,6 +114,10 @@ class Tx:
             self._now = self.connection.execute(_NOW).scalar_one()
         return self._now
 
+    @property
+    def locked_threads(self) -> Collection[int]:
+        return self._threads.keys()
+
     def lock(self, thread_id: int) -> Thread:
         if thread_id not in self._threads:
             *columns, now = self.connection.execute(_LOCK, {"id": thread_id}).one()
@@ -109,7 +126,7 @@ class Tx:
         return self._threads[thread_id][0]
 
     def create_thread(self, **values: Any) -> Thread:
-        thread = Thread(*self.insert(threads, **values))
+        thread = Thread(*self.connection.execute(_CREATE, values).one())
         self._hold_unborn(thread.id)
         return self._track(thread)
 
@@ -127,7 +144,7 @@ class Tx:
         self._threads[thread.id] = thread, dict(vars(thread))
         return thread
 
-    def emit(self, thread_id: int, run_id: str, kind: str, /, **data: Any) -> None:
+    def emit(self, thread_id: int, run_id: str | None, kind: str, /, **data: Any) -> None:
         thread = self.lock(thread_id)
         thread.event_seq += 1
         self.events.append(
@@ -153,6 +170,12 @@ class Tx:
     def get(self, table: Table, id: str | int, *, lock: bool = False) -> Row:
         return self.connection.execute(_get(table, lock), {"id": id}).one()
 
+    def find(self, table: Table, id: str | int) -> Row | None:
+        return self.first(_get(table, False), id=id)
+
+    def change(self, table: Table, id: str | int, /, **values: Any) -> None:
+        self.execute(_update(table, False), _id=id, **values)
+
     def insert(self, table: Table, /, **values: Any) -> Row:
         return self.connection.execute(_insert(table, True), values).one()
 
@@ -171,4 +194,4 @@ class Tx:
         self.append(events, self.events)
         for thread, before in self._threads.values():
             if changed := {name: value for name, value in vars(thread).items() if value != before[name]}:
-                self.execute(_update(threads, False), _id=thread.id, **changed)
+                self.change(threads, thread.id, **changed)

@@ -10,7 +10,44 @@ SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 BYTEWISE = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")
 
 
+def _partial_index(name: str, table: str, columns: list[str], where: str, *, unique: bool = False) -> None:
+    op.create_index(name, table, columns, unique=unique, sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+
+
 def upgrade() -> None:
+    op.create_table(
+        "cf_assistant_versions",
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("content", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("tenant", "id", "version"),
+    )
+    op.create_table(
+        "cf_assistants",
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("version", sa.Integer(), nullable=False),
+        sa.Column("content", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("creator", sa.Text(), nullable=True),
+        sa.Column("updated_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("tenant", "id"),
+    )
+    op.create_table("cf_endpoints", sa.Column("url", sa.Text(), nullable=False), sa.PrimaryKeyConstraint("url"))
+    op.create_table(
+        "cf_keys",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("user", sa.Text(), nullable=False),
+        sa.Column("roles", sa.Text(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("revoked_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+        sa.UniqueConstraint("digest"),
+    )
     op.create_table(
         "cf_memories",
         sa.Column("tenant", sa.Text(), nullable=False),
@@ -24,7 +61,19 @@ def upgrade() -> None:
         sa.Column("updated_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("tenant", "namespace", "key"),
     )
-    op.create_index("cf_memories_expiring", "cf_memories", ["expires_at"], unique=False)
+    op.create_index("cf_memories_expiring", "cf_memories", ["expires_at"])
+    op.create_table(
+        "cf_outbox",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("url", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("data", sa.Text(), nullable=False),
+        sa.Column("attempts", sa.Integer(), nullable=False),
+        sa.Column("due_at", sa.Double(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("cf_outbox_due", "cf_outbox", ["due_at"])
     op.create_table(
         "cf_threads",
         sa.Column("id", SERIAL, nullable=False),
@@ -37,11 +86,22 @@ def upgrade() -> None:
         sa.Column("lease_until", sa.Double(), nullable=True),
         sa.Column("event_seq", sa.BigInteger(), nullable=False),
         sa.Column("checkpoint_seq", sa.BigInteger(), nullable=False),
+        sa.Column("part_seq", sa.BigInteger(), nullable=False),
         sa.Column("followed_until", sa.Double(), nullable=True),
+        sa.Column("graph", sa.Text(), nullable=True),
+        sa.Column("redo_from", sa.BigInteger(), nullable=True),
+        sa.Column("ancestors", sa.Text(), nullable=True),
+        sa.Column("metadata", sa.Text(), nullable=True),
+        sa.Column("is_temporary", sa.Boolean(), nullable=False),
+        sa.Column("ttl", sa.Double(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("updated_at", sa.Double(), nullable=False),
+        sa.Column("deleted_at", sa.Double(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
-        sa.UniqueConstraint("tenant", "name", name="cf_threads_name"),
     )
+    _partial_index("cf_threads_mortal", "cf_threads", ["updated_at"], "ttl IS NOT NULL")
+    _partial_index("cf_threads_name", "cf_threads", ["tenant", "name"], "deleted_at IS NULL", unique=True)
+    op.create_index("cf_threads_recent", "cf_threads", ["tenant", "created_at"])
     op.create_table(
         "cf_blobs",
         sa.Column("thread_id", SERIAL, nullable=False),
@@ -58,24 +118,68 @@ def upgrade() -> None:
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("seq", sa.BigInteger(), nullable=False),
         sa.Column("parent_id", sa.Text(), nullable=True),
-        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=True),
         sa.Column("version", sa.Text(), nullable=True),
         sa.Column("body", sa.LargeBinary(), nullable=False),
         sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
         sa.PrimaryKeyConstraint("thread_id", "ns", "id"),
     )
-    op.create_index("cf_checkpoints_head", "cf_checkpoints", ["thread_id", "ns", "seq"], unique=False)
+    op.create_index("cf_checkpoints_head", "cf_checkpoints", ["thread_id", "ns", "seq"])
+    op.create_table(
+        "cf_crons",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("thread_id", SERIAL, nullable=True),
+        sa.Column("assistant_id", sa.Text(), nullable=False),
+        sa.Column("creator", sa.Text(), nullable=False),
+        sa.Column("caller", sa.Text(), nullable=False),
+        sa.Column("key_id", sa.Text(), nullable=True),
+        sa.Column("schedule", sa.Text(), nullable=False),
+        sa.Column("timezone", sa.Text(), nullable=True),
+        sa.Column("payload", sa.Text(), nullable=False),
+        sa.Column("metadata", sa.Text(), nullable=False),
+        sa.Column("enabled", sa.Boolean(), nullable=False),
+        sa.Column("end_at", sa.Double(), nullable=True),
+        sa.Column("next_at", sa.Double(), nullable=True),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("updated_at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["key_id"], ["cf_keys.id"]),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("cf_crons_next", "cf_crons", ["next_at"])
+    op.create_index("cf_crons_tenant", "cf_crons", ["tenant"])
+    op.create_index("cf_crons_thread", "cf_crons", ["thread_id"])
     op.create_table(
         "cf_events",
         sa.Column("thread_id", SERIAL, nullable=False),
         sa.Column("seq", sa.BigInteger(), nullable=False),
-        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=True),
         sa.Column("kind", sa.Text(), nullable=False),
         sa.Column("data", sa.Text(), nullable=False),
         sa.Column("at", sa.Double(), nullable=False),
         sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
         sa.PrimaryKeyConstraint("thread_id", "seq"),
         sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "cf_labels",
+        sa.Column("digest", sa.BigInteger(), nullable=False),
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("digest", "thread_id"),
+        sqlite_with_rowid=False,
+    )
+    op.create_table(
+        "cf_parts",
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
+        sa.Column("leg_id", sa.Text(), nullable=False),
+        sa.Column("event", sa.Text(), nullable=False),
+        sa.Column("digest", sa.BigInteger(), nullable=True),
+        sa.Column("data", sa.LargeBinary(), nullable=False),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("thread_id", "seq"),
     )
     op.create_table(
         "cf_runs",
@@ -92,8 +196,9 @@ def upgrade() -> None:
         sa.Column("request_id", sa.Text(), nullable=True),
         sa.Column("request_digest", sa.Text(), nullable=True),
         sa.Column("input", sa.LargeBinary(), nullable=True),
+        sa.Column("base_id", sa.Text(), nullable=True),
         sa.Column("settings", sa.LargeBinary(), nullable=False),
-        sa.Column("leg_id", sa.Text(), nullable=False),
+        sa.Column("leg_id", sa.Text(), nullable=True),
         sa.Column("recoveries", sa.Integer(), nullable=False),
         sa.Column("claimed_at_seq", sa.BigInteger(), nullable=True),
         sa.Column("redo_from", sa.BigInteger(), nullable=True),
@@ -110,32 +215,13 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index(
-        "cf_runs_moving",
-        "cf_runs",
-        ["updated_at"],
-        unique=False,
-        sqlite_where=sa.text("status IN ('queued', 'running')"),
-        postgresql_where=sa.text("status IN ('queued', 'running')"),
+    _partial_index("cf_runs_moving", "cf_runs", ["updated_at"], "status IN ('queued', 'running')")
+    _partial_index(
+        "cf_runs_one_live", "cf_runs", ["thread_id"], "status IN ('queued', 'running', 'waiting')", unique=True
     )
-    op.create_index(
-        "cf_runs_one_live",
-        "cf_runs",
-        ["thread_id"],
-        unique=True,
-        sqlite_where=sa.text("status IN ('queued', 'running', 'waiting')"),
-        postgresql_where=sa.text("status IN ('queued', 'running', 'waiting')"),
-    )
-    op.create_index("cf_runs_recent", "cf_runs", ["tenant", "created_at"], unique=False)
-    op.create_index(
-        "cf_runs_request",
-        "cf_runs",
-        ["tenant", "request_id"],
-        unique=True,
-        sqlite_where=sa.text("request_digest IS NOT NULL"),
-        postgresql_where=sa.text("request_digest IS NOT NULL"),
-    )
-    op.create_index("cf_runs_thread", "cf_runs", ["thread_id"], unique=False)
+    op.create_index("cf_runs_recent", "cf_runs", ["tenant", "created_at"])
+    _partial_index("cf_runs_request", "cf_runs", ["tenant", "request_id"], "request_digest IS NOT NULL", unique=True)
+    op.create_index("cf_runs_thread", "cf_runs", ["thread_id"])
     op.create_table(
         "cf_tokens",
         sa.Column("id", SERIAL, nullable=False),
@@ -148,7 +234,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
         sqlite_autoincrement=True,
     )
-    op.create_index("cf_tokens_thread", "cf_tokens", ["thread_id", "id"], unique=False)
+    op.create_index("cf_tokens_thread", "cf_tokens", ["thread_id", "id"])
     op.create_table(
         "cf_writes",
         sa.Column("thread_id", SERIAL, nullable=False),
@@ -207,26 +293,48 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index("cf_effects_identity", "cf_effects", ["identity"], unique=False)
-    op.create_index(
+    op.create_index("cf_effects_identity", "cf_effects", ["identity"])
+    _partial_index(
         "cf_effects_one_per_key",
         "cf_effects",
         ["identity"],
+        "status IN ('started', 'unknown', 'committed')",
         unique=True,
-        sqlite_where=sa.text("status IN ('started', 'unknown', 'committed')"),
-        postgresql_where=sa.text("status IN ('started', 'unknown', 'committed')"),
     )
-    op.create_index(
-        "cf_effects_open",
-        "cf_effects",
-        ["due_at"],
-        unique=False,
-        sqlite_where=sa.text("status IN ('started', 'unknown')"),
-        postgresql_where=sa.text("status IN ('started', 'unknown')"),
+    _partial_index("cf_effects_open", "cf_effects", ["due_at"], "status IN ('started', 'unknown')")
+    op.create_index("cf_effects_recent", "cf_effects", ["tenant", "created_at"])
+    op.create_index("cf_effects_run", "cf_effects", ["run_id", "status"])
+    op.create_index("cf_effects_thread", "cf_effects", ["thread_id", "checkpoint_seq"])
+    op.create_table(
+        "cf_legs",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("number", sa.BigInteger(), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=True),
+        sa.Column("opener", sa.Text(), nullable=False),
+        sa.Column("options", sa.Text(), nullable=False),
+        sa.Column("request", sa.LargeBinary(), nullable=True),
+        sa.Column("due_at", sa.Double(), nullable=True),
+        sa.Column("checkpoint_seq", sa.BigInteger(), nullable=True),
+        sa.Column("part_seq", sa.BigInteger(), nullable=True),
+        sa.Column("checkpoint_id", sa.Text(), nullable=True),
+        sa.Column("outcome", sa.Text(), nullable=True),
+        sa.Column("parts_until", sa.Double(), nullable=True),
+        sa.Column("is_hidden", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("updated_at", sa.Double(), nullable=False),
+        sa.CheckConstraint("status IN ('held', 'open', 'success', 'error', 'interrupted')", name="cf_legs_status"),
+        sa.ForeignKeyConstraint(["run_id"], ["cf_runs.id"]),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index("cf_effects_recent", "cf_effects", ["tenant", "created_at"], unique=False)
-    op.create_index("cf_effects_run", "cf_effects", ["run_id", "status"], unique=False)
-    op.create_index("cf_effects_thread", "cf_effects", ["thread_id", "checkpoint_seq"], unique=False)
+    _partial_index("cf_legs_due", "cf_legs", ["due_at"], "due_at IS NOT NULL")
+    _partial_index("cf_legs_held", "cf_legs", ["tenant"], "status IN ('held')")
+    _partial_index("cf_legs_one_open", "cf_legs", ["thread_id"], "status IN ('open')", unique=True)
+    _partial_index("cf_legs_parts", "cf_legs", ["parts_until"], "parts_until IS NOT NULL")
+    op.create_index("cf_legs_thread", "cf_legs", ["thread_id", "number"])
     op.create_table(
         "cf_questions",
         sa.Column("id", sa.Text(), nullable=False),
@@ -244,6 +352,7 @@ def upgrade() -> None:
         sa.Column("response_schema", sa.Text(), nullable=True),
         sa.Column("answer", sa.LargeBinary(), nullable=True),
         sa.Column("answered_by", sa.Text(), nullable=True),
+        sa.Column("shown_at", sa.Text(), nullable=True),
         sa.Column("refusal", sa.Text(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.CheckConstraint("status != 'answered' OR answer IS NOT NULL", name="cf_questions_answer"),
@@ -252,7 +361,9 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index("cf_questions_run", "cf_questions", ["run_id"], unique=False)
+    op.create_index("cf_questions_recent", "cf_questions", ["tenant", "created_at"])
+    op.create_index("cf_questions_run", "cf_questions", ["run_id"])
+    op.create_index("cf_questions_thread", "cf_questions", ["thread_id"])
     op.create_table(
         "cf_approvals",
         sa.Column("id", sa.Text(), nullable=False),
@@ -267,6 +378,7 @@ def upgrade() -> None:
         sa.Column("why", sa.Text(), nullable=False),
         sa.Column("already_sent", sa.Text(), nullable=False),
         sa.Column("replaces", sa.Text(), nullable=True),
+        sa.Column("shown_at", sa.Text(), nullable=True),
         sa.Column("decided_by", sa.Text(), nullable=True),
         sa.Column("decided_at", sa.Double(), nullable=True),
         sa.Column("reason", sa.Text(), nullable=True),
@@ -283,24 +395,17 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index(
-        "cf_approvals_expiring",
-        "cf_approvals",
-        ["expires_at"],
-        unique=False,
-        sqlite_where=sa.text("status IN ('pending')"),
-        postgresql_where=sa.text("status IN ('pending')"),
-    )
-    op.create_index(
+    _partial_index("cf_approvals_expiring", "cf_approvals", ["expires_at"], "status IN ('pending')")
+    _partial_index(
         "cf_approvals_one_per_effect",
         "cf_approvals",
         ["effect_id"],
+        "status IN ('pending', 'approved', 'used')",
         unique=True,
-        sqlite_where=sa.text("status IN ('pending', 'approved', 'used')"),
-        postgresql_where=sa.text("status IN ('pending', 'approved', 'used')"),
     )
-    op.create_index("cf_approvals_recent", "cf_approvals", ["tenant", "created_at"], unique=False)
-    op.create_index("cf_approvals_run", "cf_approvals", ["run_id"], unique=False)
+    op.create_index("cf_approvals_recent", "cf_approvals", ["tenant", "created_at"])
+    op.create_index("cf_approvals_run", "cf_approvals", ["run_id"])
+    op.create_index("cf_approvals_thread", "cf_approvals", ["thread_id"])
     op.create_table(
         "cf_calls",
         sa.Column("thread_id", SERIAL, nullable=False),
@@ -319,5 +424,5 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
         sa.PrimaryKeyConstraint("thread_id", "scope", "name", "digest", "slot"),
     )
-    op.create_index("cf_calls_effect", "cf_calls", ["effect_id"], unique=False)
-    op.create_index("cf_calls_run", "cf_calls", ["run_id"], unique=False)
+    op.create_index("cf_calls_effect", "cf_calls", ["effect_id"])
+    op.create_index("cf_calls_run", "cf_calls", ["run_id"])

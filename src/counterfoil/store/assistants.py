@@ -1,0 +1,52 @@
+"""A tenant's assistants: each a graph with settings, and the earlier versions of those."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import ColumnElement, Table, bindparam, func, select
+
+from counterfoil.store.schema import assistant_versions, assistants, crons
+from counterfoil.store.transaction import Row, Tx
+
+_ONE = select(assistants).where(assistants.c.tenant == bindparam("tenant"), assistants.c.id == bindparam("id"))
+
+
+def _of(table: Table, assistant: Row) -> list[ColumnElement[bool]]:
+    return [table.c.tenant == assistant.tenant, table.c.id == assistant.id]
+
+
+def find(tx: Tx, tenant: str, id: str, *, lock: bool = False) -> Row | None:
+    return tx.first(_ONE.with_for_update() if lock else _ONE, tenant=tenant, id=id)
+
+
+def of_tenant(tx: Tx, tenant: str) -> Sequence[Row]:
+    return tx.all(select(assistants).where(assistants.c.tenant == tenant).order_by(assistants.c.id))
+
+
+def create(tx: Tx, tenant: str, id: str, content: dict[str, Any], creator: str | None) -> Row:
+    first = {"tenant": tenant, "id": id, "version": 1, "content": content, "created_at": tx.now}
+    tx.append(assistant_versions, [first])
+    return tx.insert(assistants, **first, creator=creator, updated_at=tx.now)
+
+
+def add_version(tx: Tx, assistant: Row, content: dict[str, Any]) -> Row:
+    [(highest,)] = tx.all(select(func.max(assistant_versions.c.version)).where(*_of(assistant_versions, assistant)))
+    where = {"tenant": assistant.tenant, "id": assistant.id, "version": highest + 1}
+    return use_version(tx, assistant, tx.insert(assistant_versions, **where, content=content, created_at=tx.now))
+
+
+def use_version(tx: Tx, assistant: Row, version: Row) -> Row:
+    values = {"version": version.version, "content": version.content, "updated_at": tx.now}
+    return tx.all(assistants.update().where(*_of(assistants, assistant)).values(values).returning(assistants))[0]
+
+
+def versions(tx: Tx, assistant: Row) -> Sequence[Row]:
+    """Newest first."""
+    query = select(assistant_versions).where(*_of(assistant_versions, assistant))
+    return tx.all(query.order_by(assistant_versions.c.version.desc()))
+
+
+def delete(tx: Tx, assistant: Row) -> None:
+    for table in (assistants, assistant_versions):
+        tx.execute(table.delete().where(*_of(table, assistant)))
+    tx.execute(crons.delete().where(crons.c.tenant == assistant.tenant, crons.c.assistant_id == assistant.id))

@@ -1,0 +1,65 @@
+"""API keys. Only a digest is kept. A key is 256 random bits, so a slow hash would add nothing."""
+
+import hashlib
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sqlalchemy import bindparam, select
+
+from counterfoil.core.errors import NotFound
+from counterfoil.core.principal import Principal
+from counterfoil.store.schema import crons, keys
+from counterfoil.store.transaction import Row, Tx
+
+PREFIX = "cfk_"
+
+_ANY = select(keys.c.id).limit(1)
+_VALID = select(keys).where(keys.c.digest == bindparam("digest"), keys.c.revoked_at.is_(None))
+
+
+@dataclass(frozen=True)
+class NewKey:
+    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
+
+    @property
+    def text(self) -> str:
+        return f"{PREFIX}{self.id}_{self.secret}"
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def create(tx: Tx, key: NewKey, holder: Principal) -> Row:
+    who = {"tenant": holder.tenant, "user": holder.id, "roles": sorted(holder.roles)}
+    tx.upsert(keys, [{"id": key.id, "digest": _digest(key.text), **who, "created_at": tx.now, "revoked_at": None}])
+    return tx.get(keys, key.id)
+
+
+def are_in_use(tx: Tx) -> bool:
+    """Revoked ones count, or revoking the last key would open the server to everyone."""
+    return tx.first(_ANY) is not None
+
+
+def find_valid(tx: Tx, text: str) -> Row | None:
+    return tx.first(_VALID, digest=_digest(text))
+
+
+def is_revoked(tx: Tx, id: str) -> bool:
+    return tx.get(keys, id).revoked_at is not None
+
+
+def listing(tx: Tx, tenant: str | None) -> Sequence[Row]:
+    query = select(keys).order_by(keys.c.created_at, keys.c.id)
+    return tx.all(query if tenant is None else query.where(keys.c.tenant == tenant))
+
+
+def revoke(tx: Tx, id: str) -> Row:
+    """This also stops the crons that were made with it."""
+    key = tx.find(keys, id)
+    if key is None:
+        raise NotFound(f"There is no key {id!r:.80}. `counterfoil keys list` shows their ids.")
+    tx.execute(crons.update().where(crons.c.key_id == id).values(enabled=False, next_at=None, updated_at=tx.now))
+    return key if key.revoked_at is not None else tx.update(keys, id, revoked_at=tx.now)
