@@ -1,4 +1,7 @@
+import itertools
 import os
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
@@ -6,6 +9,7 @@ from counterfoil import App
 from counterfoil.core import faults
 from tests.support import postgres as postgres_support
 from tests.support import service as service_support
+from tests.support.server import Server
 
 os.environ.update(LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false")
 for name in ("COUNTERFOIL_DB", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
@@ -81,6 +85,19 @@ def service_port():
 @pytest.fixture
 def service(service_port):
     return service_support.Service(service_port)
+
+
+@pytest.fixture
+def serve_on(tmp_path):
+    """Starts servers on a database, and kills them after the test."""
+    with ExitStack() as servers:
+        folders = (tmp_path / f"project-{number}" for number in itertools.count())
+        yield lambda db, build, **options: servers.enter_context(Server(next(folders), db, build, **options))
+
+
+@pytest.fixture
+def serve(db, serve_on):
+    return partial(serve_on, db)
 
 
 @pytest.fixture

@@ -16,7 +16,10 @@ from counterfoil.store import database
 # A fork server has the imports done already, so that a new process costs milliseconds.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["counterfoil.runtime.blocking", "counterfoil.graph.effect", "tests.support.agents", "psycopg", "pytest"]
+    [
+        *("counterfoil.runtime.blocking", "counterfoil.graph.effect", "counterfoil.server.serving"),
+        *("counterfoil.cli.program", "tests.support.agents", "psycopg", "pytest"),
+    ]
 )
 
 
@@ -89,6 +92,14 @@ class Process:
     def kill(self):
         self._process.kill()
         self._process.join()
+
+    def terminate(self):
+        self._process.terminate()
+
+    def exit_code(self, seconds=0):
+        """None if it is still running after that long."""
+        self._process.join(seconds)
+        return self._process.exitcode
 
     def thaw(self):
         os.kill(self._process.pid, signal.SIGCONT)

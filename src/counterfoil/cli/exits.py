@@ -79,6 +79,11 @@ def _one_line(message: str) -> str:
     return visible(" ".join(line.strip() for line in message.split("\n")))
 
 
+def show_tracebacks() -> None:
+    """For a server, whose log is the only place where an error can be seen."""
+    os.environ.setdefault(TRACEBACKS, "1")
+
+
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         error = record.exc_info[1] if record.exc_info else None

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli import moving, reading, starting
+from counterfoil.cli import moving, reading, serving, starting
 from counterfoil.cli.exits import reporting
 
 program = typer.Typer(
@@ -41,6 +41,7 @@ def counterfoil(
 for command in (
     starting.init,
     starting.demo,
+    serving.serve,
     moving.run,
     reading.runs,
     reading.show,

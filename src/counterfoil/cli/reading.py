@@ -116,14 +116,16 @@ def history(
 
 def graph(name: Graph = None, config: Config = None, as_json: Json = False) -> None:
     """Print a graph as Mermaid text. Nothing is sent anywhere."""
+    import asyncio
+
     from counterfoil.cli import documents, terminal
     from counterfoil.cli.workspace import Workspace
-    from counterfoil.graph.hosted import Hosted
+    from counterfoil.runtime.graphs import Graphs
 
     project = Workspace(None, config).required_project()
     name = project.graph_name(name)
     with redirect_stdout(sys.stderr):
-        mermaid = Hosted(name, project.graph(name), None, {}).graph.get_graph(xray=True).draw_mermaid()
+        mermaid = asyncio.run(Graphs({name: project.graph(name)}, None, {}).mermaid(name))
     if as_json:
         documents.emit({"graph": name, "mermaid": mermaid})
         return

@@ -1,6 +1,5 @@
 """What a command works on: the project, the database, and who is acting."""
 
-import getpass
 import os
 import shlex
 import sys
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.principal import superuser
 from counterfoil.runtime import prefixes
-from counterfoil.runtime.project import FILE_NAME, Project, load_env_file
+from counterfoil.runtime.project import FILE_NAME, Project, load_env_file, os_user
 from counterfoil.store import engines, presence, records
 from counterfoil.store.database import Database
 from counterfoil.store.transaction import Row, Tx
@@ -31,7 +30,7 @@ _READ_LEASE = 10
 
 class Workspace:
     def __init__(self, db: str | None, config: Path | None, tenant: str = "default") -> None:
-        self.by = superuser(_os_user(), tenant)
+        self.by = superuser(os_user(), tenant)
         self._db, self._config, self._from_shell = db, config, _VARIABLE in os.environ
         self.project = Project.read(config) if config else Project.find(Path.cwd())
         if self.project:
@@ -40,7 +39,7 @@ class Workspace:
             load_env_file(Path(".env"))
 
     @cached_property
-    def _url(self) -> engines.URL:
+    def url(self) -> engines.URL:
         root = self.project.root if self.project else Path.cwd()
         given = self._db if self._db is not None else os.environ.get(_VARIABLE) or engines.DEFAULT_URL
         # What the project says is relative to the project, or each of its folders would get a database.
@@ -54,7 +53,7 @@ class Workspace:
     def is_new_project(self) -> bool:
         """Nothing has run yet, so that an empty list is the truth and not a sign of a mistyped address."""
         is_default = self._db is None and not os.environ.get(_VARIABLE)
-        return self.project is not None and is_default and presence.is_absent(self._url)
+        return self.project is not None and is_default and presence.is_absent(self.url)
 
     def required_project(self) -> Project:
         if self.project is None:
@@ -66,22 +65,22 @@ class Workspace:
         return self.project
 
     def _require_database(self) -> None:
-        if presence.is_absent(self._url):
+        if presence.is_absent(self.url):
             raise NotFound(
-                f"There is no Counterfoil database at {self._address}. Check --db and ${_VARIABLE}, "
+                f"There is no Counterfoil database at {self.address}. Check --db and ${_VARIABLE}, "
                 "or start a run with `counterfoil run`.",
                 code="no_database",
             )
 
     @property
-    def _address(self) -> str:
+    def address(self) -> str:
         """Without the password, which may also be in the query."""
-        return self._url.set(drivername=self._url.get_backend_name(), query={}).render_as_string()
+        return self.url.set(drivername=self.url.get_backend_name(), query={}).render_as_string()
 
     @contextmanager
     def database(self) -> Iterator[Database]:
         self._require_database()
-        with closing(Database(self._url, _READ_LEASE)) as db:
+        with closing(Database(self.url, _READ_LEASE)) as db:
             yield db
 
     def read(self, work: Callable[[Tx], T]) -> T:
@@ -97,31 +96,23 @@ class Workspace:
     @contextmanager
     def app(self, *, graphs: bool, create: bool = False) -> Iterator["App"]:
         """Leaving by an exception, Ctrl-C included, closes the app with `wait=False`."""
-        url = self._url
+        url = self.url
         if not create:
             self._require_database()
         from counterfoil.runtime.blocking import App
 
         db = Path(url.database or "") if url.get_backend_name() == "sqlite" else url.render_as_string(False)
-        with redirect_stdout(sys.stderr):  # What a graph prints must not end up inside the JSON.
-            project = self.project if graphs else None
-            with App(project.graphs(), db, **project.app_options()) if project else App({}, db) as app:
-                yield app
+        # What a graph prints must not end up inside the JSON.
+        with redirect_stdout(sys.stderr), App(self.project.graphs() if self.project and graphs else {}, db) as app:
+            yield app
 
     def command(self, *words: str, tenant: str | None = None) -> str:
         """A command to suggest, with the options that lead it to the same place."""
-        may_hold_secret = self._url.password or self._url.query
+        may_hold_secret = self.url.password or self.url.query
         # Without a project, the command is meant for another folder, where a relative path would lead astray.
-        given = self._db if self.project or self._url.get_backend_name() != "sqlite" else self._url.database
+        given = self._db if self.project or self.url.get_backend_name() != "sqlite" else self.url.database
         options = [] if given is None else ["--db", "URL" if may_hold_secret else given]
         options += ["--config", str(self._config)] if self._config else []
         tenant = tenant or self.by.tenant
         options += ["--tenant", tenant] if tenant != "default" and words[0] != "recover" else []
         return " ".join(["counterfoil", *words, *map(shlex.quote, options)])
-
-
-def _os_user() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # A container may run as a number that has no name.
-        return f"uid-{os.getuid()}"

@@ -1,0 +1,74 @@
+"""`counterfoil serve`."""
+
+import os
+import sys
+from contextlib import chdir
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from counterfoil.cli.exits import reporting, show_tracebacks
+from counterfoil.cli.options import Config, Db
+
+
+def serve(
+    db: Db = None,
+    host: Annotated[
+        str,
+        Option("--host", metavar="ADDRESS", help="Any but a loopback address needs API keys or the project's auth."),
+    ] = "127.0.0.1",
+    port: Annotated[int, Option("--port", metavar="N", min=0, max=65535, help="0 picks one that is free.")] = 8123,
+    config: Config = None,
+    reload: Annotated[bool, Option("--reload", help="Restart when the project's files change.")] = False,
+) -> None:
+    """Serve the project's graphs to LangGraph's clients, and carry on its unfinished runs."""
+    if reload:
+        _restart_on_changes(db, host, port, config)
+        return
+    from counterfoil.cli.workspace import Workspace
+    from counterfoil.server import serving
+
+    def announce(address: str, authentication: str) -> None:
+        show_tracebacks()
+        print(f"Serving {', '.join(project.manifest.graphs)} at {address}", flush=True)
+        print(f"Database: {place.address}. Authentication: {authentication}.", flush=True)
+
+    place = Workspace(db, config)
+    project, url = place.required_project(), place.url
+    with chdir(project.root):  # Graphs open their files as they would under `langgraph dev`.
+        serving.serve(project, url, host, port, announce)
+    sys.stdout.flush()
+    os._exit(0)  # A normal exit would wait for any node that is blocked in a thread.
+
+
+def _restart_on_changes(db: str | None, host: str, port: int, config: Path | None) -> None:
+    """The server is a child process. This one never loads the project's `.env`, so a change to it is seen."""
+    import watchfiles
+
+    from counterfoil.runtime.project import Project
+
+    project = Project.read(config) if config else Project.find(Path.cwd())
+    if project is None:
+        serve(db, host, port, config)
+        return
+    env = project.manifest.env if isinstance(project.manifest.env, str) else ".env"
+    names, usual = {project.file.name, Path(env).name}, watchfiles.DefaultFilter()
+    folders = {project.root, *((project.root / it).resolve() for it in project.manifest.dependencies if it[:1] == ".")}
+    watchfiles.run_process(
+        *filter(Path.is_dir, folders),
+        target=_serve_as_child,
+        args=(db, host, port, config),
+        watch_filter=lambda change, path: usual(change, path) and (path.endswith(".py") or Path(path).name in names),
+        callback=lambda _: print("A file has changed. Restarting.", flush=True),
+        sigint_timeout=30,  # Longer than a drain.
+    )
+
+
+def _serve_as_child(db: str | None, host: str, port: int, config: Path | None) -> None:
+    import typer
+
+    try:
+        reporting(serve)(db, host, port, config)
+    except typer.Exit:
+        print("Waiting for a change to the project.", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""`counterfoil serve`: the API that the LangGraph SDK speaks, and our own under `/v1`."""

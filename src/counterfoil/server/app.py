@@ -1,0 +1,89 @@
+"""The routes of one server, and their OpenAPI document."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel
+
+from counterfoil.core.errors import Unavailable
+from counterfoil.server import problems
+from counterfoil.server.problems import ProblemDetails, Refused
+from counterfoil.server.routing import Door, Served
+from counterfoil.server.sdk import assistant_routes, cron_routes, run_routes, state_routes, store_routes, thread_routes
+from counterfoil.server.v1 import moving, reading
+
+_PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}}
+
+health, meta = APIRouter(tags=["health"]), APIRouter(tags=["health"])
+
+
+class Ok(BaseModel):
+    ok: bool = True
+
+
+@health.get("/ok")
+async def ok() -> Ok:
+    """The process answers. This touches neither the database nor the project's code."""
+    return Ok()
+
+
+@health.get("/ready")
+async def ready(service: Served) -> Ok:
+    """The database answers, and the server is not draining."""
+    if service.worker.is_closing:
+        raise Refused(503, "draining", "This server is shutting down.")
+    if not await service.database_answers():
+        raise Unavailable("The database does not answer.")
+    return Ok()
+
+
+@meta.get("/info")
+async def info() -> dict[str, Any]:
+    flags = {"assistants": True, "crons": True, "langsmith": False, "strict_resume": True}
+    versions = {"version": version("counterfoil"), "langgraph_py_version": version("langgraph")}
+    return {"server": "counterfoil", **versions, "flags": flags}
+
+
+def routes_of(door: Door) -> FastAPI:
+    http = door.service.hosting.http
+    app = FastAPI(
+        title="Counterfoil",
+        version=version("counterfoil"),
+        openapi_url=None if http.disable_meta else "/openapi.json",
+        docs_url=None,  # Both pages load their scripts from other people's hosts.
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.state.door = door
+    problems.install(app)
+    for router, is_off in (
+        (health, False),
+        (meta, http.disable_meta),
+        (assistant_routes.routes, http.disable_assistants),
+        (thread_routes.routes, http.disable_threads),
+        (state_routes.routes, http.disable_threads),
+        (cron_routes.routes, http.disable_runs),  # Ahead of the runs', where `crons` would pass for an id.
+        (run_routes.routes, http.disable_runs),
+        (store_routes.routes, http.disable_store),
+        (reading.routes, False),
+        (moving.routes, False),
+        (moving.starts, http.disable_runs),
+    ):
+        if not is_off:
+            app.include_router(router, responses={"4XX": {"description": "Refused", **_PROBLEM}})
+    app.openapi = lambda: _document(app)  # type: ignore[method-assign]
+    return app
+
+
+def _document(app: FastAPI) -> dict[str, Any]:
+    if app.openapi_schema is None:
+        document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+        problem = ProblemDetails.model_json_schema(ref_template="#/components/schemas/{model}")
+        document["components"]["schemas"] |= {**problem.pop("$defs"), "ProblemDetails": problem}
+        document["components"]["securitySchemes"] = {"key": {"type": "apiKey", "in": "header", "name": "X-Api-Key"}}
+        for operation in (operation for path in document["paths"].values() for operation in path.values()):
+            operation["security"] = [] if "health" in operation["tags"] else [{"key": []}]
+        app.openapi_schema = document
+    return app.openapi_schema

@@ -1,0 +1,53 @@
+"""Waking those who wait for a commit. It is only a hint: another process's commits are found by polling."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+
+from counterfoil.store.transaction import Tx
+
+POLL_SECONDS = 0.5
+
+WORK = "work"
+"""Rung when a run may be ready to claim, or a webhook to send. A thread is rung by its row's id."""
+
+
+class Bell:
+    def __init__(self) -> None:
+        self._guard = threading.Lock()
+        self._listeners: dict[Hashable, set[Callable[[], object]]] = {}
+
+    def on_commit(self, tx: Tx) -> None:
+        brings_work = any(event["kind"].startswith(("run.", "request.")) for event in tx.events)
+        self.ring(*tx.locked_threads, *([WORK] if brings_work else []))
+
+    def ring(self, *subjects: Hashable) -> None:
+        with self._guard:
+            for subject in subjects:
+                for wake in self._listeners.get(subject, ()):
+                    wake()
+
+    @contextmanager
+    def listening(self, subject: Hashable) -> Iterator[Callable[[], Awaitable[None]]]:
+        """Gives a pause, which ends at once if the subject has been rung since the last one."""
+        loop, rung = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(rung.set)
+
+        async def pause() -> None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await rung.wait()
+            rung.clear()
+
+        with self._guard:
+            self._listeners.setdefault(subject, set()).add(wake)
+        try:
+            yield pause
+        finally:
+            with self._guard:
+                self._listeners[subject].discard(wake)
+                if not self._listeners[subject]:
+                    del self._listeners[subject]

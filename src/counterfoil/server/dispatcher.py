@@ -1,0 +1,111 @@
+"""Driving queued runs and those of dead owners, and doing what comes due. The database is the only queue."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any
+
+from counterfoil.core.errors import Conflict, Unavailable
+from counterfoil.gate.running import in_thread
+from counterfoil.runtime import sweeper
+from counterfoil.server.bell import POLL_SECONDS, WORK
+from counterfoil.server.service import Service
+from counterfoil.store import backlog, runs
+from counterfoil.store.database import off_loop
+from counterfoil.store.transaction import Row
+
+log = logging.getLogger("counterfoil")
+
+_LOOKUPS_AT_ONCE = 16
+# Runs that have died this often at one step go one at a time, so that the one to blame takes no other with it.
+_SUSPECT = 2
+_AFTER_ERROR_SECONDS = 5.0
+
+
+async def guarded(work: Callable[[], Awaitable[object]], what: str) -> None:
+    """A background task's step. Whatever goes wrong, the task goes on after a rest."""
+    try:
+        await work()
+    except Unavailable as error:
+        log.warning("Could not %s. %s", what, error)
+        await asyncio.sleep(POLL_SECONDS)
+    except Exception:
+        log.exception("Could not %s", what)
+        await asyncio.sleep(_AFTER_ERROR_SECONDS)
+
+
+class Dispatcher:
+    def __init__(self, service: Service) -> None:
+        self._service, self._worker = service, service.worker
+        self._driving: dict[str, Row] = {}
+        self._attending: set[str] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tasks
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def dispatch(self) -> None:
+        with self._service.bell.listening(WORK) as pause:
+            while not self._worker.is_closing:
+                if len(self._driving) < self._service.options.concurrency:
+                    await guarded(self._fill_slots, "look for runs")
+                await pause()
+
+    async def _fill_slots(self) -> None:
+        service, owner = self._service, self._worker.owner
+        ready, found = await service.read(lambda tx: (backlog.ready_threads(tx), runs.claimable(tx, owner)))
+        waiting = [run for run in found if run.id not in self._driving and service.graphs.source_of(run)]
+        for run in self._in_fair_order(waiting):
+            if len(self._driving) >= service.options.concurrency:
+                break
+            if run.recoveries < _SUSPECT or all(it.recoveries < _SUSPECT for it in self._driving.values()):
+                self._driving[run.id] = run
+                self._spawn(self._drive(run))
+        for thread_id in ready:
+            await service.write(partial(backlog.promote, thread_id=thread_id))
+
+    def _in_fair_order(self, waiting: Sequence[Row]) -> list[Row]:
+        """The next slot goes to the tenant that has fewest, and there to its oldest run."""
+        held, turns = Counter(run.tenant for run in self._driving.values()), {}
+        for run in waiting:
+            held[run.tenant] += 1
+            turns[run.id] = held[run.tenant]
+        return sorted(waiting, key=lambda run: turns[run.id])
+
+    async def _drive(self, run: Row) -> None:
+        async def take_turn() -> None:
+            try:
+                await self._service.loops.run(lambda: self._worker.take_turn(run.id), run.graph)
+            except Conflict as refusal:  # Left queued, it would keep its client waiting. It can be retried.
+                await off_loop(self._worker.fail_unclaimed, run.id, refusal)
+
+        try:
+            await guarded(take_turn, f"drive run {run.id}")
+        finally:
+            del self._driving[run.id]
+            self._service.bell.ring(WORK)
+
+    async def sweep(self) -> None:
+        while not self._worker.is_closing:
+            await guarded(self._sweep_once, "do what is due")
+            await asyncio.sleep(POLL_SECONDS)
+
+    async def _sweep_once(self) -> None:
+        for effect in await off_loop(sweeper.do_what_is_due, self._worker):
+            if effect.id not in self._attending and len(self._attending) < _LOOKUPS_AT_ONCE:
+                self._attending.add(effect.id)
+                self._spawn(self._attend(effect))
+
+    async def _attend(self, effect: Row) -> None:
+        attend = partial(sweeper.attend, self._worker, effect, self._service.loops.shared)
+        try:
+            await guarded(lambda: asyncio.wrap_future(in_thread(attend)), f"look up effect {effect.id}")
+        finally:
+            self._attending.discard(effect.id)

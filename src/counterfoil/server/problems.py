@@ -1,0 +1,82 @@
+"""Errors as `application/problem+json` (RFC 9457)."""
+
+import json
+from collections.abc import Mapping
+from http.client import responses
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+
+from counterfoil.core.errors import Conflict, CounterfoilError, Expired, Forbidden, InvalidInput, NotFound, Unavailable
+
+MEDIA_TYPE = "application/problem+json"
+
+_STATUSES = {NotFound: 404, Forbidden: 403, Conflict: 409, Expired: 409, InvalidInput: 422, Unavailable: 503}
+_CODES = {404: "not_found", 405: "method_not_allowed"}
+_FIELDS_SHOWN = 10
+
+
+class FieldProblem(BaseModel):
+    field: str
+    cause: str
+
+
+class ProblemDetails(BaseModel):
+    title: str
+    status: int
+    code: str
+    detail: str
+    errors: list[FieldProblem] | None = None
+
+
+class Refused(CounterfoilError):
+    """For what only HTTP can get wrong."""
+
+    def __init__(self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message, code=code)
+        self.status, self.headers = status, headers
+
+
+def not_supported(what: str, instead: str) -> InvalidInput:
+    return InvalidInput(f"{what} is not supported. {instead}", code="not_supported")
+
+
+def too_many(code: str, message: str, seconds: int) -> Refused:
+    return Refused(429, code, message, {"Retry-After": str(seconds)})
+
+
+def _response(status: int, code: str, detail: str, headers: Mapping[str, str] | None = None, **more: Any) -> Response:
+    body = {"title": responses.get(status, "Error"), "status": status, "code": code, "detail": detail, **more}
+    return Response(json.dumps(body), status, headers, MEDIA_TYPE)
+
+
+def response_to(error: Exception) -> Response:
+    if isinstance(error, Refused):
+        return _response(error.status, error.code, error.message, error.headers)
+    if isinstance(error, CounterfoilError):
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 400)
+        if status == 503:  # Its message has the database's address.
+            return _response(status, error.code, "The database cannot be reached. Try again.", {"Retry-After": "5"})
+        return _response(413 if error.code == "too_large" else status, error.code, error.message)
+    if isinstance(error, RequestValidationError):
+        errors = [{"field": _field(it["loc"]), "cause": it["msg"]} for it in error.errors()[:_FIELDS_SHOWN]]
+        detail = " ".join(f"{it['field']}: {it['cause'].removesuffix('.')}." for it in errors)
+        return _response(422, InvalidInput.code, detail, errors=errors)
+    if isinstance(error, HTTPException):
+        return _response(error.status_code, _CODES.get(error.status_code, "refused"), error.detail, error.headers)
+    return _response(500, "unexpected", "The server met an unexpected error. Its log has the cause.")
+
+
+def _field(location: tuple[str | int, ...]) -> str:
+    return ".".join(map(str, location[1:] or location))[:200]
+
+
+def install(app: FastAPI) -> None:
+    async def handle(_: Request, error: Exception) -> Response:
+        return response_to(error)
+
+    for kind in (CounterfoilError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, handle)

@@ -1,0 +1,133 @@
+"""What every authenticated route has in common. A route made with `router()` cannot forget any of it."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.routing import APIRoute
+from limits import parse, storage, strategies
+from pydantic import Field, StringConstraints
+from starlette.requests import ClientDisconnect, HTTPConnection
+
+from counterfoil.core import limits
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.values import as_json
+from counterfoil.graph import wire
+from counterfoil.server.identity import Caller, Identities
+from counterfoil.server.problems import Refused, too_many
+from counterfoil.server.service import Service
+
+_CALLER = "counterfoil.caller"
+# A larger body is checked in a thread, so that other requests are not kept waiting.
+_SMALL_BODY = 32 * limits.KB
+
+Name = Annotated[
+    str, StringConstraints(min_length=1, max_length=limits.NAME_LENGTH, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")
+]
+Limit = Annotated[int, Field(ge=1, le=limits.PAGE)]
+Offset = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class Json(Response):
+    media_type = "application/json"
+
+    def render(self, content: Any) -> bytes:
+        return wire.dumps(content)
+
+
+class Door:
+    """Authenticates each request, and counts it against its tenant's rate."""
+
+    def __init__(self, service: Service) -> None:
+        self.service, self.identities = service, Identities(service)
+        self._rate = parse(service.options.rate)
+        self._limiter = strategies.FixedWindowRateLimiter(storage.MemoryStorage())
+
+    async def admit(self, request: HTTPConnection) -> Caller:
+        if _CALLER not in request.scope:
+            request.scope[_CALLER] = caller = await self.identities.of(request)
+            if not self._limiter.hit(self._rate, caller.by.tenant):
+                wait = self._limiter.get_window_stats(self._rate, caller.by.tenant).reset_time - time.time()
+                message = f"This tenant has made more than {self._rate} requests. Wait, and send this one again."
+                raise too_many("rate_limited", message, max(1, math.ceil(wait)))
+        return await _caller(request)
+
+
+class _Checked(Request):
+    """A request whose body is within the limits, and is JSON that can be stored."""
+
+    _content: bytes | None = None
+
+    async def body(self) -> bytes:
+        if self._content is None:
+            too_large = Refused(413, "too_large", f"The body is larger than {limits.BODY_BYTES // limits.MB} MB.")
+            if int(self.headers.get("content-length") or 0) > limits.BODY_BYTES:
+                raise too_large
+            content = bytearray()
+            async for chunk in self.stream():
+                content += chunk
+                if len(content) > limits.BODY_BYTES:
+                    raise too_large
+            self._content = bytes(content)
+        return self._content
+
+    async def json(self) -> Any:
+        if "counterfoil.body" not in self.scope:
+            body, kind = await self.body(), self.headers.get("content-type", "").partition(";")[0].strip().lower()
+            # A page of another site can post a form with the user's cookies, but not JSON.
+            if body and kind != "application/json":
+                raise Refused(415, "not_json", "Send the body as JSON, with `Content-Type: application/json`.")
+            is_small = len(body) <= _SMALL_BODY
+            self.scope["counterfoil.body"] = _parsed(body) if is_small else await asyncio.to_thread(_parsed, body)
+        return self.scope["counterfoil.body"]
+
+
+def _parsed(body: bytes) -> Any:
+    try:
+        # Numbers such as 1e9 grow when they are written out, so the size has been checked as it was sent.
+        return as_json(json.loads(body), "The body", 4 * limits.BODY_BYTES) if body else None
+    except RecursionError:
+        raise InvalidInput(f"The body is nested more than {limits.DEPTH} levels deep.", code="too_deep") from None
+    except ValueError as error:
+        raise InvalidInput(f"The body is not valid JSON: {error}", code="bad_json") from None
+
+
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
+
+        async def guarded(given: Request) -> Response:
+            request = _Checked(given.scope, given.receive)
+            door: Door = request.app.state.door
+            try:
+                if door.identities.needs_body:
+                    await request.json()
+                await door.admit(request)
+                await request.json()
+            except ClientDisconnect:
+                raise InvalidInput("The connection closed before the body was complete.") from None
+            return await handle(request)
+
+        return guarded
+
+
+def router(tag: str, prefix: str = "") -> APIRouter:
+    return APIRouter(prefix=prefix, tags=[tag], route_class=_Route)
+
+
+async def _service(request: HTTPConnection) -> Service:
+    door: Door = request.app.state.door
+    return door.service
+
+
+async def _caller(request: HTTPConnection) -> Caller:
+    caller: Caller = request.scope[_CALLER]
+    return caller
+
+
+Served = Annotated[Service, Depends(_service)]
+Calling = Annotated[Caller, Depends(_caller)]

@@ -1,0 +1,1 @@
+"""The routes that `langgraph-sdk` calls. What it names a run is here a leg."""

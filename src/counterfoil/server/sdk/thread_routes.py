@@ -1,0 +1,254 @@
+"""`client.threads`, but for state and history."""
+
+import re
+import uuid
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from fastapi import Header, Query, Response, WebSocket
+from pydantic import Field, StringConstraints
+
+from counterfoil.core import limits
+from counterfoil.core.errors import Conflict, InvalidInput
+from counterfoil.graph.editing import Update
+from counterfoil.runtime import states
+from counterfoil.server import access, places, problems
+from counterfoil.server.hosting import Minutes
+from counterfoil.server.identity import Caller
+from counterfoil.server.problems import not_supported
+from counterfoil.server.routing import Calling, Json, Name, Served, router
+from counterfoil.server.sdk import documents, streams
+from counterfoil.server.sdk import threads as deleting
+from counterfoil.server.sdk.bodies import Body, Ids, IfExists, Metadata, NewId, Paging, selected
+from counterfoil.server.service import Service
+from counterfoil.store import directory, runs, threads
+from counterfoil.store.transaction import Row, Tx
+
+routes = router("threads", "/threads")
+
+_STEP = r"\.(\w+)|\[(-?[0-9]{1,9})\]"
+_Path = Annotated[str, StringConstraints(max_length=limits.NAME_LENGTH, pattern=rf"^\w+({_STEP})*$")]
+_NO_PROTOCOL = not_supported(
+    "The thread-stream protocol, `threads.stream()`,", "Use `runs.stream()` or `join_stream()`."
+)
+
+
+class Ttl(Body):
+    ttl: Minutes
+    strategy: Literal["delete"] = "delete"
+
+
+class StateUpdate(Body):
+    values: Any = None
+    as_node: Name | None = None
+    command: None = None
+
+
+class Superstep(Body):
+    updates: Annotated[list[StateUpdate], Field(min_length=1, max_length=100)]
+
+
+class ThreadChange(Body):
+    metadata: Metadata
+    ttl: Ttl | None = None
+
+
+class ThreadCreate(ThreadChange):
+    thread_id: NewId | None = None
+    if_exists: IfExists = "raise"
+    supersteps: list[Superstep] = Field(default_factory=list, max_length=limits.PAGE)
+
+
+class ThreadFilter(Body):
+    metadata: Metadata
+    values: dict[str, Any] = Field(default_factory=dict)
+    status: Literal["idle", "busy", "interrupted", "error"] | None = None
+    ids: Ids | None = None
+
+
+class ThreadSearch(ThreadFilter, Paging):
+    sort_by: Literal["thread_id", "status", "created_at", "updated_at", "state_updated_at"] = "created_at"
+    extract: dict[Name, _Path] = Field(default_factory=dict, max_length=10)
+
+
+class Prune(Body):
+    thread_ids: Ids
+    strategy: Literal["delete", "keep_latest"] = "delete"
+
+
+async def _fresh(service: Service, caller: Caller, name: str) -> Row:
+    row = await service.read(lambda tx: directory.find(tx, caller.by.tenant, name))
+    if row is None:
+        raise access.no_thread(name)
+    return row
+
+
+async def _shown(service: Service, caller: Caller, name: str) -> Json:
+    return Json(await documents.of_thread(service, await _fresh(service, caller, name)))
+
+
+@routes.post("")
+async def create_thread(service: Served, caller: Calling, body: ThreadCreate | None = None) -> Json:
+    body, by = body or ThreadCreate.model_validate({}), caller.by
+    name = body.thread_id or str(uuid.uuid4())
+    value = {"thread_id": access.as_uuid(name), **body.model_dump(include={"metadata", "if_exists", "ttl"})}
+    await access.grant(service, caller, "threads", "create", value)
+    metadata, ttl = access.stamped(value), body.ttl.ttl * 60 if body.ttl else service.hosting.thread_ttl
+
+    def create(tx: Tx) -> int | None:
+        if runs.find_thread(tx, by.tenant, name):
+            return None
+        thread = threads.create(tx, by, name, metadata, ttl=ttl)
+        tx.emit(thread.id, None, "thread.created", by=by.id)
+        return thread.id
+
+    if (made := await service.write(create)) is None:
+        if body.if_exists == "raise":
+            raise Conflict(f"Thread {name!r} exists. Choose another id, or send if_exists=do_nothing.", code="exists")
+        return Json(await documents.of_thread(service, await access.thread(service, caller, "read", name)))
+    try:
+        for step in body.supersteps:
+            await _apply(service, caller, name, [(it.values, it.as_node) for it in step.updates])
+    except InvalidInput:
+        await service.write(lambda tx: threads.delete(tx, made, by))
+        raise
+    return await _shown(service, caller, name)
+
+
+async def _apply(service: Service, caller: Caller, name: str, updates: Sequence[Update]) -> None:
+    thread = await _fresh(service, caller, name)
+    revision = await service.loops.run(lambda: states.revise(service.worker, thread, caller.by, updates))
+    await service.write(revision.store)
+
+
+async def _search_for(service: Service, caller: Caller, body: ThreadFilter, **order: Any) -> directory.Search:
+    value = {
+        "limit": 0,
+        "offset": 0,
+        **body.model_dump(include={"metadata", "values", "status", "ids", "limit", "offset"}),
+    }
+    granted = await access.grant(service, caller, "threads", "search", value)
+    having = [body.metadata, granted.equal, granted.containing]
+    matches = (lambda has: granted.fits(has) and access.contains(has, body.metadata)) if any(having) else None
+    return directory.Search(caller.by.tenant, granted.starter, body.ids, body.status, having, matches, **order)
+
+
+async def _with_values(service: Service, search: directory.Search, values: dict[str, Any]) -> list[Row]:
+    """Only a thread's graph can read its state, so each candidate has to be opened."""
+    rows = await service.read(lambda tx: directory.page(tx, search, 0, limits.PAGE + 1))
+    if len(rows) > limits.PAGE:
+        raise InvalidInput(
+            f"values: This can look through {limits.PAGE} threads. Narrow it by metadata, status or ids."
+        )
+    return [row for row in rows if access.contains((await documents.of_thread(service, row))["values"], values)]
+
+
+@routes.post("/search")
+async def search_threads(service: Served, caller: Calling, body: ThreadSearch) -> Json:
+    search = await _search_for(service, caller, body, sort_by=body.sort_by, descending=body.sort_order == "desc")
+    rows: Sequence[Row]
+    if body.values:
+        rows = (await _with_values(service, search, body.values))[body.offset : body.offset + body.limit]
+    else:
+        rows = await service.read(lambda tx: directory.page(tx, search, body.offset, body.limit))
+    with_state = bool(not body.select or body.extract or {"values", "interrupts"} & set(body.select))
+    found = []
+    for row in rows:
+        document = await documents.of_thread(service, row, with_state=with_state)
+        extracted = {alias: _extracted(document, path) for alias, path in body.extract.items()}
+        found.append({**selected(document, body.select), **({"extracted": extracted} if extracted else {})})
+    return Json(found)
+
+
+def _extracted(value: Any, path: str) -> Any:
+    for key, index in re.findall(_STEP, f".{path}"):
+        if key:
+            value = value.get(key) if isinstance(value, dict) else None
+        else:
+            value = value[int(index)] if isinstance(value, list) and -len(value) <= int(index) < len(value) else None
+    return value
+
+
+@routes.post("/count")
+async def count_threads(service: Served, caller: Calling, body: ThreadFilter) -> int:
+    search = await _search_for(service, caller, body)
+    if body.values:
+        return len(await _with_values(service, search, body.values))
+    return await service.read(lambda tx: directory.count(tx, search))
+
+
+@routes.post("/prune")
+async def prune_threads(service: Served, caller: Calling, body: Prune) -> dict[str, int]:
+    if body.strategy != "delete":
+        raise not_supported(
+            "strategy: `keep_latest`", "A checkpoint stores only what changed, so it would free little."
+        )
+    return {"pruned_count": await deleting.delete_each(service, caller, body.thread_ids)}
+
+
+@routes.get("/{thread_id}")
+async def get_thread(service: Served, caller: Calling, thread_id: Name) -> Json:
+    thread = await access.thread(service, caller, "read", thread_id)
+    if thread.is_temporary and thread.status in ("idle", "error"):  # Kept only so that its stream can be rejoined.
+        raise access.no_thread(thread_id)
+    return Json(await documents.of_thread(service, thread))
+
+
+@routes.patch("/{thread_id}")
+async def update_thread(
+    service: Served, caller: Calling, thread_id: Name, body: ThreadChange, prefer: Annotated[str, Header()] = ""
+) -> Response:
+    value = {"thread_id": access.as_uuid(thread_id), "metadata": body.metadata}
+    granted = await access.grant(service, caller, "threads", "update", value)
+
+    def update(tx: Tx) -> None:
+        thread = runs.lock_thread(tx, granted.thread(tx, thread_id).id)
+        places.add_metadata(tx, thread, access.stamped(value))
+        thread.updated_at = tx.now
+        if body.ttl is not None:
+            threads.set_ttl(tx, thread, body.ttl.ttl * 60)
+
+    if body.ttl is not None:  # Or whoever may only rename a thread could have it deleted in a second.
+        await access.thread(service, caller, "delete", thread_id)
+    await service.write(update)
+    return Response(status_code=204) if "return=minimal" in prefer else await _shown(service, caller, thread_id)
+
+
+@routes.delete("/{thread_id}", status_code=204)
+async def delete_thread(service: Served, caller: Calling, thread_id: Name) -> None:
+    """This cancels its run. Its effects, approvals and events stay on record."""
+    await deleting.delete(service, caller, thread_id)
+
+
+@routes.post("/{thread_id}/copy")
+async def copy_thread(service: Served, caller: Calling, thread_id: Name) -> Json:
+    source, name = await access.thread(service, caller, "read", thread_id), str(uuid.uuid4())
+    value = {"thread_id": access.as_uuid(name), "metadata": dict(source.metadata or {}), "if_exists": "raise"}
+    await access.grant(service, caller, "threads", "create", value)
+    await service.write(lambda tx: threads.copy(tx, source.id, caller.by, name, access.stamped(value)))
+    return await _shown(service, caller, name)
+
+
+@routes.get("/{thread_id}/stream", response_class=streams.EventStream)
+async def join_thread_stream(
+    service: Served,
+    caller: Calling,
+    thread_id: Name,
+    stream_mode: Annotated[list[str], Query()] = [],  # noqa: B006
+    last_event_id: Annotated[str | None, Header()] = None,
+) -> Response:
+    """Every leg of the thread, from now or from `Last-Event-ID`, until the caller leaves."""
+    modes = streams.modes_in(stream_mode, ("run_modes", "lifecycle", "state_update")) or {"run_modes"}
+    thread = await access.thread(service, caller, "read", thread_id)
+    return streams.EventStream(streams.of_thread(service, caller, thread, last_event_id, modes))
+
+
+@routes.post("/{thread_id}/commands", include_in_schema=False)
+@routes.post("/{thread_id}/stream/events", include_in_schema=False)
+async def refuse_protocol() -> None:
+    raise InvalidInput(_NO_PROTOCOL.message, code=_NO_PROTOCOL.code)
+
+
+@routes.websocket("/{thread_id}/stream/events")
+async def refuse_protocol_socket(socket: WebSocket) -> None:
+    await socket.send_denial_response(problems.response_to(_NO_PROTOCOL))

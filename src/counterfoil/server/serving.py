@@ -1,0 +1,136 @@
+"""A server's life: loading the project, listening, and draining when it is told to stop."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+
+import uvicorn
+from sse_starlette.sse import AppStatus
+from starlette.applications import Starlette
+
+from counterfoil.core.errors import InvalidInput
+from counterfoil.runtime.project import Project
+from counterfoil.server import hosting, identity
+from counterfoil.server.app import routes_of
+from counterfoil.server.dispatcher import Dispatcher
+from counterfoil.server.front import Front, is_loopback
+from counterfoil.server.options import Options
+from counterfoil.server.routing import Door
+from counterfoil.server.sdk import documents, schedules
+from counterfoil.server.service import Service
+from counterfoil.server.webhooks import Sender
+from counterfoil.store import keys
+from counterfoil.store.database import off_loop
+from counterfoil.store.engines import URL
+
+log = logging.getLogger("counterfoil")
+
+# After the drain: for the sends in flight to be recorded, and then for the last replies to be written.
+_SENDS_SECONDS, _REPLIES_SECONDS = 5.0, 1
+
+
+def serve(project: Project, url: URL, host: str, port: int, announce: Callable[[str, str], None]) -> None:
+    """Until SIGTERM or SIGINT. `announce` is given the address and the kind of authentication, once it listens.
+
+    A node may still be blocked in a thread when this returns, so the caller has to end the process.
+    """
+    options = Options.from_environment()
+    keys_of_file, warnings = hosting.read(project)
+    for warning in warnings:
+        log.warning("%s", warning)
+    project.graph_name(next(iter(project.manifest.graphs), None))
+    graphs = project.graphs()
+    auth = identity.load_auth(project, keys_of_file.auth.path) if keys_of_file.auth else None
+    custom = _custom_app(project, keys_of_file.http.app) if keys_of_file.http.app else None
+    if (options.webhook_hosts or keys_of_file.webhooks.url.allowed_domains) and not options.webhook_secret:
+        log.warning("Runs' own webhooks will go unsigned, since $COUNTERFOIL_WEBHOOK_SECRET is not set.")
+    service = Service(url, graphs, options, keys_of_file, auth)
+    try:
+        kind = "the project's auth" if auth else "API keys" if service.db.read(keys.are_in_use) else None
+        listener = _listen(host, port, is_open=kind is None)
+        where = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        server = _Server(service, custom, partial(announce, where, kind or "none, so this machine only"))
+        asyncio.run(server.serve([listener]))
+    except SystemExit:
+        raise InvalidInput("The custom app's lifespan failed, as is shown above.", code="bad_project") from None
+    finally:
+        service.worker.release()
+
+
+def _custom_app(project: Project, path: str) -> Starlette:
+    app = project.load(path, "The custom app")
+    if not isinstance(app, Starlette):
+        raise InvalidInput(f"The custom app, {path}, must be a Starlette or FastAPI app.", code="bad_project")
+    return app
+
+
+def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
+    if is_open and not is_loopback(host):
+        raise InvalidInput(
+            f"With no authentication, anyone who reached {host or 'this machine'} could approve anything. Make an "
+            "API key first with `counterfoil keys create`, or give langgraph.json an `auth`.",
+            code="no_authentication",
+        )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, ValueError, TypeError) as error:
+        why = getattr(error, "strerror", None) or error
+        raise InvalidInput(f"Cannot listen on {host}, port {port}: {why}. Try another --port or --host.") from None
+    # asyncio does this only for sockets that name their protocol. Without it each reply would wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, custom: Starlette | None, announce: Callable[[], None]) -> None:
+        door = Door(service)
+        app = Front(door, routes_of(door), custom)
+        super().__init__(
+            uvicorn.Config(
+                app, interface="asgi3", lifespan="on", log_level="warning", timeout_graceful_shutdown=_REPLIES_SECONDS
+            )
+        )
+        self._service, self._announce = service, announce
+        self._dispatcher, self._tasks = Dispatcher(service), list[asyncio.Task[None]]()
+        # A stream that ends cleanly looks finished. One that is cut, as the process ends, is rejoined.
+        AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
+        logging.getLogger("uvicorn.error").addFilter(self._is_news)
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        is_cut = isinstance(error, asyncio.CancelledError) or "graceful shutdown" in record.getMessage()
+        return not (is_cut or isinstance(error, TimeoutError))  # The last is a reader who stopped reading.
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.force_exit, self.should_exit = self.should_exit, True
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        service = self._service
+        sender = Sender(service, partial(documents.report_of_leg, service))
+        await off_loop(sender.subscribe)
+        await super().startup(sockets)  # The custom app's lifespan may open what the graphs need.
+        dispatcher = self._dispatcher
+        work = service.loops.watch(), dispatcher.dispatch(), dispatcher.sweep(), sender.send(), schedules.keep(service)
+        self._tasks += map(asyncio.create_task, work)
+        self._announce()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        worker = self._service.worker
+        worker.drain()
+        for server in self.servers:
+            server.close()
+        await self._until(lambda: self._dispatcher.is_idle or self.force_exit, self._service.options.drain)
+        worker.hand_back()
+        await self._until(lambda: self._dispatcher.is_idle and not worker.keeper.is_sending, _SENDS_SECONDS)
+        await super().shutdown(sockets)
+
+    @staticmethod
+    async def _until(condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)

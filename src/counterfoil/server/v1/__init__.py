@@ -1,0 +1,1 @@
+"""Our own routes: the calls of `App`, over HTTP."""

@@ -1,0 +1,192 @@
+"""Calls that move a run. Each returns the run as it stands or, with `wait`, at its next stop."""
+
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from fastapi import Header
+from pydantic import BaseModel, ConfigDict, Field
+
+from counterfoil.core import faults, limits
+from counterfoil.core.effect import Applied, Declined, NeverApplied
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.leg import Opening
+from counterfoil.core.run import Run
+from counterfoil.runtime import decisions, intake, states
+from counterfoil.server import places
+from counterfoil.server.identity import Caller
+from counterfoil.server.routing import Calling, Json, Name, Served, router
+from counterfoil.server.sdk import assistants
+from counterfoil.server.sdk.bodies import Config, RunCreate
+from counterfoil.server.sdk.intents import intent_of
+from counterfoil.server.service import Service
+from counterfoil.server.v1 import rules
+from counterfoil.store import records, runs
+from counterfoil.store.database import off_loop
+from counterfoil.store.transaction import Tx
+
+routes, starts = router("v1", "/v1"), router("v1", "/v1")
+
+# What a handler for `create_run` is told of a call that carries a run on.
+_GOING_ON: dict[str, Any] = {"assistant_id": None, "run_id": None, "multitask_strategy": "reject"}
+
+
+class Move(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    wait: bool = False
+
+
+class Start(Move):
+    input: Any
+    graph: Name | None = Field(None, description="Needed only if the project has several.")
+    thread: Name | None = None
+    context: dict[str, Any] | None = None
+    config: Config = Config()
+    supersede: bool = False
+    durability: Literal["async", "sync"] = "async"
+
+
+class Fork(Move):
+    thread: Name
+    checkpoint: Name
+    update: Any = None
+    as_node: Name | None = None
+
+
+class Decision(Move):
+    reason: str | None = Field(default=None, max_length=limits.REASON_LENGTH)
+
+
+class Answer(Move):
+    value: Any = None
+
+
+class Resolution(Decision):
+    outcome: Literal["applied", "never_applied", "declined"]
+    result: Any = Field(None, description="For `applied`: what the effect would have returned.")
+    message: str | None = Field(
+        None, max_length=limits.REASON_LENGTH, description="For `declined`: what the model is told."
+    )
+
+
+def _shown(caller: Caller, run: Run) -> Json:
+    return Json(rules.as_shown(caller, run))
+
+
+async def _may_carry_on(service: Service, caller: Caller, kind: records.Kind, id: str) -> None:
+    kwargs: dict[str, Any] = {"input": None, "command": None, "config": {}, "context": None}
+    row = await rules.record(service, caller, "create_run", kind, id, **_GOING_ON, kwargs=kwargs)
+    await service.make_graph_of(row.id if kind == "run" else row.run_id)
+
+
+@starts.post("/runs", response_model=Run)
+async def start_run(
+    service: Served, caller: Calling, body: Start, idempotency_key: Annotated[Name | None, Header()] = None
+) -> Json:
+    """The same `Idempotency-Key` returns the same run. With another body it is a 409."""
+    graph, by = service.graphs.named(body.graph).name, caller.by
+    given = body.model_dump(include={"input", "context", "config", "durability"}, exclude_unset=True)
+    strategy = "interrupt" if body.supersede else "reject"
+    asked = {**given, "assistant_id": graph, "multitask_strategy": strategy, "if_not_exists": "create"}
+    intent = await intent_of(service, caller, body.thread, RunCreate.model_validate({**asked, "stream_mode": []}))
+    place = await places.place_for(
+        service, caller, intent.grant, body.thread, intent.opening.options["metadata"], create=True
+    )
+
+    def request_for() -> runs.Request:
+        request = intake.request_for(intent.source, intent.input, by, body.thread, None, intent.settings)
+        # Of what the caller sent: a retry has other headers, and the assistant may have been changed.
+        content = [body.input, body.context, body.config.configurable]
+        return intake.identified(request, idempotency_key, content) if idempotency_key else request
+
+    request = await off_loop(request_for)
+
+    def accept(tx: Tx) -> tuple[str, str | None]:
+        if earlier := runs.find_request(tx, request):
+            return earlier.id, None
+        places.require_room(tx, service, by.tenant)
+        thread = place.open(tx)
+        places.add_metadata(tx, thread, intent.labels)
+        named = replace(request, thread=thread.name)
+        run, _, superseded = intake.accept(tx, named, supersede=body.supersede, leg=intent.opening)
+        return run.id, superseded
+
+    run_id, superseded = await service.write(accept)
+    faults.reach("run.accepted")
+    service.worker.drop(superseded)
+    return _shown(caller, await service.worker.outcome(run_id, wait=body.wait))
+
+
+@starts.post("/forks", response_model=Run)
+async def fork_thread(service: Served, caller: Calling, body: Fork) -> Json:
+    """Run a thread on from an earlier checkpoint, as a new run. This cancels a run that is waiting."""
+    thread = await rules.thread(service, caller, "update", body.thread)
+    if (author := await service.read(lambda tx: states.author_of(tx, thread))) is None:
+        raise InvalidInput(f"Thread {thread.name!r} has had no run, so there is none to fork. Start one.")
+    asked = {"assistant_id": assistants.id_for(service.graphs.required_for(author).name), "stream_mode": []}
+    intent = await intent_of(service, caller, thread.name, RunCreate.model_validate(asked))
+    intent.grant.require(thread)
+    await service.read(lambda tx: places.require_room(tx, service, caller.by.tenant))
+    ours: dict[str, Any] = {"origin": intent.settings.origin, "leg": Opening(caller.by.id, intent.opening.options)}
+    update = body.update, body.as_node
+    run = await service.loops.run(
+        lambda: intake.fork(service.worker, thread.name, body.checkpoint, update, caller.by, wait=False, **ours)
+    )
+    return _shown(caller, await service.worker.see_through(run.id) if body.wait else run)
+
+
+@routes.post("/runs/{id}/cancel", response_model=Run)
+async def cancel_v1_run(service: Served, caller: Calling, id: Name) -> Json:
+    """Nothing is undone, and a send in flight is still recorded."""
+    await rules.record(service, caller, "update", "run", id, action="interrupt")
+    return _shown(caller, await decisions.cancel(service.worker, id, caller.by))
+
+
+@starts.post("/runs/{id}/retry", response_model=Run)
+async def retry_run(service: Served, caller: Calling, id: Name, body: Move = Move()) -> Json:  # noqa: B008
+    """Carry a failed run on from its last checkpoint."""
+    await _may_carry_on(service, caller, "run", id)
+    return _shown(caller, await decisions.retry(service.worker, id, caller.by, wait=body.wait))
+
+
+async def _decide(service: Service, caller: Caller, id: str, body: Decision, *, approve: bool) -> Json:
+    await _may_carry_on(service, caller, "approval", id)
+    run = await decisions.decide(service.worker, id, caller.by, approve=approve, reason=body.reason, wait=body.wait)
+    return _shown(caller, run)
+
+
+@routes.post("/approvals/{id}/approve", response_model=Run)
+async def approve(service: Served, caller: Calling, id: Name, body: Decision = Decision()) -> Json:  # noqa: B008
+    """Let one effect go ahead, with exactly the arguments that the approval shows."""
+    return await _decide(service, caller, id, body, approve=True)
+
+
+@routes.post("/approvals/{id}/reject", response_model=Run)
+async def reject(service: Served, caller: Calling, id: Name, body: Decision = Decision()) -> Json:  # noqa: B008
+    """The model gets the reason as a tool error."""
+    return await _decide(service, caller, id, body, approve=False)
+
+
+@routes.post("/questions/{id}/answer", response_model=Run)
+async def answer(service: Served, caller: Calling, id: Name, body: Answer) -> Json:
+    await _may_carry_on(service, caller, "question", id)
+    return _shown(caller, await decisions.answer(service.worker, id, body.value, caller.by, wait=body.wait))
+
+
+@routes.post("/effects/{id}/resolve", response_model=Run)
+async def resolve(service: Served, caller: Calling, id: Name, body: Resolution) -> Json:
+    """An operator ends an unknown effect. `never_applied` sends it again; `declined` does not."""
+    for name, outcome in (("result", "applied"), ("message", "declined")):
+        if getattr(body, name) is not None and body.outcome != outcome:
+            raise InvalidInput(f"{name}: It goes only with the outcome `{outcome}`.")
+    outcomes = {
+        "applied": Applied(body.result),
+        "never_applied": NeverApplied(),
+        "declined": Declined(
+            body.message or body.reason or "A person found that this was not done, and it will not be."
+        ),
+    }
+    run = await decisions.resolve(
+        service.worker, id, outcomes[body.outcome], caller.by, reason=body.reason, wait=body.wait
+    )
+    return _shown(caller, run)

@@ -1,0 +1,207 @@
+"""Lists and single records. Every list is newest first, but for events."""
+
+import json
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import aclosing
+from functools import partial
+from typing import Annotated, Any, Generic, TypeVar, cast
+
+from fastapi import Header, Query, Response
+from pydantic import BaseModel, Field, TypeAdapter
+
+from counterfoil.core.approval import Approval, ApprovalStatus
+from counterfoil.core.effect import Effect, EffectStatus
+from counterfoil.core.errors import Forbidden, InvalidInput
+from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus
+from counterfoil.graph import wire
+from counterfoil.runtime import following, states, views
+from counterfoil.runtime.views import RunRows
+from counterfoil.server import access
+from counterfoil.server.access import Grant
+from counterfoil.server.identity import Caller
+from counterfoil.server.problems import Refused
+from counterfoil.server.routing import Calling, Json, Limit, Name, Served, router
+from counterfoil.server.sdk import streams
+from counterfoil.server.service import Service
+from counterfoil.server.v1 import rules
+from counterfoil.store import events, records
+from counterfoil.store.database import off_loop
+from counterfoil.store.transaction import Row, Tx
+
+routes = router("v1", "/v1")
+
+T = TypeVar("T")
+
+Seq = Annotated[int, Field(ge=0, lt=2**63)]
+
+_POSITION = TypeAdapter(tuple[Annotated[float, Field(allow_inf_nan=False)], Name])
+
+
+class Page(BaseModel, Generic[T]):
+    items: list[T]
+    next: str | None = Field(description="The `cursor` of the next page, or null on the last.")
+
+
+class Listing(BaseModel):
+    thread: Name | None = None
+    id_prefix: Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")] | None = None
+    limit: Limit = 100
+    cursor: Name | None = None
+
+
+class RunListing(Listing):
+    status: RunStatus | None = None
+
+
+class ApprovalListing(Listing):
+    status: ApprovalStatus | None = None
+
+
+class QuestionListing(Listing):
+    status: QuestionStatus = QuestionStatus.PENDING
+
+
+class EffectListing(Listing):
+    status: EffectStatus | None = None
+
+
+class Me(BaseModel):
+    id: str
+    tenant: str
+    roles: list[str] | None = Field(description="Null is every role.")
+
+
+def _position(cursor: str | None) -> tuple[float, str] | None:
+    try:
+        return _POSITION.validate_json(urlsafe_b64decode(cursor)) if cursor else None
+    except ValueError:
+        raise InvalidInput("cursor: It must be the `next` of an earlier page.") from None
+
+
+async def _page(
+    service: Service,
+    caller: Caller,
+    kind: records.Kind,
+    query: Listing,
+    status: str | None,
+    show: Callable[[Tx, Row], Any],
+) -> Json:
+    """A handler's filter can leave a page short, or empty, with more to come."""
+    granted: Grant | None = None
+    try:
+        granted = await rules.grant(
+            service, caller, "search", limit=query.limit, offset=0, thread_id=access.as_uuid(query.thread)
+        )
+    except (Forbidden, Refused):
+        if kind != "approval":
+            raise
+    options: dict[str, Any] = {"status": status, "thread": query.thread, "prefix": query.id_prefix}
+
+    def is_shown(row: Row) -> bool:
+        return rules.is_theirs_to_decide(caller, kind, row) or bool(granted and granted.fits(row.thread_metadata))
+
+    def read(tx: Tx) -> tuple[Sequence[Row], list[Any]]:
+        rows = records.listing(tx, kind, caller.by, limit=query.limit + 1, after=_position(query.cursor), **options)
+        return rows, [show(tx, row) for row in rows[: query.limit] if is_shown(row)]
+
+    rows, items = await service.read(read)
+    last = rows[query.limit - 1] if len(rows) > query.limit else None
+    cursor = last and urlsafe_b64encode(json.dumps([last.created_at, last.id]).encode()).decode()
+    return Json({"items": items, "next": cursor})
+
+
+@routes.get("/me")
+async def get_me(caller: Calling) -> Me:
+    """Who the server takes the caller to be."""
+    return Me.model_validate(dict(zip(("id", "tenant", "roles"), caller.stored()["by"], strict=True)))
+
+
+@routes.get("/runs", response_model=Page[Run])
+async def list_v1_runs(service: Served, caller: Calling, query: Annotated[RunListing, Query()]) -> Json:
+    """Here `output` is always null."""
+
+    def show(tx: Tx, row: Row) -> Run:
+        return rules.as_shown(caller, views.run_of(RunRows.read(tx, row.id), service.graphs, service.db, None))
+
+    return await _page(service, caller, "run", query, query.status, show)
+
+
+@routes.get("/runs/{id}", response_model=Run)
+async def get_v1_run(service: Served, caller: Calling, id: Name) -> Json:
+    row = await rules.record(service, caller, "read", "run", id)
+    await service.make_graph_of(row.id)
+    return Json(rules.as_shown(caller, await off_loop(service.worker.read_run, row.id)))
+
+
+@routes.get("/approvals", response_model=Page[Approval])
+async def list_approvals(service: Served, caller: Calling, query: Annotated[ApprovalListing, Query()]) -> Json:
+    """Those of the caller's threads, and those that need one of the caller's roles."""
+    return await _page(service, caller, "approval", query, query.status, lambda _, row: views.approval_of(row))
+
+
+@routes.get("/approvals/{id}", response_model=Approval)
+async def get_approval(service: Served, caller: Calling, id: Name) -> Json:
+    return Json(views.approval_of(await rules.record(service, caller, "read", "approval", id)))
+
+
+@routes.get("/questions", response_model=Page[Question])
+async def list_questions(service: Served, caller: Calling, query: Annotated[QuestionListing, Query()]) -> Json:
+    return await _page(service, caller, "question", query, query.status, lambda _, row: views.question_of(row))
+
+
+@routes.get("/questions/{id}", response_model=Question)
+async def get_question(service: Served, caller: Calling, id: Name) -> Json:
+    return Json(views.question_of(await rules.record(service, caller, "read", "question", id)))
+
+
+@routes.get("/effects", response_model=Page[Effect])
+async def list_effects(service: Served, caller: Calling, query: Annotated[EffectListing, Query()]) -> Json:
+    catalog = service.graphs.catalog
+    return await _page(service, caller, "effect", query, query.status, lambda _, row: views.effect_of(row, catalog))
+
+
+@routes.get("/effects/{id}", response_model=Effect)
+async def get_effect(service: Served, caller: Calling, id: Name) -> Json:
+    return Json(views.effect_of(await rules.record(service, caller, "read", "effect", id), service.graphs.catalog))
+
+
+@routes.get("/events", response_model=Page[Event])
+async def list_events(
+    service: Served, caller: Calling, thread: Name, cursor: Seq = 0, limit: Limit = 100, run: Name | None = None
+) -> Json:
+    """Oldest first. The cursor is the `seq` of the last event that was read."""
+    row = await rules.thread(service, caller, "read", thread)
+    found = await service.read(lambda tx: events.after(tx, row.id, cursor, limit + 1, run))
+    return Json({"items": found[:limit], "next": str(found[limit - 1].seq) if len(found) > limit else None})
+
+
+@routes.get("/events/stream", response_class=streams.EventStream)
+async def follow_events(
+    service: Served,
+    caller: Calling,
+    thread: Name,
+    cursor: Seq = 0,
+    last_event_id: Annotated[Seq | None, Header()] = None,
+) -> Response:
+    """The same events as they are written, and tokens, until the caller leaves."""
+    row = await rules.thread(service, caller, "read", thread)
+
+    async def follow() -> AsyncIterator[bytes]:
+        source = following.follow(service.worker, row.id, cursor if last_event_id is None else last_event_id)
+        async with aclosing(cast(Any, source)) as found:
+            async for it in found:
+                if it.kind != "token" and await service.read(partial(streams.is_locked_out, caller=caller)):
+                    return
+                yield streams.event(it.kind, wire.dumps(it), it.seq)
+
+    return streams.EventStream(follow())
+
+
+@routes.get("/checkpoints", response_model=Page[Checkpoint])
+async def list_checkpoints(
+    service: Served, caller: Calling, thread: Name, cursor: Name | None = None, limit: Limit = 100
+) -> Json:
+    row = await rules.thread(service, caller, "read", thread)
+    found = await service.loops.run(lambda: states.history(service.worker, row, cursor, limit + 1))
+    return Json({"items": found[:limit], "next": found[limit - 1].id if len(found) > limit else None})
