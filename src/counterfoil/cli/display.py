@@ -8,8 +8,8 @@ from counterfoil.cli.escaping import exact
 from counterfoil.cli.terminal import line, quote, status, table, when
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
+from counterfoil.core.ids import is_generated
 from counterfoil.core.run import Checkpoint, Event, Question, Run, RunStatus
-from counterfoil.runtime.prefixes import is_generated
 
 Suggest = Callable[..., str]
 """From a command's words to the whole line to type."""
