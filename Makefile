@@ -30,12 +30,14 @@ conformance: .venv/.dev
 	$(BIN)/pytest -q --full --timeout 1200 tests/store/test_ledger_machine.py
 	$(BIN)/python -m conformance.airline $(AIRLINE)
 	$(BIN)/python -m conformance.airline $(AIRLINE) --postgres --no-stock
+	$(BIN)/python -m conformance.server
 	$(BIN)/python conformance/install.py
 	$(BIN)/python conformance/local_model.py $(LOCAL_MODEL)
 
 # Speed is left to `make bench`: on a shared machine a timing says nothing.
 conformance-short: .venv/.dev
 	$(if $(wildcard $(AIRLINE)),$(BIN)/python -m conformance.airline $(AIRLINE) --short --no-stock,@echo "No data at $(AIRLINE): skipping the airline replay.")
+	$(BIN)/python -m conformance.server --short
 	$(BIN)/python -m benchmarks.library --short --only storage
 	$(BIN)/python conformance/install.py --only wheel
 

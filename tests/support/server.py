@@ -85,7 +85,8 @@ class Server:
     def __exit__(self, *_):
         self._open.close()
         self.kill()
-        print(self.log)  # Shown if the test has failed.
+        if unusual := [line for line in self.log.splitlines() if not line.startswith(("Serving ", "Database: "))]:
+            print(*unusual, sep="\n")  # Shown if the test has failed.
 
     @property
     def url(self):
