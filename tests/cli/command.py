@@ -17,7 +17,7 @@ from tests.support import processes
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [processes.__name__, "tests.support.agents", "counterfoil.graph.effect", "psycopg", "pytest", "alembic.command"]
-    + [f"counterfoil.cli.{name}" for name in ("program", "driving", "listing")]
+    + [f"counterfoil.cli.{name}" for name in ("program", "local", "remote", "listing")]
     + ["sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "rich.status", "langchain.chat_models"]
 )
 

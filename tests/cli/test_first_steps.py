@@ -22,15 +22,17 @@ def test_help_imports_nothing_slow(empty):
     helped = python("-X", "importtime", "-m", "counterfoil", "--help", cwd=empty.root).exits(0)
     imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in helped.err.splitlines()}
     assert "typer" in imported
-    assert imported.isdisjoint({"langgraph", "langchain_core", "sqlalchemy", "pydantic", "rich"})
+    assert imported.isdisjoint({"langgraph", "langchain_core", "sqlalchemy", "pydantic", "rich", "httpx"})
 
 
 def test_the_reference_has_every_command_option_and_exit_code(empty):
     page = (ROOT / "docs" / "cli.md").read_text()
-    for command in program.registered_commands:
-        name = command.callback.__name__
+    names = [command.callback.__name__ for command in program.registered_commands]
+    for group in program.registered_groups:
+        names += [f"{group.name} {command.name}" for command in group.typer_instance.registered_commands]
+    for name in names:
         assert f"| `{name}" in page
-        for option in re.findall(r"^  (--[a-z-]+)", empty(name, "--help").exits(0).out, re.MULTILINE):
+        for option in re.findall(r"^  (--[a-z-]+)", empty(*name.split(), "--help").exits(0).out, re.MULTILINE):
             assert option in page
     assert [code for code in Code if f"| {code} |" not in page] == []
 

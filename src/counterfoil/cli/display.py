@@ -1,18 +1,16 @@
 """Runs, approvals and the rest, as people read them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from counterfoil.cli.documents import plain
 from counterfoil.cli.escaping import exact
+from counterfoil.cli.place import Suggest
 from counterfoil.cli.terminal import line, quote, status, table, when
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.ids import is_generated
-from counterfoil.core.run import Checkpoint, Event, Question, Run, RunStatus
-
-Suggest = Callable[..., str]
-"""From a command's words to the whole line to type."""
+from counterfoil.core.run import MOVING, Checkpoint, Event, Question, Run, RunStatus
 
 _ID_LENGTH = 8
 _SUMMARY_LENGTH = 100
@@ -28,7 +26,7 @@ def outcome(run: Run, suggest: Suggest) -> None:
     heading(run)
     if run.status == RunStatus.SUCCEEDED and run.output is not None:
         line()
-        _output(run.output)
+        _output(plain(run.output))
     details(run, suggest)
 
 
@@ -58,7 +56,11 @@ def details(run: Run, suggest: Suggest) -> None:
     is_stored_refusal = any(effect.error and effect.error.message == str(run.error) for effect in run.effects)
     if run.status == RunStatus.FAILED and not is_stored_refusal:
         _suggest("To try again from its last step", suggest("retry", short(run.id)))
-    if run.status == RunStatus.QUEUED:
+    if suggest.is_server and run.status in MOVING:
+        line()
+        line(f"The run is {run.status}. A server that has the graph {run.graph!r} carries it on.")
+        _suggest("To see how far it is", suggest("show", short(run.id)))
+    elif run.status == RunStatus.QUEUED:
         line()
         line(f"The run is queued. It goes on in a process that has the graph {run.graph!r}.")
         _suggest("In that project", suggest("recover"))
@@ -112,19 +114,28 @@ def _suggest(purpose: str, command: str) -> None:
 def _output(output: Any) -> None:
     """A conversation's last reply, and then the rest of the state."""
     if not isinstance(output, Mapping):
-        line(exact(plain(output)))
+        line(exact(output))
         return
-    reply = getattr(_last_message(output), "text", None)
+    reply = _text(_last_message(output))
     if reply:
         quote(reply)
     for key, value in output.items():
         if not (reply and key == "messages"):
-            line(f"  {key} = {exact(plain(value))}")
+            line(f"  {key} = {exact(value)}")
 
 
-def _last_message(values: Any) -> Any:
+def _last_message(values: Any) -> Mapping[str, Any]:
+    """One of LangChain's, as JSON, since that is all that a server sends. Empty if there is none."""
     messages = values.get("messages") if isinstance(values, Mapping) else None
-    return messages[-1] if isinstance(messages, list) and messages else None
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    return last if isinstance(last, Mapping) and last.keys() >= {"type", "content", "additional_kwargs"} else {}
+
+
+def _text(message: Mapping[str, Any]) -> str:
+    content = message.get("content")
+    blocks = content if isinstance(content, list) else [content]
+    texts = (it.get("text") if isinstance(it, Mapping) and it.get("type") == "text" else it for it in blocks)
+    return "".join(text for text in texts if isinstance(text, str))
 
 
 def runs(rows: Sequence[Run]) -> None:
@@ -152,10 +163,14 @@ def effects(rows: Sequence[Effect]) -> None:
 
 
 def timeline(events: Sequence[Event]) -> None:
-    table(("TIME", "EVENT", "DETAIL"), ((when(event.at), event.kind, detail(event)) for event in events))
+    table(("TIME", "EVENT", "DETAIL"), ((when(event.at), event.kind, _detail(event)) for event in events))
 
 
-def detail(event: Event) -> str:
+def latest(events: Sequence[Event]) -> str | None:
+    return f"{events[-1].kind} {_detail(events[-1])}".strip() if events else None
+
+
+def _detail(event: Event) -> str:
     def shown(key: str, value: Any) -> str:
         if key in _ID_FIELDS and isinstance(value, str):
             return short(value)
@@ -167,17 +182,16 @@ def detail(event: Event) -> str:
 def history(rows: Sequence[Checkpoint]) -> None:
     table(
         ("ID", "STEP", "NEXT", "STATE"),
-        ((c.id, str(c.step), ", ".join(c.next), _summary(c.values)) for c in rows),
+        ((c.id, str(c.step), ", ".join(c.next), _summary(plain(c.values))) for c in rows),
     )
 
 
 def _summary(values: Any) -> str:
-    message = _last_message(values)
-    if hasattr(message, "text"):
-        calls = ", ".join(f"calls {call['name']}" for call in getattr(message, "tool_calls", ()))
-        text = f"{message.type}: {calls or message.text}"
+    if message := _last_message(values):
+        calls = ", ".join(f"calls {call['name']}" for call in message.get("tool_calls", ()))
+        text = f"{message['type']}: {calls or _text(message)}"
     else:
-        text = exact(plain(values))
+        text = exact(values)
     return text if len(text) <= _SUMMARY_LENGTH else text[: _SUMMARY_LENGTH - 3] + "..."
 
 

@@ -8,7 +8,8 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NoReturn
 
@@ -32,7 +33,16 @@ class Code(IntEnum):
     INTERRUPTED = 130
 
 
-_OF_ERROR = {InvalidInput: Code.BAD_INPUT, NotFound: Code.NOT_FOUND, Unavailable: Code.UNAVAILABLE}
+class ServerFault(CounterfoilError):
+    """The server met an error of its own."""
+
+
+_OF_ERROR = {
+    InvalidInput: Code.BAD_INPUT,
+    NotFound: Code.NOT_FOUND,
+    Unavailable: Code.UNAVAILABLE,
+    ServerFault: Code.UNEXPECTED,
+}
 
 
 def of_run(status: str) -> Code:
@@ -47,8 +57,8 @@ def reporting(command: Callable[..., Code | None]) -> Callable[..., None]:
         try:
             code = command(*args, **kwargs) or Code.DONE
             sys.stdout.flush()
-        except KeyboardInterrupt:
-            _leave_interrupted(as_json)
+        except KeyboardInterrupt as interrupt:
+            _leave_interrupted(str(interrupt), as_json)
         except BrokenPipeError:
             raise  # The reader has left, as `head` does. Typer ends quietly.
         except CounterfoilError as error:
@@ -69,8 +79,17 @@ def _report(code: str, message: str, as_json: bool) -> None:
     print(line, file=sys.stderr, flush=True)
 
 
-def _leave_interrupted(as_json: bool) -> NoReturn:
-    _report("interrupted", "Interrupted. `counterfoil recover` carries on any run that was under way.", as_json)
+@contextmanager
+def if_interrupted(advice: str) -> Iterator[None]:
+    """What to tell someone who presses Ctrl-C in here."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(advice) from None
+
+
+def _leave_interrupted(advice: str, as_json: bool) -> NoReturn:
+    _report("interrupted", f"Interrupted. {advice}".strip(), as_json)
     # The app is closed by now. A normal exit would still wait for any node that is blocked in a thread.
     os._exit(Code.INTERRUPTED)
 

@@ -1,47 +1,33 @@
 """The commands that start a run or move one on. Each exits with the code for where the run stopped."""
 
 import uuid
+from dataclasses import replace
 from enum import StrEnum
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from counterfoil.cli import given
-from counterfoil.cli.exits import Code
-from counterfoil.cli.options import ApprovalId, Config, Db, Graph, Json, Reason, RunId, Tenant, Thread
+from counterfoil.cli.exits import Code, of_run
+from counterfoil.cli.options import ApprovalId, Config, Db, Graph, Json, Reason, RunId, Tenant, Thread, Url
+from counterfoil.cli.place import Outcome, Place, Start, choose
 from counterfoil.core.effect import Applied, Declined, NeverApplied
 from counterfoil.core.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from counterfoil.core.principal import Principal
-    from counterfoil.core.run import Run
-    from counterfoil.runtime.blocking import App
-    from counterfoil.store.records import Kind
+from counterfoil.core.run import Run
 
 
 def _json_option(name: str, help: str) -> Any:
     return Option(name, metavar="JSON", help=f"{help} Also @FILE, or - for standard input.")
 
 
-def _move(
-    kind: "Kind",
-    prefix: str,
-    call: "Callable[[App, str, Principal], Run]",
-    db: str | None,
-    config: Path | None,
-    tenant: str,
-    as_json: bool,
-) -> Code:
-    from counterfoil.cli import driving
-    from counterfoil.cli.workspace import Workspace
+def _report(place: Place, run: Run, as_json: bool) -> Code:
+    from counterfoil.cli import display, documents
 
-    place = Workspace(db, config, tenant)
-    it = place.find(kind, prefix)
-    return driving.drive(place, lambda app: call(app, it.id, place.by), it.thread, as_json=as_json)
+    if as_json:
+        documents.emit(documents.with_output(run))
+    else:
+        display.outcome(run, place.suggest)
+    return of_run(run.status)
 
 
 def run(
@@ -57,9 +43,10 @@ def run(
     context: Annotated[str | None, _json_option("--context", "The graph's runtime context.")] = None,
     configurable: Annotated[str | None, _json_option("--configurable", "The config's `configurable`.")] = None,
     supersede: Annotated[bool, Option("--supersede", help="Cancel the thread's unfinished run first.")] = False,
+    url: Url = None,
     db: Db = None,
     config: Config = None,
-    tenant: Tenant = "default",
+    tenant: Tenant = None,
     as_json: Json = False,
 ) -> Code:
     """Start a run and take it to its first stop."""
@@ -69,51 +56,44 @@ def run(
         raise InvalidInput("The message is empty.")
     state = given.parse(input, "--input") if message is None else {"messages": [{"role": "user", "content": message}]}
     values = given.parse(configurable, "--configurable")
-    options = {
-        "context": given.parse(context, "--context"),
-        "config": None if values is None else {"configurable": values},
-    }
-
-    from counterfoil.cli import driving
-    from counterfoil.cli.workspace import Workspace
-
-    place = Workspace(db, config, tenant)
-    name = place.required_project().graph_name(graph)
-    if thread is None and request_id is None and values is None:
-        # Named here so that progress can follow it. A repeated request must not differ by a name, though, and
-        # `configurable` may bring its own.
+    settings = given.parse(context, "--context"), None if values is None else {"configurable": values}
+    if isinstance(values, dict) and (named := values.get("thread_id")) is not None:  # A server would pass over it.
+        if thread not in (None, str(named)):
+            raise InvalidInput("--thread and the thread_id in --configurable name different threads. Give only one.")
+        thread = str(named)
+    if thread is None and request_id is None:
+        # Named here so that progress can follow it. A repeated request must not differ by a name, though.
         thread = str(uuid.uuid4())
-
-    def start(app: "App") -> "Run":
-        return app.start(
-            state, by=place.by, thread=thread, request_id=request_id, graph=name, supersede=supersede, **options
-        )
-
-    return driving.drive(place, start, thread, as_json=as_json, create=True)
+    place = choose(url, db, config, tenant)
+    return _report(place, place.start(Start(state, graph, thread, request_id, *settings, supersede)), as_json)
 
 
 def approve(
     id: ApprovalId,
     reason: Reason = None,
+    url: Url = None,
     db: Db = None,
     config: Config = None,
-    tenant: Tenant = "default",
+    tenant: Tenant = None,
     as_json: Json = False,
 ) -> Code:
     """Let an effect go ahead, with exactly the arguments shown."""
-    return _move("approval", id, lambda app, id, by: app.approve(id, by=by, reason=reason), db, config, tenant, as_json)
+    place = choose(url, db, config, tenant)
+    return _report(place, place.decide(place.find("approval", id), reason, approve=True), as_json)
 
 
 def reject(
     id: ApprovalId,
     reason: Reason = None,
+    url: Url = None,
     db: Db = None,
     config: Config = None,
-    tenant: Tenant = "default",
+    tenant: Tenant = None,
     as_json: Json = False,
 ) -> Code:
     """Refuse an effect. The model is told the reason."""
-    return _move("approval", id, lambda app, id, by: app.reject(id, by=by, reason=reason), db, config, tenant, as_json)
+    place = choose(url, db, config, tenant)
+    return _report(place, place.decide(place.find("approval", id), reason, approve=False), as_json)
 
 
 def answer(
@@ -122,9 +102,10 @@ def answer(
         str | None, Argument(metavar="JSON", help="The answer. Also @FILE, or - for standard input.")
     ] = None,
     text: Annotated[str | None, Option("--text", metavar="TEXT", help="The answer as plain text.")] = None,
+    url: Url = None,
     db: Db = None,
     config: Config = None,
-    tenant: Tenant = "default",
+    tenant: Tenant = None,
     as_json: Json = False,
 ) -> Code:
     """Answer the graph's own interrupt(). Any answer passes a breakpoint."""
@@ -132,8 +113,8 @@ def answer(
     if (value is None) == (text is None):
         raise InvalidInput("Give the answer either as JSON, such as true, or with --text.")
     reply = text if value is None else given.parse(value, "The answer", "For plain text, use --text.")
-
-    return _move("question", id, lambda app, id, by: app.answer(id, reply, by=by), db, config, tenant, as_json)
+    place = choose(url, db, config, tenant)
+    return _report(place, place.answer(place.find("question", id), reply), as_json)
 
 
 class Finding(StrEnum):
@@ -155,65 +136,54 @@ def resolve(
         str | None, _json_option("--result", "With applied: what the effect would have returned.")
     ] = None,
     reason: Reason = None,
+    url: Url = None,
     db: Db = None,
     config: Config = None,
-    tenant: Tenant = "default",
+    tenant: Tenant = None,
     as_json: Json = False,
 ) -> Code:
     """Say what became of an effect whose outcome is unknown."""
     if (finding == Finding.APPLIED) != (result is not None):
         raise InvalidInput("`applied` needs --result (null, if the effect returns nothing). No other outcome takes it.")
-    outcomes: dict[Finding, Applied[Any] | NeverApplied | Declined] = {
+    outcomes: dict[Finding, Outcome] = {
         Finding.APPLIED: Applied(given.parse(result, "--result", """Text needs its quotes: --result '"sent"'.""")),
         Finding.NEVER_APPLIED: NeverApplied(),
         Finding.DECLINED: Declined(reason or "A person found that this was not done, and it will not be."),
     }
-
-    return _move(
-        "effect",
-        id,
-        lambda app, id, by: app.resolve(id, outcomes[finding], by=by, reason=reason),
-        db,
-        config,
-        tenant,
-        as_json,
-    )
+    place = choose(url, db, config, tenant)
+    return _report(place, place.resolve(place.find("effect", id), outcomes[finding], reason), as_json)
 
 
-def cancel(id: RunId, db: Db = None, config: Config = None, tenant: Tenant = "default", as_json: Json = False) -> None:
+def cancel(
+    id: RunId, url: Url = None, db: Db = None, config: Config = None, tenant: Tenant = None, as_json: Json = False
+) -> None:
     """End a run and free its thread. Nothing is undone."""
-    from counterfoil.cli import driving
-    from counterfoil.cli.workspace import Workspace
-
-    place = Workspace(db, config, tenant)
-    it = place.find("run", id)
-    with place.app(graphs=False) as app:  # It has to work when the project's code is what is broken.
-        cancelled = app.cancel(it.id, by=place.by)
-    driving.report(place, cancelled, as_json=as_json)
+    place = choose(url, db, config, tenant)
+    _report(place, place.cancel(place.find("run", id)), as_json)
 
 
-def retry(id: RunId, db: Db = None, config: Config = None, tenant: Tenant = "default", as_json: Json = False) -> Code:
+def retry(
+    id: RunId, url: Url = None, db: Db = None, config: Config = None, tenant: Tenant = None, as_json: Json = False
+) -> Code:
     """Carry a failed run on from its last checkpoint."""
-    return _move("run", id, lambda app, id, by: app.retry(id, by=by), db, config, tenant, as_json)
+    place = choose(url, db, config, tenant)
+    return _report(place, place.retry(place.find("run", id)), as_json)
 
 
-def recover(db: Db = None, config: Config = None, as_json: Json = False) -> None:
+def recover(url: Url = None, db: Db = None, config: Config = None, as_json: Json = False) -> None:
     """Carry on queued and orphaned runs, in every tenant."""
-    from counterfoil.cli import display, documents, progress, terminal
-    from counterfoil.cli.workspace import Workspace
+    from counterfoil.cli import display, documents, terminal
 
-    place, moved = Workspace(db, config), []
-    if not place.is_new_project:
-        with progress.showing("Recovering"), place.app(graphs=True) as app:
-            moved = app.recover()
+    place = choose(url, db, config, None)
+    moved, has_graphs = place.recover()
     if as_json:
         documents.emit([documents.with_output(run) for run in moved])
         return
     for run in moved:
-        display.outcome(run, partial(place.command, tenant=run.tenant))
+        display.outcome(run, replace(place.suggest, tenant=run.tenant))
         terminal.line()
     terminal.line(f"Carried on {len(moved)} run{'' if len(moved) == 1 else 's'}.")
-    if place.project is None:
+    if not has_graphs:
         terminal.line("There is no langgraph.json here, so no graph could be run. Name one with --config.")
 
 
@@ -224,25 +194,14 @@ def fork(
     as_node: Annotated[
         str | None, Option("--as-node", metavar="NODE", help="Apply the update as if this node had written it.")
     ] = None,
+    url: Url = None,
     db: Db = None,
     config: Config = None,
-    tenant: Tenant = "default",
+    tenant: Tenant = None,
     as_json: Json = False,
 ) -> Code:
     """Run a thread on from an earlier checkpoint. No effect is undone."""
     change = given.parse(update, "--update")
-
-    from counterfoil.cli import driving
-    from counterfoil.cli.workspace import Workspace
-    from counterfoil.runtime import prefixes
-
-    place = Workspace(db, config, tenant)
-    place.required_project()
-    it = place.thread(thread)
-    base = place.read(lambda tx: prefixes.checkpoint(tx, it, checkpoint, place.by))
-    return driving.drive(
-        place,
-        lambda app: app.fork(it.name, base, update=change, as_node=as_node, by=place.by),
-        it.name,
-        as_json=as_json,
-    )
+    place = choose(url, db, config, tenant)
+    name = place.thread(thread)
+    return _report(place, place.fork(name, place.checkpoint(name, checkpoint), change, as_node), as_json)

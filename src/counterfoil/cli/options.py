@@ -19,7 +19,15 @@ Config = Annotated[
     Path | None,
     Option("--config", metavar="PATH", help="The project's langgraph.json. By default the nearest, here or above."),
 ]
-Tenant = Annotated[str, Option("--tenant", metavar="NAME", help="The tenant to act in.")]
+Url = Annotated[
+    str | None,
+    Option(
+        "--url",
+        metavar="URL",
+        help="Act through this server, with the key in $COUNTERFOIL_API_KEY. By default $COUNTERFOIL_URL.",
+    ),
+]
+Tenant = Annotated[str | None, Option("--tenant", metavar="NAME", help="The tenant to act in, on a database.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Graph = Annotated[str | None, Option("--graph", metavar="NAME", help="Which graph, if the project has several.")]

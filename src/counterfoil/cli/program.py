@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli import moving, reading, serving, starting
+from counterfoil.cli import keys, moving, reading, serving, starting
 from counterfoil.cli.exits import reporting
 
 program = typer.Typer(
@@ -14,7 +14,7 @@ program = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit codes: 0 done, 1 the run failed, 2 bad input, 3 the run has not ended yet, 4 not found, "
-    "5 refused, 6 database unavailable, 70 unexpected error, 130 interrupted.",
+    "5 refused, 6 database or server unavailable, 70 unexpected error, 130 interrupted.",
 )
 
 
@@ -59,3 +59,11 @@ for command in (
     reading.graph,
 ):
     program.command()(reporting(command))
+
+key_commands = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Make, list and revoke a server's API keys."
+)
+key_commands.command("create")(reporting(keys.create))
+key_commands.command("list")(reporting(keys.list_keys))
+key_commands.command("revoke")(reporting(keys.revoke))
+program.add_typer(key_commands, name="keys")

@@ -13,7 +13,7 @@ Part = str | tuple[str, str]
 """Text, or text and its style."""
 
 _COLOURS = {
-    "green": ("succeeded", "committed", "approved", "used"),
+    "green": ("succeeded", "committed", "approved", "used", "active"),
     "yellow": ("waiting", "queued", "running", "pending", "proposed", "started"),
     "red": ("failed", "unknown", "rejected"),
 }

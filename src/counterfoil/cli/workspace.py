@@ -1,7 +1,6 @@
-"""What a command works on: the project, the database, and who is acting."""
+"""What a command works on when there is no server: the project, the database, and who is acting."""
 
 import os
-import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import chdir, closing, contextmanager, redirect_stdout
@@ -9,20 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
+from counterfoil.cli.place import DB, Suggest
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.principal import superuser
-from counterfoil.runtime import prefixes
 from counterfoil.runtime.project import FILE_NAME, Project, load_env_file, os_user
-from counterfoil.store import engines, presence, records
+from counterfoil.store import engines, presence
 from counterfoil.store.database import Database
-from counterfoil.store.transaction import Row, Tx
+from counterfoil.store.transaction import Tx
 
 if TYPE_CHECKING:
     from counterfoil.runtime.blocking import App
 
 T = TypeVar("T")
 
-_VARIABLE = "COUNTERFOIL_DB"
 _SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 # Only bounds how long a read may sit idle on PostgreSQL: these connections hold no run.
 _READ_LEASE = 10
@@ -31,7 +29,7 @@ _READ_LEASE = 10
 class Workspace:
     def __init__(self, db: str | None, config: Path | None, tenant: str = "default") -> None:
         self.by = superuser(os_user(), tenant)
-        self._db, self._config, self._from_shell = db, config, _VARIABLE in os.environ
+        self._db, self._config, self._from_shell = db, config, DB in os.environ
         self.project = Project.read(config) if config else Project.find(Path.cwd())
         if self.project:
             self.project.load_environment()
@@ -41,19 +39,22 @@ class Workspace:
     @cached_property
     def url(self) -> engines.URL:
         root = self.project.root if self.project else Path.cwd()
-        given = self._db if self._db is not None else os.environ.get(_VARIABLE) or engines.DEFAULT_URL
+        given = self._db if self._db is not None else os.environ.get(DB) or engines.DEFAULT_URL
         # What the project says is relative to the project, or each of its folders would get a database.
-        base = Path.cwd() if self._db is not None or (self._from_shell and os.environ[_VARIABLE]) else root
+        base = Path.cwd() if self._db is not None or (self._from_shell and os.environ[DB]) else root
         if ":/" not in given and (given.endswith(_SQLITE_SUFFIXES) or os.path.isfile(base / given)):
             return engines.parse(base / os.path.expanduser(given))
         with chdir(base):
             return engines.parse(given)
 
     @property
+    def is_named(self) -> bool:
+        return self._db is not None or bool(os.environ.get(DB))
+
+    @property
     def is_new_project(self) -> bool:
         """Nothing has run yet, so that an empty list is the truth and not a sign of a mistyped address."""
-        is_default = self._db is None and not os.environ.get(_VARIABLE)
-        return self.project is not None and is_default and presence.is_absent(self.url)
+        return self.project is not None and not self.is_named and presence.is_absent(self.url)
 
     def required_project(self) -> Project:
         if self.project is None:
@@ -67,7 +68,7 @@ class Workspace:
     def _require_database(self) -> None:
         if presence.is_absent(self.url):
             raise NotFound(
-                f"There is no Counterfoil database at {self.address}. Check --db and ${_VARIABLE}, "
+                f"There is no Counterfoil database at {self.address}. Check --db and ${DB}, "
                 "or start a run with `counterfoil run`.",
                 code="no_database",
             )
@@ -78,20 +79,15 @@ class Workspace:
         return self.url.set(drivername=self.url.get_backend_name(), query={}).render_as_string()
 
     @contextmanager
-    def database(self) -> Iterator[Database]:
-        self._require_database()
+    def database(self, *, create: bool = False) -> Iterator[Database]:
+        if not create:
+            self._require_database()
         with closing(Database(self.url, _READ_LEASE)) as db:
             yield db
 
     def read(self, work: Callable[[Tx], T]) -> T:
         with self.database() as db:
             return db.read(work)
-
-    def find(self, kind: records.Kind, prefix: str) -> Row:
-        return self.read(lambda tx: prefixes.record(tx, kind, prefix, self.by))
-
-    def thread(self, name: str) -> Row:
-        return self.read(lambda tx: prefixes.thread(tx, name, self.by))
 
     @contextmanager
     def app(self, *, graphs: bool, create: bool = False) -> Iterator["App"]:
@@ -106,13 +102,11 @@ class Workspace:
         with redirect_stdout(sys.stderr), App(self.project.graphs() if self.project and graphs else {}, db) as app:
             yield app
 
-    def command(self, *words: str, tenant: str | None = None) -> str:
-        """A command to suggest, with the options that lead it to the same place."""
+    @property
+    def suggest(self) -> Suggest:
         may_hold_secret = self.url.password or self.url.query
         # Without a project, the command is meant for another folder, where a relative path would lead astray.
         given = self._db if self.project or self.url.get_backend_name() != "sqlite" else self.url.database
         options = [] if given is None else ["--db", "URL" if may_hold_secret else given]
         options += ["--config", str(self._config)] if self._config else []
-        tenant = tenant or self.by.tenant
-        options += ["--tenant", tenant] if tenant != "default" and words[0] != "recover" else []
-        return " ".join(["counterfoil", *words, *map(shlex.quote, options)])
+        return Suggest(tuple(options), self.by.tenant)

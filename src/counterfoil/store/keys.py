@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import bindparam, select
 
+from counterfoil.core import ids
 from counterfoil.core.errors import NotFound
 from counterfoil.core.principal import Principal
 from counterfoil.store.schema import crons, keys
 from counterfoil.store.transaction import Row, Tx
 
 PREFIX = "cfk_"
+_ID_LENGTH = 12
 
 _ANY = select(keys.c.id).limit(1)
 _VALID = select(keys).where(keys.c.digest == bindparam("digest"), keys.c.revoked_at.is_(None))
@@ -20,7 +22,7 @@ _VALID = select(keys).where(keys.c.digest == bindparam("digest"), keys.c.revoked
 
 @dataclass(frozen=True)
 class NewKey:
-    id: str = field(default_factory=lambda: secrets.token_hex(6))
+    id: str = field(default_factory=lambda: secrets.token_hex(_ID_LENGTH // 2))
     secret: str = field(default_factory=lambda: secrets.token_hex(32), repr=False)
 
     @property
@@ -56,10 +58,17 @@ def listing(tx: Tx, tenant: str | None) -> Sequence[Row]:
     return tx.all(query if tenant is None else query.where(keys.c.tenant == tenant))
 
 
+def starting_with(tx: Tx, given: str) -> Row:
+    """By its id or the start of that. A whole key is cut down to its id, so that no error repeats the secret."""
+    start = ids.checked_prefix(given.strip().removeprefix(PREFIX).partition("_")[0][:_ID_LENGTH], "key")
+    found = tx.all(select(keys.c.id).where(keys.c.id.startswith(start, autoescape=True)).order_by(keys.c.id))
+    if not found:
+        raise NotFound(f"There is no key {start!r}. `counterfoil keys list` shows their ids.")
+    return tx.get(keys, ids.only([row.id for row in found], "key", start))
+
+
 def revoke(tx: Tx, id: str) -> Row:
     """This also stops the crons that were made with it."""
-    key = tx.find(keys, id)
-    if key is None:
-        raise NotFound(f"There is no key {id!r:.80}. `counterfoil keys list` shows their ids.")
+    key = tx.get(keys, id)
     tx.execute(crons.update().where(crons.c.key_id == id).values(enabled=False, next_at=None, updated_at=tx.now))
     return key if key.revoked_at is not None else tx.update(keys, id, revoked_at=tx.now)

@@ -1,0 +1,119 @@
+"""Acting on a database, as the OS user with every role. The project's graphs run in this process."""
+
+import asyncio
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from counterfoil.cli import display, progress
+from counterfoil.cli.exits import if_interrupted
+from counterfoil.cli.place import Found, Kind, Outcome, Start, Suggest
+from counterfoil.cli.workspace import Workspace
+from counterfoil.core.run import Checkpoint, Event, Run
+from counterfoil.runtime import prefixes
+from counterfoil.store import events, records
+from counterfoil.store.transaction import Tx
+
+if TYPE_CHECKING:
+    from counterfoil.runtime.blocking import App
+
+_INTERRUPTED = "`counterfoil recover` carries on any run that was under way."
+
+
+class Local:
+    def __init__(self, db: str | None, config: Path | None, tenant: str) -> None:
+        self._space = Workspace(db, config, tenant)
+        self._by = self._space.by
+
+    @property
+    def suggest(self) -> Suggest:
+        return self._space.suggest
+
+    def find(self, kind: Kind, prefix: str) -> Found:
+        row = self._space.read(lambda tx: prefixes.record(tx, kind, prefix, self._by))
+        return Found(row.id, row.id if kind == "run" else row.run_id, row.thread)
+
+    def thread(self, name: str) -> str:
+        self._space.required_project()  # Whatever takes a thread reads its state, and that needs its graph.
+        return self._thread(name)
+
+    def _thread(self, name: str) -> str:
+        return str(self._space.read(lambda tx: prefixes.thread(tx, name, self._by)).name)
+
+    def checkpoint(self, thread: str, prefix: str) -> str:
+        by = self._by
+        return self._space.read(lambda tx: prefixes.checkpoint(tx, records.thread(tx, thread, by), prefix, by))
+
+    def listing(self, kind: Kind, status: str | None, thread: str | None, limit: int) -> list[Any]:
+        if self._space.is_new_project:
+            return []
+        name = None if thread is None else self._thread(thread)
+        with self._space.app(graphs=False) as app:
+            return list(getattr(app, f"{kind}s")(by=self._by, status=status, thread=name, limit=limit))
+
+    def timeline(self, run: Found) -> tuple[Run, list[Event]]:
+        with self._space.app(graphs=False) as app:
+            found = app.run(run.id, by=self._by)
+            return found, [event for event in app.events(run.thread, by=self._by) if event.run_id == run.id]
+
+    def history(self, thread: str, before: str | None, limit: int) -> list[Checkpoint]:
+        with self._space.app(graphs=True) as app:
+            return app.history(thread, by=self._by, before=before, limit=limit)
+
+    def mermaid(self, graph: str | None) -> tuple[str, str]:
+        from counterfoil.runtime.graphs import Graphs
+
+        project = self._space.required_project()
+        name = project.graph_name(graph)
+        with redirect_stdout(sys.stderr):
+            return name, asyncio.run(Graphs({name: project.graph(name)}, None, {}).mermaid(name))
+
+    def start(self, request: Start) -> Run:
+        options = {**vars(request), "graph": self._space.required_project().graph_name(request.graph)}
+        return self._drive(request.thread, lambda app: app.start(by=self._by, **options), create=True)
+
+    def decide(self, approval: Found, reason: str | None, *, approve: bool) -> Run:
+        def decide(app: "App") -> Run:
+            return (app.approve if approve else app.reject)(approval.id, by=self._by, reason=reason)
+
+        return self._drive(approval.thread, decide)
+
+    def answer(self, question: Found, value: Any) -> Run:
+        return self._drive(question.thread, lambda app: app.answer(question.id, value, by=self._by))
+
+    def resolve(self, effect: Found, outcome: Outcome, reason: str | None) -> Run:
+        return self._drive(effect.thread, lambda app: app.resolve(effect.id, outcome, by=self._by, reason=reason))
+
+    def cancel(self, run: Found) -> Run:
+        with self._space.app(graphs=False) as app:  # It has to work when the project's code is what is broken.
+            return app.cancel(run.id, by=self._by)
+
+    def retry(self, run: Found) -> Run:
+        return self._drive(run.thread, lambda app: app.retry(run.id, by=self._by))
+
+    def fork(self, thread: str, checkpoint: str, update: Any, as_node: str | None) -> Run:
+        by = self._by
+        return self._drive(thread, lambda app: app.fork(thread, checkpoint, update=update, as_node=as_node, by=by))
+
+    @if_interrupted(_INTERRUPTED)
+    def recover(self) -> tuple[list[Run], bool]:
+        if self._space.is_new_project:
+            return [], True
+        with progress.showing("Recovering"), self._space.app(graphs=True) as app:
+            return app.recover(), self._space.project is not None
+
+    @if_interrupted(_INTERRUPTED)
+    def _drive(self, thread: str | None, move: Callable[["App"], Run], *, create: bool = False) -> Run:
+        def last_event(tx: Tx) -> str | None:
+            row = records.thread(tx, thread, self._by) if thread else None
+            return display.latest(events.after(tx, row.id, row.event_seq - 1)) if row else None
+
+        with progress.showing("Loading the project") as shown, self._space.app(graphs=True, create=create) as app:
+            shown.doing, shown.latest = "Running", lambda: self._space.read(last_event)
+            try:
+                return move(app)
+            except KeyboardInterrupt:
+                shown.doing = "Stopping once what is being sent is on record"
+                raise
