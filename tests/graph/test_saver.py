@@ -345,3 +345,17 @@ class TestTranscriptChannel:
         run = open_app(pipeline(build_and_run)).start({"log": []})
 
         assert (run.status, run.error.code) == ("failed", "unsupported_channel")
+
+
+def test_secrets_in_configurable_stay_out_of_checkpoint_metadata(open_app):
+    seen = []
+
+    def look(state, config):
+        saver = config["configurable"]["__pregel_checkpointer"]
+        seen.extend(found.metadata for found in saver.list({"configurable": {"thread_id": "t"}}))
+
+    app = open_app(pipeline(("first", lambda state: None), look))
+    given = {"Authorization": "s", "x-api-key": "s", "cookie": "s", "author": "ann"}
+    app.start({"log": []}, thread="t", config={"configurable": given}, durability="sync")
+    assert seen
+    assert all(metadata.keys() & given.keys() == {"author"} for metadata in seen)

@@ -1,6 +1,7 @@
 """The checkpointer. It reaches only the threads whose journal it is handed, which is what confines it."""
 
 import builtins
+import re
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -178,7 +179,7 @@ class Saver(BaseCheckpointSaver[int]):
                 blobs.append({"thread_id": journal.thread_id, **blob})
         body = _Body(
             codec.dump({**checkpoint, "channel_values": None}, "The checkpoint"),
-            codec.dump(get_checkpoint_metadata(config, metadata), "The checkpoint's metadata"),
+            codec.dump(get_checkpoint_metadata(_without_secrets(config), metadata), "The checkpoint's metadata"),
             {name: value.reference for name, value in values.items()},
         )
         row = {"thread_id": journal.thread_id, "ns": ns, "id": checkpoint["id"], "parent_id": parent_id}
@@ -323,6 +324,14 @@ class Saver(BaseCheckpointSaver[int]):
 
 # The task id under which LangGraph stores a `Command` that was given as input.
 NULL_TASK = "00000000-0000-0000-0000-000000000000"
+
+
+# LangGraph copies `configurable` into each checkpoint's metadata, which every reader of the thread sees.
+_SECRET = re.compile("key|token|secret|password|auth(?!or(?!iz))|cookie", re.IGNORECASE)
+
+
+def _without_secrets(config: RunnableConfig) -> RunnableConfig:
+    return {**config, "configurable": {k: v for k, v in config["configurable"].items() if not _SECRET.search(k)}}
 
 
 def _config(config: RunnableConfig, ns: str, checkpoint_id: str) -> RunnableConfig:

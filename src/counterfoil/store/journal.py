@@ -21,6 +21,9 @@ from counterfoil.store.transaction import Thread, Tx
 
 T = TypeVar("T")
 
+# A hold lasts a few turns of an event loop, unless user code blocks that loop.
+_LONGEST_HOLD = 0.25
+
 
 @dataclass
 class Batch:
@@ -92,6 +95,10 @@ class Journal(Draft):
         self.followed = _is_followed(thread, lease)
         self.renewed_at = time.monotonic()
         self.on_broken: Callable[[BaseException], None] = lambda _: None
+        self.on_state: Callable[[], None] = lambda: None
+        """Called when a checkpoint or a task's writes have been added, before any commit can take them."""
+        self._held_until: float | None = None
+        self._released = threading.Condition(self._adding)
         self._on_added = on_added
         self._committing = threading.Lock()
         self._broken: BaseException | None = None
@@ -99,8 +106,28 @@ class Journal(Draft):
     @contextmanager
     def adding(self) -> Iterator[Batch]:
         with super().adding() as batch:
+            before = len(batch.checkpoints) + len(batch.writes)
             yield batch
+            if len(batch.checkpoints) + len(batch.writes) > before:
+                self.on_state()
         self._on_added(self)
+
+    def hold(self) -> None:
+        """What is queued from now until `release` commits together."""
+        self._held_until = self._held_until or time.monotonic() + _LONGEST_HOLD
+
+    def release(self) -> None:
+        with self.adding():
+            self._held_until = None
+            self._released.notify_all()
+
+    def _still_held(self) -> float:
+        return max((self._held_until or 0) - time.monotonic(), 0)
+
+    def flush_unless_held(self) -> None:
+        with self._committing:
+            if self.pending and not self._still_held():
+                self._commit(lambda _: None, waits=False)
 
     def flush(self) -> None:
         with self._committing:  # Also waits for a batch that another thread is committing.
@@ -115,15 +142,19 @@ class Journal(Draft):
         """Skipped while a commit is under way, since that renews the lease too."""
         if self._committing.acquire(blocking=False):
             try:
-                self._commit(lambda _: None)
+                self._commit(lambda _: None, waits=False)
             finally:
                 self._committing.release()
 
-    def _commit(self, work: Callable[[Tx], T]) -> T:
+    def _commit(self, work: Callable[[Tx], T], *, waits: bool = True) -> T:
         if self._broken is not None:
             raise self._broken
         with self._adding:
-            batch, self.pending = self.pending, Batch()
+            if waits:
+                self._released.wait_for(lambda: self._held_until is None, self._still_held())
+            batch = Batch()
+            if waits or not self._still_held():
+                batch, self.pending = self.pending, batch
 
         part_seq = None
 

@@ -94,7 +94,7 @@ class Keeper:
                 self._work.clear()
                 due, self._dirty = self._dirty & self._journals, set()
             for journal in due:
-                _attempt(journal.flush)
+                _attempt(journal.flush_unless_held)
             if self._closed.is_set():
                 return
 
