@@ -13,6 +13,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, cast
 
+from langgraph.constants import END
 from langgraph.errors import GraphDrained, GraphRecursionError
 from langgraph.runtime import RunControl
 from langgraph.store.base import BaseStore
@@ -23,10 +24,10 @@ from counterfoil.core.run import QuestionStatus
 from counterfoil.gate.current import using
 from counterfoil.gate.leg import Closure, Halt, Leg, activated
 from counterfoil.gate.running import in_thread
-from counterfoil.graph import asking, blocking, repair
+from counterfoil.graph import asking, blocking, repair, steering
 from counterfoil.graph.feed import NO_FEED, Feed
 from counterfoil.graph.host import MARKER, LangGraphHost
-from counterfoil.graph.hosted import Hosted, node_names
+from counterfoil.graph.hosted import Hosted, address, node_names
 from counterfoil.graph.leg_saver import LegSaver, swallowed
 from counterfoil.graph.observer import Observer
 from counterfoil.graph.recorder import Recorder
@@ -131,7 +132,10 @@ class Driver:
         leg, beginning = self._leg, self._beginning
         if leg.run.input is not None:
             input = self._hosted.codec.unpack(leg.run.input)
-            if beginning.needs_repair and not isinstance(input, Command):
+            if steering.ends(input) and leg.run.base_id is None:
+                await asyncio.wrap_future(in_thread(self._drop_tasks))
+                input = Command(update=input.update) if input.update else None
+            elif beginning.needs_repair and not isinstance(input, Command):
                 await asyncio.wrap_future(in_thread(lambda: repair.answer_open_calls(leg, self._graph, self._saver)))
         else:
             asked = await self._breakpoints()
@@ -149,6 +153,11 @@ class Driver:
             return Halt.AGAIN
         await self._await_siblings()
         return await self._stop()
+
+    def _drop_tasks(self) -> None:
+        repair.answer_open_calls(self._leg, self._graph, self._saver)
+        if self._graph.get_state(head := address(self._leg.current.thread)).tasks:
+            self._graph.update_state(head, None, as_node=END)
 
     async def _execute(self, input: Any) -> None:
         leg, feed = self._leg, self._feed
@@ -216,11 +225,16 @@ class Driver:
         if not self._hosted.has_breakpoints:
             return []
 
+        run, journal = self._leg.run, self._leg.journal
+
+        def reached(tx: Tx) -> list[str]:
+            """Where another run left the thread, asking for this one was the word to go on."""
+            heads = (checkpoints.find(tx, run.thread_id, ns) for ns in checkpoints.open_namespaces(tx, run.thread_id))
+            return [head.ns for head in heads if head and head.run_id == run.id]
+
         def find() -> list[Asked]:
-            journal = self._leg.journal
             journal.flush()
-            namespaces = journal.db.read(lambda tx: checkpoints.open_namespaces(tx, journal.thread_id))
-            return asking.breakpoints(self._hosted, self._graph, self._leg.current.thread, namespaces)
+            return asking.breakpoints(self._hosted, self._graph, self._leg.current.thread, journal.db.read(reached))
 
         released = {question.interrupt_id for question in self._answered}
         return [asked for asked in await off_loop(find) if asked.interrupt_id not in released]

@@ -31,6 +31,8 @@ class Edit:
     ns: str
     checkpoint_id: str
     has_tasks: bool
+    jumps: bool
+    """Whether it gives the graph a task that the old checkpoint did not have."""
     successors: Mapping[str, str | None]
     """For each task of the old checkpoint, the same task of the new one."""
 
@@ -87,7 +89,8 @@ async def edit(hosted: Hosted, db: Database, thread: Row, base: Row | None, upda
         raise InvalidInput(f"The update could not be applied: {describe(error)}") from error
     now = {(task.name, task.path): task.id for task in after.tasks}
     successors = {task.id: now.get((task.name, task.path)) for task in before.tasks}
-    return Edit(draft.pending, ns, stored, bool(now), successors)
+    jumps = not set(now.values()) <= set(successors.values())
+    return Edit(draft.pending, ns, stored, bool(now), jumps, successors)
 
 
 def outdated(base: Row) -> Conflict:

@@ -11,7 +11,7 @@ from counterfoil.core.leg import Opening
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import Run, RunStatus
 from counterfoil.core.values import checked_id, digest
-from counterfoil.graph import changes, editing
+from counterfoil.graph import changes, editing, steering
 from counterfoil.graph.codec import CODEC
 from counterfoil.graph.editing import COPY, Update
 from counterfoil.graph.feed import Feed
@@ -43,7 +43,9 @@ def request_for(
     thread = None if thread is None else checked_id(thread, "A thread's name")
     packed = packed_settings(source, settings)
     stored, graph = CODEC.pack(input, "The input", limits.INPUT_BYTES), (source.name, source.version, source.shape)
-    request = Request(by, thread, *graph, stored, packed, continues=isinstance(input, Command))
+    request = Request(
+        by, thread, *graph, stored, packed, continues=isinstance(input, Command), jumps=steering.jumps(input)
+    )
     return request if request_id is None else identified(request, request_id, [input, settings.context, configurable])
 
 
@@ -140,7 +142,7 @@ async def fork(
     if settings.origin and (origin or by.id != parent.requester):
         settings = replace(settings, origin={**settings.origin, "user": origin and origin["user"]})
     graph = hosted.name, hosted.version, hosted.shape
-    request = Request(by, name, *graph, None, settings.pack(), continues=True, base_id=base.id)
+    request = Request(by, name, *graph, None, settings.pack(), continues=True, base_id=base.id, jumps=branch.jumps)
 
     def record(tx: Tx) -> Row:
         thread = runs.lock_thread(tx, seen.id)

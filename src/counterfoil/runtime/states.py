@@ -14,7 +14,7 @@ from counterfoil.graph.editing import Edit, Update
 from counterfoil.graph.factory import Occasion
 from counterfoil.graph.hosted import Hosted
 from counterfoil.runtime.worker import Worker
-from counterfoil.store import checkpoints, questions, runs, stops, threads
+from counterfoil.store import backlog, checkpoints, questions, runs, stops, threads
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
 
@@ -72,7 +72,8 @@ class Revision:
     def store(self, tx: Tx) -> None:
         """A waiting run carries on from the edit only if its own requester made it.
 
-        It acts as that requester, so anyone else's edit would be a way to act in their name.
+        It acts as that requester, so anyone else's edit would be a way to act in their name. The same goes for
+        a request that has not begun.
         """
         thread = runs.lock_thread(tx, self.thread.id)
         live = threads.still_run(tx, thread)
@@ -82,6 +83,9 @@ class Revision:
         if live is not None and not (goes_on and live.requester == self.by.id):
             stops.cancel_if_live(tx, live, self.by, "its state was edited")
             live = None
+        for leg in backlog.held(tx, thread.id):
+            if leg.opener != self.by.id:
+                backlog.drop(tx, leg.id, "its state was edited")
         tx.emit(
             thread.id, live.id if live else None, "thread.edited", by=self.by.id, checkpoint=self.edit.checkpoint_id
         )
@@ -116,7 +120,8 @@ async def revise(
     base, latest, head, author = await off_loop(worker.db.read, read)
     async with graph_of(worker, thread, author, "threads.update") as hosted:
         edit = await editing.edit(hosted, worker.db, thread, base, updates)
-    revision = Revision(thread, by, hosted.name, base, edit, is_of_present=True, since=0)
+    revision = Revision(thread, by, hosted.name, base, edit, is_of_present=True, since=runs.EVER)
     if base is None or latest is None or head is None:
         return revision
-    return replace(revision, is_of_present=base.id == latest.id and base.seq >= head.seq, since=min(base.seq, head.seq))
+    since = runs.EVER if edit.jumps else min(base.seq, head.seq)
+    return replace(revision, is_of_present=base.id == latest.id and base.seq >= head.seq, since=since)

@@ -16,7 +16,11 @@ from counterfoil.store.transaction import Row, Thread, Tx
 
 _LEGS, _RUNS = schema.legs, schema.runs
 _IS_HELD = status_in(_LEGS, [LegStatus.HELD])
-_HELD = select(*_LEGS.c["id", "due_at"]).where(_LEGS.c.thread_id == bindparam("id"), _IS_HELD).order_by(_LEGS.c.number)
+_HELD = (
+    select(*_LEGS.c["id", "due_at", "opener"])
+    .where(_LEGS.c.thread_id == bindparam("id"), _IS_HELD)
+    .order_by(_LEGS.c.number)
+)
 _IS_TAKEN = exists().where(_RUNS.c.thread_id == _LEGS.c.thread_id, status_in(_RUNS, LIVE))
 _READY = select(_LEGS.c.thread_id).where(_IS_HELD, _LEGS.c.due_at <= bindparam("now"), ~_IS_TAKEN).distinct()
 _WAITING = select(

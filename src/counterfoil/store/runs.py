@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, func, select
 
 from counterfoil.core.effect import FATAL
 from counterfoil.core.errors import Conflict, Forbidden, LeaseLost, NotFound
@@ -15,6 +15,9 @@ from counterfoil.core.run import LIVE, MOVING, NO_POLICY, RunStatus
 from counterfoil.store import checkpoints, legs
 from counterfoil.store.schema import calls, effects, runs, status_in, threads
 from counterfoil.store.transaction import Row, Thread, Tx
+
+EVER = 0
+"""As the checkpoint from which work may be done again: all that the thread has done."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ class Request:
     """It takes over the open tasks of the thread's last run."""
     base_id: str | None = None
     """The checkpoint from which it branches."""
+    jumps: bool = False
+    """It sends the graph to a node of the caller's choosing, which may have done its work at any earlier time."""
 
 
 def new_id() -> str:
@@ -60,6 +65,9 @@ _THREAD = select(threads).where(
 )
 _REQUEST = select(runs).where(
     runs.c.tenant == bindparam("tenant"), runs.c.request_id == bindparam("id"), runs.c.request_digest.is_not(None)
+)
+_REDONE_SINCE = select(func.min(runs.c.redo_from)).where(
+    runs.c.thread_id.in_(bindparam("family", expanding=True)), runs.c.redo_until > bindparam("seq")
 )
 
 
@@ -136,8 +144,11 @@ def _inheritance(tx: Tx, thread: Thread, request: Request) -> dict[str, Any]:
         inherited = {name: getattr(parent, name) for name in ("lineage", "redo_from", "redo_until")}
         if request.continues and request.request_id is None:
             inherited["request_id"] = parent.request_id
-    redone = [seq for seq in (thread.redo_from, base.seq if base else None) if seq is not None]
-    if redone:
+    redone = [thread.redo_from, base.seq if base else None, EVER if request.jumps else None]
+    if (request.continues or base) and (start := base or checkpoints.find(tx, thread.id, "")):
+        # An edit or a goto leaves its mark on the first run after it, and the state can be run from again.
+        redone.append(tx.all(_REDONE_SINCE, family=thread.family, seq=start.seq)[0][0])
+    if any(seq is not None for seq in redone):
         inherited |= redo(thread, *redone, inherited.get("redo_from"))
     return inherited
 
@@ -145,6 +156,10 @@ def _inheritance(tx: Tx, thread: Thread, request: Request) -> dict[str, Any]:
 def redo(thread: Thread, *since: int | None) -> dict[str, int]:
     """The columns of a run that may reach again all that the thread has done since those checkpoints."""
     return {"redo_from": min(seq for seq in since if seq is not None), "redo_until": thread.checkpoint_seq + 1}
+
+
+def note_redo(tx: Tx, run: Row, since: int) -> None:
+    tx.change(runs, run.id, **redo(tx.lock(run.thread_id), since, get(tx, run.id).redo_from))
 
 
 def accept(tx: Tx, thread: Thread, request: Request, leg: Opening | None = None) -> Row:

@@ -51,11 +51,11 @@ def note_redo(thread: Thread, seq: int) -> None:
 
 def reopen_decisions(tx: Tx, run: Row, since: int) -> None:
     """For a waiting run whose state is about to be edited: nobody's yes was given for that state."""
-    thread = tx.lock(run.thread_id)
+    tx.lock(run.thread_id)
     for effect in ledger.unsettled(tx, run.id):
         if not effect.attempts and (approval := ledger.approval_of(tx, effect.id)):
             ledger.void(tx, approval, "The thread's state was edited.")
-    tx.change(schema.runs, run.id, **runs.redo(thread, since, run.redo_from))
+    runs.note_redo(tx, run, since)
 
 
 def move_questions(tx: Tx, run: Row, moved: Mapping[str, dict[str, str] | None]) -> bool:

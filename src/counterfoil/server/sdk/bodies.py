@@ -1,8 +1,9 @@
 """What the SDK's clients send. Fields that are not named here are ignored, since newer clients add some."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
+from langgraph.constants import END
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StringConstraints, model_validator
 
 from counterfoil.core import limits
@@ -108,6 +109,13 @@ class Command(Body):
     update: dict[str, Any] | list[tuple[str, Any]] = Field(default_factory=dict)
     goto: Annotated[list[Name | Send], BeforeValidator(listed)] = Field(default_factory=list)
 
+    @model_validator(mode="after")
+    def _without_idle_end(self) -> Self:
+        """What is answered goes on, as in LangGraph, where this adds nothing."""
+        if self.resume is not None and END in self.goto:
+            self.goto = [target for target in self.goto if target != END]
+        return self
+
 
 class RunOptions(Body):
     """What a run and a cron have in common."""
@@ -132,3 +140,10 @@ class RunCreate(RunOptions, AtCheckpoint):
     on_disconnect: Literal["cancel", "continue"] = "continue"
     on_completion: Literal["delete", "keep"] = "delete"
     after_seconds: Annotated[float, Field(ge=0, le=366 * 86400)] = 0
+
+    @model_validator(mode="after")
+    def _without_empty_input(self) -> Self:
+        """Chat front ends send `{}` along with a command."""
+        if self.input == {} and self.command is not None and self.command != Command():
+            self.input = None
+        return self

@@ -22,6 +22,10 @@ def steers(command: bodies.Command | None) -> bool:
     return command is not None and bool(command.update or command.goto)
 
 
+def ends(command: bodies.Command | None) -> bool:
+    return command is not None and command.goto == [END]
+
+
 def checked(graph: Graph, state: Any, command: bodies.Command) -> Command[Any]:
     pairs = list(command.update.items() if isinstance(command.update, dict) else command.update)
     for key, value in pairs:
@@ -40,7 +44,7 @@ def checked(graph: Graph, state: Any, command: bodies.Command) -> Command[Any]:
     goto: list[Any] = [
         it if isinstance(it, str) else Send(it.node, it.input if it.arg is None else it.arg) for it in command.goto
     ]
-    for node in (it if isinstance(it, str) else it.node for it in goto):
-        if node.startswith("__") if node in graph.nodes else node != END:
+    for node in (it if isinstance(it, str) else it.node for it in goto if it != END):
+        if node not in graph.nodes or node.startswith("__"):
             raise InvalidInput(f"command.goto: The graph has no node {node!r}.")
     return Command(update=dict(pairs) or None, goto=goto)

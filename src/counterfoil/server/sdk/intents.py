@@ -15,6 +15,7 @@ from counterfoil.server.identity import Caller
 from counterfoil.server.sdk import assistants
 from counterfoil.server.sdk.bodies import RunCreate
 from counterfoil.server.service import Service
+from counterfoil.store import runs
 from counterfoil.store.transaction import Tx
 
 # The runtime sets these, and the gate or a graph's own checks may trust them. `RemoteGraph` passes on its
@@ -81,9 +82,10 @@ async def intent_of(service: Service, caller: Caller, thread: str | None, body: 
     grant = await access.grant(service, caller, "threads", "create_run", value)
     opening.options["metadata"] = metadata = access.stamped(value)
     context = {**ours["context"], **(kwargs["context"] or {})}
+    known = await service.read(lambda tx: runs.find_thread(tx, caller.by.tenant, thread)) if thread else None
     # Older graphs read from `configurable` what clients now send as `context`. Headers are the server's word.
     config = merged(
-        {"configurable": ours["context"]},
+        {"configurable": ours["context"], "metadata": {**ours["metadata"], **((known and known.metadata) or {})}},
         kwargs["config"],
         {"configurable": kwargs["context"] or {}, "metadata": metadata},
         {"configurable": caller.headers},

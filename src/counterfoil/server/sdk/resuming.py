@@ -20,7 +20,7 @@ from counterfoil.core import limits
 from counterfoil.core.approval import ApprovalStatus
 from counterfoil.core.errors import Conflict, Expired, Forbidden, InvalidInput, NotFound
 from counterfoil.core.run import LIVE, RunStatus
-from counterfoil.graph import asking
+from counterfoil.graph import asking, steering
 from counterfoil.graph.codec import CODEC
 from counterfoil.graph.hosted import address
 from counterfoil.graph.settings import Settings
@@ -33,7 +33,7 @@ from counterfoil.store import approvals, checkpoints, ledger, legs, questions, r
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
 
-_ID = re.compile(r"[0-9a-f]{32}")
+ID = re.compile(r"[0-9a-f]{32}")
 _APPROVE = '{"decisions": [{"type": "approve"}]}'
 _IDS_SHOWN = 5
 
@@ -86,7 +86,7 @@ async def prepare(service: Service, intent: Intent, thread: Row) -> Commit:
 def _read(tx: Tx, intent: Intent, thread: Row) -> _Reply:
     command, by = intent.body.command, intent.caller.by
     resume = command and command.resume
-    by_id = resume if isinstance(resume, dict) and resume and all(map(_ID.fullmatch, resume)) else None
+    by_id = resume if isinstance(resume, dict) and resume and all(map(ID.fullmatch, resume)) else None
     try:
         intent.grant.require(thread)
         has_access = True
@@ -96,7 +96,7 @@ def _read(tx: Tx, intent: Intent, thread: Row) -> _Reply:
             raise
         has_access = False
     run = runs.get(tx, thread.last_run_id) if thread.last_run_id else None
-    if run is None or run.status not in LIVE:
+    if run is None or not (by_id or run.status in LIVE):  # By id, the caller is told what became of it.
         raise Conflict(
             f"Thread {thread.name!r} is not waiting for anything, so there is nothing to resume. Send new input.",
             code="not_paused",
@@ -108,7 +108,7 @@ def _read(tx: Tx, intent: Intent, thread: Row) -> _Reply:
             by_id = _meant_by_bare(tx, thread, run, intent.body.at, resume)
         for id, value in (by_id or {}).items():
             _add(tx, intent, reply, id, value)
-    except Conflict as stale:
+    except (Conflict, Expired) as stale:
         raise _with_advice(tx, run, stale) from None
     if not by_id and run.status != RunStatus.WAITING:
         raise Conflict(f"Thread {thread.name!r} is busy. Let its run stop.", code="thread_busy")
@@ -149,6 +149,7 @@ def _add(tx: Tx, intent: Intent, reply: _Reply, id: str, value: Any) -> None:
     if approval := records.in_thread(tx, "approval", thread_id, id):
         approvals.require_decider(intent.caller.by, approval)
         approvals.require_undecided(approval)
+        _require_unexpired(approval)
         reply.decisions.append((approval, _decision(id, value)))
         return
     question = records.in_thread(tx, "question", thread_id, id)
@@ -194,12 +195,11 @@ def _with_advice(tx: Tx, run: Row, stale: Conflict | Expired) -> Conflict:
 def _record(
     intent: Intent, reply: _Reply, steer: Command[Any] | None, revision: Revision | None, tx: Tx
 ) -> tuple[str, None]:
-    by, (run, thread) = intent.caller.by, runs.locked(tx, reply.run)
+    by, thread = intent.caller.by, runs.lock_thread(tx, reply.run.thread_id)
+    run = runs.get(tx, reply.run.id)
     is_named = bool(reply.decisions or reply.answers) and steer is None and revision is None
     # What names no id is meant for the pause that was read, and for no later one.
-    if run.status not in LIVE or not (
-        is_named or (run.status == RunStatus.WAITING and run.updated_at == reply.run.updated_at)
-    ):
+    if not (is_named or (run.status == RunStatus.WAITING and run.updated_at == reply.run.updated_at)):
         moved = Conflict(f"Thread {thread.name!r} changed meanwhile.", code="thread_moved")
         raise _with_advice(tx, run, moved)
     if revision is not None:
@@ -209,6 +209,8 @@ def _record(
     refresh_settings(tx, intent, run)
     if steer is not None:
         runs.amend(tx, run.id, input=CODEC.pack(steer, "The command", limits.INPUT_BYTES))
+    if steering.jumps(steer):
+        runs.note_redo(tx, run, runs.EVER)
     leg_id = legs.begin_next(tx, run, intent.opening)
     try:
         for approval, decision in reply.decisions:
@@ -228,7 +230,11 @@ def _record(
 def _decide(tx: Tx, intent: Intent, approval: Row, decision: _Decision) -> None:
     approve = decision.type == "approve"
     decided = approvals.decide_if_pending(tx, approval, intent.caller.by, approve=approve, reason=decision.message)
-    if decided.status == ApprovalStatus.EXPIRED:
+    _require_unexpired(decided)
+
+
+def _require_unexpired(approval: Row) -> None:
+    if approval.status == ApprovalStatus.EXPIRED:
         raise Expired(f"Approval {approval.id} has expired, and nothing was sent.")
 
 

@@ -143,7 +143,7 @@ async def _wait(service: Service, caller: Caller, thread: str | None, body: RunC
         body.stream_mode = []
     leg = await _create(service, caller, thread, body)
     on_leaving = _cancel_on_leaving(service, caller, leg, body.on_disconnect == "cancel")
-    return streams.late_json(streams.result(service, leg), _where(leg, "join"), on_leaving)
+    return streams.late_json(streams.result(service, leg, caller), _where(leg, "join"), on_leaving)
 
 
 @routes.post("/threads/{thread_id}/runs/wait")
@@ -182,7 +182,7 @@ async def join_run(
 ) -> Response:
     leg = await _readable(service, caller, thread_id, run_id)
     on_leaving = _cancel_on_leaving(service, caller, leg, cancel_on_disconnect)
-    return streams.late_json(streams.result(service, leg), _where(leg, "join"), on_leaving)
+    return streams.late_json(streams.result(service, leg, caller), _where(leg, "join"), on_leaving)
 
 
 @routes.get("/threads/{thread_id}/runs/{run_id}/stream", response_class=streams.EventStream)

@@ -19,11 +19,11 @@ from counterfoil.server import places
 from counterfoil.server.identity import Caller
 from counterfoil.server.places import Place
 from counterfoil.server.problems import not_supported
-from counterfoil.server.sdk import commands, documents, resuming
+from counterfoil.server.sdk import commands, documents, relaying, resuming
 from counterfoil.server.sdk.bodies import RunCreate
 from counterfoil.server.sdk.intents import Commit, Intent, intent_of
 from counterfoil.server.service import Service
-from counterfoil.store import backlog, checkpoints, legs, runs, threads
+from counterfoil.store import backlog, checkpoints, legs, runs, stops, threads
 from counterfoil.store.database import off_loop
 from counterfoil.store.runs import Request
 from counterfoil.store.transaction import Row, Tx
@@ -73,12 +73,16 @@ async def prepare(service: Service, caller: Caller, name: str | None, body: RunC
             raise InvalidInput("checkpoint: A new thread has no checkpoint to begin from.")
         return partial(_accept, service, intent, place, await _request(service, intent, None, _Standing()))
     intent.grant.require(thread)
+    if relaying.is_resuming(body) and (meant := await service.read(partial(relaying.meant, body=body, thread=thread))):
+        return await prepare(service, caller, name, meant)
     standing = await service.read(partial(_Standing.read, thread=thread, at=body.at))
-    if intent.input is None and standing.base is None and (last := standing.last) is not None:
+    goes_on = intent.input is None and standing.base is None and not commands.ends(command)
+    if goes_on and (last := standing.last) is not None:
         if last.status == RunStatus.WAITING:
             return await resuming.prepare(service, intent, thread)
         is_own = last.requester == caller.by.id and service.graphs.source_of(last) is intent.source
-        if last.status == RunStatus.FAILED and is_own and thread.redo_from is None and not commands.steers(command):
+        is_plain = thread.redo_from is None and not (commands.steers(command) or body.after_seconds)
+        if last.status == RunStatus.FAILED and is_own and is_plain:
             await off_loop(service.worker.require_can_go_on, last.id)
             return partial(_retry, intent, last)
     return partial(_accept, service, intent, place, await _request(service, intent, thread, standing))
@@ -95,7 +99,7 @@ async def _request(service: Service, intent: Intent, thread: Row | None, standin
             raise editing.outdated(base)
         await off_loop(changes.require_forkable, hosted, service.db, thread, base)
     input: Any = intent.input
-    if command is not None and commands.steers(command):
+    if commands.steers(command) and not (commands.ends(command) and standing.head is None):
         input = await _command(service, intent, thread, standing)
     if input is not None:
         return replace(await off_loop(request_for, input), base_id=base.id if base else None)
@@ -132,6 +136,8 @@ def _accept(service: Service, intent: Intent, place: Place, request: Request, tx
         cancelled = threads.clear(tx, thread, by, strategy, roll_back=strategy == "rollback")
     elif is_paused and request.base_id is not None:
         cancelled = threads.clear(tx, thread, by, "forked")
+    elif live and is_paused and commands.ends(intent.body.command):
+        cancelled = stops.cancel_if_live(tx, live, by, "dismissed").id
     elif is_paused:
         raise Conflict(
             f"Thread {thread.name!r} is paused, and new input would drop what it waits for. Answer that with "

@@ -1,0 +1,35 @@
+"""A `RemoteGraph` that is a node of another graph, when that graph is resumed.
+
+The node runs again, so it sends its input again, and passes on its caller's answers only in `configurable`. This
+turns that into the request that is meant, which is then checked like any other. A bare answer is not passed on.
+"""
+
+from counterfoil.core.approval import ApprovalStatus
+from counterfoil.core.run import QuestionStatus, RunStatus
+from counterfoil.server.sdk.bodies import Command, RunCreate
+from counterfoil.server.sdk.resuming import ID
+from counterfoil.store import records, runs
+from counterfoil.store.transaction import Row, Tx
+
+_PENDING = (ApprovalStatus.PENDING, QuestionStatus.PENDING)
+
+
+def is_resuming(body: RunCreate) -> bool:
+    return body.input is not None and body.command is None and body.config.configurable.get("__pregel_resuming") is True
+
+
+def meant(tx: Tx, body: RunCreate, thread: Row) -> RunCreate | None:
+    """None if it was not this thread that the other graph had paused for."""
+    given = body.config.configurable.get("__pregel_resume_map")
+    answers = given if isinstance(given, dict) else {}
+    named = [
+        row
+        for id in filter(ID.fullmatch, answers)
+        for kind in records.DECISIONS
+        if (row := records.in_thread(tx, kind, thread.id, id))
+    ]
+    if not (named or (thread.last_run_id and runs.get(tx, thread.last_run_id).status == RunStatus.WAITING)):
+        return None
+    # What was decided elsewhere is passed over, or the other graph could never get past this node.
+    resume = {row.id: answers[row.id] for row in named if row.status in _PENDING}
+    return body.model_copy(update={"input": None, "command": Command(resume=resume) if resume else None})
