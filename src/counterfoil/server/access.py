@@ -13,7 +13,7 @@ from uuid import UUID
 from langgraph_sdk import Auth
 
 from counterfoil.core import limits
-from counterfoil.core.errors import Forbidden, NotFound
+from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
 from counterfoil.core.principal import OPERATOR, Principal, may_act_for
 from counterfoil.core.values import as_json
 from counterfoil.graph import wire
@@ -120,7 +120,7 @@ def _filtered(by: Principal, conditions: Any) -> Grant:
     for key, condition in wire.plain(conditions).items():
         operators = condition if isinstance(condition, dict) else {"$eq": condition}
         if key.startswith("$") or not operators or operators.keys() - {"$eq", "$contains"}:
-            raise ValueError(f"a filter can use only $eq and $contains, and it has {key!r}: {condition!r}")
+            raise InvalidInput(f"A filter can use only $eq and $contains, and it has {key!r}: {condition!r}.")
         if "$eq" in operators:
             equal[key] = operators["$eq"]
         if "$contains" in operators:

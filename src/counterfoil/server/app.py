@@ -11,10 +11,23 @@ from counterfoil.core.errors import Unavailable
 from counterfoil.server import problems
 from counterfoil.server.problems import ProblemDetails, Refused
 from counterfoil.server.routing import Door, Served
-from counterfoil.server.sdk import assistant_routes, cron_routes, run_routes, state_routes, store_routes, thread_routes
+from counterfoil.server.sdk import (
+    assistant_routes,
+    cron_routes,
+    protocol_routes,
+    run_routes,
+    state_routes,
+    store_routes,
+    thread_routes,
+)
 from counterfoil.server.v1 import moving, reading
 
 _PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}}
+_PROBLEMS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"description": "Refused", **_PROBLEM},
+    503: {"description": "The database cannot be reached, or the server is draining", **_PROBLEM},
+}
+_EVENT = {"type": "object", "properties": {name: {"type": "string"} for name in ("id", "event", "data")}}
 
 health, meta = APIRouter(tags=["health"]), APIRouter(tags=["health"])
 
@@ -64,15 +77,18 @@ def routes_of(door: Door) -> FastAPI:
         (assistant_routes.routes, http.disable_assistants),
         (thread_routes.routes, http.disable_threads),
         (state_routes.routes, http.disable_threads),
+        (protocol_routes.routes, http.disable_threads),
         (cron_routes.routes, http.disable_runs),  # Ahead of the runs', where `crons` would pass for an id.
         (run_routes.routes, http.disable_runs),
         (store_routes.routes, http.disable_store),
         (reading.routes, False),
         (moving.routes, False),
+        (reading.histories, http.disable_threads),
         (moving.starts, http.disable_runs),
+        (moving.forks, http.disable_runs or http.disable_threads),
     ):
         if not is_off:
-            app.include_router(router, responses={"4XX": {"description": "Refused", **_PROBLEM}})
+            app.include_router(router, responses=_PROBLEMS)
     app.openapi = lambda: _document(app)  # type: ignore[method-assign]
     return app
 
@@ -85,5 +101,7 @@ def _document(app: FastAPI) -> dict[str, Any]:
         document["components"]["securitySchemes"] = {"key": {"type": "apiKey", "in": "header", "name": "X-Api-Key"}}
         for operation in (operation for path in document["paths"].values() for operation in path.values()):
             operation["security"] = [] if "health" in operation["tags"] else [{"key": []}]
+            if events := operation["responses"].get("200", {}).get("content", {}).get("text/event-stream"):
+                events["schema"] = _EVENT
         app.openapi_schema = document
     return app.openapi_schema

@@ -7,6 +7,7 @@ database has ever held one; else none, where whoever reaches the loopback addres
 import asyncio
 import inspect
 import logging
+import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -16,7 +17,7 @@ from langgraph_sdk import Auth
 from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 
-from counterfoil.core.errors import CounterfoilError, InvalidInput, describe
+from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.core.principal import Principal, restored, stored_roles, superuser
 from counterfoil.core.values import checked_id
 from counterfoil.graph import wire
@@ -33,7 +34,7 @@ T = TypeVar("T")
 _PARAMETERS: dict[str, Callable[[HTTPConnection], Any]] = {
     "request": lambda request: request,
     "scope": lambda request: request.scope,
-    "path": lambda request: request.url.path,
+    "path": lambda request: request.scope["path"],  # `request.url` would end it at an encoded question mark.
     "method": lambda request: request.scope.get("method"),
     "path_params": lambda request: request.path_params,
     "query_params": lambda request: dict(request.query_params),
@@ -84,12 +85,12 @@ def _wanted(auth: Auth) -> dict[str, inspect.Parameter]:
 
 class Identities:
     def __init__(self, service: Service) -> None:
-        self._service, self._has_keys = service, False
+        # Known from the start, so that a health check by the server's public name never waits on the database.
+        self._service, self._has_keys = service, service.db.read(keys.are_in_use)
         self._wanted = [name for name in _wanted(service.auth) if name in _PARAMETERS] if service.auth else []
 
-    @property
-    def needs_body(self) -> bool:
-        return not {"body", "request"}.isdisjoint(self._wanted)
+    def asks_for(self, *parameters: str) -> bool:
+        return any(name in self._wanted for name in parameters)
 
     async def is_open(self) -> bool:
         if self._service.auth is None and not self._has_keys:
@@ -128,7 +129,7 @@ class Identities:
             if not user.get("is_authenticated", True):
                 raise _unknown("The project's authentication did not accept this request.")
             tenant = checked_id(user.get("tenant", "default"), "The user's tenant")
-            return Principal(checked_id(user["identity"], "The user's identity"), tenant, user["permissions"]), user
+            return Principal(checked_id(user.get("identity"), "The user's identity"), tenant, user["permissions"]), user
 
         return await call_project(self._service, authenticate, _unknown("This request could not be authenticated."))
 
@@ -158,8 +159,13 @@ async def call_project(service: Service, function: Callable[[], Awaitable[T]], o
         code = {401: "unauthenticated", 403: "forbidden"}.get(error.status_code, "refused")
         raise Refused(error.status_code, code, str(error.detail), error.headers) from None
     except Exception as error:
-        if not isinstance(error, AssertionError):
-            log.warning("The project's auth raised %s", describe(error))
+        if isinstance(error, CounterfoilError):
+            log.warning("The project's auth cannot be followed. %s", error)
+        elif not isinstance(error, AssertionError):  # Its message is left out, since that often holds the token.
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            log.warning(
+                "The project's auth raised %s at %s, line %s.", type(error).__name__, frame.filename, frame.lineno
+            )
         raise otherwise from None
 
 

@@ -9,13 +9,14 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 
 from counterfoil.core.errors import Conflict, CounterfoilError, Expired, Forbidden, InvalidInput, NotFound, Unavailable
 
 MEDIA_TYPE = "application/problem+json"
 
 _STATUSES = {NotFound: 404, Forbidden: 403, Conflict: 409, Expired: 409, InvalidInput: 422, Unavailable: 503}
-_CODES = {404: "not_found", 405: "method_not_allowed"}
+_METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE")
 _FIELDS_SHOWN = 10
 
 
@@ -66,7 +67,7 @@ def response_to(error: Exception) -> Response:
         detail = " ".join(f"{it['field']}: {it['cause'].removesuffix('.')}." for it in errors)
         return _response(422, InvalidInput.code, detail, errors=errors)
     if isinstance(error, HTTPException):
-        return _response(error.status_code, _CODES.get(error.status_code, "refused"), error.detail, error.headers)
+        return _response(error.status_code, "refused", error.detail, error.headers)
     return _response(500, "unexpected", "The server met an unexpected error. Its log has the cause.")
 
 
@@ -74,9 +75,23 @@ def _field(location: tuple[str | int, ...]) -> str:
     return ".".join(map(str, location[1:] or location))[:200]
 
 
+def _no_route(app: FastAPI, request: Request) -> Refused:
+    """The router itself knows only the methods of the first route that has the path."""
+
+    def takes(method: str) -> bool:
+        scope = {**request.scope, "type": "http", "method": method}
+        return any(route.matches(scope)[0] is Match.FULL for route in app.routes)
+
+    path = request.scope["path"]
+    if allowed := ", ".join(filter(takes, _METHODS)):
+        return Refused(405, "method_not_allowed", f"The route {path!r:.200} takes only {allowed}.", {"Allow": allowed})
+    return Refused(404, "no_route", f"There is no route {path!r:.200}, or langgraph.json has disabled it.")
+
+
 def install(app: FastAPI) -> None:
-    async def handle(_: Request, error: Exception) -> Response:
-        return response_to(error)
+    async def handle(request: Request, error: Exception) -> Response:
+        is_unrouted = isinstance(error, HTTPException) and error.status_code in (404, 405)
+        return response_to(_no_route(app, request) if is_unrouted else error)
 
     for kind in (CounterfoilError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handle)

@@ -5,6 +5,7 @@ import json
 import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
@@ -12,9 +13,10 @@ from fastapi.routing import APIRoute
 from limits import parse, storage, strategies
 from pydantic import Field, StringConstraints
 from starlette.requests import ClientDisconnect, HTTPConnection
+from starlette.types import Receive, Scope
 
 from counterfoil.core import limits
-from counterfoil.core.errors import InvalidInput
+from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.core.values import as_json
 from counterfoil.graph import wire
 from counterfoil.server.identity import Caller, Identities
@@ -48,19 +50,32 @@ class Door:
         self._limiter = strategies.FixedWindowRateLimiter(storage.MemoryStorage())
 
     async def admit(self, request: HTTPConnection) -> Caller:
-        if _CALLER not in request.scope:
-            request.scope[_CALLER] = caller = await self.identities.of(request)
-            if not self._limiter.hit(self._rate, caller.by.tenant):
-                wait = self._limiter.get_window_stats(self._rate, caller.by.tenant).reset_time - time.time()
-                message = f"This tenant has made more than {self._rate} requests. Wait, and send this one again."
-                raise too_many("rate_limited", message, max(1, math.ceil(wait)))
-        return await _caller(request)
+        caller = await self.identities.of(request)
+        if not self._limiter.hit(self._rate, caller.by.tenant):
+            wait = self._limiter.get_window_stats(self._rate, caller.by.tenant).reset_time - time.time()
+            message = f"This tenant has passed its rate of requests, {self._rate}. Wait, and send this one again."
+            raise too_many("rate_limited", message, max(1, math.ceil(wait)))
+        return caller
+
+    async def admit_to_custom(self, scope: Scope, receive: Receive) -> Caller:
+        """A route of the project's own app may take a body of any kind and size."""
+        if scope["type"] != "http":
+            return await self.admit(HTTPConnection(scope))
+        request = _Checked(scope, receive)
+        if self.identities.asks_for("body"):
+            with suppress(CounterfoilError, ClientDisconnect):
+                await request.json()
+        return await self.admit(request)
 
 
 class _Checked(Request):
     """A request whose body is within the limits, and is JSON that can be stored."""
 
     _content: bytes | None = None
+
+    @property
+    def _is_ours(self) -> bool:
+        return str(self.scope["path"]).startswith(f"{self.scope.get('root_path', '')}/v1/")
 
     async def body(self) -> bytes:
         if self._content is None:
@@ -78,8 +93,10 @@ class _Checked(Request):
     async def json(self) -> Any:
         if "counterfoil.body" not in self.scope:
             body, kind = await self.body(), self.headers.get("content-type", "").partition(";")[0].strip().lower()
-            # A page of another site can post a form with the user's cookies, but not JSON.
-            if body and kind != "application/json":
+            # A page of another site can post a form with the user's cookies, but not JSON. Under /v1 even an empty
+            # form could approve something. The SDK's own clients do post nothing, with no type, from a page.
+            could_decide = self.method == "POST" and "origin" in self.headers and self._is_ours
+            if (body or could_decide) and kind != "application/json":
                 raise Refused(415, "not_json", "Send the body as JSON, with `Content-Type: application/json`.")
             is_small = len(body) <= _SMALL_BODY
             self.scope["counterfoil.body"] = _parsed(body) if is_small else await asyncio.to_thread(_parsed, body)
@@ -88,12 +105,17 @@ class _Checked(Request):
 
 def _parsed(body: bytes) -> Any:
     try:
-        # Numbers such as 1e9 grow when they are written out, so the size has been checked as it was sent.
-        return as_json(json.loads(body), "The body", 4 * limits.BODY_BYTES) if body else None
+        data = json.loads(body) if body else None
     except RecursionError:
         raise InvalidInput(f"The body is nested more than {limits.DEPTH} levels deep.", code="too_deep") from None
     except ValueError as error:
         raise InvalidInput(f"The body is not valid JSON: {error}", code="bad_json") from None
+    # Numbers such as 1e9 grow when they are written out, so the size has been checked as it was sent.
+    most = 4 * limits.BODY_BYTES
+    if not isinstance(data, dict):
+        return as_json(data, "The body", most)
+    as_json(list(data), "A field's name", most)
+    return {name: as_json(value, f"{name:.80}: It", most) for name, value in data.items()}
 
 
 class _Route(APIRoute):
@@ -104,9 +126,9 @@ class _Route(APIRoute):
             request = _Checked(given.scope, given.receive)
             door: Door = request.app.state.door
             try:
-                if door.identities.needs_body:
+                if door.identities.asks_for("body", "request"):
                     await request.json()
-                await door.admit(request)
+                request.scope[_CALLER] = await door.admit(request)
                 await request.json()
             except ClientDisconnect:
                 raise InvalidInput("The connection closed before the body was complete.") from None

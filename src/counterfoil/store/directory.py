@@ -25,7 +25,7 @@ _STATUS: ColumnElement[str] = case(
     (or_(runs.c.status.in_(MOVING), _has_leg(LegStatus.OPEN)), "busy"),
     (runs.c.status == RunStatus.WAITING, "interrupted"),
     (_has_leg(LegStatus.HELD), "busy"),
-    (runs.c.status == RunStatus.FAILED, "error"),
+    ((runs.c.status == RunStatus.FAILED) & threads.c.redo_from.is_(None), "error"),  # Unless edited since.
     else_="idle",
 )
 _SHOWN: Select[Any] = (

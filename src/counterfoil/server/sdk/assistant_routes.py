@@ -15,10 +15,11 @@ from counterfoil.core.errors import Conflict, InvalidInput, NotFound, describe
 from counterfoil.core.values import as_json, moment
 from counterfoil.graph.factory import Occasion
 from counterfoil.graph.hosted import Graph
+from counterfoil.graph.settings import Settings
 from counterfoil.server import access
 from counterfoil.server.identity import Caller
 from counterfoil.server.routing import Calling, Json, Name, Served, router
-from counterfoil.server.sdk import assistants, threads
+from counterfoil.server.sdk import assistants, intents, threads
 from counterfoil.server.sdk.assistants import Assistant
 from counterfoil.server.sdk.bodies import Body, Config, IfExists, Metadata, NewId, Paging
 from counterfoil.server.service import Service
@@ -101,13 +102,14 @@ async def create_assistant(service: Served, caller: Calling, body: AssistantCrea
 async def _matching(service: Service, caller: Caller, body: AssistantFilter) -> list[dict[str, Any]]:
     value = {"limit": 0, "offset": 0, **body.model_dump(include={"graph_id", "metadata", "limit", "offset"})}
     granted = await access.grant(service, caller, "assistants", "search", value)
+    stamped = access.stamped(value)  # A handler may confine a search by stamping it, and return no filter.
     return [
         it.document()
         for it in await service.read(lambda tx: assistants.of_tenant(tx, service, caller.by.tenant))
         if it.is_visible(granted)
         and body.graph_id in (None, it.graph)
         and (body.name or "").casefold() in it.content["name"].casefold()
-        and access.contains(it.content["metadata"], body.metadata)
+        and access.contains(it.content["metadata"], stamped if it.creator else body.metadata)
     ]
 
 
@@ -143,7 +145,7 @@ async def _edit(
 
 @routes.patch("/{assistant_id}")
 async def update_assistant(service: Served, caller: Calling, assistant_id: Name, body: AssistantChange) -> Json:
-    value = body.value(assistant_id)
+    value = body.value(assistants.id_of(service, assistant_id))
 
     def add_version(tx: Tx, row: Row) -> Row:
         content = _content(service, row.content, value)
@@ -161,7 +163,8 @@ async def set_latest_version(service: Served, caller: Calling, assistant_id: Nam
             raise NotFound(f"Assistant {row.id} has no version {body.version}.")
         return stored.use_version(tx, row, version)
 
-    value: dict[str, Any] = {"assistant_id": access.as_uuid(assistant_id), "version": body.version, "metadata": {}}
+    id = assistants.id_of(service, assistant_id)
+    value: dict[str, Any] = {"assistant_id": access.as_uuid(id), "version": body.version, "metadata": {}}
     return await _edit(service, caller, assistant_id, value, use_version)
 
 
@@ -205,10 +208,13 @@ async def delete_assistant(service: Served, caller: Calling, assistant_id: Name,
 
 async def _describe(service: Service, caller: Caller, id: str, describe_graph: Callable[[str, Graph], Any]) -> Json:
     found = await assistants.read(service, caller, id)
-    config = found.content["config"]
-    ours = {"assistant_id": found.id, "graph_id": found.graph, "langgraph_auth_user": caller.user}
-    config = {**config, "configurable": {**found.content["context"], **config.get("configurable", {}), **ours}}
-    occasion = Occasion("assistants.read", config, service.worker.memory(caller.by), caller.user)
+    config = intents.merged(
+        {"configurable": found.content["context"]}, found.content["config"], {"configurable": caller.headers}
+    )
+    settings = Settings(None, config, "async", intents.origin_for(caller, found.id, found.graph))
+    occasion = Occasion(
+        "assistants.read", settings.config_for(None, None), service.worker.memory(caller.by), caller.user
+    )
 
     async def read() -> Any:
         async with service.graphs.opened(found.graph, occasion) as hosted:

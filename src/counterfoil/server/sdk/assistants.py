@@ -52,6 +52,11 @@ def id_for(graph: str) -> str:
     return str(uuid.uuid5(_NAMESPACE, graph))
 
 
+def id_of(service: Service, given: str) -> str:
+    """A graph's name stands for its own assistant."""
+    return id_for(given) if given in service.graphs.sources else given
+
+
 def built_in(service: Service) -> dict[str, Assistant]:
     """By id. One gets a row only if it is changed."""
     plain = {"description": None, "config": {}, "context": {}, "metadata": {"created_by": "system"}}
@@ -64,8 +69,7 @@ def built_in(service: Service) -> dict[str, Assistant]:
 
 
 def find(tx: Tx, service: Service, tenant: str, id: str, *, lock: bool = False) -> Assistant | None:
-    """A graph's name stands for its own assistant."""
-    id = id_for(id) if id in service.graphs.sources else id
+    id = id_of(service, id)
     row = assistants.find(tx, tenant, id, lock=lock)
     return built_in(service).get(id) if row is None else Assistant.of(row)
 
@@ -83,10 +87,7 @@ def of_tenant(tx: Tx, service: Service, tenant: str) -> list[Assistant]:
 
 
 async def read(service: Service, caller: Caller, id: str) -> Assistant:
-    value: dict[str, Any] = {
-        "assistant_id": access.as_uuid(id_for(id) if id in service.graphs.sources else id),
-        "metadata": {},
-    }
+    value: dict[str, Any] = {"assistant_id": access.as_uuid(id_of(service, id)), "metadata": {}}
     granted = await access.grant(service, caller, "assistants", "read", value)
     return await service.read(lambda tx: visible(tx, service, granted, id))
 

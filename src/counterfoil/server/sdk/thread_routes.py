@@ -5,14 +5,14 @@ import uuid
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from fastapi import Header, Query, Response, WebSocket
+from fastapi import Header, Query, Response
 from pydantic import Field, StringConstraints
 
 from counterfoil.core import limits
-from counterfoil.core.errors import Conflict, InvalidInput
+from counterfoil.core.errors import Conflict, CounterfoilError, InvalidInput
 from counterfoil.graph.editing import Update
 from counterfoil.runtime import states
-from counterfoil.server import access, places, problems
+from counterfoil.server import access, places
 from counterfoil.server.hosting import Minutes
 from counterfoil.server.identity import Caller
 from counterfoil.server.problems import not_supported
@@ -28,9 +28,6 @@ routes = router("threads", "/threads")
 
 _STEP = r"\.(\w+)|\[(-?[0-9]{1,9})\]"
 _Path = Annotated[str, StringConstraints(max_length=limits.NAME_LENGTH, pattern=rf"^\w+({_STEP})*$")]
-_NO_PROTOCOL = not_supported(
-    "The thread-stream protocol, `threads.stream()`,", "Use `runs.stream()` or `join_stream()`."
-)
 
 
 class Ttl(Body):
@@ -41,7 +38,7 @@ class Ttl(Body):
 class StateUpdate(Body):
     values: Any = None
     as_node: Name | None = None
-    command: None = None
+    command: Any = None
 
 
 class Superstep(Body):
@@ -90,6 +87,8 @@ async def _shown(service: Service, caller: Caller, name: str) -> Json:
 @routes.post("")
 async def create_thread(service: Served, caller: Calling, body: ThreadCreate | None = None) -> Json:
     body, by = body or ThreadCreate.model_validate({}), caller.by
+    if any(update.command for step in body.supersteps for update in step.updates):
+        raise not_supported("supersteps: `command`", "Give each update its `values` and `as_node`.")
     name = body.thread_id or str(uuid.uuid4())
     value = {"thread_id": access.as_uuid(name), **body.model_dump(include={"metadata", "if_exists", "ttl"})}
     await access.grant(service, caller, "threads", "create", value)
@@ -109,14 +108,14 @@ async def create_thread(service: Served, caller: Calling, body: ThreadCreate | N
     try:
         for step in body.supersteps:
             await _apply(service, caller, name, [(it.values, it.as_node) for it in step.updates])
-    except InvalidInput:
+    except CounterfoilError:
         await service.write(lambda tx: threads.delete(tx, made, by))
         raise
     return await _shown(service, caller, name)
 
 
 async def _apply(service: Service, caller: Caller, name: str, updates: Sequence[Update]) -> None:
-    thread = await _fresh(service, caller, name)
+    thread = await access.thread(service, caller, "update", name, metadata={})
     revision = await service.loops.run(lambda: states.revise(service.worker, thread, caller.by, updates))
     await service.write(revision.store)
 
@@ -125,11 +124,13 @@ async def _search_for(service: Service, caller: Caller, body: ThreadFilter, **or
     value = {
         "limit": 0,
         "offset": 0,
-        **body.model_dump(include={"metadata", "values", "status", "ids", "limit", "offset"}),
+        "ids": None if body.ids is None else [access.as_uuid(id) for id in body.ids],
+        **body.model_dump(include={"metadata", "values", "status", "limit", "offset"}),
     }
     granted = await access.grant(service, caller, "threads", "search", value)
-    having = [body.metadata, granted.equal, granted.containing]
-    matches = (lambda has: granted.fits(has) and access.contains(has, body.metadata)) if any(having) else None
+    wanted = access.stamped(value)  # A handler may confine a search by stamping it, and return no filter.
+    having = [wanted, granted.equal, granted.containing]
+    matches = (lambda has: granted.fits(has) and access.contains(has, wanted)) if any(having) else None
     return directory.Search(caller.by.tenant, granted.starter, body.ids, body.status, having, matches, **order)
 
 
@@ -225,7 +226,13 @@ async def copy_thread(service: Served, caller: Calling, thread_id: Name) -> Json
     source, name = await access.thread(service, caller, "read", thread_id), str(uuid.uuid4())
     value = {"thread_id": access.as_uuid(name), "metadata": dict(source.metadata or {}), "if_exists": "raise"}
     await access.grant(service, caller, "threads", "create", value)
-    await service.write(lambda tx: threads.copy(tx, source.id, caller.by, name, access.stamped(value)))
+
+    def copy(tx: Tx) -> None:
+        threads.copy(tx, source.id, caller.by, name, access.stamped(value))
+        if (ttl := service.hosting.thread_ttl) is not None:
+            threads.set_ttl(tx, runs.open_thread(tx, caller.by, name), ttl)
+
+    await service.write(copy)
     return await _shown(service, caller, name)
 
 
@@ -241,14 +248,3 @@ async def join_thread_stream(
     modes = streams.modes_in(stream_mode, ("run_modes", "lifecycle", "state_update")) or {"run_modes"}
     thread = await access.thread(service, caller, "read", thread_id)
     return streams.EventStream(streams.of_thread(service, caller, thread, last_event_id, modes))
-
-
-@routes.post("/{thread_id}/commands", include_in_schema=False)
-@routes.post("/{thread_id}/stream/events", include_in_schema=False)
-async def refuse_protocol() -> None:
-    raise InvalidInput(_NO_PROTOCOL.message, code=_NO_PROTOCOL.code)
-
-
-@routes.websocket("/{thread_id}/stream/events")
-async def refuse_protocol_socket(socket: WebSocket) -> None:
-    await socket.send_denial_response(problems.response_to(_NO_PROTOCOL))

@@ -20,11 +20,11 @@ from counterfoil.server.sdk.bodies import Config, RunCreate
 from counterfoil.server.sdk.intents import intent_of
 from counterfoil.server.service import Service
 from counterfoil.server.v1 import rules
-from counterfoil.store import records, runs
+from counterfoil.store import directory, records, runs
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Tx
 
-routes, starts = router("v1", "/v1"), router("v1", "/v1")
+routes, starts, forks = (router("v1", "/v1") for _ in range(3))
 
 # What a handler for `create_run` is told of a call that carries a run on.
 _GOING_ON: dict[str, Any] = {"assistant_id": None, "run_id": None, "multitask_strategy": "reject"}
@@ -69,6 +69,10 @@ class Resolution(Decision):
     )
 
 
+class _Overtaken(Exception):
+    """A request with the same key has just committed. This rolls back the thread that was made for this one."""
+
+
 def _shown(caller: Caller, run: Run) -> Json:
     return Json(rules.as_shown(caller, run))
 
@@ -84,6 +88,8 @@ async def start_run(
     service: Served, caller: Calling, body: Start, idempotency_key: Annotated[Name | None, Header()] = None
 ) -> Json:
     """The same `Idempotency-Key` returns the same run. With another body it is a 409."""
+    if body.input is None:
+        raise InvalidInput("input: A new run needs one. It may be {}.")
     graph, by = service.graphs.named(body.graph).name, caller.by
     given = body.model_dump(include={"input", "context", "config", "durability"}, exclude_unset=True)
     strategy = "interrupt" if body.supersede else "reject"
@@ -103,21 +109,27 @@ async def start_run(
 
     def accept(tx: Tx) -> tuple[str, str | None]:
         if earlier := runs.find_request(tx, request):
+            intent.grant.require(directory.get(tx, earlier.thread_id))
             return earlier.id, None
         places.require_room(tx, service, by.tenant)
         thread = place.open(tx)
         places.add_metadata(tx, thread, intent.labels)
         named = replace(request, thread=thread.name)
-        run, _, superseded = intake.accept(tx, named, supersede=body.supersede, leg=intent.opening)
+        run, taken, superseded = intake.accept(tx, named, supersede=body.supersede, leg=intent.opening)
+        if taken is None:
+            raise _Overtaken
         return run.id, superseded
 
-    run_id, superseded = await service.write(accept)
+    try:
+        run_id, superseded = await service.write(accept)
+    except _Overtaken:
+        run_id, superseded = await service.write(accept)
     faults.reach("run.accepted")
     service.worker.drop(superseded)
     return _shown(caller, await service.worker.outcome(run_id, wait=body.wait))
 
 
-@starts.post("/forks", response_model=Run)
+@forks.post("/forks", response_model=Run)
 async def fork_thread(service: Served, caller: Calling, body: Fork) -> Json:
     """Run a thread on from an earlier checkpoint, as a new run. This cancels a run that is waiting."""
     thread = await rules.thread(service, caller, "update", body.thread)

@@ -3,19 +3,20 @@
 import json
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Annotated, Any, Generic, TypeVar, cast
 
 from fastapi import Header, Query, Response
 from pydantic import BaseModel, Field, TypeAdapter
 
+from counterfoil.core import ids
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
-from counterfoil.core.errors import Forbidden, InvalidInput
+from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
 from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus
 from counterfoil.graph import wire
-from counterfoil.runtime import following, states, views
+from counterfoil.runtime import following, prefixes, states, views
 from counterfoil.runtime.views import RunRows
 from counterfoil.server import access
 from counterfoil.server.access import Grant
@@ -29,7 +30,7 @@ from counterfoil.store import events, records
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
 
-routes = router("v1", "/v1")
+routes, histories = router("v1", "/v1"), router("v1", "/v1")
 
 T = TypeVar("T")
 
@@ -70,6 +71,11 @@ class Me(BaseModel):
     id: str
     tenant: str
     roles: list[str] | None = Field(description="Null is every role.")
+
+
+class Ids(BaseModel):
+    thread: str
+    checkpoint: str | None
 
 
 def _position(cursor: str | None) -> tuple[float, str] | None:
@@ -115,6 +121,22 @@ async def _page(
 async def get_me(caller: Calling) -> Me:
     """Who the server takes the caller to be."""
     return Me.model_validate(dict(zip(("id", "tenant", "roles"), caller.stored()["by"], strict=True)))
+
+
+@routes.get("/ids")
+async def expand_ids(service: Served, caller: Calling, thread: Name, checkpoint: Name | None = None) -> Ids:
+    """The whole of a generated thread name, and of one of that thread's checkpoint ids, from their starts."""
+    names = await service.read(lambda tx: prefixes.thread_names(tx, thread, caller.by.tenant))
+    if names != [thread]:  # Only those that the caller may read count, so that an ambiguity names nobody else's.
+        readable = []
+        for name in names:
+            with suppress(NotFound, Forbidden, Refused):
+                readable.append((await rules.thread(service, caller, "read", name)).name)
+        names = readable
+    row = await rules.thread(service, caller, "read", ids.only(names, "thread", thread))
+    if checkpoint is not None:
+        checkpoint = await service.read(partial(prefixes.checkpoint, of=row, prefix=checkpoint, by=caller.by))
+    return Ids(thread=row.name, checkpoint=checkpoint)
 
 
 @routes.get("/runs", response_model=Page[Run])
@@ -198,7 +220,7 @@ async def follow_events(
     return streams.EventStream(follow())
 
 
-@routes.get("/checkpoints", response_model=Page[Checkpoint])
+@histories.get("/checkpoints", response_model=Page[Checkpoint])
 async def list_checkpoints(
     service: Served, caller: Calling, thread: Name, cursor: Name | None = None, limit: Limit = 100
 ) -> Json:
