@@ -1,15 +1,17 @@
 """Recording a leg's stream, in the form in which the LangGraph SDK reads it.
 
-Parts go through the leg's journal, so a client sees only what is committed. Two rules keep a stream true
+Parts go through the leg's journal, so a client sees only what is committed. Three rules keep a stream true
 across a kill:
 
 1. An update is queued behind its task's writes. So a task that has to run again was never shown as done.
-2. A recovered leg begins by repeating its state and its finished tasks. Those that are on record already are
+2. Writes and checkpoints commit together with the parts that tell of them, which arrive a little later.
+3. A recovered leg begins by repeating its state and its finished tasks. Those that are on record already are
    left out, and any that the kill lost are thereby made up for.
 
 Interrupts are left out too. They are added with the stop, from the ledger, once they can be answered.
 
-What this cannot see: tokens and custom parts of a step that was cut short come again when the step does.
+What this cannot see: tokens and custom parts of a step that was cut short come again when the step does. And
+the first two rules count turns of the event loop, so they can miss a graph that is run in a thread.
 """
 
 import asyncio
@@ -24,6 +26,7 @@ from langgraph.types import StreamMode
 
 from counterfoil.core.leg import Part
 from counterfoil.gate.leg import Leg
+from counterfoil.gate.running import running_loop
 from counterfoil.graph import wire
 from counterfoil.graph.feed import Feed
 from counterfoil.graph.hosted import Graph
@@ -47,7 +50,11 @@ MODES = (
 _BACKLOG = 1000
 # LangGraph hands a task's writes to the saver from a task of their own, which needs the loop's next turns.
 _TURNS = 3
+# With no part for this many turns, none is on its way through the queues of subgraphs and `astream_events`.
+_QUIET_TURNS = 8
 _ADDRESS = ("thread_id", "checkpoint_ns", "checkpoint_id", "checkpoint_map")
+# A checkpoint that was read back also has the run's `configurable` in its metadata, forwarded headers included.
+_LINEAGE = ("source", "step", "parents")
 
 
 class Recorder(Feed):
@@ -57,13 +64,20 @@ class Recorder(Feed):
         self._moved_on: set[tuple[str, ...]] = set()
         """The graphs in which a task has finished since the leg was claimed."""
         self._messages: dict[str | None, BaseMessage] = {}
+        self._turns_left = 0
+        leg.journal.on_state = self._hold
+        self._begun: set[tuple[str, ...]] = set()
+        self._opening: Any = None
         modes = {mode.removesuffix("-tuple") for mode in self._wanted - {"events"}} | {"updates"}
-        super().__init__(cast(list[StreamMode], sorted(modes)), row.options["subgraphs"], self._put)
+        modes |= {"checkpoints"} if leg.run.recoveries else set()
+        put = self._put_recovered if leg.run.recoveries else self._put
+        super().__init__(cast(list[StreamMode], sorted(modes)), row.options["subgraphs"], put)
 
     async def parts(self, graph: Graph, input: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
         source = self._with_events if "events" in self._wanted else super().parts
         async with aclosing(cast(Any, source(graph, input, options))) as parts:
             async for part in parts:
+                self._note_arrival()
                 for _ in range(_TURNS if part["type"] == "updates" else 0):
                     await asyncio.sleep(0)
                 yield part
@@ -75,6 +89,7 @@ class Recorder(Feed):
         root = None
         async with aclosing(cast(Any, graph.astream_events(input, version="v2", **options))) as events:
             async for event in events:
+                self._note_arrival()
                 root = root or event["run_id"]
                 if event["event"] == "on_chain_stream" and event["run_id"] == root:
                     ns, mode, data = event["data"]["chunk"] if self.subgraphs else ((), *event["data"]["chunk"])
@@ -83,10 +98,38 @@ class Recorder(Feed):
                 else:
                     self._add("events", wire.dumps(event))
 
+    def _hold(self) -> None:
+        if running_loop() is self._leg.loop:
+            self._leg.journal.hold()
+            if not self._turns_left:
+                self._leg.loop.call_soon(self._count_turn)
+            self._turns_left = _QUIET_TURNS
+
+    def _note_arrival(self) -> None:
+        self._turns_left = self._turns_left and _QUIET_TURNS
+
+    def _count_turn(self) -> None:
+        self._turns_left -= 1
+        if self._turns_left:
+            self._leg.loop.call_soon(self._count_turn)
+        else:
+            self._leg.journal.release()
+
     def _add(self, event: str, data: bytes, digest: int | None = None) -> None:
         if self._leg.closure is None:
             with self._leg.journal.adding() as batch:
                 batch.parts.append(Part(self._id, event, data, digest))
+
+    def _put_recovered(self, part: Any) -> None:
+        """A graph that was killed before it had applied its input opens with the state from before that."""
+        opening, self._opening, ns = self._opening, None, tuple(part["ns"])
+        if opening and not (part["type"] == "checkpoints" and part["data"]["metadata"].get("source") == "input"):
+            self._put(opening)
+        if part["type"] == "values" and ns not in self._begun:
+            self._opening = part
+        else:
+            self._put(part)
+        self._begun.add(ns)
 
     def _put(self, part: Any) -> None:
         mode, ns, data = part["type"], tuple(part["ns"]), part["data"]
@@ -139,7 +182,7 @@ def _addresses_only(mode: str, data: Any) -> Any:
         return {**data, "payload": _addresses_only("checkpoints", data["payload"])}
     if mode != "checkpoints":
         return data
-    data = dict(data)
+    data = {**data, "metadata": {key: value for key, value in data["metadata"].items() if key in _LINEAGE}}
     for config_key, key in (("config", "checkpoint"), ("parent_config", "parent_checkpoint")):
         where = (data[config_key] or {}).get("configurable", {})
         data[key] = {name: where[name] for name in _ADDRESS if name in where} or None

@@ -23,6 +23,8 @@ from counterfoil.store.transaction import Row, Tx
 _PING_SECONDS = 5
 # A reader who takes nothing for this long is cut off, and can rejoin.
 _STALL_SECONDS = 60
+# A stream that only ended would look finished.
+_LOCKED_OUT = {"error": "unauthenticated", "message": "That API key has been revoked. Join again with another."}
 
 OnLeaving = Callable[[], Awaitable[None]] | None
 
@@ -67,6 +69,8 @@ def modes_in(given: Sequence[str], known: Collection[str]) -> set[str]:
 
 
 def _cursor(last_event_id: str) -> int | None:
+    if last_event_id in ("-", "0-0"):  # How LangGraph's server is asked for everything.
+        return 0
     with suppress(ValueError):
         return max(int(last_event_id), 0) if len(last_event_id) < 19 else None
     return None
@@ -94,15 +98,17 @@ async def of_leg(
         after = 0
         yield _gap("unknown_id")
 
-    def read(tx: Tx, after: int) -> tuple[Row | None, Sequence[Row]]:
-        leg = None if is_locked_out(tx, caller) else legs.find(tx, seen.id)
-        has_begun = leg is not None and leg.part_seq is not None
-        return leg, parts.page(tx, seen.thread_id, max(after, leg.part_seq)) if leg and has_begun else ()
+    def read(tx: Tx, after: int) -> tuple[bool, Row | None, Sequence[Row]]:
+        leg = legs.find(tx, seen.id)
+        page = parts.page(tx, seen.thread_id, max(after, leg.part_seq)) if leg and leg.part_seq is not None else ()
+        return is_locked_out(tx, caller), leg, page
 
     with service.bell.listening(seen.thread_id) as pause:
         while True:
-            leg, page = await service.read(partial(read, after=after))
-            if leg is None:
+            is_refused, leg, page = await service.read(partial(read, after=after))
+            if is_refused:
+                yield event("error", wire.dumps(_LOCKED_OUT))
+            if is_refused or leg is None:
                 return
             if leg.status not in UNFINISHED and leg.part_seq is not None and leg.parts_until is None:
                 yield _gap("expired")
@@ -137,6 +143,8 @@ async def of_thread(
     with service.bell.listening(seen.id) as pause:
         while True:
             thread, latest, page = await service.read(partial(read, after=after))
+            if thread is None:
+                yield event("error", wire.dumps(_LOCKED_OUT))
             if thread is None or thread.deleted_at is not None:
                 return
             if (page[0].seq - 1 if page else thread.part_seq) > after:
@@ -161,8 +169,11 @@ async def closed(service: Service, seen: Row) -> Row | None:
     return leg
 
 
-async def result(service: Service, seen: Row) -> AsyncIterator[bytes]:
+async def result(service: Service, seen: Row, caller: Caller) -> AsyncIterator[bytes]:
     leg = await closed(service, seen)
+    if caller.key_id is not None and await service.read(partial(is_locked_out, caller=caller)):
+        yield wire.dumps({"__error__": _LOCKED_OUT})
+        return
     reply: Any = {"__error__": {"error": "thread_deleted", "message": "The run's thread was deleted."}}
     try:
         reply = await documents.result_of(service, leg) if leg else reply
