@@ -1,7 +1,10 @@
 """`counterfoil serve`."""
 
+import multiprocessing
 import os
+import signal
 import sys
+import threading
 from contextlib import chdir
 from pathlib import Path
 from typing import Annotated
@@ -68,6 +71,12 @@ def _restart_on_changes(db: str | None, host: str, port: int, config: Path | Non
 def _serve_as_child(db: str | None, host: str, port: int, config: Path | None) -> None:
     import typer
 
+    def follow_parent() -> None:  # Which cannot stop its child if it is killed outright.
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
     try:
         reporting(serve)(db, host, port, config)
     except typer.Exit:

@@ -31,7 +31,7 @@ async def guarded(work: Callable[[], Awaitable[object]], what: str) -> None:
     except Unavailable as error:
         log.warning("Could not %s. %s", what, error)
         await asyncio.sleep(POLL_SECONDS)
-    except Exception:
+    except (Exception, SystemExit):  # A project's lookup may call `sys.exit()`.
         log.exception("Could not %s", what)
         await asyncio.sleep(_AFTER_ERROR_SECONDS)
 

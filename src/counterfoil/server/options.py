@@ -50,6 +50,13 @@ class Options(BaseSettings):
             pass
         raise ValueError('It must be a rate, such as "100/second" or "5000/minute".')
 
+    @field_validator("webhook_hosts")
+    @classmethod
+    def _are_hosts(cls, hosts: list[str]) -> list[str]:
+        if any("/" in host for host in hosts):
+            raise ValueError('List hosts with no scheme or path, such as "hooks.example.com" or "*.example.com:8443".')
+        return hosts
+
     @field_validator("webhook_secret")
     @classmethod
     def _is_secret(cls, secret: SecretStr | None) -> SecretStr | None:

@@ -5,6 +5,8 @@ import logging
 import socket
 import time
 from collections.abc import Callable
+from concurrent import futures
+from contextlib import suppress
 from functools import partial
 from types import FrameType
 
@@ -13,6 +15,7 @@ from sse_starlette.sse import AppStatus
 from starlette.applications import Starlette
 
 from counterfoil.core.errors import InvalidInput
+from counterfoil.gate.running import in_thread
 from counterfoil.runtime.project import Project
 from counterfoil.server import hosting, identity
 from counterfoil.server.app import routes_of
@@ -29,8 +32,10 @@ from counterfoil.store.engines import URL
 
 log = logging.getLogger("counterfoil")
 
-# After the drain: for the sends in flight to be recorded, and then for the last replies to be written.
-_SENDS_SECONDS, _REPLIES_SECONDS = 5.0, 1
+# The end of the drain is kept for queueing the runs that are still in a step, and recording their sends.
+_HANDING_BACK_SECONDS = 2.0
+# After the drain: for the last replies, for a custom app's lifespan, and for a database that may be away.
+_REPLIES_SECONDS, _LIFESPAN_SECONDS, _RELEASE_SECONDS = 1, 5, 1
 
 
 def serve(project: Project, url: URL, host: str, port: int, announce: Callable[[str, str], None]) -> None:
@@ -58,7 +63,7 @@ def serve(project: Project, url: URL, host: str, port: int, announce: Callable[[
     except SystemExit:
         raise InvalidInput("The custom app's lifespan failed, as is shown above.", code="bad_project") from None
     finally:
-        service.worker.release()
+        futures.wait([in_thread(service.worker.release)], _RELEASE_SECONDS)
 
 
 def _custom_app(project: Project, path: str) -> Starlette:
@@ -103,7 +108,10 @@ class _Server(uvicorn.Server):
 
     def _is_news(self, record: logging.LogRecord) -> bool:
         error = record.exc_info[1] if record.exc_info else None
-        is_cut = isinstance(error, asyncio.CancelledError) or "graceful shutdown" in record.getMessage()
+        text = record.getMessage().rstrip()  # A lifespan's traceback comes as text.
+        is_cut = isinstance(error, asyncio.CancelledError) or text.endswith(
+            ("graceful shutdown exceeded", "CancelledError")
+        )
         return not (is_cut or isinstance(error, TimeoutError))  # The last is a reader who stopped reading.
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -124,10 +132,14 @@ class _Server(uvicorn.Server):
         worker.drain()
         for server in self.servers:
             server.close()
-        await self._until(lambda: self._dispatcher.is_idle or self.force_exit, self._service.options.drain)
+        seconds = self._service.options.drain
+        reserve = min(_HANDING_BACK_SECONDS, seconds / 2)
+        await self._until(lambda: self._dispatcher.is_idle or self.force_exit, seconds - reserve)
         worker.hand_back()
-        await self._until(lambda: self._dispatcher.is_idle and not worker.keeper.is_sending, _SENDS_SECONDS)
-        await super().shutdown(sockets)
+        await self._until(lambda: self._dispatcher.is_idle and not worker.keeper.is_sending, reserve)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REPLIES_SECONDS + _LIFESPAN_SECONDS):
+                await super().shutdown(sockets)
 
     @staticmethod
     async def _until(condition: Callable[[], bool], seconds: float) -> None:
