@@ -6,6 +6,8 @@ a request goes only to a host that the operator listed.
 
 import asyncio
 import logging
+import re
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
@@ -16,7 +18,7 @@ import httpx
 from standardwebhooks import Webhook
 
 from counterfoil.core.effect import EffectStatus
-from counterfoil.core.errors import InvalidInput
+from counterfoil.core.errors import InvalidInput, Unavailable
 from counterfoil.core.values import moment
 from counterfoil.graph import wire
 from counterfoil.server.bell import WORK
@@ -30,8 +32,11 @@ log = logging.getLogger("counterfoil")
 _TIMEOUT_SECONDS = 10.0
 # Quick for a receiver that is restarting, and about a day in all for one that is down.
 _RETRY_SECONDS = (1, 2, 5, 15, 60, 300, 1800, 3600, 7200, 18_000, 50_400)
-_AT_ONCE = 16
+# A slow receiver takes only its share, however many addresses it has.
+_AT_ONCE, _TO_ONE_RECEIVER = 64, 4
 _USUAL_PORTS = {"http": 80, "https": 443}
+# A wildcard would match any text, and a resolver may read odd text as another name.
+_PLAIN_HOST = re.compile(r"[\w.-]+|\[[0-9a-f:.]+\]")
 
 
 def require_listed(service: Service, address: str) -> None:
@@ -39,14 +44,15 @@ def require_listed(service: Service, address: str) -> None:
     policy = service.hosting.webhooks.url
     try:
         url = httpx.URL(address)
-        host, port = url.raw_host.decode(), url.port or _USUAL_PORTS[url.scheme]
+        host, port = url.raw_host.decode(), _USUAL_PORTS[url.scheme]
+        port = port if url.port is None else url.port
     except (httpx.InvalidURL, KeyError, ValueError):
         raise InvalidInput("webhook: It must be a whole address that begins with http:// or https://.") from None
     host = f"[{host}]" if ":" in host else host
     names = {f"{host}:{port}", *([host] if port in (*_USUAL_PORTS.values(), *policy.allowed_ports) else [])}
     listed = [entry.lower().replace("[", "[[]") for entry in (*service.options.webhook_hosts, *policy.allowed_domains)]
     is_listed = any(fnmatchcase(name, entry) for name in names for entry in listed)
-    if service.hosting.http.disable_webhooks or not (host and is_listed):
+    if service.hosting.http.disable_webhooks or not (_PLAIN_HOST.fullmatch(host) and is_listed):
         raise InvalidInput(
             f"webhook: This server sends nothing to {host}:{port}. Its operator can list that host in "
             "$COUNTERFOIL_WEBHOOK_HOSTS.",
@@ -56,14 +62,19 @@ def require_listed(service: Service, address: str) -> None:
         raise InvalidInput("webhook: This server sends only over https.", code="webhook_not_allowed")
 
 
+def _receiver(address: str) -> str:
+    """As far as the end of its host and port, with the character after that."""
+    return re.split(r"(?<=[^/:][/?#])", f"{address}/", maxsplit=1)[0]
+
+
 class Sender:
     def __init__(self, service: Service, report_of_leg: Callable[[str], Awaitable[Any]]) -> None:
         self._service, self._report_of_leg = service, report_of_leg
         self._endpoints = [str(url) for url in service.options.webhook_urls]
         secret = service.options.webhook_secret
         self._signer = Webhook(secret.get_secret_value()) if secret else None
-        self._sending: dict[str, asyncio.Task[None]] = {}
-        """One at a time to each address, so that a slow receiver delays no other."""
+        self._sending: dict[str, tuple[str, asyncio.Task[None]]] = {}
+        """By id, the receiver and the attempt."""
 
     @cached_property
     def _client(self) -> httpx.AsyncClient:
@@ -80,24 +91,34 @@ class Sender:
                 await pause()
 
     async def _begin_due(self) -> None:
-        due = await self._service.read(partial(outbox.due, limit=_AT_ONCE, but_for=list(self._sending)))
-        for row in due:
-            if row.url not in self._sending and len(self._sending) < _AT_ONCE:
-                self._sending[row.url] = asyncio.create_task(self._attempt(row))
+        for row in await self._service.read(partial(outbox.due, limit=_AT_ONCE, but_for=self._busy())):
+            receiver = _receiver(row.url)
+            if row.id not in self._sending and receiver not in self._busy() and len(self._sending) < _AT_ONCE:
+                self._sending[row.id] = receiver, asyncio.create_task(self._attempt(row))
+
+    def _busy(self) -> list[str]:
+        attempts = Counter(receiver for receiver, _ in self._sending.values())
+        return [receiver for receiver, count in attempts.items() if count >= _TO_ONE_RECEIVER]
 
     async def _attempt(self, row: Row) -> None:
         try:
             await guarded(partial(self._deliver, row), "send a webhook")
         finally:
-            del self._sending[row.url]
+            del self._sending[row.id]
             self._service.bell.ring(WORK)
 
     async def _deliver(self, row: Row) -> None:
         write = self._service.write
         if not await write(partial(outbox.take, seen=row, seconds=1.5 * _TIMEOUT_SECONDS)):
             return
-        payload = await self._payload(row)
-        failure = None if payload is None else await self._post(row, wire.dumps(payload))
+        try:
+            payload = await self._payload(row)
+            failure = None if payload is None else await self._post(row, wire.dumps(payload))
+        except Unavailable:
+            raise
+        except Exception as error:  # Counted like any other failure, or it would be tried for ever.
+            log.exception("Could not send the webhook %s", row.id)
+            failure = type(error).__name__
         if failure is not None and row.attempts < len(_RETRY_SECONDS):
             await write(partial(outbox.postpone, id=row.id, seconds=_RETRY_SECONDS[row.attempts]))
             return

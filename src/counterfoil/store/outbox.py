@@ -35,8 +35,9 @@ def add(tx: Tx, url: str, kind: str, data: dict[str, Any]) -> None:
 
 
 def due(tx: Tx, limit: int, but_for: Collection[str]) -> Sequence[Row]:
-    """Oldest first, leaving out those to the given addresses."""
-    query = select(outbox).where(outbox.c.due_at <= tx.now, outbox.c.url.not_in(but_for))
+    """Oldest first, leaving out those whose address, with a slash added, begins with one of these."""
+    passed_over = (outbox.c.url.concat("/").startswith(prefix, autoescape=True) for prefix in but_for)
+    query = select(outbox).where(outbox.c.due_at <= tx.now, *(~it for it in passed_over))
     return tx.all(query.order_by(outbox.c.due_at).limit(limit))
 
 
