@@ -159,6 +159,7 @@ async def _matching(service: Service, caller: Caller, body: CronFilter) -> list[
     value = {"limit": 0, "offset": 0, **body.model_dump(include={"limit", "offset", "metadata"})}
     value |= {"assistant_id": access.as_uuid(assistant_id), "thread_id": access.as_uuid(body.thread_id)}
     granted = await access.grant(service, caller, "crons", "search", value)
+    wanted = access.stamped(value)
     return [
         _document(cron)
         for cron in await service.read(lambda tx: crons.of_tenant(tx, caller.by.tenant))
@@ -166,7 +167,7 @@ async def _matching(service: Service, caller: Caller, body: CronFilter) -> list[
         and assistant_id in (None, cron.assistant_id)
         and body.thread_id in (None, cron.thread)
         and body.enabled in (None, cron.enabled)
-        and access.contains(cron.metadata, body.metadata)
+        and access.contains(cron.metadata, wanted)
     ]
 
 
@@ -206,7 +207,8 @@ async def update_cron(service: Served, caller: Calling, cron_id: Name, body: Cro
     def update(tx: Tx) -> Row:
         before = _admitted(tx, granted, cron_id)._asdict()
         now = {**before, **changes}
-        if any(now[name] != before[name] for name in ("schedule", "timezone", "end_at", "enabled")):
+        is_retimed = any(now[name] != before[name] for name in ("schedule", "timezone", "end_at", "enabled"))
+        if is_retimed or before["next_at"] is None:
             following = schedules.next_time(now["schedule"], now["timezone"], tx.now, now["end_at"])
             crons.change(tx, cron_id, next_at=following if now["enabled"] else None)
         crons.change(tx, cron_id, **changes)
