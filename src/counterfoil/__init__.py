@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from counterfoil.gate.current import current
     from counterfoil.graph.effect import effect
     from counterfoil.graph.hosted import Migration
+    from counterfoil.policy.document import Policy
     from counterfoil.runtime.app import AsyncApp
     from counterfoil.runtime.blocking import App
 
@@ -46,6 +47,7 @@ __all__ = [
     "NotFound",
     "NotSeen",
     "NotSent",
+    "Policy",
     "Principal",
     "Question",
     "Run",
@@ -62,6 +64,7 @@ _HOMES = (
     "core.approval",
     "core.run",
     "core.principal",
+    "policy.document",
     "gate.current",
     "graph.effect",
     "graph.hosted",

@@ -38,9 +38,9 @@ def serve(
         print(f"Database: {place.address}. Authentication: {authentication}.", flush=True)
 
     place = Workspace(db, config)
-    project, url = place.required_project(), place.url
+    project, url, policy = place.required_project(), place.url, place.policy
     with chdir(project.root):  # Graphs open their files as they would under `langgraph dev`.
-        serving.serve(project, url, host, port, announce)
+        serving.serve(project, url, policy, host, port, announce)
     sys.stdout.flush()
     os._exit(0)  # A normal exit would wait for any node that is blocked in a thread.
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 from counterfoil.cli.place import DB, Suggest
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.principal import superuser
+from counterfoil.policy.source import PolicyFile
 from counterfoil.runtime.project import FILE_NAME, Project, load_env_file, os_user
 from counterfoil.store import engines, presence
 from counterfoil.store.database import Database
@@ -56,6 +57,11 @@ class Workspace:
         """Nothing has run yet, so that an empty list is the truth and not a sign of a mistyped address."""
         return self.project is not None and not self.is_named and presence.is_absent(self.url)
 
+    @cached_property
+    def policy(self) -> PolicyFile | None:
+        ours = self.project and self.project.manifest.counterfoil
+        return PolicyFile(self.project.root / ours.policy, ours.mode) if self.project and ours and ours.policy else None
+
     def required_project(self) -> Project:
         if self.project is None:
             raise InvalidInput(
@@ -99,7 +105,12 @@ class Workspace:
 
         db = Path(url.database or "") if url.get_backend_name() == "sqlite" else url.render_as_string(False)
         # What a graph prints must not end up inside the JSON.
-        with redirect_stdout(sys.stderr), App(self.project.graphs() if self.project and graphs else {}, db) as app:
+        with (
+            redirect_stdout(sys.stderr),
+            App(
+                self.project.graphs() if self.project and graphs else {}, db, policy=self.policy if graphs else None
+            ) as app,
+        ):
             yield app
 
     @property

@@ -1,6 +1,6 @@
 """An approval: one person's decision on one exact action."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import StrEnum
 from typing import Any
@@ -17,6 +17,19 @@ class ApprovalStatus(StrEnum):
 
 # It can still lead to a send.
 STANDING = (ApprovalStatus.PENDING, ApprovalStatus.APPROVED)
+
+
+@dataclass(frozen=True)
+class Deciders:
+    """Who has to say yes."""
+
+    roles: tuple[str, ...] = ()
+    """Each of them needs all of these. With none, they are the requester or operators."""
+    approvers: int = 1
+    self_approval: bool = True
+
+    def with_role(self, role: str | None) -> "Deciders":
+        return self if role is None else replace(self, roles=tuple(dict.fromkeys([role, *self.roles])))
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,12 @@ PAGE = 1000
 METADATA_BYTES = 64 * KB
 # The largest input, with room for the rest of its request.
 BODY_BYTES = 10 * MB
+# A policy is stored whole, and people have to be able to review it. The nodes bound what YAML aliases expand to.
+POLICY_BYTES = 256 * KB
+POLICY_NODES = 20_000
+CONDITION_LENGTH = 2000
+APPROVERS = 10
+REPAIRS = 20
 
 # Takeovers in a row with no progress, after which the run itself is taken to be what kills its worker.
 RECOVERIES = 4

@@ -4,14 +4,22 @@ import hashlib
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from counterfoil.core.approval import Approval
 from counterfoil.core.effect import Effect
 from counterfoil.core.errors import Problem
 
-# The hash of the empty policy, under which every run goes.
-NO_POLICY = hashlib.sha256(b"{}").hexdigest()
+
+class Pinned(NamedTuple):
+    """A policy as it is stored."""
+
+    hash: str
+    mode: str | None
+    text: str
+
+
+NO_POLICY = Pinned(hashlib.sha256(b"{}").hexdigest(), None, "{}")
 
 
 class RunStatus(StrEnum):

@@ -1,14 +1,14 @@
 """What the running code can know about its run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from types import MappingProxyType
 from typing import Any
 
 from counterfoil.core.errors import CounterfoilError
 from counterfoil.core.principal import Principal
+from counterfoil.policy.document import Policy
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,8 @@ class Current:
     request_id: str | None
     thread: str
     context: Any
-    policy: Mapping[str, Any] = field(default_factory=lambda: MappingProxyType({}))
+    policy: Policy
+    """The one with which the run began."""
     _idempotency_key: str | None = field(default=None, repr=False)
 
     @property

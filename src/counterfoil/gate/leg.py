@@ -18,6 +18,7 @@ from counterfoil.core.errors import LegClosed, Problem, Unavailable
 from counterfoil.gate.catalog import Catalog
 from counterfoil.gate.current import Current
 from counterfoil.gate.results import Codec
+from counterfoil.policy.source import Source
 from counterfoil.store.journal import Journal
 from counterfoil.store.keeper import Keeper
 from counterfoil.store.transaction import Row, Tx
@@ -92,6 +93,7 @@ class Services:
     codec: Codec
     current_of: Callable[[str], Current]
     """What `current()` gives in the run that has this id."""
+    policy: Source
 
 
 @dataclass

@@ -20,10 +20,12 @@ from counterfoil.core.values import Duration, checked_id, checked_name, seconds
 from counterfoil.graph.feed import Feed
 from counterfoil.graph.hosted import Hosted
 from counterfoil.graph.settings import Settings
+from counterfoil.policy.document import Policy
+from counterfoil.policy.source import Given, Source, restored
 from counterfoil.runtime import decisions, following, intake, states, sweeper, views
 from counterfoil.runtime.graphs import Graphs, Migrations
 from counterfoil.runtime.worker import Worker
-from counterfoil.store import engines, events, records
+from counterfoil.store import engines, events, policies, records
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
 
@@ -42,6 +44,7 @@ class AsyncApp:
     Args:
         graph: A graph, or a dict of them by name. Name them if several programs share the database.
         db: A SQLite or PostgreSQL URL. By default `$COUNTERFOIL_DB`, or `counterfoil.db` in this folder.
+        policy: A `Policy`, or the path of a policy file, which new runs follow as it changes.
         lease: How long a silent process keeps a run before another may take it over.
         version: Of the graphs. Changing it voids the approvals that are still unused.
         migrations: By older version, how to carry a thread over to this one.
@@ -52,11 +55,13 @@ class AsyncApp:
         graph: Any,
         db: str | os.PathLike[str] | None = None,
         *,
+        policy: Given = None,
         lease: Duration = 10,
         version: str | int | None = None,
         migrations: Migrations | None = None,
     ) -> None:
         self._graphs = graph if isinstance(graph, Graphs) else Graphs(graph, version, migrations or {})
+        self._policy = Source(policy)
         self._url, self._lease = engines.parse(db), seconds(lease, "lease")
         self._worker: Worker | None = None
         self._opening = {os.getpid(): threading.Lock()}
@@ -83,7 +88,7 @@ class AsyncApp:
     def _open(self) -> Worker:
         with self._opening.setdefault(os.getpid(), threading.Lock()):  # A lock may cross a fork while held.
             if self._worker is None or self._worker.pid != os.getpid():
-                self._worker = Worker(self._url, self._lease, self._graphs)
+                self._worker = Worker(self._url, self._lease, self._graphs, self._policy)
                 weakref.finalize(self, self._worker.abandon).atexit = False
             return self._worker
 
@@ -109,7 +114,9 @@ class AsyncApp:
         """
         source = self._graphs.named(graph)
         settings = Settings.checked(context, config or {}, durability)
-        request = intake.request_for(source, input, _principal(by), thread, request_id, settings)
+        request = intake.request_for(
+            source, input, _principal(by), thread, request_id, settings, self._policy.for_new_run()
+        )
         worker = await self._opened()
         return await worker.spawn(intake.start(worker, source, request, supersede=supersede, wait=wait))
 
@@ -132,7 +139,9 @@ class AsyncApp:
         source = self._graphs.named(graph)
         modes = _stream_modes(stream_mode or (source.graph.stream_mode if isinstance(source, Hosted) else "updates"))
         settings = Settings.checked(context, config or {}, durability)
-        request = intake.request_for(source, input, _principal(by), thread, request_id, settings)
+        request = intake.request_for(
+            source, input, _principal(by), thread, request_id, settings, self._policy.for_new_run()
+        )
         worker = await self._opened()
         parts: asyncio.Queue[Any] = asyncio.Queue()
         feed = Feed(modes, subgraphs, parts.put_nowait)
@@ -243,6 +252,11 @@ class AsyncApp:
         """The ledger of the caller's threads, or the tenant's for an operator. Newest first."""
         rows = await self._list("effect", by, _status(status, EffectStatus), thread, limit)
         return [views.effect_of(row, self._graphs.catalog) for row in rows]
+
+    async def policy(self, hash: str, *, by: Principal = LOCAL) -> Policy:
+        """The policy behind a `policy_hash`, if a run of the caller's tenant has had it."""
+        hash, tenant = checked_name(hash, "A policy's hash"), _principal(by).tenant
+        return await self._read(lambda tx: restored(policies.find(tx, tenant, hash)))
 
     @overload
     def events(

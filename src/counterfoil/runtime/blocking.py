@@ -18,6 +18,7 @@ from counterfoil.core.principal import LOCAL, Principal
 from counterfoil.core.run import Event
 from counterfoil.core.values import Duration
 from counterfoil.gate.running import is_current
+from counterfoil.policy.source import Given
 from counterfoil.runtime.app import AsyncApp
 from counterfoil.runtime.graphs import Migrations
 
@@ -89,11 +90,12 @@ class App:
         graph: Any,
         db: str | os.PathLike[str] | None = None,
         *,
+        policy: Given = None,
         lease: Duration = 10,
         version: str | int | None = None,
         migrations: Migrations | None = None,
     ) -> None:
-        self._app = AsyncApp(graph, db, lease=lease, version=version, migrations=migrations)
+        self._app = AsyncApp(graph, db, policy=policy, lease=lease, version=version, migrations=migrations)
 
     def __enter__(self) -> Self:
         return self
@@ -117,6 +119,7 @@ class App:
     runs = _blocking(AsyncApp.runs)
     approvals = _blocking(AsyncApp.approvals)
     effects = _blocking(AsyncApp.effects)
+    policy = _blocking(AsyncApp.policy)
 
     @overload
     def events(

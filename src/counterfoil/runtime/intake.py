@@ -9,7 +9,7 @@ from counterfoil.core import faults, limits
 from counterfoil.core.errors import Conflict, InvalidInput, describe
 from counterfoil.core.leg import Opening
 from counterfoil.core.principal import Principal
-from counterfoil.core.run import Run, RunStatus
+from counterfoil.core.run import Pinned, Run, RunStatus
 from counterfoil.core.values import checked_id, digest
 from counterfoil.graph import changes, editing, steering
 from counterfoil.graph.codec import CODEC
@@ -19,14 +19,20 @@ from counterfoil.graph.hosted import Hosted
 from counterfoil.graph.settings import Origin, Settings
 from counterfoil.runtime.graphs import Source
 from counterfoil.runtime.worker import Claim, Worker
-from counterfoil.store import checkpoints, records, runs, stops
+from counterfoil.store import checkpoints, policies, records, runs, stops
 from counterfoil.store.database import off_loop
 from counterfoil.store.runs import Request
 from counterfoil.store.transaction import Row, Thread, Tx
 
 
 def request_for(
-    source: Source, input: Any, by: Principal, thread: str | None, request_id: str | None, settings: Settings
+    source: Source,
+    input: Any,
+    by: Principal,
+    thread: str | None,
+    request_id: str | None,
+    settings: Settings,
+    policy: Pinned,
 ) -> Request:
     if input is None or (isinstance(input, Command) and input.resume is not None):
         raise InvalidInput(
@@ -44,7 +50,7 @@ def request_for(
     packed = packed_settings(source, settings)
     stored, graph = CODEC.pack(input, "The input", limits.INPUT_BYTES), (source.name, source.version, source.shape)
     request = Request(
-        by, thread, *graph, stored, packed, continues=isinstance(input, Command), jumps=steering.jumps(input)
+        by, thread, *graph, stored, packed, policy, continues=isinstance(input, Command), jumps=steering.jumps(input)
     )
     return request if request_id is None else identified(request, request_id, [input, settings.context, configurable])
 
@@ -123,16 +129,20 @@ async def fork(
     origin: Origin | None = None,
     leg: Opening | None = None,
 ) -> Run:
-    """The fork has the settings of the run that it branches from, but for whose it is."""
+    """The fork has the settings of the run that it branches from, but for whose it is.
 
-    def read(tx: Tx) -> tuple[Row, Row, Row]:
+    It is a new run, so it has the current policy. A process that has none must not be a way out of the old one.
+    """
+
+    def read(tx: Tx) -> tuple[Row, Row, Row, Pinned]:
         thread = records.thread(tx, name, by)
         base = checkpoints.required(tx, thread, "", checkpoint_id)
         if base.run_id is None:
             raise InvalidInput(f"No run had begun by checkpoint {base.id!r}, so there is none to fork. Start one.")
-        return thread, base, runs.get(tx, base.run_id)
+        parent = runs.get(tx, base.run_id)
+        return thread, base, parent, policies.of_run(tx, parent)
 
-    seen, base, parent = await off_loop(worker.db.read, read)
+    seen, base, parent, policy = await off_loop(worker.db.read, read)
     async with worker.graph_of(parent, name, "threads.update") as hosted:
         if base.version in hosted.migrations and update != (None, None):
             raise editing.outdated(base)
@@ -142,7 +152,10 @@ async def fork(
     if settings.origin and (origin or by.id != parent.requester):
         settings = replace(settings, origin={**settings.origin, "user": origin and origin["user"]})
     graph = hosted.name, hosted.version, hosted.shape
-    request = Request(by, name, *graph, None, settings.pack(), continues=True, base_id=base.id, jumps=branch.jumps)
+    policy = policy if worker.policy.current() is None else worker.policy.for_new_run()
+    request = Request(
+        by, name, *graph, None, settings.pack(), policy, continues=True, base_id=base.id, jumps=branch.jumps
+    )
 
     def record(tx: Tx) -> Row:
         thread = runs.lock_thread(tx, seen.id)

@@ -31,6 +31,8 @@ class Ours(BaseModel):
 
     version: str | StrictInt | None = None
     migrations: str | None = None
+    policy: str | None = None
+    mode: str | None = None
 
 
 class MemoryTtl(BaseModel):

@@ -14,7 +14,7 @@ from langgraph_sdk.runtime import AccessContext
 from counterfoil.core import faults, limits
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LeaseLost, Problem, describe
 from counterfoil.core.principal import Principal
-from counterfoil.core.run import MOVING, Run, RunStatus, Usage
+from counterfoil.core.run import MOVING, Pinned, Run, RunStatus, Usage
 from counterfoil.gate.current import Current, using
 from counterfoil.gate.leg import Halt, Leg, Services
 from counterfoil.gate.running import in_thread
@@ -26,10 +26,11 @@ from counterfoil.graph.feed import Feed
 from counterfoil.graph.hosted import Hosted
 from counterfoil.graph.memory import Memory
 from counterfoil.graph.settings import Settings
+from counterfoil.policy.source import Source, restored
 from counterfoil.runtime import interrupts
 from counterfoil.runtime.graphs import Graphs
 from counterfoil.runtime.views import RunRows, run_of
-from counterfoil.store import checkpoints, runs, stops
+from counterfoil.store import checkpoints, policies, runs, stops
 from counterfoil.store.database import Database, off_loop
 from counterfoil.store.engines import URL
 from counterfoil.store.journal import Batch, Journal
@@ -48,6 +49,7 @@ class Claim:
     thread: Thread
     hosted: Hosted
     beginning: Beginning
+    policy: Pinned
 
 
 @dataclass(frozen=True)
@@ -62,12 +64,12 @@ class Turn:
 
 
 class Worker:
-    def __init__(self, url: URL, lease: float, graphs: Graphs) -> None:
-        self.pid, self.graphs = os.getpid(), graphs
+    def __init__(self, url: URL, lease: float, graphs: Graphs, policy: Source) -> None:
+        self.pid, self.graphs, self.policy = os.getpid(), graphs, policy
         self.db = Database(url, lease)
         self.keeper = Keeper(self.db, lease)
         self.owner = self.keeper.owner
-        self.services = Services(self.keeper, graphs.catalog, CODEC, self._current_of)
+        self.services = Services(self.keeper, graphs.catalog, CODEC, self._current_of, policy)
         self.is_closing = False
         self._hands_back = self._drains = False
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -139,7 +141,8 @@ class Worker:
             return
         assert isinstance(source, Factory)
         settings = Settings.unpack(run.settings)
-        current = _current(run, thread, None, settings)
+        policy = await off_loop(self.db.read, partial(policies.of_run, run=run))
+        current = _current(run, thread, None, settings, policy)
         config = settings.config_for(thread, run.leg_id)
         occasion = Occasion(access, config, self.memory(current.principal), settings.user, settings.context)
         async with AsyncExitStack() as stack:
@@ -149,7 +152,8 @@ class Worker:
 
     def _current_of(self, run_id: str) -> Current:
         run, thread = self.db.read(partial(runs.with_thread, run_id=run_id))
-        return _current(run, thread.name, self.graphs.of(run), Settings.unpack(run.settings))
+        policy = self.db.read(partial(policies.of_run, run=run))
+        return _current(run, thread.name, self.graphs.of(run), Settings.unpack(run.settings), policy)
 
     def read_run(self, run_id: str) -> Run:
         return run_of(self.db.read(partial(RunRows.read, run_id=run_id)), self.graphs, self.db)
@@ -233,7 +237,7 @@ class Worker:
             migrated.save(tx, thread, run.id)
             tx.emit(thread.id, run.id, "run.migrated", version=hosted.version)
         run = runs.claim(tx, run, self.owner, **changed)
-        return Claim(run, thread, hosted, Beginning.read(tx, run, thread))
+        return Claim(run, thread, hosted, Beginning.read(tx, run, thread), policies.of_run(tx, run))
 
     async def drive(self, claim: Claim, feed: Feed | None = None) -> Turn:
         run, usage = claim.run, Usage()
@@ -267,7 +271,7 @@ class Worker:
 
     def _prepare(self, claim: Claim, journal: Journal, feed: Feed | None) -> tuple[Leg, Driver]:
         settings = Settings.unpack(claim.run.settings)
-        current = _current(claim.run, claim.thread.name, claim.hosted, settings)
+        current = _current(claim.run, claim.thread.name, claim.hosted, settings, claim.policy)
         leg = Leg(claim.run, current, journal, self.services, asyncio.get_running_loop())
         return leg, Driver(leg, claim.hosted, settings, claim.beginning, feed, self.memory(current.principal, leg))
 
@@ -292,9 +296,9 @@ class Worker:
         return partial(run_of, rows, self.graphs, self.db, stop.output if isinstance(stop, Finished) else UNREAD)
 
 
-def _current(run: Row, thread: str, hosted: Hosted | None, settings: Settings) -> Current:
+def _current(run: Row, thread: str, hosted: Hosted | None, settings: Settings, policy: Pinned) -> Current:
     context = hosted.context_of(settings) if hosted else settings.context
-    return Current(runs.requester(run), run.id, run.request_id, thread, context)
+    return Current(runs.requester(run), run.id, run.request_id, thread, context, restored(policy))
 
 
 _CRASH_LOOP = Problem(

@@ -17,6 +17,7 @@ from counterfoil.graph.factory import Occasion
 from counterfoil.graph.feed import Feed
 from counterfoil.graph.hosted import Hosted
 from counterfoil.graph.settings import Settings
+from counterfoil.policy.source import Source
 from counterfoil.runtime import states
 from counterfoil.runtime.graphs import Graphs
 from counterfoil.runtime.worker import Claim, Worker
@@ -37,8 +38,8 @@ _PROBE_SECONDS = 2.0
 class DispatchedWorker(Worker):
     """Only the dispatcher drives runs, so that its limit on them holds. A caller who waits just watches."""
 
-    def __init__(self, url: URL, lease: float, graphs: Graphs) -> None:
-        super().__init__(url, lease, graphs)
+    def __init__(self, url: URL, lease: float, graphs: Graphs, policy: Source) -> None:
+        super().__init__(url, lease, graphs, policy)
         self.bell = Bell()
         self.db.on_commit = self.bell.on_commit
 
@@ -51,9 +52,11 @@ class DispatchedWorker(Worker):
 
 
 class Service:
-    def __init__(self, url: URL, graphs: Graphs, options: Options, hosting: Hosting, auth: Auth | None) -> None:
+    def __init__(
+        self, url: URL, graphs: Graphs, policy: Source, options: Options, hosting: Hosting, auth: Auth | None
+    ) -> None:
         self.graphs, self.options, self.hosting, self.auth = graphs, options, hosting, auth
-        self.worker = DispatchedWorker(url, options.lease, graphs)
+        self.worker = DispatchedWorker(url, options.lease, graphs, policy)
         self.db, self.bell, self.loops = self.worker.db, self.worker.bell, Loops()
         self.started_at = time.time()
         self._probe: asyncio.Future[bool] | None = None

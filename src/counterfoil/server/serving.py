@@ -16,6 +16,7 @@ from starlette.applications import Starlette
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.gate.running import in_thread
+from counterfoil.policy.source import Given, Source
 from counterfoil.runtime.project import Project
 from counterfoil.server import hosting, identity
 from counterfoil.server.app import routes_of
@@ -38,7 +39,9 @@ _HANDING_BACK_SECONDS = 2.0
 _REPLIES_SECONDS, _LIFESPAN_SECONDS, _RELEASE_SECONDS = 1, 5, 1
 
 
-def serve(project: Project, url: URL, host: str, port: int, announce: Callable[[str, str], None]) -> None:
+def serve(
+    project: Project, url: URL, policy: Given, host: str, port: int, announce: Callable[[str, str], None]
+) -> None:
     """Until SIGTERM or SIGINT. `announce` is given the address and the kind of authentication, once it listens.
 
     A node may still be blocked in a thread when this returns, so the caller has to end the process.
@@ -53,7 +56,7 @@ def serve(project: Project, url: URL, host: str, port: int, announce: Callable[[
     custom = _custom_app(project, keys_of_file.http.app) if keys_of_file.http.app else None
     if (options.webhook_hosts or keys_of_file.webhooks.url.allowed_domains) and not options.webhook_secret:
         log.warning("Runs' own webhooks will go unsigned, since $COUNTERFOIL_WEBHOOK_SECRET is not set.")
-    service = Service(url, graphs, options, keys_of_file, auth)
+    service = Service(url, graphs, Source(policy), options, keys_of_file, auth)
     try:
         kind = "the project's auth" if auth else "API keys" if service.db.read(keys.are_in_use) else None
         listener = _listen(host, port, is_open=kind is None)

@@ -8,7 +8,7 @@ from sqlalchemy import bindparam, exists, func, select
 
 from counterfoil.core.leg import LegStatus, Opening
 from counterfoil.core.principal import restored, stored_roles
-from counterfoil.core.run import LIVE, MOVING, RunStatus
+from counterfoil.core.run import LIVE, MOVING, Pinned, RunStatus
 from counterfoil.store import legs, runs, schema
 from counterfoil.store.runs import Request
 from counterfoil.store.schema import status_in
@@ -36,6 +36,7 @@ def hold(tx: Tx, thread: Thread, request: Request, opening: Opening, seconds: fl
     by = request.by
     packed = {field.name: getattr(request, field.name) for field in fields(request)}
     packed["by"] = [by.id, by.tenant, stored_roles(by)]
+    packed["policy"] = list(request.policy)
     tx.emit(thread.id, None, "request.held", by=by.id, leg=opening.id)
     values = {"status": LegStatus.HELD, "request": ormsgpack.packb(packed), "due_at": tx.now + seconds}
     tx.append(_LEGS, [legs.row_for(tx, thread, opening, **values)])
@@ -69,7 +70,7 @@ def promote(tx: Tx, thread_id: int) -> None:
     if first is not None and runs.live_run(tx, thread) is None:
         leg = tx.get(_LEGS, first.id)
         packed = ormsgpack.unpackb(leg.request)
-        request = Request(**{**packed, "by": restored(*packed["by"])})
+        request = Request(**{**packed, "by": restored(*packed["by"]), "policy": Pinned(*packed["policy"])})
         runs.accept(tx, thread, request, Opening(leg.opener, leg.options, leg.id))
 
 

@@ -11,8 +11,8 @@ from counterfoil.core.effect import FATAL
 from counterfoil.core.errors import Conflict, Forbidden, LeaseLost, NotFound
 from counterfoil.core.leg import Opening
 from counterfoil.core.principal import OPERATOR, Principal, may_act_for, restored, stored_roles
-from counterfoil.core.run import LIVE, MOVING, NO_POLICY, RunStatus
-from counterfoil.store import checkpoints, legs
+from counterfoil.core.run import LIVE, MOVING, NO_POLICY, Pinned, RunStatus
+from counterfoil.store import checkpoints, legs, policies
 from counterfoil.store.schema import calls, effects, runs, status_in, threads
 from counterfoil.store.transaction import Row, Thread, Tx
 
@@ -42,6 +42,7 @@ class Request:
     shape: str
     input: bytes | None
     settings: bytes
+    policy: Pinned = NO_POLICY
     request_id: str | None = None
     digest: str | None = None
     continues: bool = False
@@ -177,7 +178,8 @@ def accept(tx: Tx, thread: Thread, request: Request, leg: Opening | None = None)
         graph=request.graph,
         version=request.version,
         shape=request.shape,
-        policy_hash=NO_POLICY,
+        policy_hash=request.policy.hash,
+        policy_mode=request.policy.mode,
         request_digest=request.digest,
         input=request.input,
         base_id=request.base_id,
@@ -188,6 +190,7 @@ def accept(tx: Tx, thread: Thread, request: Request, leg: Opening | None = None)
         updated_at=tx.now,
         **inherited,
     )
+    policies.keep(tx, by.tenant, request.policy)
     thread.last_run_id, thread.graph, thread.redo_from, thread.updated_at = run_id, request.graph, None, tx.now
     tx.emit(thread.id, run_id, "run.accepted", by=by.id, graph=request.graph, request_id=run.request_id)
     if leg is not None:

@@ -101,6 +101,11 @@ def _upsert(table: Table, dialect: str, keep: tuple[str, ...]) -> Executable:
     )
 
 
+@cache
+def _insert_if_absent(table: Table, dialect: str) -> Executable:
+    return (sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)).on_conflict_do_nothing()
+
+
 class Tx:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
@@ -185,6 +190,9 @@ class Tx:
     def append(self, table: Table, rows: list[dict[str, Any]]) -> None:
         if rows:
             self.connection.execute(_insert(table, False), rows)
+
+    def append_if_absent(self, table: Table, row: dict[str, Any]) -> None:
+        self.connection.execute(_insert_if_absent(table, self.connection.dialect.name), row)
 
     def upsert(self, table: Table, rows: list[dict[str, Any]], keep: tuple[str, ...] = ()) -> None:
         if rows:

@@ -99,7 +99,9 @@ async def _rehearse(
 ) -> tuple[str, Row | None]:
     """Refuse now what would be refused each time that it fired. Returns the assistant's id, and the thread."""
     intent = await intent_of(service, caller, thread, schedules.run_for(assistant_id, payload))
-    await off_loop(intake.request_for, intent.source, intent.input, caller.by, None, None, intent.settings)
+    await off_loop(
+        intake.request_for, intent.source, intent.input, caller.by, None, None, intent.settings, intent.policy
+    )
     row = await service.read(lambda tx: intent.grant.thread(tx, thread)) if thread else None
     return intent.opening.options["assistant_id"], row
 

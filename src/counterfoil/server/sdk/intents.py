@@ -6,6 +6,7 @@ from typing import Any
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.leg import LegOptions, Opening
+from counterfoil.core.run import Pinned
 from counterfoil.graph.hosted import Hosted
 from counterfoil.graph.settings import Origin, Settings
 from counterfoil.runtime.graphs import Source
@@ -37,6 +38,7 @@ class Intent:
     input: Any
     settings: Settings
     opening: Opening
+    policy: Pinned
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -97,7 +99,7 @@ async def intent_of(service: Service, caller: Caller, thread: str | None, body: 
         origin=origin_for(caller, assistant.id, source.name),
         breakpoints=_breakpoints(source, body),
     )
-    return Intent(caller, grant, body, source, kwargs["input"], settings, opening)
+    return Intent(caller, grant, body, source, kwargs["input"], settings, opening, service.worker.policy.for_new_run())
 
 
 def origin_for(caller: Caller, assistant_id: str, graph: str) -> Origin:

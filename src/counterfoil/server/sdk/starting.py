@@ -91,7 +91,13 @@ async def prepare(service: Service, caller: Caller, name: str | None, body: RunC
 async def _request(service: Service, intent: Intent, thread: Row | None, standing: _Standing) -> Request:
     source, base, command = intent.source, standing.base, intent.body.command
     request_for = partial(
-        intake.request_for, source, by=intent.caller.by, thread=None, request_id=None, settings=intent.settings
+        intake.request_for,
+        source,
+        by=intent.caller.by,
+        thread=None,
+        request_id=None,
+        settings=intent.settings,
+        policy=intent.policy,
     )
     if thread is not None and base is not None:
         hosted = await service.graph_to_read(thread)

@@ -100,7 +100,7 @@ async def start_run(
     )
 
     def request_for() -> runs.Request:
-        request = intake.request_for(intent.source, intent.input, by, body.thread, None, intent.settings)
+        request = intake.request_for(intent.source, intent.input, by, body.thread, None, intent.settings, intent.policy)
         # Of what the caller sent: a retry has other headers, and the assistant may have been changed.
         content = [body.input, body.context, body.config.configurable]
         return intake.identified(request, idempotency_key, content) if idempotency_key else request

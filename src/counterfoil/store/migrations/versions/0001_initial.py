@@ -75,6 +75,22 @@ def upgrade() -> None:
     )
     op.create_index("cf_outbox_due", "cf_outbox", ["due_at"])
     op.create_table(
+        "cf_policies",
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("hash", sa.Text(), nullable=False),
+        sa.Column("mode", sa.Text(), nullable=True),
+        sa.Column("text", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("tenant", "hash"),
+    )
+    op.create_table(
+        "cf_spending",
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("account", sa.Text(), nullable=False),
+        sa.Column("used", sa.Text(), nullable=False),
+        sa.Column("raised", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("tenant", "account"),
+    )
+    op.create_table(
         "cf_threads",
         sa.Column("id", SERIAL, nullable=False),
         sa.Column("tenant", sa.Text(), nullable=False),
@@ -193,6 +209,7 @@ def upgrade() -> None:
         sa.Column("version", sa.Text(), nullable=True),
         sa.Column("shape", sa.Text(), nullable=False),
         sa.Column("policy_hash", sa.Text(), nullable=False),
+        sa.Column("policy_mode", sa.Text(), nullable=True),
         sa.Column("request_id", sa.Text(), nullable=True),
         sa.Column("request_digest", sa.Text(), nullable=True),
         sa.Column("input", sa.LargeBinary(), nullable=True),
@@ -206,6 +223,8 @@ def upgrade() -> None:
         sa.Column("lineage", sa.Text(), nullable=False),
         sa.Column("checkpoint_id", sa.Text(), nullable=True),
         sa.Column("usage", sa.Text(), nullable=True),
+        sa.Column("carried", sa.Text(), nullable=True),
+        sa.Column("models", sa.Text(), nullable=True),
         sa.Column("error", sa.Text(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("updated_at", sa.Double(), nullable=False),
@@ -261,7 +280,9 @@ def upgrade() -> None:
         sa.Column("idempotency_key", sa.Text(), nullable=True),
         sa.Column("arguments", sa.Text(), nullable=False),
         sa.Column("arguments_digest", sa.Text(), nullable=False),
+        sa.Column("facts", sa.Text(), nullable=True),
         sa.Column("amount", sa.Text(), nullable=True),
+        sa.Column("charge", sa.Text(), nullable=True),
         sa.Column("origin", sa.Text(), nullable=False),
         sa.Column("version", sa.Text(), nullable=True),
         sa.Column("policy_hash", sa.Text(), nullable=False),
@@ -369,11 +390,16 @@ def upgrade() -> None:
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("thread_id", SERIAL, nullable=False),
         sa.Column("run_id", sa.Text(), nullable=False),
-        sa.Column("effect_id", sa.Text(), nullable=False),
+        sa.Column("effect_id", sa.Text(), nullable=True),
+        sa.Column("budget", sa.Text(), nullable=True),
         sa.Column("tenant", sa.Text(), nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
         sa.Column("fingerprint", sa.Text(), nullable=False),
         sa.Column("role", sa.Text(), nullable=True),
+        sa.Column("roles", sa.Text(), nullable=False),
+        sa.Column("approvers", sa.Integer(), nullable=False),
+        sa.Column("self_approval", sa.Boolean(), nullable=False),
+        sa.Column("approved_by", sa.Text(), nullable=False),
         sa.Column("requester", sa.Text(), nullable=False),
         sa.Column("why", sa.Text(), nullable=False),
         sa.Column("already_sent", sa.Text(), nullable=False),
@@ -384,6 +410,7 @@ def upgrade() -> None:
         sa.Column("reason", sa.Text(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.CheckConstraint("(effect_id IS NULL) != (budget IS NULL)", name="cf_approvals_subject"),
         sa.CheckConstraint(
             "decided_by IS NOT NULL OR status NOT IN ('approved', 'used', 'rejected')", name="cf_approvals_decided"
         ),

@@ -1,0 +1,1 @@
+"""Typed checks at a boundary, built from the policy."""

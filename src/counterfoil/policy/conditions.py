@@ -1,0 +1,40 @@
+"""A rule's `when`, in the Common Expression Language. It has no loops, no I/O and no way into Python."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from counterfoil.core.principal import Principal
+
+if TYPE_CHECKING:
+    from cel import Program
+
+
+@lru_cache(maxsize=1024)
+def compiled(text: str) -> "Program":
+    import cel  # Slow to import, and most policies have no condition.
+
+    try:
+        return cel.compile(text)
+    except ValueError as error:
+        why = str(error).partition("ERROR: <input>:")[2].partition(" expecting")[0].partition("\n")[0]
+        raise ValueError(f"It is not valid CEL ({why or error})") from None
+
+
+def variables(arguments: Mapping[str, Any], principal: Principal) -> dict[str, Any]:
+    """Ours come last, so that a model cannot pass for someone by the name of an argument."""
+    who = {"id": principal.id, "tenant": principal.tenant, "roles": sorted(principal.roles)}
+    return {**arguments, "args": dict(arguments), "principal": who}
+
+
+def holds(text: str, given: dict[str, Any]) -> bool:
+    """Raises `ValueError`, with the cause, unless it comes to true or false."""
+    try:
+        value = compiled(text).execute(given)
+    except KeyError as error:
+        raise ValueError(f"there is no key {error}") from None
+    except Exception as error:
+        raise ValueError(str(error).partition(". ")[0][:200]) from None
+    if not isinstance(value, bool):
+        raise ValueError("it comes to neither true nor false")
+    return value

@@ -1,0 +1,55 @@
+"""The tables. Times are seconds since the epoch, by the database's clock."""
+
+from counterfoil.store.schema.columns import metadata, status_in
+from counterfoil.store.schema.record import (
+    approvals,
+    calls,
+    effects,
+    events,
+    policies,
+    questions,
+    runs,
+    spending,
+    threads,
+    tokens,
+)
+from counterfoil.store.schema.serving import (
+    assistant_versions,
+    assistants,
+    crons,
+    endpoints,
+    keys,
+    labels,
+    legs,
+    outbox,
+    parts,
+)
+from counterfoil.store.schema.state import blobs, checkpoints, memories, writes
+
+__all__ = [
+    "approvals",
+    "assistant_versions",
+    "assistants",
+    "blobs",
+    "calls",
+    "checkpoints",
+    "crons",
+    "effects",
+    "endpoints",
+    "events",
+    "keys",
+    "labels",
+    "legs",
+    "memories",
+    "metadata",
+    "outbox",
+    "parts",
+    "policies",
+    "questions",
+    "runs",
+    "spending",
+    "status_in",
+    "threads",
+    "tokens",
+    "writes",
+]

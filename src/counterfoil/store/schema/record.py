@@ -1,0 +1,281 @@
+"""The record: threads, runs, what they asked for and what came of it."""
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    CheckConstraint,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+)
+
+from counterfoil.core.approval import STANDING, ApprovalStatus
+from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus
+from counterfoil.core.run import LIVE, MOVING, QuestionStatus, RunStatus
+from counterfoil.store.schema.columns import (
+    Json,
+    Serial,
+    among,
+    index_where,
+    metadata,
+    partial_index,
+    run_id,
+    thread_id,
+)
+
+# Every write to a thread locks this row first. It holds the lease and the counters.
+threads = Table(
+    "cf_threads",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    Column("tenant", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("starter", Text, nullable=False),
+    Column("last_run_id", Text),
+    Column("epoch", BigInteger, nullable=False),
+    Column("holder", Text),
+    Column("lease_until", Double),
+    Column("event_seq", BigInteger, nullable=False),
+    Column("checkpoint_seq", BigInteger, nullable=False),
+    Column("part_seq", BigInteger, nullable=False),
+    Column("followed_until", Double),
+    Column("graph", Text),  # Of its last run or edit.
+    # It was edited, copied or rolled back, so its next run may reach the work since this checkpoint again.
+    Column("redo_from", BigInteger),
+    Column("ancestors", Json),  # The threads that it is a copy of.
+    Column("metadata", Json),
+    Column("is_temporary", Boolean, nullable=False),  # Made for a stateless run.
+    Column("ttl", Double),  # It is deleted once it has been idle for this long.
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    Column("deleted_at", Double),  # The row stays, because the ledger refers to it.
+    index_where("cf_threads_name", "tenant", "name", condition="deleted_at IS NULL", unique=True),
+    index_where("cf_threads_mortal", "updated_at", condition="ttl IS NOT NULL"),
+    Index("cf_threads_recent", "tenant", "created_at"),
+)
+
+runs = Table(
+    "cf_runs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    thread_id(),
+    Column("tenant", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("requester", Text, nullable=False),
+    Column("roles", Json),  # NULL is every role.
+    Column("graph", Text, nullable=False),
+    Column("version", Text),
+    Column("shape", Text, nullable=False),
+    Column("policy_hash", Text, nullable=False),
+    Column("policy_mode", Text),
+    Column("request_id", Text),  # A fork inherits it, so that keys made from it come out the same.
+    Column("request_digest", Text),  # Only on the run that the request itself made.
+    Column("input", LargeBinary),  # NULL once a checkpoint holds it.
+    Column("base_id", Text),  # The checkpoint to which that input goes, if not the latest.
+    Column("settings", LargeBinary, nullable=False),
+    Column("leg_id", Text),  # The latest of its legs, if they are on record.
+    Column("recoveries", Integer, nullable=False),
+    Column("claimed_at_seq", BigInteger),
+    # Keyless effects that the thread sent in this range of checkpoints may be reached again by this run.
+    Column("redo_from", BigInteger),
+    Column("redo_until", BigInteger),
+    Column("lineage", Text, nullable=False),  # The run itself or, for a fork, the first run it descends from.
+    Column("checkpoint_id", Text),  # Where it last stopped.
+    Column("usage", Json),
+    Column("carried", Json),  # What the earlier runs of its lineage used.
+    Column("models", Json),  # By name, the hashes of the system prompts.
+    Column("error", Json),
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    CheckConstraint(among(RunStatus), name="cf_runs_status"),
+    index_where("cf_runs_request", "tenant", "request_id", condition="request_digest IS NOT NULL", unique=True),
+    partial_index("cf_runs_one_live", "thread_id", statuses=LIVE, unique=True),
+    partial_index("cf_runs_moving", "updated_at", statuses=MOVING),
+    Index("cf_runs_recent", "tenant", "created_at"),
+    Index("cf_runs_thread", "thread_id"),
+)
+
+policies = Table(
+    "cf_policies",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("hash", Text, primary_key=True),
+    Column("mode", Text),
+    Column("text", Text, nullable=False),
+)
+
+# What several threads draw on. An account is a lineage of runs, or a day in UTC. Sums are decimal text.
+spending = Table(
+    "cf_spending",
+    metadata,
+    Column("tenant", Text, primary_key=True),
+    Column("account", Text, primary_key=True),
+    Column("used", Json, nullable=False),
+    Column("raised", Json, nullable=False),  # The limits that people have granted.
+)
+
+effects = Table(
+    "cf_effects",
+    metadata,
+    Column("id", Text, primary_key=True),
+    thread_id(),
+    run_id(),
+    Column("tenant", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("name", Text, nullable=False),
+    Column("key", Json),
+    Column("identity", Text, nullable=False),
+    Column("idempotency_key", Text),
+    Column("arguments", Json, nullable=False),
+    Column("arguments_digest", Text, nullable=False),
+    Column("facts", Json),  # The arguments as a policy's conditions see them, where that differs.
+    Column("amount", Json),
+    Column("charge", Json),  # The day on which its amount was counted, and that amount.
+    Column("origin", Text, nullable=False),
+    Column("version", Text),
+    Column("policy_hash", Text, nullable=False),
+    Column("scope", Text, nullable=False),
+    Column("path", Text, nullable=False),
+    Column("node", Text, nullable=False),
+    Column("unsettled_under", Text),
+    Column("checkpoint_seq", BigInteger, nullable=False),
+    Column("attempts", Integer, nullable=False),
+    Column("sent_at", Double),
+    Column("resend_until", Double),  # The end of the service's deduplication window.
+    Column("sender", Text),  # The process whose attempt is running, and how long it has vouched for that.
+    Column("sender_until", Double),
+    Column("cleared", Boolean, nullable=False),  # No attempt so far was applied, or can be.
+    Column("lookups", Integer, nullable=False),
+    Column("due_at", Double),
+    Column("result", Json),
+    Column("packed_result", LargeBinary),  # Where JSON and the declared type would not bring it back.
+    Column("ending", Text),
+    Column("error", Json),
+    Column("created_at", Double, nullable=False),
+    Column("updated_at", Double, nullable=False),
+    CheckConstraint(among(EffectStatus), name="cf_effects_status"),
+    CheckConstraint("(attempts = 0) = (status IN ('proposed', 'abandoned'))", name="cf_effects_sent"),
+    CheckConstraint("(ending IS NOT NULL) = (status IN ('failed', 'abandoned'))", name="cf_effects_ending"),
+    partial_index("cf_effects_one_per_key", "identity", statuses=HOLDS_KEY, unique=True),
+    partial_index("cf_effects_open", "due_at", statuses=OPEN),
+    Index("cf_effects_identity", "identity"),
+    Index("cf_effects_run", "run_id", "status"),
+    Index("cf_effects_thread", "thread_id", "checkpoint_seq"),
+    Index("cf_effects_recent", "tenant", "created_at"),
+)
+
+# Binds each call site to its row in the ledger.
+calls = Table(
+    "cf_calls",
+    metadata,
+    thread_id(primary_key=True),
+    Column("scope", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("digest", Text, primary_key=True),  # Of the key and the arguments.
+    Column("slot", Integer, primary_key=True),
+    run_id(),
+    Column("effect_id", Text, ForeignKey("cf_effects.id"), nullable=False),
+    Column("repeat", Boolean, nullable=False),
+    Column("conflict", Boolean, nullable=False),  # The effect has this call's key, but other arguments.
+    Column("path", Text, nullable=False),
+    Column("tool_call_id", Json),
+    Index("cf_calls_run", "run_id"),
+    Index("cf_calls_effect", "effect_id"),
+)
+
+approvals = Table(
+    "cf_approvals",
+    metadata,
+    Column("id", Text, primary_key=True),
+    thread_id(),
+    run_id(),
+    Column("effect_id", Text, ForeignKey("cf_effects.id")),
+    Column("budget", Json),  # In place of an effect: the limit that it would raise.
+    Column("tenant", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("fingerprint", Text, nullable=False),
+    Column("role", Text),  # The first of `roles`, by which it is listed.
+    Column("roles", Json, nullable=False),
+    Column("approvers", Integer, nullable=False),
+    Column("self_approval", Boolean, nullable=False),
+    Column("approved_by", Json, nullable=False),
+    Column("requester", Text, nullable=False),
+    Column("why", Json, nullable=False),
+    Column("already_sent", Json, nullable=False),
+    Column("replaces", Text),
+    Column("shown_at", Text),  # The root checkpoint at which its run waited for it.
+    Column("decided_by", Text),
+    Column("decided_at", Double),
+    Column("reason", Json),
+    Column("created_at", Double, nullable=False),
+    Column("expires_at", Double, nullable=False),
+    CheckConstraint(among(ApprovalStatus), name="cf_approvals_status"),
+    CheckConstraint(
+        "decided_by IS NOT NULL OR status NOT IN ('approved', 'used', 'rejected')", name="cf_approvals_decided"
+    ),
+    CheckConstraint("(effect_id IS NULL) != (budget IS NULL)", name="cf_approvals_subject"),
+    partial_index("cf_approvals_one_per_effect", "effect_id", statuses=(*STANDING, ApprovalStatus.USED), unique=True),
+    partial_index("cf_approvals_expiring", "expires_at", statuses=[ApprovalStatus.PENDING]),
+    Index("cf_approvals_run", "run_id"),
+    Index("cf_approvals_thread", "thread_id"),
+    Index("cf_approvals_recent", "tenant", "created_at"),
+)
+
+questions = Table(
+    "cf_questions",
+    metadata,
+    Column("id", Text, primary_key=True),
+    thread_id(),
+    run_id(),
+    Column("tenant", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("interrupt_id", Text, nullable=False),
+    Column("node", Text, nullable=False),
+    # The task that asked, and how many answers it had by then. A breakpoint has no task.
+    Column("ns", Text, nullable=False),
+    Column("checkpoint_id", Text, nullable=False),
+    Column("task_id", Text),
+    Column("position", Integer, nullable=False),
+    Column("value", LargeBinary, nullable=False),
+    Column("response_schema", Json),
+    Column("answer", LargeBinary),
+    Column("answered_by", Text),
+    Column("shown_at", Text),
+    Column("refusal", Json),  # Why the graph would not take the last answer.
+    Column("created_at", Double, nullable=False),
+    CheckConstraint(among(QuestionStatus), name="cf_questions_status"),
+    CheckConstraint("status != 'answered' OR answer IS NOT NULL", name="cf_questions_answer"),
+    Index("cf_questions_run", "run_id"),
+    Index("cf_questions_thread", "thread_id"),
+    Index("cf_questions_recent", "tenant", "created_at"),
+)
+
+events = Table(
+    "cf_events",
+    metadata,
+    thread_id(primary_key=True),
+    Column("seq", BigInteger, primary_key=True),
+    Column("run_id", Text),
+    Column("kind", Text, nullable=False),
+    Column("data", Json, nullable=False),
+    Column("at", Double, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+tokens = Table(
+    "cf_tokens",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    thread_id(),
+    Column("after_seq", BigInteger, nullable=False),
+    Column("run_id", Text, nullable=False),
+    Column("data", Json, nullable=False),
+    Column("at", Double, nullable=False),
+    Index("cf_tokens_thread", "thread_id", "id"),
+    sqlite_autoincrement=True,  # Followers keep a cursor, so an id must not come back after a purge.
+)
