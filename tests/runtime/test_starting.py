@@ -156,7 +156,8 @@ def test_usage_adds_up_across_pauses(open_app, service):
 
     run = app.approve(app.start(HELLO).approvals[0].id)
 
-    assert dataclasses.asdict(run.usage) == {"model_calls": 2, "tool_calls": 1, "input_tokens": 10, "output_tokens": 4}
+    counts = {"model_calls": 2, "tool_calls": 1, "steps": 3, "input_tokens": 10, "output_tokens": 4, "cost": 0}
+    assert dataclasses.asdict(run.usage) == {**counts, "active_time": run.usage.active_time}
     assert run.policy_hash == hashlib.sha256(b"{}").hexdigest()
 
 

@@ -17,7 +17,7 @@ from counterfoil import Conflict, Principal
 from counterfoil.core.action import Action, Site
 from counterfoil.core.effect import Ending
 from counterfoil.core.errors import LeaseLost, Problem
-from counterfoil.core.run import RunStatus, Usage
+from counterfoil.core.run import RunStatus
 from counterfoil.store import admission, approvals, engines, events, ledger, records, runs, stops
 from counterfoil.store.admission import Step
 from counterfoil.store.database import Database
@@ -134,7 +134,10 @@ class LedgerMachine(RuleBasedStateMachine):
             if verdict.step is Step.AWAIT_OUTCOME and verdict.effect.run_id == leg.run.id:
                 seen = self.write(lambda tx: ledger.doubt_if_deserted(tx, verdict.effect, leg.owner))
                 started = self.fenced(
-                    leg, lambda tx: ledger.resend_if_safe(tx, seen, leg.owner, allowed=action.allowed)
+                    leg,
+                    lambda tx: ledger.resend_if_safe(
+                        tx, seen, leg.owner, denial=None if action.allowed else ledger.DENIAL
+                    ),
                 )
                 reached["resend"] += started is not None
         except LeaseLost:
@@ -201,9 +204,9 @@ class LedgerMachine(RuleBasedStateMachine):
             if fails:
                 stops.end(tx, leg.run, RunStatus.FAILED, error=Problem("error", "It broke."))
             elif leg.parks:
-                stops.park(tx, leg.run, stops.Pause(leg.parks), leg.owner, Usage())
+                stops.park(tx, leg.run, stops.Pause(leg.parks), leg.owner)
             else:
-                stops.hand_back(tx, leg.run, Usage())
+                stops.hand_back(tx, leg.run)
 
         with suppress(LeaseLost):
             self.fenced(leg, record)

@@ -1,8 +1,11 @@
 """What one call of an effect asks for, and where in the graph it was made."""
 
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
+from counterfoil.core.approval import Deciders
+from counterfoil.core.budget import Caps
 from counterfoil.core.values import digest
 
 
@@ -17,12 +20,19 @@ class Action:
     origin: str = ""
     """The effect's import path."""
     version: str | None = None
+    facts: dict[str, Any] | None = None
+    """The arguments as a policy's conditions see them, where that differs."""
     amount: Any = None
+    size: Decimal = Decimal(0)
+    """What the amount counts for."""
+    caps: Caps = field(default_factory=Caps)
     allowed: bool = True
     """What `authorize` said."""
+    denial: str | None = None
+    """Why a policy forbids sending it. Unlike `authorize`, that does not withhold what has already happened."""
     approval_reason: str | None = None
-    """Set where the effect's own rule wants an approval."""
-    role: str | None = None
+    """Set where the effect's own rule, or the policy, wants an approval."""
+    deciders: Deciders = field(default_factory=Deciders)
     expires: float = 86400
     resend_window: float | None = None
     """How long after the first send another may begin."""

@@ -36,10 +36,18 @@ class Deciders:
 class Approval:
     id: str
     effect: str
-    """The effect's name."""
+    """The effect's name, or `raise_budget`."""
     arguments: dict[str, Any]
     status: ApprovalStatus
     role: str | None
+    """The first of `roles`."""
+    roles: tuple[str, ...]
+    """An approver needs all of these."""
+    approvers: int
+    """How many different people have to approve."""
+    approved_by: tuple[str, ...]
+    self_approval: bool
+    """Whether the requester may be one of them."""
     requester: str
     why: str
     """Why a person is being asked."""
@@ -47,7 +55,8 @@ class Approval:
     """Earlier effects that this one may repeat: the `id`, `status` and `arguments` of each."""
     replaces: str | None
     """The void approval in whose place this one is asked."""
-    effect_id: str
+    effect_id: str | None
+    """None where it raises a budget."""
     run_id: str
     thread: str
     node: str

@@ -26,6 +26,8 @@ POLICY_NODES = 20_000
 CONDITION_LENGTH = 2000
 APPROVERS = 10
 REPAIRS = 20
+# Models and hashes of system prompts that a run notes. A prompt that holds the time has a new hash at each call.
+PROMPTS = 1000
 
 # Takeovers in a row with no progress, after which the run itself is taken to be what kills its worker.
 RECOVERIES = 4

@@ -1,6 +1,6 @@
 """Who is asking, and what that lets them do."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from counterfoil.core.errors import InvalidInput
@@ -56,5 +56,5 @@ def may_act_for(principal: Principal, owner: str) -> bool:
     return principal.id == owner or OPERATOR in principal.roles
 
 
-def may_decide(principal: Principal, role: str | None, requester: str) -> bool:
-    return role in principal.roles if role else may_act_for(principal, requester)
+def may_decide(principal: Principal, roles: Collection[str], requester: str) -> bool:
+    return all(role in principal.roles for role in roles) if roles else may_act_for(principal, requester)

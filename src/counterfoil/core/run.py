@@ -3,6 +3,7 @@
 import hashlib
 from dataclasses import dataclass
 from datetime import datetime
+from decimal import Decimal
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -57,10 +58,17 @@ class Question:
 
 @dataclass(frozen=True)
 class Usage:
+    """A run's own. Its budget also counts the runs that it was forked from."""
+
     model_calls: int = 0
     tool_calls: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
+    steps: int = 0
+    cost: Decimal = Decimal(0)
+    """In US dollars, of the calls whose model has a price."""
+    active_time: float = 0.0
+    """In seconds."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +87,8 @@ class Run:
     """Those that are pending."""
     effects: list[Effect]
     usage: Usage
+    models: dict[str, list[str]]
+    """Those that it called, each with the SHA-256 of every system prompt that it was given."""
     policy_hash: str
     graph: str
     tenant: str

@@ -79,6 +79,11 @@ def as_json(value: Any, what: str, limit: int) -> Any:
     return data
 
 
+def as_facts(value: Any, what: str, limit: int) -> Any:
+    """Like `as_json`, but a decimal is a number that can be compared, and not text."""
+    return _Walk(what, limit, comparing=False, decimal=float).plain(value)
+
+
 def content_digest(value: Any, what: str, limit: int, other: Callable[[Any], Any] | None = None) -> str:
     """A digest that is the same for equal values, however they are spelled or ordered.
 
@@ -99,6 +104,7 @@ class _Walk:
     limit: int
     comparing: bool
     other: Callable[[Any], Any] | None = None
+    decimal: Callable[[Decimal], Any] = str
     size: int = 0  # A lower bound, so that an oversized value is refused without being read to its end.
 
     def plain(self, value: Any, depth: int = 0) -> Any:
@@ -155,7 +161,7 @@ class _Walk:
             raise self._unstorable(f"the number {value}")
         if isinstance(value, Decimal):
             exact = Context(prec=len(value.as_tuple().digits))
-            return str(value.normalize(exact) if self.comparing else value)
+            return self.decimal(value.normalize(exact) if self.comparing else value)
         if isinstance(value, int) and abs(value) >= 2**53:
             if value.bit_length() > 4096:  # Python refuses to print much longer ones.
                 raise self._unstorable("an integer of more than 4096 bits")

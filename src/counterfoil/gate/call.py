@@ -12,14 +12,16 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from decimal import Decimal
 from functools import partial
 from typing import Any, NoReturn
 
-from counterfoil.core import faults, limits
+from counterfoil.core import budget, faults, limits
 from counterfoil.core.action import Action
+from counterfoil.core.budget import Overspent
 from counterfoil.core.effect import FATAL, OPEN, EffectStatus, Ending
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LegClosed, Problem, Unavailable, describe
-from counterfoil.core.values import as_json, content_digest
+from counterfoil.core.values import as_facts, as_json, content_digest
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.definition import Definition, Loop
 from counterfoil.gate.leg import Halt, Leg, Park
@@ -27,6 +29,7 @@ from counterfoil.gate.parameters import Given, Parameters
 from counterfoil.gate.reconcile import reconcile
 from counterfoil.gate.running import is_current
 from counterfoil.gate.sending import send
+from counterfoil.policy import rules
 from counterfoil.store import admission, ledger
 from counterfoil.store.admission import Step, Verdict
 from counterfoil.store.transaction import Row, Tx
@@ -68,6 +71,8 @@ class Call:
             return self._run(args, kwargs)
         except _Leaving as leaving:
             raise leaving.signal from None
+        except Overspent as over:
+            raise self.leg.veto_here(over.spent, self.place) from None
         except Unavailable as error:
             self.leg.close(error)
             raise LegClosed from None
@@ -92,6 +97,8 @@ class Call:
         if place.attempt.pause is not None:  # Code that caught the pause may believe that the action was done.
             leg.deferred_scopes.add(place.site.scope)
             raise _Leaving(place.attempt.pause)
+        if leg.spent is not None and leg.has_vetoed(place.site):  # It may be acting on a stand-in for what was refused.
+            raise Overspent(leg.spent)
         try:
             given = self.parameters.take(args, kwargs)
             stored = as_json(given.arguments, "The set of arguments", limits.ARGUMENT_BYTES)
@@ -101,9 +108,9 @@ class Call:
             self._refuse(f"The arguments are not valid, so nothing was done. {error}", "invalid_arguments")
         leg.parks.pop(self._park_key, None)  # From an earlier attempt of this task.
 
-        action = self._action(key, given, stored)
+        proposal = self._action(key, given, stored)
         while True:
-            action = replace(action, allowed=self._allows(given))
+            action = replace(proposal, allowed=self._allows(given), denial=proposal.denial or self._denial_now(given))
             faults.reach("effect.starting")
             self._check()
             verdict = leg.transact(partial(self._admit, action=action))
@@ -119,6 +126,14 @@ class Call:
 
     def _action(self, key: str | None, given: Given, stored: dict[str, Any]) -> Action:
         definition, arguments = self.definition, given.copy().arguments
+        policy, caps, facts = self.leg.current.policy, self.leg.meter.caps, _facts(given)
+        ruled = rules.ruling(policy, definition.name, facts, self.leg.current.principal)
+        amount, denial = definition.amount(arguments, self.loop), ruled.denial
+        size = budget.size_of(amount)
+        if size is None and definition.has_amount and (caps.amount, caps.tenant_amount) != (None, None):
+            denial = (
+                denial or f"Spending is limited, and the amount {amount!r:.80} is not a number, so nothing was done."
+            )
         return Action(
             name=definition.name,
             key=key,
@@ -126,12 +141,23 @@ class Call:
             arguments_digest=content_digest(given.arguments, "The set of arguments", limits.INPUT_BYTES),
             origin=definition.origin,
             version=definition.version,
-            approval_reason=definition.approval_reason(arguments, self.loop),
-            amount=definition.amount(arguments, self.loop),
-            role=definition.role,
-            expires=definition.expires,
+            facts=None if facts == stored else facts,
+            amount=amount,
+            size=size or Decimal(0),
+            caps=caps,
+            denial=denial,
+            approval_reason=definition.approval_reason(arguments, self.loop) or ruled.approval_reason,
+            deciders=ruled.deciders.with_role(definition.role),
+            expires=min(definition.expires, float(policy._ours.approvals.expires or math.inf)),
             resend_window=definition.resend_window,
         )
+
+    def _denial_now(self, given: Given) -> str | None:
+        """The operator's off switch, for a run that began under another policy."""
+        current, now = self.leg.current, self.leg.services.policy.current()
+        if now is None or now.hash == current.policy.hash:
+            return None
+        return rules.ruling(now, self.definition.name, _facts(given), current.principal, denials_only=True).denial
 
     def _allows(self, given: Given) -> bool:
         return self.definition.allows(self.leg.current.principal, given.copy().arguments, self.loop)
@@ -217,9 +243,9 @@ class Call:
         self.leg.sleep(backoff)
         if effect.arguments_digest != action.arguments_digest:  # What goes again is what went before.
             given = Given(self.parameters.restore(effect.arguments), given.injected)
-        allowed = self._allows(given)
+        denial = self._denial_now(given) if self._allows(given) else ledger.DENIAL
         self._check()
-        started = self.leg.transact(partial(ledger.resend_if_safe, seen=effect, owner=self.owner, allowed=allowed))
+        started = self.leg.transact(partial(ledger.resend_if_safe, seen=effect, owner=self.owner, denial=denial))
         return None if started is None else self._send(started, given, after_doubt=not effect.cleared)
 
     def _deliver(self, verdict: Verdict, action: Action, given: Given) -> Any:
@@ -290,6 +316,10 @@ class Call:
     def _fail(self, code: str, message: str) -> NoReturn:
         self.leg.close(Problem(str(code), message))
         raise LegClosed from None
+
+
+def _facts(given: Given) -> dict[str, Any]:
+    return dict(as_facts(given.arguments, "The set of arguments", limits.ARGUMENT_BYTES))
 
 
 def _state(effect: Row) -> tuple[Any, ...]:

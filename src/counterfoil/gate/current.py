@@ -67,4 +67,4 @@ def is_in_run() -> bool:
 
 
 def is_inside_effect() -> bool:
-    return current()._idempotency_key is not None
+    return (found := _current.get()) is not None and found._idempotency_key is not None

@@ -66,7 +66,7 @@ class Definition:
         self._approve = options.approve if isinstance(options.approve, bool) else self._rule(options, "approve")
         self._authorize = self._rule(options, "authorize", "principal")
         self._verify = self._rule(options, "verify", "result")
-        self._amount = self._amount_rule(options)
+        self._amount, self.has_amount = self._amount_rule(options), options.amount is not None
         self.lookup = self._rule(options, "lookup")
         self.role = None if options.role is None else checked_name(options.role, "`role`")
         self.version = None if options.version is None else checked_name(str(options.version), "`version`")

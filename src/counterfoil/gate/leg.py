@@ -13,10 +13,12 @@ from enum import Enum, auto
 from typing import Any, Protocol, TypeVar
 
 from counterfoil.core.action import Site
+from counterfoil.core.budget import Overspent, Spent
 from counterfoil.core.effect import Declined
 from counterfoil.core.errors import LegClosed, Problem, Unavailable
 from counterfoil.gate.catalog import Catalog
 from counterfoil.gate.current import Current
+from counterfoil.gate.meter import Meter
 from counterfoil.gate.results import Codec
 from counterfoil.policy.source import Source
 from counterfoil.store.journal import Journal
@@ -24,6 +26,11 @@ from counterfoil.store.keeper import Keeper
 from counterfoil.store.transaction import Row, Tx
 
 T = TypeVar("T")
+
+BUDGET_PAUSE = "0" * 32
+"""The id of the interrupt with which a spent budget stops a task."""
+# Room for retries and fallbacks, each of which is refused in turn. Past it, the code is ignoring the refusal.
+_VETOES = 8
 
 
 class Halt(Enum):
@@ -34,7 +41,7 @@ class Halt(Enum):
 
 
 # A Problem fails the run. An exception means that the lease or the database is gone.
-Closure = Halt | Problem | BaseException
+Closure = Halt | Problem | Spent | BaseException
 
 
 class Attempt:
@@ -103,6 +110,7 @@ class Leg:
     journal: Journal
     services: Services
     loop: AbstractEventLoop
+    meter: Meter
     host: Host = field(init=False)
     closure: Closure | None = None
     on_close: Callable[[], object] = lambda: None
@@ -110,6 +118,10 @@ class Leg:
     """The calls that are waiting, by scope, name and ordinal."""
     deferred_scopes: set[str] = field(default_factory=set)
     calls_in_flight: int = 0
+    spent: Spent | None = None
+    """The first budget that ran out."""
+    vetoed: dict[str, list[str]] = field(default_factory=dict)
+    """By scope, the path of each call that a budget stopped."""
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _closed: threading.Event = field(default_factory=threading.Event)
 
@@ -128,8 +140,37 @@ class Leg:
     def check(self) -> None:
         if self.closure is None and time.monotonic() - self.journal.renewed_at > self.journal.lease:
             self.transact(lambda _: None)  # The process was frozen, and may have been replaced.
+        self.close_if_out_of_time()
         if self.closure is not None:
             raise LegClosed
+
+    def close_if_out_of_time(self) -> None:
+        try:
+            self.meter.require_time()
+        except Overspent as over:
+            self.close(over.spent)
+
+    def veto(self, spent: Spent, scope: str, path: str, *, can_pause: bool) -> BaseException:
+        """What to raise. A pause stops this task alone, so that work which was let through is finished and saved."""
+        with self._lock:
+            self.spent = self.spent or spent
+            self.vetoed.setdefault(scope, []).append(path)
+        if can_pause and len(self.vetoed[scope]) <= _VETOES:
+            return self.host.pause(BUDGET_PAUSE, {"budget": spent.name})
+        self.close(self.spent)
+        return LegClosed()
+
+    def veto_here(self, spent: Spent, place: Place | None = None) -> BaseException:
+        place = place or self.host.locate("")
+        return self.veto(spent, place.site.scope, place.site.path, can_pause=place.can_pause)
+
+    def vetoed_paths(self) -> list[str]:
+        with self._lock:
+            return [paths[0] for paths in self.vetoed.values()]
+
+    def has_vetoed(self, site: Site) -> bool:
+        """Whether the code at this site can have caught a veto, its own or that of a graph which it called."""
+        return site.scope in self.vetoed or any(path.startswith(f"{site.path}|") for path in self.vetoed_paths())
 
     def sleep(self, seconds: float) -> None:
         if self._closed.wait(seconds):

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Sequence, Set
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from langgraph.constants import END
@@ -19,16 +19,18 @@ from langgraph.runtime import RunControl
 from langgraph.store.base import BaseStore
 from langgraph.types import Command
 
+from counterfoil.core.budget import Spent
 from counterfoil.core.errors import CounterfoilError, Problem, describe
 from counterfoil.core.run import QuestionStatus
 from counterfoil.gate.current import using
-from counterfoil.gate.leg import Closure, Halt, Leg, activated
+from counterfoil.gate.leg import BUDGET_PAUSE, Closure, Halt, Leg, activated
 from counterfoil.gate.running import in_thread
 from counterfoil.graph import asking, blocking, repair, steering
 from counterfoil.graph.feed import NO_FEED, Feed
 from counterfoil.graph.host import MARKER, LangGraphHost
 from counterfoil.graph.hosted import Hosted, address, node_names
 from counterfoil.graph.leg_saver import LegSaver, swallowed
+from counterfoil.graph.metering import Metering
 from counterfoil.graph.observer import Observer
 from counterfoil.graph.recorder import Recorder
 from counterfoil.graph.settings import Settings
@@ -45,6 +47,8 @@ UNREAD: Any = object()
 
 # How long a paused ToolNode's other calls get to begin. One that names no real tool never does.
 _SIBLING_GRACE = 1.0
+# How often active time is put on record, and so the most of it that a kill forgets.
+_TICK = 1.0
 # What a node raises on an answer of the wrong shape. Any other error fails the run, and keeps the answer.
 _MISFITS = (ValueError, TypeError, LookupError, AttributeError, AssertionError)
 
@@ -100,13 +104,42 @@ class Driver:
         )
         self._graph = self._hosted.bound_to(self._saver, store)
         self._output: Any = UNREAD
-        self.observer = Observer(leg)
+        self.observer, self._metering = Observer(leg), Metering(leg)
         leg.host = LangGraphHost(leg, self.observer, self._saver.trail)
 
     async def drive(self) -> Stop:
         """When this returns the leg is closed, and every send that it began is on record."""
+        leg, clock = self._leg, asyncio.create_task(self._keep_time())
+        try:
+            stop = await self._drive()
+        finally:
+            clock.cancel()
+        if isinstance(stop, Spent):
+            stop = self._out_of_budget(stop, None)
+        elif leg.spent and leg.closure in (Halt.OVER, Halt.PARKED):
+            stop = self._out_of_budget(leg.spent, stop if isinstance(stop, Pause) else None)
+        leg.meter.finish(settle=isinstance(stop, Problem) or leg.spent is not None)
+        return stop
+
+    def _out_of_budget(self, spent: Spent, pause: Pause | None) -> Pause | Problem:
+        if self._leg.meter.budget.when_spent == "fail":
+            return spent.problem()
+        return replace(pause or self._parked(), complete=False, spent=spent)
+
+    def _parked(self) -> Pause:
+        return Pause(effects={park.effect_id for park in self._leg.parks.values()}, complete=False)
+
+    async def _keep_time(self) -> None:
         leg = self._leg
-        with activated(leg), using(leg.current):
+        while leg.closure is None:
+            left = leg.meter.seconds_left()
+            await asyncio.sleep(_TICK if left is None else min(left, _TICK))
+            leg.close_if_out_of_time()
+            leg.meter.settle()
+
+    async def _drive(self) -> Stop:
+        leg = self._leg
+        with activated(leg), using(leg.current), self._metering.installed():
             task = asyncio.create_task(self._run())
         leg.on_close = lambda: leg.loop.is_closed() or leg.loop.call_soon_threadsafe(task.cancel)
         if leg.closure is not None:
@@ -116,14 +149,14 @@ class Driver:
         try:
             stop = await task
         except BaseException as error:
-            if leg.closure is None and not isinstance(error, asyncio.CancelledError):
+            if leg.closure is None and leg.spent is None and not isinstance(error, asyncio.CancelledError):
                 failure = error
         leg.on_close = lambda: None
         leg.close(Halt.OVER)
         while leg.calls_in_flight:  # Async siblings outlive the graph.
             await asyncio.sleep(0.002)
         if leg.closure is Halt.PARKED:
-            return Pause(effects={park.effect_id for park in leg.parks.values()}, complete=False)
+            return self._parked()
         if leg.closure is not None and leg.closure is not Halt.OVER:
             return leg.closure
         return stop if failure is None else await self._after_error(failure)
@@ -166,7 +199,7 @@ class Driver:
         if leg.run.input is not None and leg.run.base_id is not None:
             config["configurable"]["checkpoint_id"] = leg.run.base_id
         options: dict[str, Any] = {
-            "config": {**config, "callbacks": [self.observer]},
+            "config": {**config, "callbacks": [self.observer, self._metering]},
             "context": leg.current.context,
             "stream_mode": list({"values", *feed.modes}),
             "subgraphs": feed.subgraphs,
@@ -209,7 +242,7 @@ class Driver:
             asked = [asking.breakpoint_at(observer.breakpoint_in, str(leg.journal.epoch), {})]
         if not asked and not trail.surfaced:
             return swallowed(parks[0]) if parks else Finished(self._output)
-        ours = {park.interrupt_id for park in parks}
+        ours = {BUDGET_PAUSE, *(park.interrupt_id for park in parks)}
         for raised in (trail.raised[id] for id in trail.surfaced if id not in ours):
             ns = next((ns for ns in list(observer.tasks) if ns.endswith(raised.task_id)), raised.ns)
             asked.append(asking.asked(raised, "/".join(node_names(ns))))

@@ -126,7 +126,10 @@ class LegSaver(Saver):
     ) -> None:
         if self._leg.closure is not None:
             return
-        written = dict(writes)
+        written, spent = dict(writes), self._leg.spent
+        if spent and INTERRUPT not in written and any(task_id in path for path in self._leg.vetoed_paths()):
+            self._leg.close(spent)  # The task caught the veto, and what it made of that must not be saved.
+            return
         if ERROR in written:
             question, error = self._untried.get(task_id), written[ERROR]
             if question and (len(written.get(RESUME, ())) > question.position or is_invalid_resume(error)):

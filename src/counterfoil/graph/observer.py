@@ -1,10 +1,9 @@
-"""Following a leg through LangChain's callbacks: which tool call is running, what was retried, what was used.
+"""Following a leg through LangChain's callbacks: which task and tool call is running, and what was retried.
 
 The handler runs inline, in the context of the code that it follows, so what it sets there is inherited.
 """
 
 import threading
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,14 +12,14 @@ from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, ToolMessage
-from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.constants import TAG_HIDDEN, TAG_NOSTREAM
-from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.errors import GraphBubbleUp, GraphDrained, GraphInterrupt
 from langgraph.types import Command
 
-from counterfoil.core.run import Usage
+from counterfoil.core.budget import Overspent
 from counterfoil.core.values import digest
+from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.leg import Attempt, Leg
 from counterfoil.graph.hosted import node_names
 
@@ -35,12 +34,15 @@ class Task:
     input: Any
     is_hidden: bool
     is_functional: bool
+    can_pause: bool
+    """A graph that is invoked with a thread_id of its own swallows its tasks' pauses."""
     is_paused: bool = False
     started: set[int] = field(default_factory=set)
     """The positions of the tool calls that have begun."""
     expected: int = 0
     """How many a `ToolNode` runs side by side."""
     running: int = 0
+    tool_calls: int = 0
 
 
 @dataclass
@@ -73,7 +75,7 @@ class Observer(BaseCallbackHandler):
         self._lock = threading.Lock()
         self._namespaces: dict[UUID, str] = {}
         self._tools: dict[UUID, ToolRun] = {}
-        self._counts: Counter[str] = Counter()
+        self._root: UUID | None = None
         self.tasks: dict[str, Task] = {}
         self.disturbed: dict[str, set[str]] = {}
         """Tasks in which something failed or ran twice, each with the effects reached since."""
@@ -82,20 +84,18 @@ class Observer(BaseCallbackHandler):
         self.breakpoint_in: str | None = None
         """The node whose subgraph stopped at `interrupt_before` or `interrupt_after`."""
 
-    @property
-    def usage(self) -> Usage:
-        return Usage(**self._counts)
-
     def on_chain_start(
         self,
         serialized: dict[str, Any] | None,
         inputs: Any,
         *,
         run_id: UUID,
+        parent_run_id: UUID | None = None,
         tags: list[str] | None = None,
         metadata: dict[str, Any] | None = None,
         **_: Any,
     ) -> None:
+        self._root = self._root or run_id
         if (ns := (metadata or {}).get("langgraph_checkpoint_ns")) is None:
             return
         self._namespaces[run_id] = ns
@@ -104,8 +104,24 @@ class Observer(BaseCallbackHandler):
         is_first = ns not in self.tasks or self.tasks[ns].run_id not in self._namespaces
         if (is_functional and is_first) or any(tag.startswith("graph:step:") for tag in tags or ()):
             self._leg.check()
-            self.tasks[ns] = Task(run_id, inputs, TAG_HIDDEN in (tags or ()), is_functional)
+            top = self.tasks.get(ns.partition("|")[0]) if "|" in ns else None
+            can_pause = parent_run_id == self._root or (top is not None and top.can_pause)
+            task = Task(run_id, inputs, TAG_HIDDEN in (tags or ()), is_functional, can_pause)
+            if not task.is_hidden:
+                self._hold("steps", task, ns)
+            self.tasks[ns] = task
             _tap.set(_Tap(self._leg, ns) if self._leg.journal.followed else None)
+
+    def _hold(self, name: str, task: Task, ns: str, position: int | None = None) -> None:
+        try:
+            self._leg.meter.hold(name, regardless=is_inside_effect())
+        except Overspent as over:
+            scope = scope_of(ns) if position is None else scope_of(ns, position)
+            raise self._leg.veto(over.spent, scope, ns, can_pause=task.can_pause) from None
+
+    def _settle(self, task: Task) -> None:
+        if self._leg.closure is None:  # Otherwise its writes are dropped.
+            self._leg.meter.settle(steps=not task.is_hidden, tool_calls=task.tool_calls)
 
     def _task_ending(self, run_id: UUID) -> tuple[str | None, Task | None]:
         ns = self._namespaces.pop(run_id, None)
@@ -116,6 +132,7 @@ class Observer(BaseCallbackHandler):
         ns, task = self._task_ending(run_id)
         if ns and task:
             del self.tasks[ns]
+            self._settle(task)
             self.failed_calls.discard(ns)
             if not task.is_hidden and self._leg.closure is None:
                 with self._leg.journal.adding() as batch:
@@ -123,6 +140,8 @@ class Observer(BaseCallbackHandler):
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         ns, task = self._task_ending(run_id)
+        if task and not isinstance(error, GraphInterrupt | GraphDrained):
+            self._settle(task)
         if ns and task and isinstance(error, GraphInterrupt):
             task.is_paused = True
             if not error.args[0] and self.breakpoint_in is None:
@@ -156,7 +175,9 @@ class Observer(BaseCallbackHandler):
         calls = _tool_calls_in(task.input)
         with self._lock:
             position = self._position(ns, task, calls, tool_call_id, serialized.get("name"), inputs)
+            self._hold("tool_calls", task, ns, position)
             task.running += 1
+            task.tool_calls += 1
         if position is not None and metadata.get("lc_tool_call_id") == tool_call_id:
             task.expected = len(calls)
         attempt = None if position is None else Attempt(scope_of(ns, position))
@@ -184,12 +205,11 @@ class Observer(BaseCallbackHandler):
             run = run.parent
         return run if run is not None and run.observer is self else None
 
-    def _tool_ending(self, run_id: UUID, *, paused: bool = False) -> ToolRun | None:
+    def _tool_ending(self, run_id: UUID) -> ToolRun | None:
         if (run := self._tools.pop(run_id, None)) is not None:
             run.is_over = True
             with self._lock:
                 run.task.running -= 1
-                self._counts["tool_calls"] += not paused  # One that paused is counted when it comes back.
         return run
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
@@ -198,17 +218,7 @@ class Observer(BaseCallbackHandler):
             _tell_of_repeat(output, run.tool_call_id, run.attempt.repeats)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
-        self._tool_ending(run_id, paused=isinstance(error, GraphInterrupt))
-
-    def on_chat_model_start(self, *_: Any, **__: Any) -> None:
-        self._leg.check()
-
-    def on_llm_end(self, response: LLMResult, **_: Any) -> None:
-        first = next((choices[0] for choices in response.generations if choices), None)
-        used = getattr(getattr(first, "message", None), "usage_metadata", None) or {}
-        with self._lock:
-            self._counts["model_calls"] += 1
-            self._counts.update({name: used.get(name, 0) for name in ("input_tokens", "output_tokens")})
+        self._tool_ending(run_id)
 
 
 def _tool_calls_in(node_input: Any) -> list[Any]:

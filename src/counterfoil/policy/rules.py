@@ -1,7 +1,7 @@
 """What a policy says of one call of an effect. Every rule that applies counts, and each can only add."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -10,6 +10,8 @@ from counterfoil.core.principal import Principal
 from counterfoil.policy import conditions
 from counterfoil.policy.document import Policy
 from counterfoil.policy.sections import Approvals, Rule
+
+_DAY = 86400
 
 
 @dataclass(frozen=True)
@@ -39,10 +41,16 @@ def ruling(
         return _denied(denying.reason)
     asking = next((rule for rule in applying if rule.asks), None)
     why = None if asking is None else asking.reason or "The policy asks for approval."
-    return Ruling(None, why, deciders(policy, *applying))
+    return Ruling(None, why, _deciders(policy, *applying))
 
 
-def deciders(policy: Policy, *rules: Rule) -> Deciders:
+def terms_of_grant(policy: Policy) -> tuple[Deciders, float]:
+    """Who may raise a spent budget, and for how many seconds that is asked."""
+    ours = policy._ours
+    return replace(_deciders(policy), roles=(ours.budget.role,)), float(ours.approvals.expires or _DAY)
+
+
+def _deciders(policy: Policy, *rules: Rule) -> Deciders:
     every: list[Approvals | Rule] = [*rules, policy._ours.approvals]
     return Deciders(
         roles=tuple(dict.fromkeys(rule.role for rule in every if rule.role)),

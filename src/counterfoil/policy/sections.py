@@ -54,8 +54,8 @@ def _condition(text: str) -> str:
 
 
 Count = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**53)]
-Sum = Annotated[Decimal, BeforeValidator(_number), Field(ge=0, lt=10**24)]
-Seconds = Annotated[float, BeforeValidator(_duration)]
+Sum = Annotated[Decimal, BeforeValidator(_number), Field(ge=0, lt=10**24, decimal_places=18)]
+Seconds = Annotated[Decimal, BeforeValidator(_duration)]
 Name = Annotated[str, AfterValidator(_name)]
 
 

@@ -5,10 +5,11 @@ question's id can come back. Each has the id of its approval, question or effect
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from langgraph.checkpoint.serde.types import INTERRUPT
+from langgraph.types import PregelTask
 from pydantic_core import from_json
 
 from counterfoil.core.leg import LegStatus, Part
@@ -31,11 +32,19 @@ class Shown:
     interrupt: dict[str, Any]
 
 
+def placed(shown: Sequence[Shown], tasks: Sequence[PregelTask]) -> list[Shown]:
+    """Clients look for interrupts under tasks. One that has none, such as a spent budget, goes to the first."""
+    return [replace(it, path=it.path or tasks[0].id) for it in shown] if tasks else list(shown)
+
+
 def _of_approval(row: Row) -> Shown:
     value = {
         "action_requests": [{"name": row.name, "args": row.arguments, "description": row.why}],
         "review_configs": [{"action_name": row.name, "allowed_decisions": ["approve", "reject"]}],
-        "approval": {"role": row.role, "expires_at": moment(row.expires_at), "already_sent": row.already_sent},
+        "approval": {
+            **{name: getattr(row, name) for name in ("role", "roles", "approvers", "approved_by", "already_sent")},
+            "expires_at": moment(row.expires_at),
+        },
     }
     return Shown(row.path, {"id": row.id, "value": wire.plain(value)})
 

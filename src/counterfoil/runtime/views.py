@@ -9,7 +9,7 @@ from typing import Any
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.errors import InvalidInput, Problem, Unavailable, describe
-from counterfoil.core.run import LIVE, Question, Run, RunStatus, Usage
+from counterfoil.core.run import LIVE, Question, Run, RunStatus
 from counterfoil.core.values import moment
 from counterfoil.gate.catalog import Catalog
 from counterfoil.gate.results import ResultType
@@ -17,7 +17,7 @@ from counterfoil.graph import travel
 from counterfoil.graph.codec import CODEC
 from counterfoil.graph.driver import UNREAD
 from counterfoil.runtime.graphs import Graphs
-from counterfoil.store import records
+from counterfoil.store import records, spending
 from counterfoil.store.database import Database
 from counterfoil.store.transaction import Row, Tx
 
@@ -65,7 +65,8 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
         approvals=[approval_of(row) for row in rows.approvals],
         questions=[question_of(row) for row in rows.questions],
         effects=[_as_seen_by_run(row, graphs.catalog) for row in rows.effects],
-        usage=Usage(**(run.usage or {})),
+        usage=spending.usage_in(run.usage),
+        models=run.models or {},
         policy_hash=run.policy_hash,
         graph=run.graph,
         tenant=run.tenant,
@@ -115,6 +116,10 @@ def approval_of(row: Row) -> Approval:
         arguments=row.arguments,
         status=ApprovalStatus(row.status),
         role=row.role,
+        roles=tuple(row.roles),
+        approvers=row.approvers,
+        approved_by=tuple(row.approved_by),
+        self_approval=row.self_approval,
         requester=row.requester,
         why=row.why,
         already_sent=tuple(row.already_sent),

@@ -14,9 +14,10 @@ from langgraph_sdk.runtime import AccessContext
 from counterfoil.core import faults, limits
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LeaseLost, Problem, describe
 from counterfoil.core.principal import Principal
-from counterfoil.core.run import MOVING, Pinned, Run, RunStatus, Usage
+from counterfoil.core.run import MOVING, Run, RunStatus
 from counterfoil.gate.current import Current, using
 from counterfoil.gate.leg import Halt, Leg, Services
+from counterfoil.gate.meter import Meter
 from counterfoil.gate.running import in_thread
 from counterfoil.graph import changes
 from counterfoil.graph.codec import CODEC
@@ -26,15 +27,18 @@ from counterfoil.graph.feed import Feed
 from counterfoil.graph.hosted import Hosted
 from counterfoil.graph.memory import Memory
 from counterfoil.graph.settings import Settings
+from counterfoil.policy import rules
+from counterfoil.policy.document import Policy
 from counterfoil.policy.source import Source, restored
 from counterfoil.runtime import interrupts
 from counterfoil.runtime.graphs import Graphs
 from counterfoil.runtime.views import RunRows, run_of
-from counterfoil.store import checkpoints, policies, runs, stops
+from counterfoil.store import approvals, checkpoints, policies, runs, stops
 from counterfoil.store.database import Database, off_loop
 from counterfoil.store.engines import URL
 from counterfoil.store.journal import Batch, Journal
 from counterfoil.store.keeper import Keeper
+from counterfoil.store.spending import Account
 from counterfoil.store.stops import Pause
 from counterfoil.store.transaction import Row, Thread, Tx
 
@@ -49,7 +53,8 @@ class Claim:
     thread: Thread
     hosted: Hosted
     beginning: Beginning
-    policy: Pinned
+    policy: Policy
+    granted: Account | None
 
 
 @dataclass(frozen=True)
@@ -141,7 +146,7 @@ class Worker:
             return
         assert isinstance(source, Factory)
         settings = Settings.unpack(run.settings)
-        policy = await off_loop(self.db.read, partial(policies.of_run, run=run))
+        policy = await off_loop(self.db.read, partial(_policy_of, run=run))
         current = _current(run, thread, None, settings, policy)
         config = settings.config_for(thread, run.leg_id)
         occasion = Occasion(access, config, self.memory(current.principal), settings.user, settings.context)
@@ -152,7 +157,7 @@ class Worker:
 
     def _current_of(self, run_id: str) -> Current:
         run, thread = self.db.read(partial(runs.with_thread, run_id=run_id))
-        policy = self.db.read(partial(policies.of_run, run=run))
+        policy = self.db.read(partial(_policy_of, run=run))
         return _current(run, thread.name, self.graphs.of(run), Settings.unpack(run.settings), policy)
 
     def read_run(self, run_id: str) -> Run:
@@ -237,10 +242,12 @@ class Worker:
             migrated.save(tx, thread, run.id)
             tx.emit(thread.id, run.id, "run.migrated", version=hosted.version)
         run = runs.claim(tx, run, self.owner, **changed)
-        return Claim(run, thread, hosted, Beginning.read(tx, run, thread), policies.of_run(tx, run))
+        policy = _policy_of(tx, run)
+        granted = Account(tx, run.tenant, run.lineage, lock=False) if policy._ours.budget.when_spent == "ask" else None
+        return Claim(run, thread, hosted, Beginning.read(tx, run, thread), policy, granted)
 
     async def drive(self, claim: Claim, feed: Feed | None = None) -> Turn:
-        run, usage = claim.run, Usage()
+        run = claim.run
         with self.keeper.journal(claim.thread, run.id) as journal:
             faults.reach("leg.claimed")
             try:
@@ -254,7 +261,7 @@ class Worker:
                         driver.control.request_drain()
                     if self._hands_back:
                         leg.close(Halt.HANDED_BACK)
-                    stop, usage = await driver.drive(), driver.observer.usage
+                    stop = await driver.drive()
                 finally:
                     if self._legs.get(run.id) is ours:
                         del self._legs[run.id]
@@ -263,7 +270,7 @@ class Worker:
             if isinstance(stop, BaseException):
                 raise stop
             faults.reach("leg.stopping")
-            stopped = await off_loop(self._record, journal, run, stop, usage)
+            stopped = await off_loop(self._record, journal, claim, stop)
         faults.reach("leg.stopped")
         if (task := asyncio.current_task()) and task.cancelling():  # The event loop itself is shutting down.
             raise asyncio.CancelledError
@@ -272,19 +279,24 @@ class Worker:
     def _prepare(self, claim: Claim, journal: Journal, feed: Feed | None) -> tuple[Leg, Driver]:
         settings = Settings.unpack(claim.run.settings)
         current = _current(claim.run, claim.thread.name, claim.hosted, settings, claim.policy)
-        leg = Leg(claim.run, current, journal, self.services, asyncio.get_running_loop())
+        meter = Meter(claim.run, claim.policy._ours.budget, claim.granted, journal)
+        leg = Leg(claim.run, current, journal, self.services, asyncio.get_running_loop(), meter)
         return leg, Driver(leg, claim.hosted, settings, claim.beginning, feed, self.memory(current.principal, leg))
 
-    def _record(self, journal: Journal, run: Row, stop: Stop, usage: Usage) -> Callable[[], Run] | None:
+    def _record(self, journal: Journal, claim: Claim, stop: Stop) -> Callable[[], Run] | None:
+        run = claim.run
+
         def record(tx: Tx) -> RunRows:
             if isinstance(stop, Finished):
-                stops.end(tx, run, RunStatus.SUCCEEDED, usage)
+                stops.end(tx, run, RunStatus.SUCCEEDED)
             elif isinstance(stop, Problem):
-                stops.end(tx, run, RunStatus.FAILED, usage, stop)
+                stops.end(tx, run, RunStatus.FAILED, stop)
             elif isinstance(stop, Pause):
-                interrupts.after_parking(tx, stops.park(tx, run, stop, self.owner, usage), stop)
+                if stop.spent is not None:
+                    approvals.ask_for_more(tx, run, stop.spent, *rules.terms_of_grant(claim.policy))
+                interrupts.after_parking(tx, stops.park(tx, run, stop, self.owner), stop)
             else:
-                stops.hand_back(tx, run, usage)
+                stops.hand_back(tx, run)
             return RunRows.read(tx, run.id)
 
         try:
@@ -296,9 +308,13 @@ class Worker:
         return partial(run_of, rows, self.graphs, self.db, stop.output if isinstance(stop, Finished) else UNREAD)
 
 
-def _current(run: Row, thread: str, hosted: Hosted | None, settings: Settings, policy: Pinned) -> Current:
+def _policy_of(tx: Tx, run: Row) -> Policy:
+    return restored(policies.of_run(tx, run))
+
+
+def _current(run: Row, thread: str, hosted: Hosted | None, settings: Settings, policy: Policy) -> Current:
     context = hosted.context_of(settings) if hosted else settings.context
-    return Current(runs.requester(run), run.id, run.request_id, thread, context, restored(policy))
+    return Current(runs.requester(run), run.id, run.request_id, thread, context, policy)
 
 
 _CRASH_LOOP = Problem(

@@ -19,7 +19,7 @@ from counterfoil.core import limits
 from counterfoil.core.action import Action, Site, call_digest, idempotency_key, identity
 from counterfoil.core.approval import ApprovalStatus
 from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus, Ending
-from counterfoil.store import approvals, ledger
+from counterfoil.store import approvals, ledger, spending
 from counterfoil.store.runs import Owner, new_id
 from counterfoil.store.schema import calls, effects, runs, status_in
 from counterfoil.store.transaction import Row, Tx
@@ -46,7 +46,7 @@ class Verdict:
 
 
 def admit(tx: Tx, run: Row, action: Action, site: Site, owner: Owner) -> Verdict:
-    """Call this inside a transaction that is fenced to the run's thread."""
+    """Call this inside a transaction that is fenced to the run's thread, and roll that back on `Overspent`."""
     return _Admission(tx, run, action, site, owner).decide()
 
 
@@ -187,8 +187,9 @@ class _Admission:
             return Verdict(Step.GIVE_UP, last)
 
         effect = self._bind(self._insert(), repeat=False)
-        if not action.allowed:
-            return Verdict(Step.DELIVER, ledger.abandon(tx, effect, Ending.DENIED, ledger.DENIAL))
+        if denied := self._abandon_if_denied(effect):
+            return denied
+        charge = spending.Charge(tx, self.run, action.caps, action.size)  # Nobody is asked for what cannot be paid.
         why, replaced = action.approval_reason, None
         if rival is not None:
             why, replaced = "Its arguments changed after an approval was asked for.", self._replace(rival)
@@ -197,9 +198,13 @@ class _Admission:
         if already_sent := self._already_sent():
             why = "This work is being done again, and it already sent this effect."
         if why is None:
-            return self._start(effect, None)
+            return self._start(effect, None, charge)
         approval = approvals.ask(tx, self.run, effect, action, why, replaces=replaced, already_sent=already_sent)
         return Verdict(Step.AWAIT_APPROVAL, effect, approval)
+
+    def _abandon_if_denied(self, effect: Row) -> Verdict | None:
+        denial = self.action.denial if self.action.allowed else ledger.DENIAL
+        return None if denial is None else Verdict(Step.DELIVER, ledger.abandon(self.tx, effect, Ending.DENIED, denial))
 
     def _insert(self) -> Row:
         run, action, site, now = self.run, self.action, self.site, self.tx.now
@@ -215,6 +220,7 @@ class _Admission:
             identity=self.identity,
             arguments=action.arguments,
             arguments_digest=action.arguments_digest,
+            facts=action.facts,
             amount=action.amount,
             origin=action.origin,
             version=action.version,
@@ -247,8 +253,8 @@ class _Admission:
         """Repeat the start's checks for a proposal that has an approval."""
         tx, action = self.tx, self.action
         approval = ledger.approval_of(tx, effect.id)
-        if not action.allowed:
-            return Verdict(Step.DELIVER, ledger.abandon(tx, effect, Ending.DENIED, ledger.DENIAL))
+        if denied := self._abandon_if_denied(effect):
+            return denied
         if approval is None:  # Whatever else ends an approval also ends its proposal, or asks anew.
             why = "The thread's state was edited after an approval was asked for."
             approval = approvals.ask(tx, self.run, effect, action, why, already_sent=self._already_sent())
@@ -262,10 +268,10 @@ class _Admission:
                 tx, self.run, effect, action, why, replaces=approval.id, already_sent=approval.already_sent
             )
         if approval.status == ApprovalStatus.APPROVED:
-            return self._start(effect, approval)
+            return self._start(effect, approval, spending.Charge(tx, self.run, action.caps, action.size))
         return Verdict(Step.AWAIT_APPROVAL, effect, approval)
 
-    def _start(self, effect: Row, approval: Row | None) -> Verdict:
+    def _start(self, effect: Row, approval: Row | None, charge: spending.Charge) -> Verdict:
         if self.repeat:  # Of two calls that share a proposal, the one that sends it is the original.
             self.tx.execute(calls.update().where(calls.c.effect_id == effect.id).values(repeat=True))
             self._bind(effect, repeat=False)
@@ -279,6 +285,8 @@ class _Admission:
             idempotency_key=idempotency_key(self.identity, failures),
             resend_until=None if window is None else self.tx.now + window,
             version=self.action.version,
+            amount=self.action.amount,
+            charge=charge.make(),
         )
         return Verdict(Step.SEND, started)
 

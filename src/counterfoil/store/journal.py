@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 from counterfoil.core import faults
 from counterfoil.core.errors import LeaseLost, Unavailable
 from counterfoil.core.leg import Part
-from counterfoil.store import checkpoints, events, parts, runs
+from counterfoil.core.run import Usage
+from counterfoil.store import checkpoints, events, parts, runs, spending
 from counterfoil.store.database import Database
 from counterfoil.store.transaction import Thread, Tx
 
@@ -33,9 +34,11 @@ class Batch:
     events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
     parts: list[Part] = field(default_factory=list)
     holds_input: bool = False
+    usage: Usage | None = None
+    models: dict[str, list[str]] | None = None
 
     def __len__(self) -> int:
-        return len(self.checkpoints) + len(self.writes) + len(self.events) + len(self.parts)
+        return len(self.checkpoints) + len(self.writes) + len(self.events) + len(self.parts) + bool(self.usage)
 
     def __add__(self, later: "Batch") -> "Batch":
         return Batch(
@@ -45,6 +48,8 @@ class Batch:
             self.events + later.events,
             self.parts + later.parts,
             self.holds_input or later.holds_input,
+            later.usage or self.usage,
+            later.models or self.models,
         )
 
     def save_state(self, tx: Tx, thread: Thread, run_id: str | None) -> None:
@@ -56,6 +61,8 @@ class Batch:
         parts.add(tx, thread, self.parts)
         if self.holds_input:
             runs.note_input_stored(tx, run_id)
+        if self.usage:
+            spending.record(tx, thread, run_id, self.usage, self.models)
         for message, group in groupby(self.events, lambda e: e[0] == "token" and (e[1]["node"], e[1]["message"])):
             entries = list(group)
             if message:

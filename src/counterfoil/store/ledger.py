@@ -14,7 +14,7 @@ from counterfoil.core import limits
 from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.effect import OPEN, EffectStatus, Ending, lookup_delay
 from counterfoil.core.run import LIVE, MOVING
-from counterfoil.store import outbox
+from counterfoil.store import outbox, spending
 from counterfoil.store import runs as run_store
 from counterfoil.store.runs import Owner
 from counterfoil.store.schema import approvals, calls, effects, runs, status_in, threads
@@ -112,7 +112,7 @@ def may_resend(effect: Row, now: float) -> bool:
     return bool(effect.cleared or (effect.resend_until is not None and now < effect.resend_until))
 
 
-def resend_if_safe(tx: Tx, seen: Row, owner: Owner, *, allowed: bool) -> Row | None:
+def resend_if_safe(tx: Tx, seen: Row, owner: Owner, *, denial: str | None) -> Row | None:
     """Start another attempt under the same key, if the last one is over and the start's checks still pass."""
     effect = locked(tx, seen)
     unchanged = (effect.attempts, effect.cleared) == (seen.attempts, seen.cleared)
@@ -121,10 +121,10 @@ def resend_if_safe(tx: Tx, seen: Row, owner: Owner, *, allowed: bool) -> Row | N
     if is_sending(effect, owner, tx.now):
         return None
     approval = approval_of(tx, effect.id)
-    if allowed and (approval is None or tx.now < approval.expires_at):
+    if denial is None and (approval is None or tx.now < approval.expires_at):
         return start(tx, effect, owner)
     if effect.cleared:
-        fail(tx, effect, *((Ending.EXPIRED, LAPSE) if allowed else (Ending.DENIED, DENIAL)))
+        fail(tx, effect, *((Ending.EXPIRED, LAPSE) if denial is None else (Ending.DENIED, denial)))
     return None
 
 
@@ -176,6 +176,7 @@ def fail(tx: Tx, seen: Row, ending: Ending, message: str, code: str | None = Non
     error = {"code": code or ending, "message": message}
     changes = {"status": EffectStatus.FAILED, "ending": ending, "error": error, "due_at": None, **_NO_ATTEMPT}
     effect = _move(tx, effect, "failed", {**error, **evidence}, **changes)
+    spending.release(tx, effect)
     _wake_callers(tx, effect)
     return effect
 

@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Select, and_, bindparam, exists, or_, select, true
+from sqlalchemy import ColumnElement, Select, and_, bindparam, exists, func, or_, select, true
 
 from counterfoil.core.approval import ApprovalStatus
+from counterfoil.core.budget import RAISE_BUDGET
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.principal import OPERATOR, EveryRole, Principal
 from counterfoil.core.run import QuestionStatus
@@ -19,14 +20,16 @@ DECISIONS: tuple[Kind, Kind] = ("approval", "question")
 
 _TABLES = {"run": runs, "approval": approvals, "effect": effects, "question": questions}
 _OWNER = (threads.c.name.label("thread"), threads.c.starter, threads.c.metadata.label("thread_metadata"))
+_WITHOUT_EFFECT = {"name": RAISE_BUDGET, "arguments": approvals.c.budget, "node": "", "path": ""}
 _SELECTS: dict[str, Select[Any]] = {
     "run": select(runs, *_OWNER).join_from(runs, threads),
     "effect": select(effects, *_OWNER).join_from(effects, threads),
     "question": select(questions, *_OWNER).join_from(questions, threads),
-    "approval": select(approvals, *_OWNER, effects.c.name, effects.c.arguments, effects.c.node)
-    .add_columns(effects.c.policy_hash, effects.c.path)
+    "approval": select(approvals, *_OWNER, runs.c.policy_hash)
+    .add_columns(*(func.coalesce(effects.c[name], other).label(name) for name, other in _WITHOUT_EFFECT.items()))
     .join_from(approvals, threads)
-    .join(effects, effects.c.id == approvals.c.effect_id),
+    .join(runs, runs.c.id == approvals.c.run_id)
+    .outerjoin(effects, effects.c.id == approvals.c.effect_id),
 }
 _BY_ID = {kind: query.where(_TABLES[kind].c.id == bindparam("id")) for kind, query in _SELECTS.items()}
 _ID = re.compile(r"[0-9a-f]{32}")

@@ -12,7 +12,7 @@ from counterfoil.core.errors import Conflict, Forbidden, LeaseLost, NotFound
 from counterfoil.core.leg import Opening
 from counterfoil.core.principal import OPERATOR, Principal, may_act_for, restored, stored_roles
 from counterfoil.core.run import LIVE, MOVING, NO_POLICY, Pinned, RunStatus
-from counterfoil.store import checkpoints, legs, policies
+from counterfoil.store import checkpoints, legs, policies, spending
 from counterfoil.store.schema import calls, effects, runs, status_in, threads
 from counterfoil.store.transaction import Row, Thread, Tx
 
@@ -143,6 +143,7 @@ def _inheritance(tx: Tx, thread: Thread, request: Request) -> dict[str, Any]:
     inherited: dict[str, Any] = {}
     if parent is not None and (base is not None or parent.status != RunStatus.SUCCEEDED):
         inherited = {name: getattr(parent, name) for name in ("lineage", "redo_from", "redo_until")}
+        inherited["carried"] = spending.carried(tx, thread, parent.lineage)
         if request.continues and request.request_id is None:
             inherited["request_id"] = parent.request_id
     redone = [thread.redo_from, base.seq if base else None, EVER if request.jumps else None]

@@ -4,11 +4,12 @@ from collections.abc import Set
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from counterfoil.core.budget import Spent
 from counterfoil.core.effect import EffectStatus, Ending
 from counterfoil.core.errors import Conflict, Problem
 from counterfoil.core.principal import Principal
-from counterfoil.core.run import LIVE, QuestionStatus, RunStatus, Usage
-from counterfoil.store import checkpoints, ledger, legs, outbox, questions, runs, schema
+from counterfoil.core.run import LIVE, NO_POLICY, QuestionStatus, RunStatus
+from counterfoil.store import checkpoints, ledger, legs, outbox, questions, records, runs, schema
 from counterfoil.store.questions import Asked
 from counterfoil.store.runs import Owner
 from counterfoil.store.transaction import Row, Tx
@@ -28,20 +29,18 @@ class Pause:
     """Tasks with calls that were held back, behind one that parked."""
     complete: bool = True
     """Whether every unfinished task ran, so that whatever none of them asked for is stale."""
+    spent: Spent | None = None
 
 
-def _leave(tx: Tx, run: Row, status: RunStatus, usage: Usage | None, **changes: Any) -> Row:
+def _leave(tx: Tx, run: Row, status: RunStatus, **changes: Any) -> Row:
     thread = tx.lock(run.thread_id)
     runs.release(thread)
     thread.updated_at = tx.now
-    if usage is not None:
-        before = run.usage or {}
-        changes["usage"] = {name: before.get(name, 0) + count for name, count in asdict(usage).items()}
     head = checkpoints.head_id(tx, run.thread_id)
     return tx.update(schema.runs, run.id, status=status, checkpoint_id=head, updated_at=tx.now, **changes)
 
 
-def park(tx: Tx, run: Row, pause: Pause, owner: Owner, usage: Usage) -> Row:
+def park(tx: Tx, run: Row, pause: Pause, owner: Owner) -> Row:
     """Wait, or queue the run again if a decision arrived while it was parking."""
     if pause.complete:
         for effect in ledger.unsettled(tx, run.id):
@@ -50,9 +49,9 @@ def park(tx: Tx, run: Row, pause: Pause, owner: Owner, usage: Usage) -> Row:
                 ledger.abandon(tx, effect, Ending.DROPPED, "The graph no longer asks for this action.")
     answered_meanwhile = _record_questions(tx, run, pause)
     if answered_meanwhile or not all(ledger.blocks(tx, id, run, owner) for id in pause.effects):
-        return hand_back(tx, run, usage)
+        return hand_back(tx, run)
     tx.emit(run.thread_id, run.id, "run.waiting")
-    run = _leave(tx, run, RunStatus.WAITING, usage)
+    run = _leave(tx, run, RunStatus.WAITING)
     note_shown(tx, run.id, run.checkpoint_id)
     return run
 
@@ -87,25 +86,26 @@ def _void_pending(tx: Tx, rows: list[Row]) -> None:
             questions.void(tx, question)
 
 
-def hand_back(tx: Tx, run: Row, usage: Usage) -> Row:
+def hand_back(tx: Tx, run: Row) -> Row:
     tx.emit(run.thread_id, run.id, "run.queued")
-    return _leave(tx, run, RunStatus.QUEUED, usage)
+    return _leave(tx, run, RunStatus.QUEUED)
 
 
-def end(
-    tx: Tx, run: Row, status: RunStatus, usage: Usage | None = None, error: Problem | None = None, **data: Any
-) -> Row:
+def end(tx: Tx, run: Row, status: RunStatus, error: Problem | None = None, **data: Any) -> Row:
     """End a run. What it had not sent never will be; what it has in flight or in doubt stays open."""
     for effect in ledger.unsettled(tx, run.id):
         if effect.status == EffectStatus.PROPOSED:
             ledger.abandon(tx, effect, Ending.DROPPED, "Its run ended before it was sent.")
         elif effect.cleared:
             ledger.fail(tx, effect, Ending.DROPPED, "It was never applied, and then its run ended.")
+    if run.policy_hash != NO_POLICY.hash:
+        for approval in records.pending_approvals(tx, run.id):  # Those for a budget are left.
+            ledger.void(tx, approval, "Its run has ended.")
     _void_pending(tx, list(questions.of_run(tx, run.id)))
     if error is not None:
         data.update(code=error.code, message=error.message)
     tx.emit(run.thread_id, run.id, f"run.{status}", **data)
-    run = _leave(tx, run, status, usage, error=error and asdict(error))
+    run = _leave(tx, run, status, error=error and asdict(error))
     outbox.announce(tx, "run.ended", run.thread_id, run.id, status=status, code=error and error.code)
     legs.close_with(tx, run, error, data.get("why"))
     return run

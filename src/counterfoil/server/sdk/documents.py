@@ -49,6 +49,7 @@ def checkpoint_in(config: Any) -> dict[str, Any] | None:
 
 
 def of_state(state: StateSnapshot, shown: Sequence[Shown]) -> dict[str, Any]:
+    shown = interrupts.placed(shown, state.tasks)
     tasks = [_of_task(task, shown) for task in state.tasks]
     here, parent = checkpoint_in(state.config), checkpoint_in(state.parent_config)
     # LangGraph leaves out of `next` a task that has paused for the second time.
@@ -114,6 +115,7 @@ async def of_thread(service: Service, thread: Row, *, with_state: bool = True) -
     state = await _state_if_readable(service, thread) if with_state else no_state(thread)
     is_paused = with_state and thread.status == "interrupted"
     shown = await service.read(lambda tx: interrupts.pending(tx, thread.last_run_id)) if is_paused else []
+    shown = interrupts.placed(shown, state.tasks)
     by_task = {task.id: [it.interrupt for it in shown if task.id in it.path] for task in state.tasks}
     return {
         "thread_id": thread.name,

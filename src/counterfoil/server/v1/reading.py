@@ -14,6 +14,7 @@ from counterfoil.core import ids
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
+from counterfoil.core.principal import OPERATOR
 from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus
 from counterfoil.graph import wire
 from counterfoil.runtime import following, prefixes, states, views
@@ -26,7 +27,7 @@ from counterfoil.server.routing import Calling, Json, Limit, Name, Served, route
 from counterfoil.server.sdk import streams
 from counterfoil.server.service import Service
 from counterfoil.server.v1 import rules
-from counterfoil.store import events, records
+from counterfoil.store import events, policies, records
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
 
@@ -71,6 +72,13 @@ class Me(BaseModel):
     id: str
     tenant: str
     roles: list[str] | None = Field(description="Null is every role.")
+
+
+class PolicyText(BaseModel):
+    hash: str
+    mode: str | None
+    text: str
+    """JSON, of which `hash` is the SHA-256."""
 
 
 class Ids(BaseModel):
@@ -186,6 +194,15 @@ async def list_effects(service: Served, caller: Calling, query: Annotated[Effect
 @routes.get("/effects/{id}", response_model=Effect)
 async def get_effect(service: Served, caller: Calling, id: Name) -> Json:
     return Json(views.effect_of(await rules.record(service, caller, "read", "effect", id), service.graphs.catalog))
+
+
+@routes.get("/policies/{hash}")
+async def get_policy(service: Served, caller: Calling, hash: Name) -> PolicyText:
+    """For an operator, since its thresholds would show anyone else how to stay under them."""
+    pinned = await service.read(lambda tx: policies.find(tx, caller.by.tenant, hash))
+    if OPERATOR not in caller.by.roles:
+        raise Forbidden(f"Only someone with the role {OPERATOR!r} can read a policy.")
+    return PolicyText(**pinned._asdict())
 
 
 @routes.get("/events", response_model=Page[Event])

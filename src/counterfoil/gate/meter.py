@@ -1,0 +1,101 @@
+"""A leg's count of what its run has used, against the run's budget. The ledger counts effects and amounts.
+
+A model call counts from the moment that it is let through, since a replay really makes it again. Steps and tool
+calls are *held* until their task is over: a task that pauses or is killed comes back, and must count only once.
+
+What this cannot see: the tokens of a call that is cut short, and the requests that a client repeats by itself.
+"""
+
+import threading
+import time
+from collections import Counter
+from dataclasses import replace
+from decimal import Decimal
+
+from counterfoil.core import budget, limits
+from counterfoil.core.budget import Caps, Number
+from counterfoil.policy.prices import Tokens
+from counterfoil.policy.sections import Budget
+from counterfoil.store import spending
+from counterfoil.store.journal import Journal
+from counterfoil.store.spending import Account
+from counterfoil.store.transaction import Row
+
+
+class Meter:
+    def __init__(self, run: Row, stated: Budget, granted: Account | None, journal: Journal) -> None:
+        self.budget, self._journal = stated, journal
+        self.caps = Caps(stated.effects, stated.amount, stated.tenant_per_day.amount)
+        self._limits: dict[str, Number | None] = {
+            name: granted.limit(name, getattr(stated, name)) if granted else getattr(stated, name)
+            for name in ("model_calls", "tool_calls", "steps", "tokens", "cost", "active_time")
+        }
+        self._own, self._carried = spending.usage_in(run.usage), spending.usage_in(run.carried)
+        self._held: Counter[str] = Counter()
+        self._models: dict[str, list[str]] = run.models or {}
+        self._began = time.monotonic() - self._own.active_time
+        self._lock = threading.Lock()
+
+    @property
+    def limits_cost(self) -> bool:
+        return self.budget.cost is not None or self.budget.tenant_per_day.cost is not None
+
+    @property
+    def states_model_calls(self) -> bool:
+        """The default only has to stop a loop, which is not worth a commit before each call."""
+        return "model_calls" in self.budget.model_fields_set and self.budget.model_calls is not None
+
+    def seconds_left(self) -> float | None:
+        limit = self._limits["active_time"]
+        return None if limit is None else float(limit) - self._active_time()
+
+    def _active_time(self) -> float:
+        return self._carried.active_time + time.monotonic() - self._began
+
+    def require_time(self) -> None:
+        if (limit := self._limits["active_time"]) is not None:
+            budget.require_room("active_time", limit, Decimal(f"{self._active_time():.3f}"))
+
+    def _require_room(self, name: str, *fields: str, wanted: int = 0) -> None:
+        used = sum(getattr(usage, field) for usage in (self._own, self._carried) for field in fields or [name])
+        budget.require_room(name, self._limits[name], used + self._held[name], wanted)
+
+    def hold(self, name: str, *, regardless: bool) -> None:
+        """One of `steps` or `tool_calls`. Raises `Overspent`."""
+        with self._lock:
+            if not regardless:
+                self._require_room(name, wanted=1)
+            self._held[name] += 1
+
+    def settle(self, **counts: int) -> None:
+        with self._lock:
+            self._held.subtract(counts)
+            self._add(None, **counts)
+
+    def finish(self, *, settle: bool) -> None:
+        """`settle` says that what is still held will not simply be replayed."""
+        self.settle(**(self._held if settle else {}))
+
+    def reserve_model_call(self, model: str, prompt_hash: str | None, *, regardless: bool) -> None:
+        """Raises `Overspent`."""
+        with self._lock:
+            if not regardless:
+                self._require_room("tokens", "input_tokens", "output_tokens")
+                self._require_room("cost")
+                self._require_room("model_calls", wanted=1)
+            known = self._models.get(model, [])
+            is_news = model not in self._models or prompt_hash not in (None, *known)
+            if is_news and len(self._models) + sum(map(len, self._models.values())) < limits.PROMPTS:
+                self._models = {**self._models, model: [*known, prompt_hash] if prompt_hash else known}
+            self._add(self._models if is_news else None, model_calls=1)
+
+    def add_tokens(self, tokens: Tokens, cost: Decimal) -> None:
+        with self._lock:
+            self._add(None, input_tokens=tokens.input_tokens, output_tokens=tokens.output_tokens, cost=cost)
+
+    def _add(self, models: dict[str, list[str]] | None, /, **more: int | Decimal) -> None:
+        """Under the lock, so that totals reach the journal in order."""
+        totals = {name: getattr(self._own, name) + amount for name, amount in more.items()}
+        self._own = replace(self._own, **totals, active_time=round(time.monotonic() - self._began, 3))
+        with self._journal.adding() as batch:
+            batch.usage, batch.models = self._own, models or batch.models

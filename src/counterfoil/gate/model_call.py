@@ -1,0 +1,74 @@
+"""One call of a model, from whichever framework, held to the run's budget.
+
+Inside an effect's body a call is counted but not refused: to stop a body halfway would leave its outcome unknown.
+"""
+
+import hashlib
+from collections.abc import Callable
+from decimal import Decimal
+from functools import partial
+
+from counterfoil.core.budget import Overspent
+from counterfoil.core.errors import Problem
+from counterfoil.gate.current import is_inside_effect
+from counterfoil.gate.leg import Leg
+from counterfoil.policy.prices import Tokens, cost_of
+from counterfoil.store import spending
+
+
+def may_block(leg: Leg) -> bool:
+    """Whether letting a call through waits for the database, and so belongs off the event loop."""
+    return leg.meter.states_model_calls or leg.meter.limits_cost
+
+
+class ModelCall:
+    def __init__(self, leg: Leg, model: str, provider: str | None, prompt_size: Callable[[], int]) -> None:
+        self._leg, self._meter, self._prompt_size = leg, leg.meter, prompt_size
+        self._model, self._provider = model, provider
+
+    def excess(self) -> str | None:
+        """Why the prompt is too large to send, if it is."""
+        limit = self._meter.budget.context_tokens
+        if limit is None or (size := self._prompt_size()) <= limit:
+            return None
+        return (
+            f"The prompt for {self._model} has about {size} tokens, and budget.context_tokens allows {limit}, so it "
+            "was not sent. Trim or summarise the messages, or raise that limit."
+        )
+
+    def begin(self, system_prompt: str | None) -> None:
+        """Returns if the call may be made."""
+        leg, meter, in_body = self._leg, self._meter, is_inside_effect()
+        if meter.limits_cost and self._cost(Tokens()) is None:
+            leg.close(_unpriced(self._model))
+        if not in_body:
+            leg.check()
+        prompt_hash = system_prompt and hashlib.sha256(system_prompt.encode(errors="replace")).hexdigest()
+        try:
+            if (limit := meter.budget.tenant_per_day.cost) is not None and not in_body:
+                today = leg.transact(partial(spending.today, tenant=leg.run.tenant, lock=False))
+                today.require_room("tenant_cost", limit)
+            meter.reserve_model_call(self._model, prompt_hash, regardless=in_body)
+        except Overspent as over:
+            raise leg.veto_here(over.spent) from None
+        if meter.states_model_calls and not in_body:
+            leg.transact(lambda _: None)  # Or a kill could give the call back.
+
+    def end(self, tokens: Tokens, reply_size: Callable[[], int]) -> None:
+        """A provider that reports no tokens is not free: where they are limited, they are estimated."""
+        meter = self._meter
+        if tokens == Tokens() and (meter.limits_cost or meter.budget.tokens is not None):
+            tokens = Tokens(self._prompt_size(), reply_size())
+        if tokens != Tokens():
+            meter.add_tokens(tokens, self._cost(tokens) or Decimal(0))
+
+    def _cost(self, tokens: Tokens) -> Decimal | None:
+        return cost_of(self._model, self._provider, tokens, self._meter.budget.prices)
+
+
+def _unpriced(model: str) -> Problem:
+    return Problem(
+        "unpriced_model",
+        f"The policy limits cost, but there is no price for the model {model!r}. State one in dollars for a million "
+        f"tokens, as in budget.prices: {{{model!r}: {{input: 1, output: 4}}}}, then fork the run or start another.",
+    )

@@ -1,0 +1,89 @@
+"""Holding LangChain's models to the run's budget."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
+from langchain_core.messages.utils import count_tokens_approximately
+from langchain_core.outputs import LLMResult
+from langchain_core.tracers.context import register_configure_hook
+
+from counterfoil.core import budget
+from counterfoil.core.errors import CounterfoilError
+from counterfoil.gate.leg import Leg
+from counterfoil.gate.model_call import ModelCall, may_block
+from counterfoil.policy.prices import Tokens
+
+
+class PromptTooLarge(CounterfoilError, ContextOverflowError, RuntimeError):
+    """Summarising middleware takes it for a provider's own refusal. Retries leave it alone."""
+
+    code = budget.code("context_tokens")
+
+
+class Metering(BaseCallbackHandler):
+    raise_error = True
+    ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+    def __init__(self, leg: Leg) -> None:
+        self._leg, self.run_inline = leg, not may_block(leg)
+        self._calls: dict[UUID, ModelCall] = {}
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Also for a model that is invoked with callbacks of its own, which replace those that it would inherit."""
+        token = _metering.set(self)
+        try:
+            yield
+        finally:
+            _metering.reset(token)
+
+    def on_chat_model_start(
+        self, serialized: dict[str, Any], messages: list[list[BaseMessage]], *, run_id: UUID, **details: Any
+    ) -> None:
+        self._begin(run_id, messages[0], details)
+
+    def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], *, run_id: UUID, **details: Any) -> None:
+        self._begin(run_id, [HumanMessage(prompts[0])], details)
+
+    def _begin(self, run_id: UUID, messages: Sequence[BaseMessage], details: dict[str, Any]) -> None:
+        given, traced = details.get("invocation_params") or {}, details.get("metadata") or {}
+        # Metadata comes last, since a request can add to it.
+        name = given.get("model") or given.get("model_name") or traced.get("ls_model_name") or given.get("_type")
+        call = ModelCall(
+            self._leg,
+            str(name),
+            traced.get("ls_provider"),
+            lambda: count_tokens_approximately(messages, tools=given.get("tools")),
+        )
+        if excess := call.excess():
+            raise PromptTooLarge(excess)
+        call.begin("\n\n".join(message.text for message in messages if isinstance(message, SystemMessage)))
+        self._calls[run_id] = call
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        call, choices = self._calls.pop(run_id, None), [it for some in response.generations for it in some]
+        if call is None or not choices:
+            return
+        replies = [getattr(choice, "message", choice.text) for choice in choices]
+        used = getattr(replies[0], "usage_metadata", None) or {}  # Each choice repeats the total.
+        if used.get("total_cost") != 0:  # Which is how LangChain marks a reply from its cache.
+            cached = used.get("input_token_details") or {}
+            counts = used.get("input_tokens"), used.get("output_tokens")
+            tokens = Tokens(*(n or 0 for n in (*counts, cached.get("cache_read"), cached.get("cache_creation"))))
+            call.end(tokens, lambda: count_tokens_approximately(replies))
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, response: LLMResult | None = None, **_: Any) -> None:
+        """A stream that broke off has been paid for as far as it got."""
+        if response is not None and any(choice.text for some in response.generations for choice in some):
+            self.on_llm_end(response, run_id=run_id)
+        self._calls.pop(run_id, None)
+
+
+_metering: ContextVar[Metering | None] = ContextVar("counterfoil_metering", default=None)
+register_configure_hook(_metering, inheritable=False)
