@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from counterfoil.core.run import Checkpoint, Event, Question, Run, RunStatus
     from counterfoil.gate.current import current
     from counterfoil.graph.effect import effect
+    from counterfoil.graph.guests import metered
     from counterfoil.graph.hosted import Migration
     from counterfoil.policy.document import Policy
     from counterfoil.runtime.app import AsyncApp
@@ -55,6 +56,7 @@ __all__ = [
     "Unavailable",
     "current",
     "effect",
+    "metered",
 ]
 
 # Lightest first. Names load on first use, because importing LangGraph takes longer than `--help` may.
@@ -66,6 +68,7 @@ _HOMES = (
     "core.principal",
     "policy.document",
     "gate.current",
+    "graph.guests",
     "graph.effect",
     "graph.hosted",
     "runtime.blocking",

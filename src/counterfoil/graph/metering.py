@@ -1,8 +1,10 @@
 """Holding LangChain's models to the run's budget."""
 
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import chain
 from typing import Any
 from uuid import UUID
 
@@ -83,6 +85,21 @@ class Metering(BaseCallbackHandler):
         if response is not None and any(choice.text for some in response.generations for choice in some):
             self.on_llm_end(response, run_id=run_id)
         self._calls.pop(run_id, None)
+
+
+def size_of_prompt(content: Any, tools: Any = None) -> int:
+    """The same estimate, for another framework's messages. An inline image must not count as its encoding."""
+
+    def blocks(item: Any) -> Iterator[dict[str, Any]]:
+        kind = item.get("type", "") if isinstance(item, Mapping) else getattr(item, "kind", "")
+        if any(word in str(kind) for word in ("image", "binary")):
+            yield {"type": "image"}
+        elif isinstance(item, Mapping | list | tuple):
+            yield from chain.from_iterable(map(blocks, item.values() if isinstance(item, Mapping) else item))
+        else:
+            yield {"type": "text", "text": str(item)}
+
+    return count_tokens_approximately([HumanMessage([*blocks([content, json.dumps(tools or "", default=str)])])])
 
 
 _metering: ContextVar[Metering | None] = ContextVar("counterfoil_metering", default=None)

@@ -1,0 +1,73 @@
+"""Instructor's hooks, which it calls for each attempt. It swallows any `Exception` from them, a pause included."""
+
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from counterfoil.core import budget
+from counterfoil.core.errors import InvalidInput, LegClosed, Problem, describe
+from counterfoil.gate.current import is_inside_effect
+from counterfoil.gate.leg import Leg, active
+from counterfoil.gate.model_call import ModelCall
+from counterfoil.graph.metering import size_of_prompt
+from counterfoil.policy.prices import Tokens
+
+_call: ContextVar[ModelCall | None] = ContextVar("counterfoil_instructor_call", default=None)
+
+
+def hooked(client: Any) -> Any:
+    if not any(base.__module__.startswith("instructor.") for base in type(client).__mro__):
+        raise InvalidInput(
+            f"metered takes an Instructor client. Got a {type(client).__name__}. For Pydantic AI write "
+            "Agent(model, capabilities=[metered()]). LangChain's models are counted as they are."
+        )
+    if not getattr(client, "_is_metered", False):
+        client._is_metered = True
+        client.on("completion:kwargs", partial(_begin, getattr(client.provider, "value", None)))
+        client.on("completion:response", _end)
+    return client
+
+
+def _begin(provider: str | None, /, *_: Any, **request: Any) -> None:
+    _call.set(None)
+    if not isinstance(leg := active.get(), Leg):
+        return
+    try:
+        prompt = request.get("messages") or request.get("input") or request.get("contents") or []
+        system = [*_texts(request.get("system")), *_texts(request.get("instructions"))]
+        model, tools = request.get("model") or request.get("modelId"), request.get("tools")
+        call = ModelCall(leg, str(model), provider, lambda: size_of_prompt([*system, prompt], tools))
+        if (excess := call.excess()) and not is_inside_effect():
+            leg.close(Problem(budget.code("context_tokens"), excess))
+        roles = [it for it in prompt if isinstance(it, dict) and it.get("role") in ("system", "developer")]
+        call.begin("\n\n".join([*system, *(text for it in roles for text in _texts(it.get("content")))]))
+    except Exception as error:
+        leg.close(leg.spent or Problem("graph_error", f"A model call could not be counted: {describe(error)}"))
+        raise LegClosed from None
+    _call.set(call)
+
+
+def _texts(content: Any) -> list[str]:
+    if isinstance(content, list):
+        return [block.get("text", "") for block in content if isinstance(block, dict)]
+    return [content] if isinstance(content, str) else []
+
+
+def _end(response: Any) -> None:
+    if (call := _call.get()) is None:
+        return
+    used = getattr(response, "usage", None) or getattr(response, "usage_metadata", None)
+
+    def count(*names: str, of: Any = used) -> int:
+        """By the names that OpenAI, Anthropic and Google give it."""
+        return sum(getattr(of, name, None) or 0 for name in names)
+
+    details = getattr(used, "prompt_tokens_details", None) or getattr(used, "input_tokens_details", None)
+    beside = count("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic's input leaves these out.
+    tokens = Tokens(
+        count("prompt_tokens", "input_tokens", "prompt_token_count") + beside,
+        count("completion_tokens", "output_tokens", "candidates_token_count", "thoughts_token_count"),
+        count("cache_read_input_tokens", "cached_content_token_count") + count("cached_tokens", of=details),
+        count("cache_creation_input_tokens"),
+    )
+    call.end(tokens, lambda: size_of_prompt(response))
