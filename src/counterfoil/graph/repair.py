@@ -10,6 +10,7 @@ from langgraph.constants import END
 from counterfoil.core.effect import FATAL, OPEN, EffectStatus
 from counterfoil.gate.definition import Definition
 from counterfoil.gate.leg import Leg
+from counterfoil.graph import travel
 from counterfoil.graph.hosted import Graph, address
 from counterfoil.graph.saver import Saver
 from counterfoil.store import ledger
@@ -19,7 +20,7 @@ from counterfoil.store.transaction import Row
 def answer_open_calls(leg: Leg, graph: Graph, saver: Saver) -> None:
     """Safe to repeat after a crash."""
     thread = leg.current.thread
-    state = graph.get_state(address(thread))  # With the writes of the tasks that did finish.
+    state, is_whole = travel.present(graph, address(thread))
     saved = graph.get_state(state.config).values
     if not isinstance(saved, dict) or not any(_unanswered(value) for value in saved.values()):
         return
@@ -30,6 +31,9 @@ def answer_open_calls(leg: Leg, graph: Graph, saver: Saver) -> None:
         for channel, value in state.values.items()
         if (calls := _unanswered(value))
     ]
+    if not is_whole:  # The step's writes cannot be applied, so the answers take the place of them all.
+        graph.update_state(state.config, dict(answers), as_node=state.tasks[0].name)
+        return
     if answers:
         unfinished = next((task for task in state.tasks if task.result is None), None)
         if unfinished is None:

@@ -3,6 +3,10 @@
 from datetime import datetime
 from typing import Any
 
+from langchain_core.runnables import RunnableConfig
+from langgraph.types import StateSnapshot
+
+from counterfoil.core.errors import CounterfoilError
 from counterfoil.core.run import Checkpoint
 from counterfoil.graph.hosted import Graph, Hosted, address
 from counterfoil.graph.saver import Saver
@@ -15,6 +19,22 @@ from counterfoil.store.transaction import Row
 def reader(hosted: Hosted, db: Database, thread_id: int) -> Graph:
     draft = Draft(db, thread_id)
     return hosted.bound_to(Saver(lambda _: draft))
+
+
+def present(graph: Graph, where: RunnableConfig, *, subgraphs: bool = False) -> tuple[StateSnapshot, bool]:
+    """The state, and whether it has the writes of the tasks that did finish.
+
+    LangGraph saves a write before its reducer has seen it. One that is refused fails its run, and would fail every
+    later reading too.
+    """
+    try:
+        return graph.get_state(where, subgraphs=subgraphs), True
+    except CounterfoilError:
+        raise
+    except Exception:
+        for head in graph.get_state_history(where, limit=1):
+            return graph.get_state(head.config, subgraphs=subgraphs), False
+        raise
 
 
 def output_at(hosted: Hosted, db: Database, thread_id: int, thread: str, checkpoint_id: str | None) -> Any:
