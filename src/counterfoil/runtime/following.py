@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
 from counterfoil.core import limits
@@ -10,17 +10,25 @@ from counterfoil.core.run import Event
 from counterfoil.runtime.worker import Worker
 from counterfoil.store import events
 from counterfoil.store.database import off_loop
+from counterfoil.store.transaction import Tx
 
 # Quick while tokens flow, and easy on the database while a run waits for a person.
 _SHORTEST_POLL, _LONGEST_POLL = 0.02, 0.25
 
 
-async def follow(worker: Worker, thread_id: int, after: int) -> AsyncIterator[Event]:
+async def follow(
+    worker: Worker, thread_id: int, after: int, check: Callable[[Tx], None] = lambda _: None
+) -> AsyncIterator[Event]:
+    """`check` comes before each reading, and may raise."""
+
+    def read(tx: Tx) -> tuple[Sequence[Event], int]:
+        check(tx)
+        return events.with_tokens(tx, thread_id, seq=after, token=token, limit=limits.PAGE)
+
     mark = partial(off_loop, worker.db.write, partial(events.mark_followed, thread_id=thread_id))
     token: int = await mark()
     marked_at, delay = time.monotonic(), _SHORTEST_POLL
     while not worker.is_closing:
-        read = partial(events.with_tokens, thread_id=thread_id, seq=after, token=token, limit=limits.PAGE)
         page, token = await off_loop(worker.db.read, read)
         for event in page:
             after = max(after, event.seq)

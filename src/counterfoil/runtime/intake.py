@@ -42,17 +42,21 @@ def request_for(
     if isinstance(source, Hosted):
         _check_input(source, input)
     configurable = settings.config.get("configurable", {})
-    if (given := configurable.get("thread_id")) is not None:
-        if thread is not None and str(thread) != str(given):
-            raise InvalidInput("thread and config's thread_id name different threads. Pass only thread.")
-        thread = str(given)
-    thread = None if thread is None else checked_id(thread, "A thread's name")
+    thread = thread_named(thread, settings)
     packed = packed_settings(source, settings)
     stored, graph = CODEC.pack(input, "The input", limits.INPUT_BYTES), (source.name, source.version, source.shape)
     request = Request(
         by, thread, *graph, stored, packed, policy, continues=isinstance(input, Command), jumps=steering.jumps(input)
     )
     return request if request_id is None else identified(request, request_id, [input, settings.context, configurable])
+
+
+def thread_named(thread: str | None, settings: Settings) -> str | None:
+    if (given := settings.config.get("configurable", {}).get("thread_id")) is not None:
+        if thread is not None and str(thread) != str(given):
+            raise InvalidInput("thread and config's thread_id name different threads. Pass only thread.")
+        thread = str(given)
+    return None if thread is None else checked_id(thread, "A thread's name")
 
 
 def identified(request: Request, request_id: str, content: list[Any]) -> Request:

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from langgraph_sdk.runtime import AccessContext
 
@@ -13,6 +14,7 @@ from counterfoil.graph import asking, editing, travel
 from counterfoil.graph.editing import Edit, Update
 from counterfoil.graph.factory import Occasion
 from counterfoil.graph.hosted import Hosted
+from counterfoil.graph.settings import Settings
 from counterfoil.runtime.worker import Worker
 from counterfoil.store import backlog, checkpoints, questions, runs, stops, threads
 from counterfoil.store.database import off_loop
@@ -32,7 +34,10 @@ def graph_name(thread: Row) -> str | None:
 
 
 @asynccontextmanager
-async def graph_of(worker: Worker, thread: Row, author: Row | None, access: AccessContext) -> AsyncIterator[Hosted]:
+async def graph_of(
+    worker: Worker, thread: Row, author: Row | None, access: AccessContext, user: dict[str, Any] | None = None
+) -> AsyncIterator[Hosted]:
+    """`user` is a server's caller. A factory is given them only where there is no run to take a user from."""
     if author is not None:
         async with worker.graph_of(author, thread.name, access) as hosted:
             yield hosted
@@ -42,17 +47,20 @@ async def graph_of(worker: Worker, thread: Row, author: Row | None, access: Acce
             f"Thread {thread.name!r} has no graph yet. Run it once, or give it `graph_id` in its metadata.",
             code="no_graph",
         )
-    config = {"configurable": {"thread_id": thread.name, "graph_id": name}}
+    settings = Settings(None, {}, "async", {"assistant_id": name, "graph_id": name, "user": user})
+    config = settings.config_for(thread.name, None)
     store = worker.memory(Principal(thread.starter, thread.tenant))
-    async with worker.graphs.opened(name, Occasion(access, config, store)) as hosted:
+    async with worker.graphs.opened(name, Occasion(access, config, store, settings.user)) as hosted:
         yield hosted
 
 
-async def history(worker: Worker, thread: Row, before: str | None, limit: int) -> list[Checkpoint]:
+async def history(
+    worker: Worker, thread: Row, before: str | None, limit: int, user: dict[str, Any] | None = None
+) -> list[Checkpoint]:
     author = await off_loop(worker.db.read, lambda tx: author_of(tx, thread))
     if author is None and not thread.checkpoint_seq:
         return []
-    async with graph_of(worker, thread, author, "threads.read") as hosted:
+    async with graph_of(worker, thread, author, "threads.read", user) as hosted:
         return await off_loop(travel.history, hosted, worker.db, thread, before, limit)
 
 
@@ -109,6 +117,7 @@ async def revise(
     updates: Sequence[Update],
     ns: str = "",
     checkpoint_id: str | None = None,
+    user: dict[str, Any] | None = None,
 ) -> Revision:
     def read(tx: Tx) -> tuple[Row | None, Row | None, Row | None, Row | None]:
         latest = checkpoints.find(tx, thread.id, ns)
@@ -118,7 +127,7 @@ async def revise(
         return base, latest, checkpoints.find(tx, thread.id, ""), author_of(tx, thread)
 
     base, latest, head, author = await off_loop(worker.db.read, read)
-    async with graph_of(worker, thread, author, "threads.update") as hosted:
+    async with graph_of(worker, thread, author, "threads.update", user) as hosted:
         edit = await editing.edit(hosted, worker.db, thread, base, updates)
     revision = Revision(thread, by, hosted.name, base, edit, is_of_present=True, since=runs.EVER)
     if base is None or latest is None or head is None:
