@@ -236,7 +236,15 @@ def test_a_second_signal_ends_the_drain_without_a_traceback(serve_on, sqlite_db,
         service.signal("held")
         threading.Event().wait()
 
-    server = serve_on(sqlite_db, lambda: pipeline(hold), env={"COUNTERFOIL_DRAIN": "1h"})
+    @asynccontextmanager
+    async def lifespan(_):
+        yield
+        service.send("closing")
+
+    def build():
+        return {"agent": pipeline(hold), "app": Starlette(lifespan=lifespan)}
+
+    server = serve_on(sqlite_db, build, env={"COUNTERFOIL_DRAIN": "1h"})
     http = server.http()
     http.post("/runs", json={"assistant_id": "agent", "input": EMPTY}).raise_for_status()
     service.wait("held")
@@ -245,6 +253,7 @@ def test_a_second_signal_ends_the_drain_without_a_traceback(serve_on, sqlite_db,
 
     assert server.stop() == 0
     assert "Traceback" not in server.log
+    assert service.count("closing") == 1
 
 
 @contextmanager

@@ -103,7 +103,7 @@ class _Server(uvicorn.Server):
                 app, interface="asgi3", lifespan="on", log_level="warning", timeout_graceful_shutdown=_REPLIES_SECONDS
             )
         )
-        self._service, self._announce = service, announce
+        self._service, self._announce, self._is_hurried = service, announce, False
         self._dispatcher, self._tasks = Dispatcher(service), list[asyncio.Task[None]]()
         # A stream that ends cleanly looks finished. One that is cut, as the process ends, is rejoined.
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
@@ -118,7 +118,8 @@ class _Server(uvicorn.Server):
         return not (is_cut or isinstance(error, TimeoutError))  # The last is a reader who stopped reading.
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        self.force_exit, self.should_exit = self.should_exit, True
+        # Not uvicorn's `force_exit`, with which a custom app's lifespan would be cancelled and not closed.
+        self._is_hurried, self.should_exit = self.should_exit, True
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         service = self._service
@@ -137,7 +138,7 @@ class _Server(uvicorn.Server):
             server.close()
         seconds = self._service.options.drain
         reserve = min(_HANDING_BACK_SECONDS, seconds / 2)
-        await self._until(lambda: self._dispatcher.is_idle or self.force_exit, seconds - reserve)
+        await self._until(lambda: self._dispatcher.is_idle or self._is_hurried, seconds - reserve)
         worker.hand_back()
         await self._until(lambda: self._dispatcher.is_idle and not worker.keeper.is_sending, reserve)
         with suppress(TimeoutError):
