@@ -167,7 +167,7 @@ outer = outer.compile(interrupt_before=["again"])
 """
     project.write("graph.py", source)
     project.configure("./graph.py:outer")
-    server = serve_one(dict, manifest={"graphs": {"main": f"{project.root}/graph.py:outer"}})
+    server = serve_one(dict, manifest={"graphs": {"shop/main": f"{project.root}/graph.py:outer"}})
     drawn = project("graph", "--json").json()
     assert "subgraph inner" in drawn["mermaid"]
 
@@ -178,7 +178,7 @@ outer = outer.compile(interrupt_before=["again"])
         assert imported.isdisjoint({"langgraph", "langgraph_sdk", "sqlalchemy"})
         return done
 
-    assert imports("graph", "--json").json() == drawn
+    assert imports("graph", "--json").json() == {**drawn, "graph": "shop/main"}
     assert "succeeded" in imports("run", "--input", "{}").exits(0).out
 
 

@@ -295,7 +295,7 @@ def test_every_route_has_a_row(serve_on, sqlite_db, service):
     documented = {f"{method.upper()} {path}" for path, methods in document["paths"].items() for method in methods}
     app = routes_of(SimpleNamespace(service=SimpleNamespace(hosting=Hosting())))
     routes = list(iter_route_contexts(app.routes))
-    served = {f"{method} {it.path}" for it in routes for method in it.methods or () if method != "HEAD"}
+    served = {f"{method} {it.path_format}" for it in routes for method in it.methods or () if method != "HEAD"}
 
     assert documented < served == {row.route for row in ROWS}
     assert len([it for it in routes if not it.methods]) == 1  # The WebSocket that refuses everyone.

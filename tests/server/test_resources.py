@@ -151,6 +151,17 @@ def test_describing_graphs(serve_on, sqlite_db, service):
     assert "no tools" in refusal(assistants.get_graph, "broken")["detail"]
 
 
+def test_a_graph_with_a_slash_in_its_name_can_be_described(serve_on, sqlite_db):
+    graphs = {"shop/desk": "served:agent", "desk": "served:agent"}
+    server = serve_on(sqlite_db, lambda: pipeline(("graph", speaking())), manifest={"graphs": graphs})
+    assistants = server.sdk().assistants
+
+    assert assistants.get_schemas("shop/desk")["graph_id"] == "shop/desk"
+    for name in graphs:
+        assert "graph" in column(assistants.get_graph(name)["nodes"], "id")
+        assert [list(assistants.get_subgraphs(name, it)) for it in (None, "graph")] == [["graph"]] * 2
+
+
 def test_searching_threads(serve):
     sdk = serve(speaking).sdk()
     threads = sdk.threads

@@ -239,12 +239,25 @@ def _schemas(name: str, graph: Graph) -> dict[str, Any]:
     return {**schemas, "state_schema": schemas["state_schema"] or schemas["output_schema"]}
 
 
-@routes.get("/{assistant_id}/schemas")
+# A graph's name may hold a slash. These come first, since a subgraph may be named `graph` or `schemas`.
+@routes.get("/{assistant_id:path}/subgraphs")
+@routes.get("/{assistant_id:path}/subgraphs/{namespace}", include_in_schema=False)
+async def get_subgraphs(
+    service: Served, caller: Calling, assistant_id: Name, namespace: Name | None = None, recurse: bool = False
+) -> Json:
+    def list_them(name: str, graph: Graph) -> Any:
+        found = graph.get_subgraphs(namespace=namespace, recurse=recurse)
+        return {path: _schemas(name, it) for path, it in found if isinstance(it, Pregel)}
+
+    return await _describe(service, caller, assistant_id, list_them)
+
+
+@routes.get("/{assistant_id:path}/schemas")
 async def get_schemas(service: Served, caller: Calling, assistant_id: Name) -> Json:
     return await _describe(service, caller, assistant_id, _schemas)
 
 
-@routes.get("/{assistant_id}/graph")
+@routes.get("/{assistant_id:path}/graph")
 async def get_graph(
     service: Served,
     caller: Calling,
@@ -258,15 +271,3 @@ async def get_graph(
             raise InvalidInput(f"This graph cannot be drawn: {describe(error)}", code="not_drawable") from error
 
     return await _describe(service, caller, assistant_id, draw)
-
-
-@routes.get("/{assistant_id}/subgraphs")
-@routes.get("/{assistant_id}/subgraphs/{namespace}", include_in_schema=False)
-async def get_subgraphs(
-    service: Served, caller: Calling, assistant_id: Name, namespace: Name | None = None, recurse: bool = False
-) -> Json:
-    def list_them(name: str, graph: Graph) -> Any:
-        found = graph.get_subgraphs(namespace=namespace, recurse=recurse)
-        return {path: _schemas(name, it) for path, it in found if isinstance(it, Pregel)}
-
-    return await _describe(service, caller, assistant_id, list_them)
