@@ -57,7 +57,7 @@ def run(
     state = given.parse(input, "--input") if message is None else {"messages": [{"role": "user", "content": message}]}
     values = given.parse(configurable, "--configurable")
     settings = given.parse(context, "--context"), None if values is None else {"configurable": values}
-    if isinstance(values, dict) and (named := values.get("thread_id")) is not None:  # A server would pass over it.
+    if isinstance(values, dict) and (named := values.get("thread_id")) is not None:
         if thread not in (None, str(named)):
             raise InvalidInput("--thread and the thread_id in --configurable name different threads. Give only one.")
         thread = str(named)

@@ -11,6 +11,7 @@ from counterfoil.core.effect import Applied, Declined, NeverApplied
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.leg import Opening
 from counterfoil.core.run import Run
+from counterfoil.graph.settings import Settings
 from counterfoil.runtime import decisions, intake, states
 from counterfoil.server import places
 from counterfoil.server.identity import Caller
@@ -36,12 +37,16 @@ class Move(BaseModel):
     wait: bool = False
 
 
+class StartConfig(Config):
+    model_config = ConfigDict(extra="forbid")
+
+
 class Start(Move):
     input: Any
     graph: Name | None = Field(None, description="Needed only if the project has several.")
     thread: Name | None = None
     context: dict[str, Any] | None = None
-    config: Config = Config()
+    config: StartConfig = StartConfig()
     supersede: bool = False
     durability: Literal["async", "sync"] = "async"
 
@@ -92,15 +97,14 @@ async def start_run(
         raise InvalidInput("input: A new run needs one. It may be {}.")
     graph, by = service.graphs.named(body.graph).name, caller.by
     given = body.model_dump(include={"input", "context", "config", "durability"}, exclude_unset=True)
+    name = intake.thread_named(body.thread, Settings.checked(body.context, given.get("config", {}), body.durability))
     strategy = "interrupt" if body.supersede else "reject"
     asked = {**given, "assistant_id": graph, "multitask_strategy": strategy, "if_not_exists": "create"}
-    intent = await intent_of(service, caller, body.thread, RunCreate.model_validate({**asked, "stream_mode": []}))
-    place = await places.place_for(
-        service, caller, intent.grant, body.thread, intent.opening.options["metadata"], create=True
-    )
+    intent = await intent_of(service, caller, name, RunCreate.model_validate({**asked, "stream_mode": []}))
+    place = await places.place_for(service, caller, intent.grant, name, intent.opening.options["metadata"], create=True)
 
     def request_for() -> runs.Request:
-        request = intake.request_for(intent.source, intent.input, by, body.thread, None, intent.settings, intent.policy)
+        request = intake.request_for(intent.source, intent.input, by, name, None, intent.settings, intent.policy)
         # Of what the caller sent: a retry has other headers, and the assistant may have been changed.
         content = [body.input, body.context, body.config.configurable]
         return intake.identified(request, idempotency_key, content) if idempotency_key else request
