@@ -14,9 +14,10 @@ import langgraph_sdk.auth
 import pytest
 from langgraph_sdk import Auth
 
+from counterfoil import current
 from tests.support.agents import agent, call, pipeline
 from tests.support.effects import make_refund
-from tests.support.server import HELLO, refusal
+from tests.support.server import APPROVE, HELLO, refusal
 
 EMPTY = {"log": []}
 
@@ -229,6 +230,37 @@ def test_without_a_handler_a_thing_is_its_creators_and_the_operators(serve_auth)
     assert (status(bob.threads.get, id), bob.threads.search(), ids(olga.threads.search())) == (403, [], {id})
     assert status(alice.assistants.update, "agent", name="Mine") == 403
     assert olga.assistants.update("agent", name="Ours")["version"] == 2
+
+
+def test_an_approver_whom_the_filter_shuts_out_resumes_a_factorys_run_as_its_requester(serve_on, sqlite_db, service):
+    def build():
+        auth = by_name()
+
+        @auth.on
+        async def confine(ctx, value):
+            value.setdefault("metadata", {})["owner"] = ctx.user.identity
+            return {"owner": ctx.user.identity}
+
+        def factory(config):
+            given, refund = config["configurable"], make_refund(service, approve=True, role="finance")
+            user = given["langgraph_auth_user"].identity
+            return pipeline(("pay", lambda _: refund(given["order"], 5) and {"log": [user, current().principal.id]}))
+
+        return {"agent": factory, "auth": auth}
+
+    server = serve_on(sqlite_db, build)
+    alice, eve, bob = (server.sdk(authorization=it) for it in ("alice", "eve", "bob finance"))
+    thread = alice.threads.create()["thread_id"]
+    [shown] = alice.runs.wait(thread, "agent", input=EMPTY, context={"order": "A"})["__interrupt__"]
+    server.restart()  # The new process has not called the factory.
+    resume = {"resume": {shown["id"]: APPROVE}}
+
+    assert [status(it.runs.wait, thread, "agent", command=resume) for it in (alice, eve)] == [403, 404]
+    assert status(bob.runs.wait, thread, "agent", command={**resume, "update": {"log": ["his"]}}) == 404
+    assert bob.runs.wait(thread, "agent", command=resume, context={"order": "B"}) == {"log": ["alice", "alice"]}
+    assert status(bob.runs.wait, thread, "agent", command=resume) == 409
+    assert (alice.threads.get(thread)["metadata"]["owner"], status(bob.threads.get, thread)) == ("alice", 404)
+    assert service.received() == [{"order": "A", "cents": 5}]
 
 
 def test_v1_is_no_way_round_the_handlers(serve_on, sqlite_db, service):

@@ -56,6 +56,7 @@ def test_the_first_key_closes_the_server_for_good(serve):
     assert "revoked" in refusal(server.sdk(key).threads.create)["detail"]
     server.restart()
     assert server.http().get("/v1/me").status_code == 401
+    assert [server.http().head(path).status_code for path in ("/ok", "/ready")] == [200, 200]
 
 
 def test_a_key_is_stored_hashed_and_says_who_runs_the_graph(serve_on, sqlite_db):
@@ -190,6 +191,22 @@ def test_a_factory_is_told_who_is_calling_and_nobody_can_pretend(serve_on, sqlit
 
     alice = {"names": ["alice"] * 3, "roles": []}
     assert service.received("assistants.read") == service.received("threads.create_run") == [alice]
+
+
+def test_a_factory_is_told_who_is_calling_on_a_thread_that_has_had_no_run(serve_on, sqlite_db):
+    def factory(config, runtime):
+        assert runtime.ensure_user()["token"] == config["configurable"]["langgraph_auth_user"]["token"] == "t"
+        return pipeline(("rest", lambda _: {}))
+
+    server = serve_on(sqlite_db, with_auth(lambda: {"identity": "alice", "token": "t"}, made=factory))
+    sdk, steps = server.sdk(), [{"updates": [{"values": {"log": [1]}, "as_node": "rest"}]}]
+    thread = sdk.threads.create(graph_id="made", supersteps=steps)["thread_id"]
+    sdk.threads.update_state(thread, {"log": [2]})
+
+    states = sdk.threads.get_state(thread), sdk.threads.get(thread), sdk.threads.get_history(thread)[0]
+    assert [it["values"] for it in (*states, *sdk.threads.search(values={"log": [2]}))] == [{"log": [1, 2]}] * 4
+    assert len(sdk.http.get(f"/v1/checkpoints?thread={thread}")["items"]) == 2
+    assert sdk.runs.wait(thread, "made", command={"update": {"log": [3]}, "goto": "rest"}) == {"log": [1, 2, 3]}
 
 
 def test_an_auth_that_cannot_work_stops_the_server_from_starting(serve_on, sqlite_db):

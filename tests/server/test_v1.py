@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -175,6 +176,19 @@ def test_an_idempotency_key(server, alice, service):
     assert service.count() == 2
 
 
+def test_a_config_means_what_it_does_to_the_library(serve_on, sqlite_db, service):
+    server = serve_on(sqlite_db, partial(graphs, service))
+    alice, named = Client(server, "alice"), {"configurable": {"thread_id": "t"}}
+
+    assert alice.start("small", "A", config=named)["thread"] == "t"
+    assert alice.start("small", "B", config=named, thread="t")["output"]["log"][::2] == ["A", "B"]
+    assert "different threads" in alice.start("small", "C", config=named, thread="u", expect=422)["detail"]
+    Client(server, "bob").start("small", "C", config=named, expect=403)
+    assert "fork" in alice.start("small", "C", config={"configurable": {"checkpoint_id": "1"}}, expect=422)["detail"]
+    assert alice.start("small", "C", config={"thread_id": "t"}, expect=422)["errors"][0]["field"] == "config.thread_id"
+    assert len(alice.get("/runs")["items"]) == 2
+
+
 def test_paging_has_no_gap_or_duplicate_while_rows_are_added(alice):
     def add(count, graph="large"):  # Runs that are accepted together have the same time.
         batch = [{"assistant_id": graph, "input": {"log": [next(orders)]}} for _ in range(count)]
@@ -253,5 +267,6 @@ def test_events_and_their_stream(server, alice):
         assert next(it for it in lines if it.startswith("id: ")) == f"id: {len(events) + 1}"
         list(events_in(lines, "run.waiting"))
         server.revoke(alice.http.headers["x-api-key"])
-        Client(server, "olga", "operator").post(f"/runs/{other['id']}/cancel")
-        assert list(events_in(lines, "run.cancelled")) == []
+        rest = list(islice(lines, 4))  # With no further event to prompt it.
+        assert rest[1] == "event: error"
+        assert (json.loads(rest[2].removeprefix("data: "))["error"], list(lines)) == ("unauthenticated", [])

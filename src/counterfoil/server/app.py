@@ -36,12 +36,14 @@ class Ok(BaseModel):
     ok: bool = True
 
 
+@health.head("/ok", include_in_schema=False)
 @health.get("/ok")
 async def ok() -> Ok:
     """The process answers. This touches neither the database nor the project's code."""
     return Ok()
 
 
+@health.head("/ready", include_in_schema=False)
 @health.get("/ready")
 async def ready(service: Served) -> Ok:
     """The database answers, and the server is not draining."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from langgraph_sdk import Auth
 
@@ -92,11 +92,12 @@ class Service:
             with suppress(InvalidInput):
                 await self.graph_to_read(thread)
 
-    async def graph_to_read(self, thread: Row) -> Hosted:
+    async def graph_to_read(self, thread: Row, user: dict[str, Any] | None = None) -> Hosted:
+        """`user` is the caller, wherever the thread may have had no run."""
         author = await self.read(lambda tx: states.author_of(tx, thread))
 
         async def make() -> Hosted:
-            async with states.graph_of(self.worker, thread, author, "threads.read") as hosted:
+            async with states.graph_of(self.worker, thread, author, "threads.read", user) as hosted:
                 return hosted
 
         return (self.graphs.of(author) if author else None) or await self.loops.run(make)

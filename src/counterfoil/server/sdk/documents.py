@@ -13,6 +13,7 @@ from counterfoil.graph import travel, wire
 from counterfoil.graph.hosted import Graph, address
 from counterfoil.runtime import interrupts
 from counterfoil.runtime.interrupts import Shown
+from counterfoil.server.identity import Caller
 from counterfoil.server.service import Service
 from counterfoil.store import checkpoints, directory, legs
 from counterfoil.store.database import off_loop
@@ -86,8 +87,10 @@ def no_state(thread: Row) -> StateSnapshot:
     return StateSnapshot({}, (), address(thread.name), None, None, None, (), ())
 
 
-async def reading(service: Service, thread: Row, read: Callable[[Graph], T]) -> T:
-    graph = travel.reader(await service.graph_to_read(thread), service.db, thread.id)
+async def reading(service: Service, thread: Row, read: Callable[[Graph], T], caller: Caller | None = None) -> T:
+    graph = travel.reader(
+        await service.graph_to_read(thread, caller.user_fields if caller else None), service.db, thread.id
+    )
     try:
         return await off_loop(read, graph)
     except CounterfoilError:
@@ -97,12 +100,14 @@ async def reading(service: Service, thread: Row, read: Callable[[Graph], T]) -> 
         raise Conflict(message, code="unreadable_state") from error
 
 
-async def _state_if_readable(service: Service, thread: Row, checkpoint_id: str | None = None) -> StateSnapshot:
+async def _state_if_readable(
+    service: Service, thread: Row, checkpoint_id: str | None, caller: Caller | None = None
+) -> StateSnapshot:
     """A thread whose graph is gone or broken must stay in lists, or it could not even be deleted."""
     try:
         if thread.checkpoint_seq:
             return await reading(
-                service, thread, lambda graph: graph.get_state(address(thread.name, "", checkpoint_id))
+                service, thread, lambda graph: travel.present(graph, address(thread.name, "", checkpoint_id))[0], caller
             )
     except Unavailable:
         raise
@@ -111,8 +116,8 @@ async def _state_if_readable(service: Service, thread: Row, checkpoint_id: str |
     return no_state(thread)
 
 
-async def of_thread(service: Service, thread: Row, *, with_state: bool = True) -> dict[str, Any]:
-    state = await _state_if_readable(service, thread) if with_state else no_state(thread)
+async def of_thread(service: Service, caller: Caller, thread: Row, *, with_state: bool = True) -> dict[str, Any]:
+    state = await _state_if_readable(service, thread, None, caller) if with_state else no_state(thread)
     is_paused = with_state and thread.status == "interrupted"
     shown = await service.read(lambda tx: interrupts.pending(tx, thread.last_run_id)) if is_paused else []
     shown = interrupts.placed(shown, state.tasks)

@@ -100,7 +100,7 @@ async def _request(service: Service, intent: Intent, thread: Row | None, standin
         policy=intent.policy,
     )
     if thread is not None and base is not None:
-        hosted = await service.graph_to_read(thread)
+        hosted = await service.graph_to_read(thread, intent.caller.user_fields)
         if base.version in hosted.migrations:
             raise editing.outdated(base)
         await off_loop(changes.require_forkable, hosted, service.db, thread, base)
@@ -126,7 +126,7 @@ async def _command(service: Service, intent: Intent, thread: Row | None, standin
         return commands.checked(graph, {}, command)
     where = address(thread.name, "", standing.base.id if standing.base else None)
     return await documents.reading(
-        service, thread, lambda it: commands.checked(it, it.get_state(where).values, command)
+        service, thread, lambda it: commands.checked(it, it.get_state(where).values, command), intent.caller
     )
 
 

@@ -8,6 +8,7 @@ from langgraph.types import StateSnapshot
 from pydantic import BeforeValidator
 
 from counterfoil.core.errors import NotFound
+from counterfoil.graph import travel
 from counterfoil.graph.hosted import address
 from counterfoil.runtime import interrupts, states
 from counterfoil.server import access
@@ -87,7 +88,7 @@ async def _state(service: Service, caller: Caller, name: str, query: StateQuery)
     if thread.checkpoint_seq:
         where = address(thread.name, ns, at)
         state = await documents.reading(
-            service, thread, lambda graph: graph.get_state(where, subgraphs=query.subgraphs)
+            service, thread, lambda graph: travel.present(graph, where, subgraphs=query.subgraphs)[0], caller
         )
     return Json((await _documents(service, thread, [state], query.select))[0])
 
@@ -122,7 +123,9 @@ async def update_state(service: Served, caller: Calling, thread_id: Name, body: 
     """On a paused thread this voids every approval that is unused. They are asked for again when it goes on."""
     thread, ns = await access.thread(service, caller, "update", thread_id, metadata={}), body.checkpoint.checkpoint_ns
     updates = [(body.values, body.as_node)]
-    revision = await service.loops.run(lambda: states.revise(service.worker, thread, caller.by, updates, ns, body.at))
+    revision = await service.loops.run(
+        lambda: states.revise(service.worker, thread, caller.by, updates, ns, body.at, caller.user_fields)
+    )
 
     def store(tx: Tx) -> None:
         revision.store(tx)
@@ -146,7 +149,9 @@ async def get_history(service: Served, caller: Calling, thread_id: Name, body: H
     where = address(thread.name, ns, body.checkpoint.checkpoint_id)
     options: dict[str, Any] = {"filter": body.metadata or None, "limit": body.limit}
     options["before"] = address(thread.name, ns, before) if before else None
-    found = await documents.reading(service, thread, lambda graph: list(graph.get_state_history(where, **options)))
+    found = await documents.reading(
+        service, thread, lambda graph: list(graph.get_state_history(where, **options)), caller
+    )
     return Json(await _documents(service, thread, found, body.select))
 
 

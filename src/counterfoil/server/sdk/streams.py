@@ -10,7 +10,7 @@ from sse_starlette import EventSourceResponse, ServerSentEvent
 
 from counterfoil.core.errors import CounterfoilError, InvalidInput, Unavailable
 from counterfoil.core.leg import UNFINISHED, LegStatus
-from counterfoil.graph import wire
+from counterfoil.graph import travel, wire
 from counterfoil.graph.hosted import address
 from counterfoil.server.identity import Caller
 from counterfoil.server.sdk import documents
@@ -24,7 +24,7 @@ _PING_SECONDS = 5
 # A reader who takes nothing for this long is cut off, and can rejoin.
 _STALL_SECONDS = 60
 # A stream that only ended would look finished.
-_LOCKED_OUT = {"error": "unauthenticated", "message": "That API key has been revoked. Join again with another."}
+LOCKED_OUT = {"error": "unauthenticated", "message": "That API key has been revoked. Join again with another."}
 
 OnLeaving = Callable[[], Awaitable[None]] | None
 
@@ -107,7 +107,7 @@ async def of_leg(
         while True:
             is_refused, leg, page = await service.read(partial(read, after=after))
             if is_refused:
-                yield event("error", wire.dumps(_LOCKED_OUT))
+                yield event("error", wire.dumps(LOCKED_OUT))
             if is_refused or leg is None:
                 return
             if leg.status not in UNFINISHED and leg.part_seq is not None and leg.parts_until is None:
@@ -144,7 +144,7 @@ async def of_thread(
         while True:
             thread, latest, page = await service.read(partial(read, after=after))
             if thread is None:
-                yield event("error", wire.dumps(_LOCKED_OUT))
+                yield event("error", wire.dumps(LOCKED_OUT))
             if thread is None or thread.deleted_at is not None:
                 return
             if (page[0].seq - 1 if page else thread.part_seq) > after:
@@ -154,7 +154,9 @@ async def of_thread(
                 if "run_modes" in modes or (is_milestone and "lifecycle" in modes):
                     yield event("metadata" if is_milestone else part.event, part.data, part.seq)
             if "state_update" in modes and latest not in (head, None):
-                state = await documents.reading(service, thread, lambda graph: graph.get_state(address(seen.name)))
+                state = await documents.reading(
+                    service, thread, lambda graph: travel.present(graph, address(seen.name))[0], caller
+                )
                 yield event("state_update", wire.dumps({"state": documents.of_state(state, [])}))
             head, after = latest, page[-1].seq if page else thread.part_seq
             if not page:
@@ -172,7 +174,7 @@ async def closed(service: Service, seen: Row) -> Row | None:
 async def result(service: Service, seen: Row, caller: Caller) -> AsyncIterator[bytes]:
     leg = await closed(service, seen)
     if caller.key_id is not None and await service.read(partial(is_locked_out, caller=caller)):
-        yield wire.dumps({"__error__": _LOCKED_OUT})
+        yield wire.dumps({"__error__": LOCKED_OUT})
         return
     reply: Any = {"__error__": {"error": "thread_deleted", "message": "The run's thread was deleted."}}
     try:

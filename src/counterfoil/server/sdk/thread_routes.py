@@ -81,7 +81,7 @@ async def _fresh(service: Service, caller: Caller, name: str) -> Row:
 
 
 async def _shown(service: Service, caller: Caller, name: str) -> Json:
-    return Json(await documents.of_thread(service, await _fresh(service, caller, name)))
+    return Json(await documents.of_thread(service, caller, await _fresh(service, caller, name)))
 
 
 @routes.post("")
@@ -104,7 +104,7 @@ async def create_thread(service: Served, caller: Calling, body: ThreadCreate | N
     if (made := await service.write(create)) is None:
         if body.if_exists == "raise":
             raise Conflict(f"Thread {name!r} exists. Choose another id, or send if_exists=do_nothing.", code="exists")
-        return Json(await documents.of_thread(service, await access.thread(service, caller, "read", name)))
+        return Json(await documents.of_thread(service, caller, await access.thread(service, caller, "read", name)))
     try:
         for step in body.supersteps:
             await _apply(service, caller, name, [(it.values, it.as_node) for it in step.updates])
@@ -116,7 +116,9 @@ async def create_thread(service: Served, caller: Calling, body: ThreadCreate | N
 
 async def _apply(service: Service, caller: Caller, name: str, updates: Sequence[Update]) -> None:
     thread = await access.thread(service, caller, "update", name, metadata={})
-    revision = await service.loops.run(lambda: states.revise(service.worker, thread, caller.by, updates))
+    revision = await service.loops.run(
+        lambda: states.revise(service.worker, thread, caller.by, updates, user=caller.user_fields)
+    )
     await service.write(revision.store)
 
 
@@ -134,14 +136,14 @@ async def _search_for(service: Service, caller: Caller, body: ThreadFilter, **or
     return directory.Search(caller.by.tenant, granted.starter, body.ids, body.status, having, matches, **order)
 
 
-async def _with_values(service: Service, search: directory.Search, values: dict[str, Any]) -> list[Row]:
+async def _with_values(service: Service, caller: Caller, search: directory.Search, values: dict[str, Any]) -> list[Row]:
     """Only a thread's graph can read its state, so each candidate has to be opened."""
     rows = await service.read(lambda tx: directory.page(tx, search, 0, limits.PAGE + 1))
     if len(rows) > limits.PAGE:
         raise InvalidInput(
             f"values: This can look through {limits.PAGE} threads. Narrow it by metadata, status or ids."
         )
-    return [row for row in rows if access.contains((await documents.of_thread(service, row))["values"], values)]
+    return [row for row in rows if access.contains((await documents.of_thread(service, caller, row))["values"], values)]
 
 
 @routes.post("/search")
@@ -149,13 +151,13 @@ async def search_threads(service: Served, caller: Calling, body: ThreadSearch) -
     search = await _search_for(service, caller, body, sort_by=body.sort_by, descending=body.sort_order == "desc")
     rows: Sequence[Row]
     if body.values:
-        rows = (await _with_values(service, search, body.values))[body.offset : body.offset + body.limit]
+        rows = (await _with_values(service, caller, search, body.values))[body.offset : body.offset + body.limit]
     else:
         rows = await service.read(lambda tx: directory.page(tx, search, body.offset, body.limit))
     with_state = bool(not body.select or body.extract or {"values", "interrupts"} & set(body.select))
     found = []
     for row in rows:
-        document = await documents.of_thread(service, row, with_state=with_state)
+        document = await documents.of_thread(service, caller, row, with_state=with_state)
         extracted = {alias: _extracted(document, path) for alias, path in body.extract.items()}
         found.append({**selected(document, body.select), **({"extracted": extracted} if extracted else {})})
     return Json(found)
@@ -174,7 +176,7 @@ def _extracted(value: Any, path: str) -> Any:
 async def count_threads(service: Served, caller: Calling, body: ThreadFilter) -> int:
     search = await _search_for(service, caller, body)
     if body.values:
-        return len(await _with_values(service, search, body.values))
+        return len(await _with_values(service, caller, search, body.values))
     return await service.read(lambda tx: directory.count(tx, search))
 
 
@@ -192,7 +194,7 @@ async def get_thread(service: Served, caller: Calling, thread_id: Name) -> Json:
     thread = await access.thread(service, caller, "read", thread_id)
     if thread.is_temporary and thread.status in ("idle", "error"):  # Kept only so that its stream can be rejoined.
         raise access.no_thread(thread_id)
-    return Json(await documents.of_thread(service, thread))
+    return Json(await documents.of_thread(service, caller, thread))
 
 
 @routes.patch("/{thread_id}")

@@ -86,6 +86,10 @@ class Ids(BaseModel):
     checkpoint: str | None
 
 
+class _LockedOut(Exception):
+    """The caller's key was revoked while they were following a thread."""
+
+
 def _position(cursor: str | None) -> tuple[float, str] | None:
     try:
         return _POSITION.validate_json(urlsafe_b64decode(cursor)) if cursor else None
@@ -226,13 +230,18 @@ async def follow_events(
     """The same events as they are written, and tokens, until the caller leaves."""
     row = await rules.thread(service, caller, "read", thread)
 
+    def require_key(tx: Tx) -> None:
+        if streams.is_locked_out(tx, caller):
+            raise _LockedOut
+
     async def follow() -> AsyncIterator[bytes]:
-        source = following.follow(service.worker, row.id, cursor if last_event_id is None else last_event_id)
-        async with aclosing(cast(Any, source)) as found:
-            async for it in found:
-                if it.kind != "token" and await service.read(partial(streams.is_locked_out, caller=caller)):
-                    return
-                yield streams.event(it.kind, wire.dumps(it), it.seq)
+        after = cursor if last_event_id is None else last_event_id
+        try:
+            async with aclosing(cast(Any, following.follow(service.worker, row.id, after, require_key))) as found:
+                async for it in found:
+                    yield streams.event(it.kind, wire.dumps(it), it.seq)
+        except _LockedOut:
+            yield streams.event("error", wire.dumps(streams.LOCKED_OUT))
 
     return streams.EventStream(follow())
 
@@ -242,5 +251,5 @@ async def list_checkpoints(
     service: Served, caller: Calling, thread: Name, cursor: Name | None = None, limit: Limit = 100
 ) -> Json:
     row = await rules.thread(service, caller, "read", thread)
-    found = await service.loops.run(lambda: states.history(service.worker, row, cursor, limit + 1))
+    found = await service.loops.run(lambda: states.history(service.worker, row, cursor, limit + 1, caller.user_fields))
     return Json({"items": found[:limit], "next": found[limit - 1].id if len(found) > limit else None})
