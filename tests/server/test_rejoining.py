@@ -65,6 +65,7 @@ def test_a_reader_rejoins_at_every_cut(serve, service):
 
     pieces = []
     while part := next(sdk.runs.join_stream(thread, run, last_event_id=pieces[-1].id if pieces else None), None):
+        assert part not in pieces
         pieces.append(part)
         if part.data == 2:
             service.signal("go")
