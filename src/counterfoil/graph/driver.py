@@ -30,7 +30,7 @@ from counterfoil.graph.feed import NO_FEED, Feed
 from counterfoil.graph.host import MARKER, LangGraphHost
 from counterfoil.graph.hosted import Hosted, address, node_names
 from counterfoil.graph.leg_saver import LegSaver, swallowed
-from counterfoil.graph.metering import Metering
+from counterfoil.graph.metering import Metering, PromptTooLarge
 from counterfoil.graph.observer import Observer
 from counterfoil.graph.recorder import Recorder
 from counterfoil.graph.settings import Settings
@@ -196,6 +196,8 @@ class Driver:
         leg, feed = self._leg, self._feed
         config = self._settings.config_for(leg.current.thread, leg.run.leg_id)
         config["configurable"][MARKER] = leg.run.id
+        for part in ("metadata", "configurable"):  # A model that states no name would be priced under this one.
+            config[part] = {key: value for key, value in config.get(part, {}).items() if key != "ls_model_name"}
         if leg.run.input is not None and leg.run.base_id is not None:
             config["configurable"]["checkpoint_id"] = leg.run.base_id
         options: dict[str, Any] = {
@@ -280,6 +282,8 @@ class Driver:
 
         if misfits and isinstance(error, _MISFITS) and (refused := await off_loop(self._leg.journal.db.read, refusals)):
             return Pause(refused=refused, complete=False)
+        if isinstance(error.__cause__, PromptTooLarge):  # Summarising did not make it fit.
+            error = error.__cause__
         if not isinstance(error, CounterfoilError):
             log.warning("Run %s failed", self._leg.run.id, exc_info=error)
         code = "recursion_limit" if isinstance(error, GraphRecursionError) else "graph_error"

@@ -1,6 +1,7 @@
 """Holding LangChain's models to the run's budget."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -17,7 +18,7 @@ from langchain_core.tracers.context import register_configure_hook
 
 from counterfoil.core import budget
 from counterfoil.core.errors import CounterfoilError
-from counterfoil.gate.leg import Leg
+from counterfoil.gate.leg import BUDGET_PAUSE, Leg
 from counterfoil.gate.model_call import ModelCall, may_block
 from counterfoil.policy.prices import Tokens
 
@@ -33,7 +34,9 @@ class Metering(BaseCallbackHandler):
     ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self, leg: Leg) -> None:
-        self._leg, self.run_inline = leg, not may_block(leg)
+        self._leg = leg
+        # Counting a long prompt is slow too. Otherwise a thread would cost more than the counting.
+        self.run_inline = not may_block(leg) and leg.meter.budget.context_tokens is None
         self._calls: dict[UUID, ModelCall] = {}
 
     @contextmanager
@@ -55,7 +58,6 @@ class Metering(BaseCallbackHandler):
 
     def _begin(self, run_id: UUID, messages: Sequence[BaseMessage], details: dict[str, Any]) -> None:
         given, traced = details.get("invocation_params") or {}, details.get("metadata") or {}
-        # Metadata comes last, since a request can add to it.
         name = given.get("model") or given.get("model_name") or traced.get("ls_model_name") or given.get("_type")
         call = ModelCall(
             self._leg,
@@ -102,5 +104,12 @@ def size_of_prompt(content: Any, tools: Any = None) -> int:
     return count_tokens_approximately([HumanMessage([*blocks([content, json.dumps(tools or "", default=str)])])])
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """LangChain logs whatever a handler raises as that handler's error, but a veto is none."""
+    text = record.getMessage()
+    return not (text.startswith("Error in ") and (BUDGET_PAUSE in text or f"{PromptTooLarge.__name__}(" in text))
+
+
+logging.getLogger("langchain_core.callbacks.manager").addFilter(_is_news)
 _metering: ContextVar[Metering | None] = ContextVar("counterfoil_metering", default=None)
 register_configure_hook(_metering, inheritable=False)

@@ -50,8 +50,20 @@ def resolved(path: Path, data: bytes, mode: str | None) -> tuple[str, dict[Any, 
         policy = document["policies"][names[mode]]
         if not isinstance(policy, DictConfig):
             raise unusable(path, f"needs a mapping for the mode {mode!r}. For one with no rules, write {{}}.")
+        if _size(policy, {}) > limits.POLICY_NODES:
+            raise unusable(path, f"expands to more than {limits.POLICY_NODES} values. Keep long lists elsewhere.")
         whole: Any = OmegaConf.to_container(policy, resolve=True, throw_on_missing=True)
         return mode, whole
+
+
+def _size(node: Any, known: dict[int, tuple[Any, int]]) -> int:
+    """OmegaConf bounds what aliases expand to, but not interpolations. `known` keeps each node, and so its id."""
+    from omegaconf import DictConfig, OmegaConf
+
+    if OmegaConf.is_config(node) and id(node) not in known:
+        keys = node if isinstance(node, DictConfig) else range(len(node))
+        known[id(node)] = node, 1 + sum(_size(node[key], known) for key in keys)
+    return known[id(node)][1] if id(node) in known else 1
 
 
 def _document(path: Path, data: bytes) -> Any:
