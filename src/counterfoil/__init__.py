@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from counterfoil.graph.effect import effect
     from counterfoil.graph.guests import metered
     from counterfoil.graph.hosted import Migration
+    from counterfoil.mcp.loading import mcp_tools
     from counterfoil.policy.document import Policy
     from counterfoil.runtime.app import AsyncApp
     from counterfoil.runtime.blocking import App
@@ -56,6 +57,7 @@ __all__ = [
     "Unavailable",
     "current",
     "effect",
+    "mcp_tools",
     "metered",
 ]
 
@@ -72,6 +74,7 @@ _HOMES = (
     "graph.effect",
     "graph.hosted",
     "runtime.blocking",
+    "mcp.loading",
 )
 
 if not TYPE_CHECKING:

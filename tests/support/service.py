@@ -25,7 +25,7 @@ class Service:
         finally:
             connection.close()
 
-    def send(self, what, key=None, **arguments):
+    def send(self, what, key=None, /, **arguments):
         """Returns a receipt: {"number": ...}, counting from 1. A repeated key is applied again."""
         return self._ask("send", what=what, key=key, arguments=arguments, dedupe=False)
 

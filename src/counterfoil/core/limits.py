@@ -29,6 +29,9 @@ REPAIRS = 20
 # Models and hashes of system prompts that a run notes. A prompt that holds the time has a new hash at each call.
 PROMPTS = 1000
 
+# Half of what the ledger keeps of any result, and already more than most models can read.
+MCP_RESULT_BYTES = 512 * KB
+
 # Takeovers in a row with no progress, after which the run itself is taken to be what kills its worker.
 RECOVERIES = 4
 # Refusals of one action in one run, after which asking again ends the run.

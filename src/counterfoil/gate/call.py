@@ -22,6 +22,8 @@ from counterfoil.core.budget import Overspent
 from counterfoil.core.effect import FATAL, OPEN, EffectStatus, Ending
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LegClosed, Problem, Unavailable, describe
 from counterfoil.core.values import as_facts, as_json, content_digest
+from counterfoil.gate import withheld
+from counterfoil.gate.asking import Asking
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.definition import Definition, Loop
 from counterfoil.gate.leg import Halt, Leg, Park
@@ -71,6 +73,8 @@ class Call:
             return self._run(args, kwargs)
         except _Leaving as leaving:
             raise leaving.signal from None
+        except Asking as asking:
+            raise self.leg.ask(asking, self.definition.name, self.place) from None
         except Overspent as over:
             raise self.leg.veto_here(over.spent, self.place) from None
         except Unavailable as error:
@@ -153,7 +157,9 @@ class Call:
         )
 
     def _denial_now(self, given: Given) -> str | None:
-        """The operator's off switch, for a run that began under another policy."""
+        """A tool can be withheld, or the operator can switch it off, after its run has begun."""
+        if (self.definition.name, self.definition.version) in withheld.effects:
+            return withheld.DENIAL
         current, now = self.leg.current, self.leg.services.policy.current()
         if now is None or now.hash == current.policy.hash:
             return None
@@ -303,12 +309,7 @@ class Call:
     def _park(self, effect: Row, interrupt_id: str, value: dict[str, Any]) -> NoReturn:
         if self._abandoned.is_set():
             raise LegClosed
-        self.leg.parks[self._park_key] = Park(effect.id, interrupt_id, effect.name, self.place.site)
-        if not self.place.can_pause:
-            self.leg.close(Halt.PARKED)
-            raise LegClosed
-        self.place.attempt.pause = self.leg.host.pause(interrupt_id, value)
-        raise _Leaving(self.place.attempt.pause)
+        raise _Leaving(self.leg.park(Park(effect.id, interrupt_id, effect.name, self.place.site), self.place, value))
 
     def _refuse(self, message: str, code: str) -> NoReturn:
         raise _Leaving(self.leg.host.refusal(message, str(code)))

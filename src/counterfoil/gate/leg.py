@@ -5,7 +5,7 @@ import threading
 import time
 from asyncio import AbstractEventLoop
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -16,6 +16,7 @@ from counterfoil.core.action import Site
 from counterfoil.core.budget import Overspent, Spent
 from counterfoil.core.effect import Declined
 from counterfoil.core.errors import LegClosed, Problem, Unavailable
+from counterfoil.gate.asking import Asking
 from counterfoil.gate.catalog import Catalog
 from counterfoil.gate.current import Current
 from counterfoil.gate.meter import Meter
@@ -77,12 +78,14 @@ class Place:
 
 @dataclass(frozen=True)
 class Park:
-    effect_id: str
+    effect_id: str | None
+    """None where it waits for an answer."""
     interrupt_id: str
     name: str
     site: Site
     is_lost: bool = False
     """Its caller was cancelled while the effect was in flight, and has not heard the outcome."""
+    asking: Asking | None = None
 
 
 class Host(Protocol):
@@ -117,6 +120,8 @@ class Leg:
     parks: dict[tuple[str, str, int], Park] = field(default_factory=dict)
     """The calls that are waiting, by scope, name and ordinal."""
     deferred_scopes: set[str] = field(default_factory=set)
+    answers: Mapping[str, Any] = field(default_factory=dict)
+    """To the questions that services have asked, by id."""
     calls_in_flight: int = 0
     spent: Spent | None = None
     """The first budget that ran out."""
@@ -163,6 +168,18 @@ class Leg:
     def veto_here(self, spent: Spent, place: Place | None = None) -> BaseException:
         place = place or self.host.locate("")
         return self.veto(spent, place.site.scope, place.site.path, can_pause=place.can_pause)
+
+    def park(self, park: Park, place: Place, value: Any) -> BaseException:
+        """What to raise."""
+        self.parks[place.site.scope, park.name, place.site.ordinal] = park
+        if not place.can_pause:
+            self.close(Halt.PARKED)
+            return LegClosed()
+        place.attempt.pause = self.host.pause(park.interrupt_id, value)
+        return place.attempt.pause
+
+    def ask(self, asking: Asking, name: str, place: Place) -> BaseException:
+        return self.park(Park(None, asking.id, name, place.site, asking=asking), place, asking.value)
 
     def vetoed_paths(self) -> list[str]:
         with self._lock:

@@ -5,8 +5,9 @@ from concurrent.futures import wait
 from typing import Any
 
 from counterfoil.core import faults
-from counterfoil.core.effect import Declined, Ending, Failed, NotSent
-from counterfoil.core.errors import describe
+from counterfoil.core.effect import OPEN, Declined, Ending, Failed, NotSent
+from counterfoil.core.errors import CounterfoilError, describe
+from counterfoil.gate.asking import Asking
 from counterfoil.gate.current import using
 from counterfoil.gate.definition import Definition, Loop
 from counterfoil.gate.leg import Leg
@@ -32,6 +33,8 @@ def send(
         message = describe(error)
         if isinstance(error, Declined):
             return lambda tx: ledger.fail(tx, effect, Ending.DECLINED, message, error.code)
+        if isinstance(error, Asking) and (error.covers_earlier_attempts or not after_doubt):
+            return lambda tx: ledger.clear(tx, effect, ours=True, evidence="question")
         if isinstance(error, NotSent | Failed):
             if after_doubt:
                 return lambda tx: ledger.doubt(tx, effect, message)
@@ -42,7 +45,7 @@ def send(
         # On a resend it may also cover "that key is still in progress".
         timed_out = any("Timeout" in kind.__name__ for kind in type(error).__mro__)
         if isinstance(error, definition.declines) and not timed_out and not after_doubt:
-            code = type(error).__name__
+            code = error.code if isinstance(error, CounterfoilError) else type(error).__name__
             return lambda tx: ledger.fail(tx, effect, Ending.DECLINED, str(error)[:2000] or code, code)
         return lambda tx: ledger.doubt(tx, effect, message)
 
@@ -54,7 +57,7 @@ def send(
             except BaseException as error:
                 faults.reach("effect.sent")
                 recorded = keeper.db.write(judge(error))
-                if isinstance(error, KeyboardInterrupt):
+                if isinstance(error, KeyboardInterrupt) or (isinstance(error, Asking) and _awaits_answer(recorded)):
                     raise
             else:
                 faults.reach("effect.sent")
@@ -77,6 +80,10 @@ def send(
         return running.result()
     message = f"It did not finish within {timeout:g} s."
     return keeper.db.write(lambda tx: ledger.doubt(tx, effect, message, still_running=True))
+
+
+def _awaits_answer(effect: Row) -> bool:
+    return bool(effect.cleared and effect.status in OPEN)
 
 
 # An async body is cancelled at its timeout. This lets it say so, before it is taken to be still running.

@@ -3,9 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from counterfoil.core.action import Site
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.limits import VALUE_BYTES
 from counterfoil.core.values import as_json, digest
+from counterfoil.gate.asking import Asking
 from counterfoil.graph.codec import CODEC
 from counterfoil.graph.hosted import Graph, Hosted, address, node_names
 from counterfoil.graph.leg_saver import Raised
@@ -26,6 +28,17 @@ def asked(raised: Raised, node: str) -> Asked:
         value=CODEC.dump(interrupt.value, "The question"),
         response_schema=schema if isinstance(schema, dict) else None,
     )
+
+
+def of_service(question: Asking, site: Site) -> Asked:
+    """It has no checkpoint, so its answer is never handed to the task's own `interrupt()`."""
+    ns, _, task = site.path.rpartition("|")
+    value = CODEC.pack(question.value, "The question", VALUE_BYTES)
+    return Asked(question.id, site.node, ns, "", value, task.rpartition(":")[2], 0, question.response_schema)
+
+
+def answers_for_services(answered: Iterable[Row]) -> dict[str, Any]:
+    return {it.interrupt_id: CODEC.unpack(it.answer) for it in answered if not it.checkpoint_id}
 
 
 def was_acted_on(tx: Tx, question: Row) -> bool:

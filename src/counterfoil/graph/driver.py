@@ -95,6 +95,7 @@ class Driver:
         self._feed = feed or NO_FEED
         self.control = RunControl()
         self._answered = [q for q in beginning.questions if q.status == QuestionStatus.ANSWERED]
+        leg.answers = asking.answers_for_services(self._answered)
         self._saver = LegSaver(
             leg,
             hosted.codec,
@@ -127,7 +128,10 @@ class Driver:
         return replace(pause or self._parked(), complete=False, spent=spent)
 
     def _parked(self) -> Pause:
-        return Pause(effects={park.effect_id for park in self._leg.parks.values()}, complete=False)
+        parks = list(self._leg.parks.values())
+        asked = [asking.of_service(park.asking, park.site) for park in parks if park.asking]
+        answered = {question.id for question in self._answered}
+        return Pause({park.effect_id for park in parks if park.effect_id}, asked, answered, complete=False)
 
     async def _keep_time(self) -> None:
         leg = self._leg
@@ -248,12 +252,8 @@ class Driver:
         for raised in (trail.raised[id] for id in trail.surfaced if id not in ours):
             ns = next((ns for ns in list(observer.tasks) if ns.endswith(raised.task_id)), raised.ns)
             asked.append(asking.asked(raised, "/".join(node_names(ns))))
-        return Pause(
-            effects={park.effect_id for park in parks},
-            asked=asked,
-            answered={question.id for question in self._answered},
-            deferred_scopes=leg.deferred_scopes,
-        )
+        parked = self._parked()
+        return replace(parked, asked=[*asked, *parked.asked], deferred_scopes=leg.deferred_scopes, complete=True)
 
     async def _breakpoints(self) -> list[Asked]:
         """Those at which the thread stands, and that nobody has answered."""

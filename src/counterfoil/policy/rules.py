@@ -24,12 +24,21 @@ class Ruling:
 
 
 def ruling(
-    policy: Policy, name: str, arguments: Mapping[str, Any], principal: Principal, *, denials_only: bool = False
+    policy: Policy,
+    name: str,
+    arguments: Mapping[str, Any],
+    principal: Principal,
+    within: str = "",
+    *,
+    denials_only: bool = False,
 ) -> Ruling:
-    """`arguments` is JSON data. `denials_only` is for the current policy, in a run that began under another."""
+    """`arguments` is JSON data. `denials_only` is for the current policy, in a run that began under another.
+
+    Only patterns that have `within` in them count.
+    """
     applying: list[Rule] = []
     for pattern, rules in policy._ours.effects.items():
-        for rule in rules if name == pattern or fnmatchcase(name, pattern) else ():
+        for rule in rules if within in pattern and (name == pattern or fnmatchcase(name, pattern)) else ():
             if denials_only and not rule.deny:
                 continue
             try:

@@ -36,7 +36,9 @@ def _number(value: Any) -> Any:
 def _duration(value: Any) -> float:
     """An environment variable gives a number as text."""
     try:
-        return seconds(float(value) if str(value).replace(".", "", 1).isdecimal() else value, "It")
+        return seconds(
+            float(value) if isinstance(value, Decimal) or str(value).replace(".", "", 1).isdecimal() else value, "It"
+        )
     except InvalidInput:
         raise ValueError(f"It must be a positive duration, such as 90, 30s or 2h. Got {value!r:.80}") from None
 
@@ -64,7 +66,7 @@ def suggestion(word: str, known: Collection[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"The choices are: {', '.join(known)}."
 
 
-class _Strict(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     @model_validator(mode="before")
@@ -76,19 +78,19 @@ class _Strict(BaseModel):
         return {} if data is None else data
 
 
-class Price(_Strict):
+class Price(Strict):
     """US dollars for a million tokens."""
 
     input: Sum
     output: Sum
 
 
-class PerDay(_Strict):
+class PerDay(Strict):
     cost: Sum | None = None
     amount: Sum | None = None
 
 
-class Budget(_Strict):
+class Budget(Strict):
     """None is no limit. The defaults are meant to be met only by a model in a loop."""
 
     model_calls: Count | None = 250
@@ -106,7 +108,7 @@ class Budget(_Strict):
     prices: dict[str, Price] = Field(default_factory=dict)
 
 
-class _Deciders(_Strict):
+class _Deciders(Strict):
     role: Name | None = None
     approvers: Annotated[Count, Field(ge=1, le=limits.APPROVERS)] = 1
     self_approval: bool | None = None
@@ -138,7 +140,7 @@ class Rule(_Deciders):
         return bool(self.model_fields_set & {"role", "approvers"}) if self.approve is None else self.approve
 
 
-class Sections(_Strict):
+class Sections(Strict):
     max_retries: Annotated[Count, Field(le=limits.REPAIRS)] = 2
     budget: Budget = Field(default_factory=Budget)
     approvals: Approvals = Field(default_factory=Approvals)
@@ -158,7 +160,7 @@ def checked(policy: Mapping[str, Any]) -> Sections:
     try:
         sections = Sections.model_validate({key: policy[key] for key in Sections.model_fields if key in policy})
     except ValidationError as error:
-        problems += [_explained(detail, policy) for detail in error.errors()]
+        problems += [explained(detail, policy) for detail in error.errors()]
     if problems:
         raise InvalidInput(" ".join(problems), code="bad_policy")
     return sections
@@ -177,7 +179,7 @@ def _strays(policy: Mapping[str, Any]) -> Iterable[str]:
 _ONLY_IN_BUDGET = ("model_calls", "tool_calls", "active_time", "context_tokens", "when_spent")
 
 
-def _explained(detail: ErrorDetails, data: Any) -> str:
+def explained(detail: ErrorDetails, data: Any) -> str:
     path = ""
     for part in detail["loc"]:
         if isinstance(part, int) and not isinstance(data, list):  # A lone rule, which was put in a list.

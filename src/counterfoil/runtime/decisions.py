@@ -11,6 +11,7 @@ from counterfoil.core.errors import Conflict, Expired, Forbidden, InvalidInput
 from counterfoil.core.principal import OPERATOR, Principal
 from counterfoil.core.run import QuestionStatus, Run
 from counterfoil.core.values import moment
+from counterfoil.gate import withheld
 from counterfoil.gate.results import ResultType
 from counterfoil.graph import asking
 from counterfoil.graph.codec import CODEC
@@ -26,6 +27,7 @@ async def decide(
     _check_reason(reason)
 
     def record() -> Row:
+        withheld.void_approvals(worker.db)
         seen = worker.db.read(lambda tx: records.find(tx, "approval", approval_id, by))
         approvals.require_decider(by, seen)
         approvals.require_undecided(seen)

@@ -10,6 +10,7 @@ from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import Conflict, Unavailable
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import MOVING, Run
+from counterfoil.gate import withheld
 from counterfoil.gate.reconcile import reconcile
 from counterfoil.gate.running import in_thread
 from counterfoil.runtime import interrupts
@@ -71,6 +72,7 @@ def do_what_is_due(worker: Worker) -> list[Row]:
         db.write(partial(interrupts.stop_lingering, seen=leg))
     for thread in expired:
         db.write(partial(_delete_if_untouched, seen=thread))
+    withheld.void_approvals(db)
     db.write(_purge)
     return db.read(partial(ledger.unattended, owner=worker.owner))
 

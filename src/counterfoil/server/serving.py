@@ -37,6 +37,8 @@ log = logging.getLogger("counterfoil")
 _HANDING_BACK_SECONDS = 2.0
 # After the drain: for the last replies, for a custom app's lifespan, and for a database that may be away.
 _REPLIES_SECONDS, _LIFESPAN_SECONDS, _RELEASE_SECONDS = 1, 5, 1
+# Longer than clients and proxies keep an idle connection, or one of them would send on it just as it is closed.
+_IDLE_SECONDS = 75
 
 
 def serve(
@@ -100,7 +102,12 @@ class _Server(uvicorn.Server):
         app = Front(door, routes_of(door), custom)
         super().__init__(
             uvicorn.Config(
-                app, interface="asgi3", lifespan="on", log_level="warning", timeout_graceful_shutdown=_REPLIES_SECONDS
+                app,
+                interface="asgi3",
+                lifespan="on",
+                log_level="warning",
+                timeout_graceful_shutdown=_REPLIES_SECONDS,
+                timeout_keep_alive=_IDLE_SECONDS,
             )
         )
         self._service, self._announce, self._is_hurried = service, announce, False

@@ -278,6 +278,11 @@ def unsettled(tx: Tx, run_id: str) -> list[Row]:
     return list(tx.all(_OF_RUN, id=run_id))
 
 
+def awaiting_approval(tx: Tx) -> list[Row]:
+    """In every tenant."""
+    return list(tx.all(select(effects).join(approvals).where(status_in(approvals, [ApprovalStatus.PENDING]))))
+
+
 def calls_of(tx: Tx, thread_id: int, tasks: set[str]) -> list[Row]:
     """What the given top-level tasks asked for, each row an effect with the call's `tool_call_id` and `conflict`."""
     under = or_(False, *(calls.c.path.contains(task, autoescape=True) for task in tasks))
@@ -290,4 +295,5 @@ def awaited_by(tx: Tx, run_id: str) -> list[Row]:
     """The open effects that the run's calls were given, each with the `call_path` of its call."""
     query = select(effects, calls.c.path.label("call_path")).join_from(calls, effects)
     rows = tx.all(query.where(calls.c.run_id == run_id, status_in(effects, OPEN)).order_by(effects.c.created_at))
-    return list({row.id: row for row in rows}.values())
+    # One that is known not to have happened, and is at rest, waits for an answer and not for an outcome.
+    return list({row.id: row for row in rows if not (row.cleared and row.run_id == run_id and not row.sender)}.values())

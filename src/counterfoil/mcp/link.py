@@ -1,0 +1,146 @@
+"""One connection to a server: for stdio, one process. Everything here runs on the background loop."""
+
+import asyncio
+import contextvars
+import json
+import logging
+import os
+import sys
+import threading
+from collections import deque
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from fastmcp import Client
+from fastmcp.client.transports import ClientTransport, SSETransport, StdioTransport, StreamableHttpTransport
+from mcp import MCPError, types
+
+from counterfoil.core.errors import InvalidInput, describe
+from counterfoil.mcp import background, pins
+from counterfoil.mcp.config import Server
+from counterfoil.mcp.exchange import Exchange
+from counterfoil.mcp.pins import Pin
+
+log = logging.getLogger("counterfoil.mcp")
+
+_GUARDIAN = str(Path(__file__).with_name("guardian.py"))
+_LINE_BYTES = 64 * 1024
+_CROSSINGS = 3
+
+
+class Link:
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._said: deque[str] = deque(maxlen=3)
+        self._client: Client[Any] | None = None
+        self._calls: set[Exchange] = set()
+        self._questions, self._has_strays = 0, False
+        self._changed, self._alone = asyncio.Condition(), asyncio.Lock()
+        self.users, self.is_retired = 0, False
+
+    async def open(self) -> None:
+        address, settings = self._server.address, self._server.settings
+        with ExitStack() as files:
+            transport: ClientTransport
+            if address.transport == "stdio":
+                reading, writing = os.pipe()
+                errors = files.enter_context(os.fdopen(writing, "w"))
+                threading.Thread(target=self._listen, args=(reading,), name="counterfoil-mcp-log", daemon=True).start()
+                guarded = ["-I", "-S", _GUARDIAN, str(os.getpid()), json.dumps(list(address.env)), *address.command]
+                transport = StdioTransport(sys.executable, guarded, address.env, address.cwd, log_file=errors)
+            else:
+                kind = SSETransport if address.transport == "sse" else StreamableHttpTransport
+                transport = kind(address.url, headers=address.headers, auth=address.auth)
+            self._client = Client(
+                transport,
+                mode=settings.protocol,
+                elicitation_handler=self._elicit if settings.questions else None,
+                message_handler=self._note,
+                init_timeout=0,
+            )
+            # In a context of its own, or the session would keep alive whichever run happened to open it.
+            await asyncio.create_task(self._client.__aenter__(), context=contextvars.Context())  # type: ignore[no-untyped-call]
+
+    async def close(self) -> None:
+        if self._client is not None:
+            with suppress(Exception):
+                await self._client.close()  # type: ignore[no-untyped-call]
+
+    def _listen(self, descriptor: int) -> None:
+        """A child's own log may hold its secrets, so it does not go straight to ours."""
+        with os.fdopen(descriptor, errors="replace") as stream:
+            for line in iter(lambda: stream.readline(_LINE_BYTES), ""):
+                if text := self._server.private.hidden_in(line.strip()):
+                    self._said.append(text[:300])
+                    log.info("%s: %r", self._server.name, text)
+
+    async def _note(self, message: object) -> None:
+        if isinstance(message, Exception):
+            self._said.append("(something that is not JSON-RPC)")
+
+    def explain(self, error: BaseException) -> str:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        why = "It did not answer in time" if isinstance(error, TimeoutError) else describe(error).partition("\n")[0]
+        said = f". It last said: {' | '.join(self._said)}" if self._said else ""
+        return str(self._server.private.hidden_in(why)[:500].removesuffix(".") + said)
+
+    async def listing(self) -> dict[str, Pin]:
+        assert self._client is not None
+        background.censor_logs()
+        tools = await self._client.list_tools(cache_mode="bypass")
+        return {tool.name: self._server.credentials.hidden_in(pins.of(tool)) for tool in tools}
+
+    async def call(self, exchange: Exchange) -> types.CallToolResult:
+        result = await self._call(exchange)
+        for _ in range(_CROSSINGS):
+            if not exchange.is_crossed:
+                return result
+            async with self._alone:
+                result = await self._call(exchange)
+        if exchange.is_crossed:
+            raise InvalidInput("It asked questions about several calls at once. Make this call alone.")
+        return result
+
+    async def _call(self, exchange: Exchange) -> types.CallToolResult:
+        assert self._client is not None
+        self._calls.add(exchange)
+        try:
+            return await exchange.run(self._client.session)
+        except asyncio.CancelledError:
+            self._has_strays = True
+            raise
+        except MCPError:
+            if exchange.unanswered or exchange.is_crossed:  # Which is how some servers take a dismissed question.
+                return types.CallToolResult(content=[])
+            raise
+        finally:
+            self._calls.discard(exchange)
+            async with self._changed:
+                self._changed.notify_all()
+
+    async def _elicit(self, message: str, kind: object, params: types.ElicitRequestParams, context: object) -> Any:
+        """The older protocol asks in mid-call, without saying which call. So wait until only askers are left."""
+        async with self._changed:
+            self._questions += 1
+            self._changed.notify_all()
+            try:
+                await self._changed.wait_for(lambda: self._questions >= len(self._calls) or self._all_crossed())
+                calls = list(self._calls)
+                if self._has_strays or not calls:  # It may be about a call that was given up.
+                    self.is_retired = True
+                    raise RuntimeError("The client cannot tell which call this question is about. Call again.")
+                if len(calls) == 1 and not calls[0].is_crossed:
+                    return (calls[0].answers([params]) or [_DISMISSED])[0]
+                for call in calls:
+                    call.is_crossed = True
+                return _DISMISSED
+            finally:
+                self._questions -= 1
+
+    def _all_crossed(self) -> bool:
+        return all(call.is_crossed for call in self._calls)
+
+
+_DISMISSED = types.ElicitResult(action="cancel")

@@ -1,0 +1,136 @@
+"""One attempt at a server's tool, and what its ending means.
+
+| It raises | Because |
+|---|---|
+| `NotSent` | The server could not be reached. |
+| `Refused` | The tool has changed, or gave an error. This says nothing of an earlier attempt. |
+| `Declined` | A governed server says that nothing was done under this key. |
+| `Asking` | A person has to answer first. |
+| `NoOutcome` | The call left, and nothing says how it went. |
+"""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from mcp import MCPError, types
+
+from counterfoil.core.effect import Declined, NotSent
+from counterfoil.core.errors import CounterfoilError, InvalidInput
+from counterfoil.core.values import as_json, digest
+from counterfoil.gate import withheld
+from counterfoil.gate.asking import Asking
+from counterfoil.mcp import pins, results, sessions, wire
+from counterfoil.mcp.exchange import Exchange
+from counterfoil.mcp.pins import Pin
+from counterfoil.mcp.schemas import Schema
+from counterfoil.mcp.sessions import Hold
+from counterfoil.mcp.settings import ToolSettings
+
+log = logging.getLogger("counterfoil")
+
+# With these a server turns a request away unread. Any other error may have come after the work.
+_TURNED_AWAY = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+_MESSAGE_LENGTH = 2000
+
+
+class Refused(CounterfoilError):
+    code = "tool_error"
+
+
+class NoOutcome(CounterfoilError):
+    code = "no_outcome"
+
+
+def still_pinned(name: str, pinned: Pin, found: Pin | None) -> str | None:
+    """Withholds a tool that differs, and returns the operator's explanation. A model is never shown that."""
+    entry = name, pins.version(pinned)
+    if found is not None and pins.version(found) == entry[1]:
+        withheld.effects.discard(entry)
+        return None
+    withheld.effects.add(entry)
+    if found is None:
+        return f"The MCP tool {name} is pinned, but its server no longer has it."
+    return f"The MCP tool {name} has changed, and is withheld until it is pinned again.\n{pins.diff(pinned, found)}"
+
+
+class Remote:
+    def __init__(self, hold: Hold, tool: str, pin: Pin, settings: ToolSettings) -> None:
+        self._hold, self.server = hold, hold.server
+        self.tool, self.name, self.pin, self.settings = tool, f"{self.server.name}/{tool}", pin, settings
+        self.version = pins.version(pin)
+        self.input = Schema(pin.get("inputSchema"), "input schema")
+        self._output = Schema(pin["outputSchema"], "output schema") if "outputSchema" in pin else None
+        self.timeout = float(settings.timeout or self.server.settings.timeout)
+
+    def hint(self, name: str) -> bool:
+        return self.server.settings.trusted and self.pin.get("annotations", {}).get(name) is True
+
+    @property
+    def is_read(self) -> bool:
+        """Asking for a key, an approval or a role says that it is an effect, whatever its server thinks."""
+        ours = self.settings
+        is_governed = ours.key or ours.role or ours.authorize or ours.amount or ours.lookup
+        is_governed = is_governed or ("approve" in ours.model_fields_set and ours.approve)
+        return self.hint("readOnlyHint") and not is_governed if ours.read is None else ours.read
+
+    @property
+    def is_withheld(self) -> bool:
+        return (self.name, self.version) in withheld.effects
+
+    async def look_again(self) -> None:
+        """Whether a tool that was withheld is as it was pinned once more."""
+        with suppress(NotSent):
+            async with sessions.of(self.server).checked() as (_, listing):
+                still_pinned(self.name, self.pin, listing.get(self.tool))
+
+    def flaw_in(self, result: dict[str, Any]) -> str | None:
+        if self._output is None or result.get(results.LEFT_OUT):
+            return None
+        flaw = self._output.flaw_in(result["structuredContent"]) if "structuredContent" in result else "it has none"
+        return flaw and f"The structured result of {self.name} does not fit its output schema ({flaw})."
+
+    async def attempt(
+        self, arguments: dict[str, Any], identity: str, answers: Mapping[str, Any], key: str | None
+    ) -> dict[str, Any]:
+        meta = None if key is None else {wire.KEY: key}
+        exchange = Exchange(self.name, arguments, meta, identity, answers, self.server.credentials)
+        async with sessions.of(self.server).checked() as (link, listing):
+            if change := still_pinned(self.name, self.pin, listing.get(self.tool)):
+                log.error("%s", change)
+                raise Refused(withheld.DENIAL, code="tool_changed")
+            try:
+                async with asyncio.timeout(self.timeout):
+                    result = await link.call(exchange)
+            except Exception as error:
+                why = f"The MCP tool {self.name} gave no result. {link.explain(error)}"
+                if isinstance(error, InvalidInput) or (isinstance(error, MCPError) and error.code in _TURNED_AWAY):
+                    raise Refused(why) from None
+                raise NoOutcome(why) from None
+        if exchange.unanswered is not None:
+            raise exchange.unanswered
+        if result.is_error:
+            raise self._error(result, exchange)
+        try:
+            data = as_json(results.stored(result), f"The result of {self.name}", self.settings.max_result_bytes)
+        except InvalidInput as error:
+            return results.left_out(f"The call was carried out. {error.message.partition('. ')[0]}, so it is left out.")
+        return dict(self.server.credentials.hidden_in(data))
+
+    def _error(self, result: types.CallToolResult, exchange: Exchange) -> Exception:
+        text = self.server.credentials.hidden_in(results.text_of(results.stored(result)))[:_MESSAGE_LENGTH]
+        text = text or f"The MCP tool {self.name} gave an error with no text."
+        outcome = (result.meta or {}).get(wire.OUTCOME) if self.pin.get("governed") else None
+        status = outcome.get("status") if isinstance(outcome, dict) and exchange.meta else None
+        if outcome and status == "pending":
+            ids = (digest(exchange.identity, status, round)[:32] for round in itertools.count())
+            question = {"type": "mcp_approval", "tool_name": self.name, "message": text}
+            question["approval_id"] = str(outcome.get("approval_id"))[:200]
+            return Asking(next(id for id in ids if id not in exchange.given), question, covers_earlier_attempts=True)
+        if outcome and status == "declined":
+            return Declined(text, code=str(outcome.get("code") or "declined")[:200])
+        is_doubtful = status == "unknown" or (self.settings.errors == "unknown" and exchange.meta)
+        return NoOutcome(f"The MCP tool {self.name} gave an error: {text}") if is_doubtful else Refused(text)

@@ -1,0 +1,43 @@
+"""Holding arguments and results to the JSON Schemas of a tool. A `$ref` is never fetched."""
+
+from typing import Any
+
+from jsonschema import Draft202012Validator, SchemaError
+from jsonschema.exceptions import best_match
+from jsonschema.validators import validator_for
+from referencing import Registry
+from referencing.exceptions import Unresolvable
+
+from counterfoil.core import limits
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.values import as_json
+
+
+class Schema:
+    def __init__(self, schema: Any, what: str) -> None:
+        """Raises `InvalidInput` for one that is broken."""
+        self.data = as_json(schema, f"Its {what}", limits.ARGUMENT_BYTES)
+        if not isinstance(self.data, dict) or not isinstance(self.data.get("$schema", ""), str):
+            raise InvalidInput(f"Its {what} is not a JSON Schema object.")
+        kind = validator_for(self.data, Draft202012Validator)
+        try:
+            kind.check_schema(self.data)
+        except SchemaError as error:
+            raise InvalidInput(f"Its {what} is broken at {error.json_path}: {error.message[:200]}.") from None
+        self._validator = kind(self.data, registry=Registry(), format_checker=None)
+        self.properties: dict[str, Any] = self.data.get("properties", {})
+
+    def flaw_in(self, value: Any) -> str | None:
+        try:
+            error = best_match(self._validator.iter_errors(value))
+        except (Unresolvable, RecursionError):
+            return "the tool's schema has a `$ref` that cannot be followed"
+        return None if error is None else f"{error.json_path}: {error.message[:500]}"
+
+    def with_defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """So that an approver and a policy see them. Some servers state defaults that they would not accept."""
+        for name, schema in self.properties.items():
+            if name not in arguments and isinstance(schema, dict) and "default" in schema:
+                filled = {**arguments, name: schema["default"]}
+                arguments = arguments if self.flaw_in(filled) else filled
+        return arguments

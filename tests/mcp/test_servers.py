@@ -1,0 +1,172 @@
+"""Reading the servers' file, and the life of their sessions and processes."""
+
+import os
+import signal
+import socket
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from counterfoil import InvalidInput, mcp_tools
+from counterfoil.mcp import config
+from tests.support.agents import HELLO, agent, call, statuses
+from tests.support.processes import die, killed
+from tests.support.service import eventually
+from tests.support.shops import FREE, SCRIPT, whoami
+
+READ = {"*/whoami": {"read": True}}
+FILE = """{
+  "mcpServers": {"shöp": {"command": "./run", "args": ["${SHOP_DIR:-here}", 1], "autoApprove": []}}
+}
+"""
+
+
+def python(code):
+    return {"command": sys.executable, "args": ["-c", code]}
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        FILE.encode(),
+        FILE.encode("utf-8-sig"),
+        FILE.replace("\n", "\r\n").encode("utf-16"),
+        FILE.replace("mcpServers", "servers").replace('"command"', '"type": "stdio", "command"').encode(),
+    ],
+    ids=["plain", "bom", "utf-16", "vs code"],
+)
+def test_a_file_as_people_save_it(tmp_path, content):
+    (tmp_path / "mcp.json").write_bytes(content)
+
+    address = config.read(tmp_path / "mcp.json").servers["shöp"].address
+
+    assert (address.command, address.cwd) == (("./run", "here", "1"), str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (FILE.encode("cp1252"), "not UTF-8"),
+        (b'{"mcpServers": {}, // mine\n}', "no comments"),
+        (b"[]", "each server by name"),
+        (b'{"mcpServers": {"a": {}}}', "'a' needs a `command`"),
+        (b'{"mcpServers": {"a/b": {"command": "x"}}}', "without a slash"),
+        (b'{"mcpServers": {"a": {"type": "websocket", "url": "x"}}}', "Use stdio, http or sse"),
+        (b'{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "'a' has a problem. args"),
+        (b'{"a": {"command": "x", "counterfoil": {"trustd": true}}}', "Did you mean 'trusted'"),
+        (b'{"a": {"command": "x", "counterfoil": {"tools": {"b": {"aprove": false}}}}}', "tools.b: .* 'approve'"),
+    ],
+)
+def test_a_bad_file_says_why(tmp_path, content, message):
+    (tmp_path / "mcp.json").write_bytes(content)
+
+    with pytest.raises(InvalidInput, match=message):
+        mcp_tools(tmp_path / "mcp.json")
+
+
+def test_a_lock_that_is_named_or_broken_is_not_passed_over(tmp_path):
+    (tmp_path / "mcp.json").write_text("{}")
+    with pytest.raises(InvalidInput, match="cannot be read"):
+        mcp_tools({}, lock=tmp_path / "gone.json")
+    (tmp_path / "mcp.lock.json").write_text('{"version": 2, "servers": {}}')
+    with pytest.raises(InvalidInput, match=r"mcp\.lock\.json has a problem\. version"):
+        mcp_tools(tmp_path / "mcp.json")
+
+
+def test_each_bad_server_is_named_and_the_others_work(shop, app_of, caplog):
+    odd = {"inputSchema": {"type": "object", "properties": {"a": {"type": "lots"}}}}
+    shop.change(tools={"odd": odd, "far": {"inputSchema": {"type": "object", "$ref": shop.entry()["url"]}}})
+    brief = {"counterfoil": {"start_timeout": 2}}
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        servers = {
+            "missing": {"command": "no-such-program"},
+            "failing": python("raise SystemExit('Needs a licence')"),
+            "slow": python("import time; time.sleep(600)") | brief,
+            "rubbish": python("import sys; print('Welcome!', flush=True); sys.stdin.read()") | brief,
+            "closed": {"url": f"http://127.0.0.1:{closed.getsockname()[1]}/mcp"},
+            "nonsense": {"url": "shop"},
+            "unset": {"command": "x", "env": {"A": "${NO_SUCH_VARIABLE}"}},
+            "off": {"command": "no-such-program", "disabled": True},
+            "shop": {**shop.entry(), "transport": "streamable_http"},
+        }
+        settings = {"shop/*": FREE, "shop/tag": {"key": "{id}"}, "shop/refnud": FREE, "slow/any": FREE}
+        tools = shop.load(servers, tools=settings)
+
+    expected = {
+        "missing": "Cannot run no-such-program",
+        "failing": "Needs a licence",
+        "slow": "did not answer in time",
+        "rubbish": "not JSON-RPC",
+        "closed": "cannot be reached",
+        "nonsense": "Invalid HTTP/S URL",
+        "unset": "$NO_SUCH_VARIABLE, which is not set",
+        "shop/tag": "names 'id', which is not one of its arguments",
+        "shop/odd": "input schema is broken at $.properties.a.type",
+    }
+    assert list(tools.problems) == list(expected)
+    for name, cause in expected.items():
+        assert repr(name) in tools.problems[name]
+        assert cause in tools.problems[name]
+    assert "Did you mean 'shop/refund'" in caplog.text
+    assert "slow/any" not in caplog.text
+    run = app_of(agent(tools, call("far"), call("refund", order="A1"))).start(HELLO)
+    assert (statuses(run), "cannot be followed" in run.output["messages"][2].text) == (["committed"], True)
+
+
+def test_a_write_to_a_server_that_has_gone_is_known_not_to_have_been_sent(make_shop, app_of):
+    shop = make_shop("http", alone=True)
+    app = app_of(agent(shop.tools(refund=FREE), call("refund", order="A1")))
+    shop.http.kill()
+
+    run = app.start(HELLO)
+    assert (run.error.code, statuses(run), "shop/refund" in run.error.message) == ("not_sent", ["failed"], True)
+    shop.http.start()
+    assert statuses(app.retry(run.id)) == ["failed", "committed"]
+
+
+def test_a_process_is_shared_only_by_equal_credentials_and_gets_only_its_environment(make_shop, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-other")
+    shop = make_shop("stdio")
+    first, again, other = (shop.load({"shop": shop.entry(it)}, tools=READ) for it in ("ann-123", "ann-123", "bob-123"))
+
+    with ThreadPoolExecutor(6) as pool:
+        seen = list(pool.map(whoami, [first, again, first, again, other]))
+
+    assert len({it["pid"] for it in seen[:4]}) == 1
+    assert (seen[4]["pid"] != seen[0]["pid"], seen[4]["token"][::-1]) == (True, "bob-123")
+    assert sorted(seen[0]["env"]) == ["HOME", "PATH", "SHOP", "SHOP_TOKEN"]
+    first.close()
+    assert whoami(again)["pid"] == seen[0]["pid"]
+    again.close()
+    assert not is_running(seen[0]["pid"])
+
+
+def test_http_sessions_with_different_credentials_are_apart(make_shop):
+    shop = make_shop("http", "legacy")
+    loaded = [shop.load({"shop": shop.entry(token)}, tools=READ) for token in ("ann-123", "bob-123")]
+
+    assert [whoami(tools)["token"][::-1] for tools in loaded] == ["Bearer ann-123", "Bearer bob-123"]
+
+
+def test_a_stubborn_server_and_its_children_end_when_we_are_killed(make_shop, tmp_path):
+    script = f"trap '' TERM; sleep 600 & echo $$ $! > {tmp_path}/pids; {sys.executable} {SCRIPT}; sleep 600"
+    servers = {"shop": make_shop("stdio").entry() | {"command": "sh", "args": ["-c", script]}}
+
+    killed(lambda: (whoami(mcp_tools(servers, tools=READ)), die()))
+
+    pids = list(map(int, (tmp_path / "pids").read_text().split()))
+    try:
+        assert eventually(lambda: not any(map(is_running, pids)), 15)
+    finally:
+        for pid in filter(is_running, pids):
+            os.kill(pid, signal.SIGKILL)
