@@ -1,0 +1,86 @@
+"""Recording what a gate decided, and counting the attempts of a repair that runs inside one node.
+
+Such a node starts again after a crash or a pause, so its count is read back from the run's events. A *site* tells one
+repair from another: it is the task and the repair's order within it, as for a keyless effect.
+"""
+
+from typing import Any, Generic
+from weakref import WeakKeyDictionary
+
+from counterfoil.contracts.built import Built, M
+from counterfoil.contracts.verdict import ContractError, Flaw, Outcome, Verdict, brief
+from counterfoil.gate.leg import Leg, active
+from counterfoil.store import events
+from counterfoil.store.journal import Journal
+
+_inherited: WeakKeyDictionary[Journal, dict[str, dict[str, Any]]] = WeakKeyDictionary()
+
+
+def record(built: Built[Any], verdict: Verdict[Any], **more: Any) -> None:
+    """The value is left out: it may be large or personal, and events are kept."""
+    leg = active.get()
+    if not isinstance(leg, Leg) or leg.closure is not None:
+        return
+    data = {"contract": built.name, "policy_hash": built.policy_hash, "schema_hash": built.schema_hash, **more}
+    if verdict.errors:
+        data.update(errors=brief(verdict.errors), error_count=len(verdict.errors))
+    with leg.journal.adding() as batch:
+        batch.events.append((f"gate.{verdict.outcome}", data))
+
+
+def make_durable() -> None:
+    """Before a model is asked again, or a crash in that call could lose the count. It blocks."""
+    if isinstance(leg := active.get(), Leg):
+        leg.transact(lambda _: None)
+
+
+def giving_up(built: Built[Any], verdict: Verdict[Any], attempts: int) -> ContractError:
+    return ContractError(verdict, f"The contract {built.name!r} was not met in {attempts} attempt(s)")
+
+
+class Attempts(Generic[M]):
+    def __init__(self, built: Built[M], route: str, input: Any, made: int = 0) -> None:
+        """Made in the caller's own thread, so that repairs are numbered in the order of the code."""
+        self.built, self.input, self.made = built, input, made
+        self._route, self._site = route, None
+        if isinstance(leg := active.get(), Leg):
+            site = leg.host.locate(f"contract:{built.name}").site
+            self._site = f"{site.scope}:{built.name}:{site.ordinal}"
+
+    def resume(self) -> None:
+        """Take up the count where an earlier leg left it. It blocks."""
+        if not isinstance(leg := active.get(), Leg) or (last := _left_unfinished(leg).get(self._site or "")) is None:
+            return
+        self.made, outcome = max(self.made, last["attempt"]), Outcome(last["outcome"])
+        flaws = (Flaw(**error) for error in last["errors"])
+        self._stop_if_final(self.built.failed(*flaws) if outcome is Outcome.INVALID else self.built.ended(outcome))
+
+    def judge(self, data: Any) -> Verdict[M]:
+        return self.count(self.built.judge(data, self.input))
+
+    def count(self, verdict: Verdict[M]) -> Verdict[M]:
+        """Raises `ContractError` if it failed and there is to be no other attempt."""
+        self.made += 1
+        record(self.built, verdict, route=self._route, attempt=self.made, site=self._site)
+        if not verdict:
+            self._stop_if_final(verdict)
+        return verdict
+
+    def _stop_if_final(self, verdict: Verdict[M]) -> None:
+        if verdict.outcome is not Outcome.INVALID or self.made > self.built.max_retries:
+            raise giving_up(self.built, verdict, self.made)
+
+
+def _left_unfinished(leg: Leg) -> dict[str, dict[str, Any]]:
+    """By site, the last attempt of earlier legs, if it failed. A person's `retry` starts the count again."""
+    if leg.journal not in _inherited:
+        last: dict[str, dict[str, Any]] = {}
+        for event in leg.transact(lambda tx: events.after(tx, leg.journal.thread_id, 0, run_id=leg.run.id)):
+            if event.kind == "run.retried":
+                last.clear()
+            elif event.kind == "gate.passed":
+                last.pop(event.data.get("site", ""), None)
+            elif event.kind.startswith("gate.") and "site" in event.data:
+                last[event.data["site"]] = {**event.data, "outcome": event.kind.removeprefix("gate.")}
+        _inherited.setdefault(leg.journal, last)
+    return _inherited[leg.journal]
