@@ -5,6 +5,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from counterfoil.contracts.checks import quoted
+    from counterfoil.contracts.contract import Contract, contract
+    from counterfoil.contracts.spellings import CommaList
+    from counterfoil.contracts.verdict import ContractError, Flaw, Outcome, Verdict
     from counterfoil.core.approval import Approval, ApprovalStatus
     from counterfoil.core.effect import Applied, Declined, Effect, EffectStatus, Failed, NeverApplied, NotSeen, NotSent
     from counterfoil.core.errors import (
@@ -19,8 +23,11 @@ if TYPE_CHECKING:
     from counterfoil.core.principal import Principal
     from counterfoil.core.run import Checkpoint, Event, Question, Run, RunStatus
     from counterfoil.gate.current import current
+    from counterfoil.graph.contract_middleware import ContractMiddleware
     from counterfoil.graph.effect import effect
+    from counterfoil.graph.gate_nodes import add_gate
     from counterfoil.graph.hosted import Migration
+    from counterfoil.graph.tool_guard import ToolGuardMiddleware
     from counterfoil.policy.document import Policy
     from counterfoil.runtime.app import AsyncApp
     from counterfoil.runtime.blocking import App
@@ -32,7 +39,11 @@ __all__ = [
     "ApprovalStatus",
     "AsyncApp",
     "Checkpoint",
+    "CommaList",
     "Conflict",
+    "Contract",
+    "ContractError",
+    "ContractMiddleware",
     "CounterfoilError",
     "Declined",
     "Effect",
@@ -40,6 +51,7 @@ __all__ = [
     "Event",
     "Expired",
     "Failed",
+    "Flaw",
     "Forbidden",
     "InvalidInput",
     "Migration",
@@ -47,14 +59,20 @@ __all__ = [
     "NotFound",
     "NotSeen",
     "NotSent",
+    "Outcome",
     "Policy",
     "Principal",
     "Question",
     "Run",
     "RunStatus",
+    "ToolGuardMiddleware",
     "Unavailable",
+    "Verdict",
+    "add_gate",
+    "contract",
     "current",
     "effect",
+    "quoted",
 ]
 
 # Lightest first. Names load on first use, because importing LangGraph takes longer than `--help` may.
@@ -66,8 +84,15 @@ _HOMES = (
     "core.principal",
     "policy.document",
     "gate.current",
+    "contracts.verdict",
+    "contracts.spellings",
+    "contracts.checks",
+    "contracts.contract",
     "graph.effect",
     "graph.hosted",
+    "graph.gate_nodes",
+    "graph.contract_middleware",
+    "graph.tool_guard",
     "runtime.blocking",
 )
 

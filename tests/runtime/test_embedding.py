@@ -26,9 +26,10 @@ def note(_):
 
 def test_the_public_names():
     assert " ".join(name for name in counterfoil.__all__ if getattr(counterfoil, name)) == (
-        "App Applied Approval ApprovalStatus AsyncApp Checkpoint Conflict CounterfoilError Declined Effect "
-        "EffectStatus Event Expired Failed Forbidden InvalidInput Migration NeverApplied NotFound NotSeen NotSent "
-        "Policy Principal Question Run RunStatus Unavailable current effect"
+        "App Applied Approval ApprovalStatus AsyncApp Checkpoint CommaList Conflict Contract ContractError "
+        "ContractMiddleware CounterfoilError Declined Effect EffectStatus Event Expired Failed Flaw Forbidden "
+        "InvalidInput Migration NeverApplied NotFound NotSeen NotSent Outcome Policy Principal Question Run RunStatus "
+        "ToolGuardMiddleware Unavailable Verdict add_gate contract current effect quoted"
     )
 
 

@@ -1,0 +1,25 @@
+import pytest
+
+from counterfoil import App
+from tests.contracts import tickets
+from tests.support.providers import Provider
+
+
+@pytest.fixture
+def provider():
+    with Provider() as started:
+        yield started
+
+
+@pytest.fixture
+def app_of(sqlite_db):
+    """Apps on SQLite alone, for what does not depend on the database."""
+    apps = []
+
+    def make(graph, policy=None):
+        apps.append(App(graph, sqlite_db, policy=policy or tickets.policy()))
+        return apps[-1]
+
+    yield make
+    for app in apps:
+        app.close(wait=False)
