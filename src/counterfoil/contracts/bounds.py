@@ -1,6 +1,6 @@
 """Turning away data that is too large or too deep, and not trusting a model instance.
 
-Walking a dict costs more than validating it, even in C. So where the schema bounds the depth, a dict goes to a copy of
+Walking a dict costs more than validating it, even in C. So where the schema bounds the depth, data goes to a copy of
 the validator that has the limits built in. Anything else is walked first.
 """
 
@@ -60,7 +60,7 @@ def unpacked(data: Any) -> Any:
 
 
 def wary_validator(model: type[BaseModel]) -> SchemaValidator | None:
-    """The model's validator, but with a longest length for everything, and checking instances too."""
+    """The model's validator, but it limits every length, takes a field's own name, and checks instances too."""
 
     def wary(part: Any) -> Any:
         if type(part) in (list, tuple):
@@ -72,6 +72,8 @@ def wary_validator(model: type[BaseModel]) -> SchemaValidator | None:
         copy = {key: each if key in _NOT_SCHEMAS else wary(each) for key, each in part.items()}
         if kind in _LONGEST:
             copy.setdefault("max_length", _LONGEST[kind])
+        if kind in ("model", "dataclass", "typed-dict"):
+            copy["config"] = {**copy.get("config", {}), "validate_by_name": True}
         return {**copy, "revalidate_instances": "always"} if kind in ("model", "dataclass") else copy
 
     schema = model.__pydantic_core_schema__

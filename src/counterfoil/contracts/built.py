@@ -58,18 +58,17 @@ class Built(Generic[M]):
         self.schema_hash = hashlib.sha256(hashed.encode()).hexdigest()
         self._checks, self._view = checks, reads.view
         self._takes_any_depth = bounds.takes_any_depth(model)
-        validator, wary = model.__pydantic_validator__, None if self._takes_any_depth else bounds.wary_validator(model)
-        self._from_json, self._from_python = validator.validate_json, validator.validate_python
-        self._from_dict = wary and wary.validate_python
+        self._own = model.__pydantic_validator__
+        self._wary = None if self._takes_any_depth else bounds.wary_validator(model)
 
     def judge(self, data: Any, input: Any) -> Verdict[M]:
         """Each line on the way to a pass shows in benchmarks/contracts."""
         try:
-            kind = type(data)
-            if kind is dict and self._from_dict is not None:
-                value = self._from_dict(data, by_name=True)
-            elif kind is str and len(data) <= SIZE and not self._takes_any_depth:
-                value = self._from_json(data, by_name=True)
+            kind, wary = type(data), self._wary
+            if kind is dict and wary is not None:
+                value = wary.validate_python(data)
+            elif kind is str and wary is not None and len(data) <= SIZE:
+                value = wary.validate_json(data)
             elif replies.is_message(data):
                 return self._judge_message(data, input)
             else:
@@ -89,7 +88,7 @@ class Built(Generic[M]):
 
     def _validate_with_care(self, data: Any) -> Any:
         if not isinstance(data, str | bytes | bytearray):
-            return self._from_python(bounds.unpacked(data), by_name=True)
+            return self._own.validate_python(bounds.unpacked(data), by_name=True)
         if len(data) > SIZE:
             raise OutOfBounds(bounds.TOO_LARGE)
         if self._takes_any_depth:
@@ -98,7 +97,7 @@ class Built(Generic[M]):
             except (TypeError, ValueError):  # Validation says so in its own words.
                 parsed = None
             bounds.unpacked(parsed)
-        return self._from_json(data, by_name=True)
+        return self._own.validate_json(data, by_name=True)
 
     def _judge_message(self, message: Any, input: Any) -> Verdict[M]:
         if ending := replies.ending_of(message):
