@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from counterfoil.graph.contract_middleware import ContractMiddleware
     from counterfoil.graph.effect import effect
     from counterfoil.graph.gate_nodes import add_gate
+    from counterfoil.graph.guests import metered
     from counterfoil.graph.hosted import Migration
     from counterfoil.graph.tool_guard import ToolGuardMiddleware
     from counterfoil.policy.document import Policy
@@ -72,6 +73,7 @@ __all__ = [
     "contract",
     "current",
     "effect",
+    "metered",
     "quoted",
 ]
 
@@ -88,6 +90,7 @@ _HOMES = (
     "contracts.spellings",
     "contracts.checks",
     "contracts.contract",
+    "graph.guests",
     "graph.effect",
     "graph.hosted",
     "graph.gate_nodes",

@@ -29,7 +29,7 @@ def test_the_public_names():
         "App Applied Approval ApprovalStatus AsyncApp Checkpoint CommaList Conflict Contract ContractError "
         "ContractMiddleware CounterfoilError Declined Effect EffectStatus Event Expired Failed Flaw Forbidden "
         "InvalidInput Migration NeverApplied NotFound NotSeen NotSent Outcome Policy Principal Question Run RunStatus "
-        "ToolGuardMiddleware Unavailable Verdict add_gate contract current effect quoted"
+        "ToolGuardMiddleware Unavailable Verdict add_gate contract current effect metered quoted"
     )
 
 

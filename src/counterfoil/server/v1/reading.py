@@ -14,6 +14,7 @@ from counterfoil.core import ids
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
+from counterfoil.core.principal import OPERATOR
 from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus
 from counterfoil.graph import wire
 from counterfoil.runtime import following, prefixes, states, views
@@ -26,7 +27,7 @@ from counterfoil.server.routing import Calling, Json, Limit, Name, Served, route
 from counterfoil.server.sdk import streams
 from counterfoil.server.service import Service
 from counterfoil.server.v1 import rules
-from counterfoil.store import events, records
+from counterfoil.store import events, policies, records
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
 
@@ -73,9 +74,20 @@ class Me(BaseModel):
     roles: list[str] | None = Field(description="Null is every role.")
 
 
+class PolicyText(BaseModel):
+    hash: str
+    mode: str | None
+    text: str
+    """JSON, of which `hash` is the SHA-256."""
+
+
 class Ids(BaseModel):
     thread: str
     checkpoint: str | None
+
+
+class _LockedOut(Exception):
+    """The caller's key was revoked while they were following a thread."""
 
 
 def _position(cursor: str | None) -> tuple[float, str] | None:
@@ -188,6 +200,15 @@ async def get_effect(service: Served, caller: Calling, id: Name) -> Json:
     return Json(views.effect_of(await rules.record(service, caller, "read", "effect", id), service.graphs.catalog))
 
 
+@routes.get("/policies/{hash}")
+async def get_policy(service: Served, caller: Calling, hash: Name) -> PolicyText:
+    """For an operator, since its thresholds would show anyone else how to stay under them."""
+    pinned = await service.read(lambda tx: policies.find(tx, caller.by.tenant, hash))
+    if OPERATOR not in caller.by.roles:
+        raise Forbidden(f"Only someone with the role {OPERATOR!r} can read a policy.")
+    return PolicyText(**pinned._asdict())
+
+
 @routes.get("/events", response_model=Page[Event])
 async def list_events(
     service: Served, caller: Calling, thread: Name, cursor: Seq = 0, limit: Limit = 100, run: Name | None = None
@@ -209,13 +230,18 @@ async def follow_events(
     """The same events as they are written, and tokens, until the caller leaves."""
     row = await rules.thread(service, caller, "read", thread)
 
+    def require_key(tx: Tx) -> None:
+        if streams.is_locked_out(tx, caller):
+            raise _LockedOut
+
     async def follow() -> AsyncIterator[bytes]:
-        source = following.follow(service.worker, row.id, cursor if last_event_id is None else last_event_id)
-        async with aclosing(cast(Any, source)) as found:
-            async for it in found:
-                if it.kind != "token" and await service.read(partial(streams.is_locked_out, caller=caller)):
-                    return
-                yield streams.event(it.kind, wire.dumps(it), it.seq)
+        after = cursor if last_event_id is None else last_event_id
+        try:
+            async with aclosing(cast(Any, following.follow(service.worker, row.id, after, require_key))) as found:
+                async for it in found:
+                    yield streams.event(it.kind, wire.dumps(it), it.seq)
+        except _LockedOut:
+            yield streams.event("error", wire.dumps(streams.LOCKED_OUT))
 
     return streams.EventStream(follow())
 
@@ -225,5 +251,5 @@ async def list_checkpoints(
     service: Served, caller: Calling, thread: Name, cursor: Name | None = None, limit: Limit = 100
 ) -> Json:
     row = await rules.thread(service, caller, "read", thread)
-    found = await service.loops.run(lambda: states.history(service.worker, row, cursor, limit + 1))
+    found = await service.loops.run(lambda: states.history(service.worker, row, cursor, limit + 1, caller.user_fields))
     return Json({"items": found[:limit], "next": found[limit - 1].id if len(found) > limit else None})

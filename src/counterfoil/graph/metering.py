@@ -1,0 +1,115 @@
+"""Holding LangChain's models to the run's budget."""
+
+import json
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import chain
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.exceptions import ContextOverflowError
+from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
+from langchain_core.messages.utils import count_tokens_approximately
+from langchain_core.outputs import LLMResult
+from langchain_core.tracers.context import register_configure_hook
+
+from counterfoil.core import budget
+from counterfoil.core.errors import CounterfoilError
+from counterfoil.gate.leg import BUDGET_PAUSE, Leg
+from counterfoil.gate.model_call import ModelCall, may_block
+from counterfoil.policy.prices import Tokens
+
+
+class PromptTooLarge(CounterfoilError, ContextOverflowError, RuntimeError):
+    """Summarising middleware takes it for a provider's own refusal. Retries leave it alone."""
+
+    code = budget.code("context_tokens")
+
+
+class Metering(BaseCallbackHandler):
+    raise_error = True
+    ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+    def __init__(self, leg: Leg) -> None:
+        self._leg = leg
+        # Counting a long prompt is slow too. Otherwise a thread would cost more than the counting.
+        self.run_inline = not may_block(leg) and leg.meter.budget.context_tokens is None
+        self._calls: dict[UUID, ModelCall] = {}
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        """Also for a model that is invoked with callbacks of its own, which replace those that it would inherit."""
+        token = _metering.set(self)
+        try:
+            yield
+        finally:
+            _metering.reset(token)
+
+    def on_chat_model_start(
+        self, serialized: dict[str, Any], messages: list[list[BaseMessage]], *, run_id: UUID, **details: Any
+    ) -> None:
+        self._begin(run_id, messages[0], details)
+
+    def on_llm_start(self, serialized: dict[str, Any], prompts: list[str], *, run_id: UUID, **details: Any) -> None:
+        self._begin(run_id, [HumanMessage(prompts[0])], details)
+
+    def _begin(self, run_id: UUID, messages: Sequence[BaseMessage], details: dict[str, Any]) -> None:
+        given, traced = details.get("invocation_params") or {}, details.get("metadata") or {}
+        name = given.get("model") or given.get("model_name") or traced.get("ls_model_name") or given.get("_type")
+        call = ModelCall(
+            self._leg,
+            str(name),
+            traced.get("ls_provider"),
+            lambda: count_tokens_approximately(messages, tools=given.get("tools")),
+        )
+        if excess := call.excess():
+            raise PromptTooLarge(excess)
+        call.begin("\n\n".join(message.text for message in messages if isinstance(message, SystemMessage)))
+        self._calls[run_id] = call
+
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        call, choices = self._calls.pop(run_id, None), [it for some in response.generations for it in some]
+        if call is None or not choices:
+            return
+        replies = [getattr(choice, "message", choice.text) for choice in choices]
+        used = getattr(replies[0], "usage_metadata", None) or {}  # Each choice repeats the total.
+        if used.get("total_cost") != 0:  # Which is how LangChain marks a reply from its cache.
+            cached = used.get("input_token_details") or {}
+            counts = used.get("input_tokens"), used.get("output_tokens")
+            tokens = Tokens(*(n or 0 for n in (*counts, cached.get("cache_read"), cached.get("cache_creation"))))
+            call.end(tokens, lambda: count_tokens_approximately(replies))
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, response: LLMResult | None = None, **_: Any) -> None:
+        """A stream that broke off has been paid for as far as it got."""
+        if response is not None and any(choice.text for some in response.generations for choice in some):
+            self.on_llm_end(response, run_id=run_id)
+        self._calls.pop(run_id, None)
+
+
+def size_of_prompt(content: Any, tools: Any = None) -> int:
+    """The same estimate, for another framework's messages. An inline image must not count as its encoding."""
+
+    def blocks(item: Any) -> Iterator[dict[str, Any]]:
+        kind = item.get("type", "") if isinstance(item, Mapping) else getattr(item, "kind", "")
+        if any(word in str(kind) for word in ("image", "binary")):
+            yield {"type": "image"}
+        elif isinstance(item, Mapping | list | tuple):
+            yield from chain.from_iterable(map(blocks, item.values() if isinstance(item, Mapping) else item))
+        else:
+            yield {"type": "text", "text": str(item)}
+
+    return count_tokens_approximately([HumanMessage([*blocks([content, json.dumps(tools or "", default=str)])])])
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """LangChain logs whatever a handler raises as that handler's error, but a veto is none."""
+    text = record.getMessage()
+    return not (text.startswith("Error in ") and (BUDGET_PAUSE in text or f"{PromptTooLarge.__name__}(" in text))
+
+
+logging.getLogger("langchain_core.callbacks.manager").addFilter(_is_news)
+_metering: ContextVar[Metering | None] = ContextVar("counterfoil_metering", default=None)
+register_configure_hook(_metering, inheritable=False)
