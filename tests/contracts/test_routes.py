@@ -17,7 +17,7 @@ from counterfoil import App, ContractError, ContractMiddleware, InvalidInput, co
 from counterfoil.testing import ungated
 from tests.contracts import tickets
 from tests.contracts.tickets import ASK, FORGED, GOOD, ROUTES, TEXT, TOO_URGENT, attempts, graph_for, policy, ticket
-from tests.support.agents import recovered
+from tests.support.agents import OPERATOR, recovered
 from tests.support.processes import Process
 from tests.support.providers import Reply, chat_openai
 
@@ -137,6 +137,18 @@ def test_a_crash_does_not_reset_the_count(route, database, provider, request):
         assert run.error.code == "contract_invalid"
         assert attempts(app, run) == FOUR_FAILURES
     assert len(provider.requests) == 5  # One of them was never answered.
+
+
+@every_route
+def test_waiting_for_a_budget_does_not_reset_the_count(route, provider, app_of):
+    provider.script(Reply(data=TOO_URGENT))
+    app = app_of(graph_for(route, provider.url), policy(budget={"model_calls": 3, "when_spent": "ask"}))
+    [grant] = app.start(ASK).approvals
+    assert len(provider.requests) == 3
+
+    run = app.approve(grant.id, by=OPERATOR)
+
+    assert (run.error.code, attempts(app, run), len(provider.requests)) == ("contract_invalid", FOUR_FAILURES, 4)
 
 
 def test_a_pause_does_not_reset_the_count_but_a_retry_does(provider, open_app):

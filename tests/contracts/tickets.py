@@ -8,7 +8,7 @@ from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langgraph.graph import START, MessagesState, StateGraph
 from pydantic import AliasChoices, BaseModel, Field
 
-from counterfoil import CommaList, ContractMiddleware, Policy, add_gate, contract, quoted
+from counterfoil import CommaList, ContractMiddleware, Policy, add_gate, contract, metered, quoted
 from tests.support import providers
 
 TEXT = "The printer is on fire.\nPlease send help."
@@ -113,9 +113,9 @@ def graph_for(route, url, contract=ticket):
     is_async = mode == "async"
     if name == "instructor":
         options = {"model": "gpt-4o-mini" if api == "openai" else "claude-sonnet-4-5", "max_tokens": 100}
-        return by_extraction(lambda: instructor_client(url, api, is_async), contract, is_async, **options)
+        return by_extraction(lambda: metered(instructor_client(url, api, is_async)), contract, is_async, **options)
     if name == "pydantic_ai":
-        return by_extraction(lambda: pydantic_agent(url), contract, is_async)
+        return by_extraction(lambda: pydantic_agent(url, capabilities=[metered()]), contract, is_async)
     chat = providers.chat_openai(url) if api == "openai" else providers.chat_anthropic(url)
     if name == "nodes":
         return by_nodes(chat, contract, is_async)
