@@ -25,6 +25,7 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.library
+	$(BIN)/python -m benchmarks.contracts
 
 conformance: .venv/.dev
 	$(BIN)/pytest -q --full --timeout 1200 tests/store/test_ledger_machine.py
@@ -39,6 +40,7 @@ conformance-short: .venv/.dev
 	$(if $(wildcard $(AIRLINE)),$(BIN)/python -m conformance.airline $(AIRLINE) --short --no-stock,@echo "No data at $(AIRLINE): skipping the airline replay.")
 	$(BIN)/python -m conformance.server --short
 	$(BIN)/python -m benchmarks.library --short --only storage
+	$(BIN)/python -m benchmarks.contracts --short
 	$(BIN)/python conformance/install.py --only wheel
 
 lock: $(BIN)/uv

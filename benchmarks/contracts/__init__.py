@@ -1,0 +1,1 @@
+"""What a gate adds to Pydantic's own validation."""
