@@ -5,6 +5,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from counterfoil.contracts.checks import quoted
+    from counterfoil.contracts.contract import Contract, contract
+    from counterfoil.contracts.spellings import CommaList
+    from counterfoil.contracts.verdict import ContractError, Flaw, Outcome, Verdict
     from counterfoil.core.approval import Approval, ApprovalStatus
     from counterfoil.core.effect import Applied, Declined, Effect, EffectStatus, Failed, NeverApplied, NotSeen, NotSent
     from counterfoil.core.errors import (
@@ -19,9 +23,12 @@ if TYPE_CHECKING:
     from counterfoil.core.principal import Principal
     from counterfoil.core.run import Checkpoint, Event, Question, Run, RunStatus
     from counterfoil.gate.current import current
+    from counterfoil.graph.contract_middleware import ContractMiddleware
     from counterfoil.graph.effect import effect
+    from counterfoil.graph.gate_nodes import add_gate
     from counterfoil.graph.guests import metered
     from counterfoil.graph.hosted import Migration
+    from counterfoil.graph.tool_guard import ToolGuardMiddleware
     from counterfoil.mcp.loading import mcp_tools
     from counterfoil.policy.document import Policy
     from counterfoil.runtime.app import AsyncApp
@@ -34,7 +41,11 @@ __all__ = [
     "ApprovalStatus",
     "AsyncApp",
     "Checkpoint",
+    "CommaList",
     "Conflict",
+    "Contract",
+    "ContractError",
+    "ContractMiddleware",
     "CounterfoilError",
     "Declined",
     "Effect",
@@ -42,6 +53,7 @@ __all__ = [
     "Event",
     "Expired",
     "Failed",
+    "Flaw",
     "Forbidden",
     "InvalidInput",
     "Migration",
@@ -49,16 +61,22 @@ __all__ = [
     "NotFound",
     "NotSeen",
     "NotSent",
+    "Outcome",
     "Policy",
     "Principal",
     "Question",
     "Run",
     "RunStatus",
+    "ToolGuardMiddleware",
     "Unavailable",
+    "Verdict",
+    "add_gate",
+    "contract",
     "current",
     "effect",
     "mcp_tools",
     "metered",
+    "quoted",
 ]
 
 # Lightest first. Names load on first use, because importing LangGraph takes longer than `--help` may.
@@ -70,9 +88,16 @@ _HOMES = (
     "core.principal",
     "policy.document",
     "gate.current",
+    "contracts.verdict",
+    "contracts.spellings",
+    "contracts.checks",
+    "contracts.contract",
     "graph.guests",
     "graph.effect",
     "graph.hosted",
+    "graph.gate_nodes",
+    "graph.contract_middleware",
+    "graph.tool_guard",
     "runtime.blocking",
     "mcp.loading",
 )
