@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli import keys, moving, reading, serving, starting
+from counterfoil.cli import keys, mcp, moving, reading, serving, starting
 from counterfoil.cli.exits import reporting
 
 program = typer.Typer(
@@ -67,3 +67,9 @@ key_commands.command("create")(reporting(keys.create))
 key_commands.command("list")(reporting(keys.list_keys))
 key_commands.command("revoke")(reporting(keys.revoke))
 program.add_typer(key_commands, name="keys")
+
+mcp_commands = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="List, pin and check MCP servers' tools.")
+mcp_commands.command("list")(reporting(mcp.list_tools))
+mcp_commands.command("pin")(reporting(mcp.pin))
+mcp_commands.command("check")(reporting(mcp.check))
+program.add_typer(mcp_commands, name="mcp")

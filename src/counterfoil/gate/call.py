@@ -66,7 +66,7 @@ class Call:
         self._park_key = self.place.site.scope, definition.name, self.place.site.ordinal
         self._abandoned = threading.Event()
         self._open_effect: Row | None = None
-        leg.enter_call()
+        self._in_flight = leg.enter_call()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
@@ -84,7 +84,7 @@ class Call:
             code = error.code if isinstance(error, CounterfoilError) else "effect_error"
             self._fail(code, f"The effect {self.definition.name!r} could not be called. {describe(error)}")
         finally:
-            self.leg.leave_call()
+            self._in_flight.close()
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leg, definition, place = self.leg, self.definition, self.place

@@ -6,7 +6,7 @@ import time
 from asyncio import AbstractEventLoop
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -206,15 +206,35 @@ class Leg:
         except Unavailable:
             raise LegClosed from None
 
-    def enter_call(self) -> None:
-        with self._lock:
-            if self.closure is not None:
-                raise LegClosed
-            self.calls_in_flight += 1
+    def enter_call(self) -> ExitStack:
+        """Close what this returns when the call of the effect is over."""
+        with ExitStack() as stack:
+            for leg, watch in _watchers.get():
+                if leg is self:
+                    stack.enter_context(watch())
+            self._count_call(1)
+            stack.callback(self._count_call, -1)
+            return stack.pop_all()
 
-    def leave_call(self) -> None:
+    def _count_call(self, change: int) -> None:
         with self._lock:
-            self.calls_in_flight -= 1
+            if change > 0 and self.closure is not None:
+                raise LegClosed
+            self.calls_in_flight += change
+
+
+Watch = Callable[[], AbstractContextManager[None]]
+_watchers: ContextVar[tuple[tuple[object, Watch], ...]] = ContextVar("counterfoil_watchers", default=())
+
+
+@contextmanager
+def watched_by(watch: Watch) -> Iterator[None]:
+    """Each effect that this context goes on to call in its leg is called inside `watch()`, which may refuse it."""
+    token = _watchers.set((*_watchers.get(), (active.get(), watch)))
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
 
 
 class Ungated:

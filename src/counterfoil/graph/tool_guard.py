@@ -10,8 +10,9 @@ import json
 import logging
 import threading
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import wait
+from contextlib import contextmanager
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ToolCallRequest
@@ -23,7 +24,7 @@ from counterfoil.contracts.verdict import ContractError
 from counterfoil.core.effect import OPEN, Declined, EffectStatus
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LegClosed, Problem
 from counterfoil.core.values import Duration, checked_name, seconds
-from counterfoil.gate.leg import Leg, activated, active
+from counterfoil.gate.leg import Leg, active, watched_by
 from counterfoil.gate.running import in_thread
 from counterfoil.store import ledger
 from counterfoil.store.database import off_loop
@@ -59,7 +60,7 @@ class ToolGuardMiddleware(AgentMiddleware[Any, Any]):
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Any]) -> Any:
         call = self._call(request)
-        with activated(call.leg):
+        with watched_by(call.sending):
             running = in_thread(lambda: handler(request))
         while not wait([running], call.time_left()).done:
             if call.expire():
@@ -72,7 +73,7 @@ class ToolGuardMiddleware(AgentMiddleware[Any, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[Any]]
     ) -> Any:
         call = self._call(request)
-        with activated(call.leg):
+        with watched_by(call.sending):
             running = asyncio.ensure_future(handler(request))
         running.add_done_callback(lambda task: task.cancelled() or task.exception())  # Nobody awaits a late one.
         try:
@@ -110,25 +111,24 @@ class _Call:
         self._name, self._id, self._limit = request.tool_call["name"], request.tool_call["id"], limit
         self._deadline = time.monotonic() + limit
         self._in_flight, self._has_expired, self._lock = 0, False, threading.Lock()
-        self.leg = leg = active.get()
-        self._outer = leg if isinstance(leg, Leg) else None
-        if self._outer is not None:
-            self.leg = _WatchedLeg(self._outer, self)
+        leg = active.get()
+        self._leg = leg if isinstance(leg, Leg) else None
+        if self._leg is not None:
             task = get_runtime().execution_info
             self._tasks = {task.task_id} if task else set()
 
-    def enter_effect(self, outer: Leg) -> None:
+    @contextmanager
+    def sending(self) -> Iterator[None]:
         with self._lock:
             if self._has_expired:
                 raise LegClosed
-            outer.enter_call()
             self._in_flight += 1
-
-    def leave_effect(self, outer: Leg) -> None:
-        with self._lock:
-            self._in_flight -= 1
-            self._deadline = time.monotonic() + self._limit
-        outer.leave_call()
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._in_flight -= 1
+                self._deadline = time.monotonic() + self._limit
 
     def time_left(self) -> float:
         return self._limit if self._in_flight else max(self._deadline - time.monotonic(), 0)
@@ -140,9 +140,9 @@ class _Call:
 
     def timed_out(self) -> ToolMessage:
         message = f"The tool {self._name!r} did not finish within {self._limit:g} s"
-        if self._outer is not None and self._effects() & {*OPEN, EffectStatus.COMMITTED}:
+        if self._leg is not None and self._effects() & {*OPEN, EffectStatus.COMMITTED}:
             reason = f"{message}. It had sent an effect, so the model was not asked to try again."
-            self._outer.close(Problem("tool_timeout", reason))
+            self._leg.close(Problem("tool_timeout", reason))
             raise LegClosed
         log.warning("%s (call %r)", message, self._id)
         return self._shown(_TIMEOUT)
@@ -161,26 +161,10 @@ class _Call:
 
     def _effects(self) -> set[str]:
         """The status of each that this call has asked for, in this leg or an earlier one."""
-        if (leg := self._outer) is None:
+        if (leg := self._leg) is None:
             return set()
         return {row.status for row in leg.transact(lambda tx: ledger.calls_of(tx, leg.journal.thread_id, self._tasks))}
 
     def _shown(self, code: str) -> ToolMessage:
         content = json.dumps({"error": code, "tool_call_id": self._id})
         return ToolMessage(content, tool_call_id=self._id or "", name=self._name, status="error")
-
-
-class _WatchedLeg(Leg):
-    """The same leg, with the same attributes, but it tells one tool call when its effects begin and end."""
-
-    __slots__ = ("_call", "_outer")
-
-    def __init__(self, outer: Leg, call: _Call) -> None:
-        self.__dict__ = vars(outer)
-        self._outer, self._call = outer, call
-
-    def enter_call(self) -> None:
-        self._call.enter_effect(self._outer)
-
-    def leave_call(self) -> None:
-        self._call.leave_effect(self._outer)

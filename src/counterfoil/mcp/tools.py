@@ -107,12 +107,13 @@ class McpTool(BaseTool):
     _asend: Callable[..., Any] = PrivateAttr()
 
     def __init__(self, name: str, remote: Remote) -> None:
+        asks = bool(remote.settings.approve) and not remote.is_read
         super().__init__(
             name=name,
             description=remote.pin.get("description") or remote.pin.get("title") or remote.tool,
             args_schema={"properties": {}, **remote.input.data},
             response_format="content_and_artifact",
-            metadata={"mcp": {"name": remote.name, "read": remote.is_read}},
+            metadata={"mcp": {"name": remote.name, "read": remote.is_read, "approve": asks}},
         )
 
         def attempt(arguments: dict[str, Any]) -> Future[dict[str, Any]]:

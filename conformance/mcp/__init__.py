@@ -1,0 +1,1 @@
+"""One agent on our inventory and two servers that others wrote."""
