@@ -1,10 +1,13 @@
-"""The text of each policy under which a run began, by tenant and hash."""
+"""The text of each policy under which a run began, by tenant and hash, and what was decided under it."""
 
-from sqlalchemy import bindparam, select
+from collections.abc import Collection, Sequence
 
+from sqlalchemy import bindparam, or_, select
+
+from counterfoil.core import ids
 from counterfoil.core.errors import NotFound
 from counterfoil.core.run import NO_POLICY, Pinned
-from counterfoil.store.schema import policies
+from counterfoil.store.schema import approvals, effects, policies, runs
 from counterfoil.store.transaction import Row, Tx
 
 _OF_TENANT = select(policies).where(policies.c.tenant == bindparam("tenant"))
@@ -26,5 +29,38 @@ def find(tx: Tx, tenant: str, hash: str) -> Pinned:
     return Pinned(row.hash, row.mode, row.text)
 
 
+def find_by_prefix(tx: Tx, tenant: str, prefix: str) -> Pinned:
+    start = ids.checked_prefix(prefix, "policy")
+    alike = select(policies.c.hash).where(
+        policies.c.tenant == tenant, policies.c.hash.startswith(start, autoescape=True)
+    )
+    found = [row.hash for row in tx.all(alike.order_by(policies.c.hash).limit(ids.SHOWN + 1))]
+    found += [NO_POLICY.hash] * NO_POLICY.hash.startswith(start)
+    return find(tx, tenant, ids.only(found, "policy", prefix))
+
+
 def of_run(tx: Tx, run: Row) -> Pinned:
     return find(tx, run.tenant, run.policy_hash)._replace(mode=run.policy_mode)
+
+
+_CALL = "id run_id name arguments facts amount status ending error policy_hash created_at"
+_RULED_ON = (
+    select(*(effects.c[name] for name in _CALL.split()), runs.c.tenant, runs.c.requester, runs.c.roles)
+    .join_from(effects, runs, runs.c.id == effects.c.run_id)
+    .order_by(effects.c.created_at.desc(), effects.c.id)
+)
+
+
+def ruled_on(tx: Tx, tenant: str, after: Row | None, limit: int) -> Sequence[Row]:
+    """A page of the ledger, newest first, with who asked for each effect. `after` is the last of the page before."""
+    query, at = _RULED_ON.where(effects.c.tenant == tenant), effects.c.created_at
+    if after is not None:
+        query = query.where(at <= after.created_at, or_(at < after.created_at, effects.c.id > after.id))
+    return tx.all(query.limit(limit))
+
+
+def first_approvals(tx: Tx, of: Collection[Row]) -> dict[str, Row]:
+    """By the id of each of these effects that had one. A later approval no longer says why a person was asked."""
+    asked = select(approvals).where(approvals.c.run_id.in_({row.run_id for row in of}))  # Which has an index.
+    asked = asked.where(approvals.c.effect_id.in_([row.id for row in of]))
+    return {row.effect_id: row for row in tx.all(asked.order_by(approvals.c.created_at.desc()))}

@@ -1,6 +1,7 @@
 """Lists and single records. Every list is newest first, but for events."""
 
 import json
+import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import aclosing, suppress
@@ -202,10 +203,15 @@ async def get_effect(service: Served, caller: Calling, id: Name) -> Json:
 
 @routes.get("/policies/{hash}")
 async def get_policy(service: Served, caller: Calling, hash: Name) -> PolicyText:
-    """For an operator, since its thresholds would show anyone else how to stay under them."""
-    pinned = await service.read(lambda tx: policies.find(tx, caller.by.tenant, hash))
-    if OPERATOR not in caller.by.roles:
+    """For an operator, since its thresholds would show anyone else how to stay under them.
+
+    The hash may be cut to any unambiguous start of four or more characters.
+    """
+    tenant, is_cut = caller.by.tenant, re.fullmatch(r"[0-9a-f]{4,63}", hash)
+    pinned = None if is_cut else await service.read(lambda tx: policies.find(tx, tenant, hash))
+    if OPERATOR not in caller.by.roles:  # Ahead of a search, whose ambiguity would list hashes.
         raise Forbidden(f"Only someone with the role {OPERATOR!r} can read a policy.")
+    pinned = pinned or await service.read(lambda tx: policies.find_by_prefix(tx, tenant, hash))
     return PolicyText(**pinned._asdict())
 
 
