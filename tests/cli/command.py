@@ -1,9 +1,12 @@
 """Running the command in a process of its own."""
 
+import hashlib
 import json
 import multiprocessing
 import os
+import re
 import runpy
+import shlex
 import signal
 import subprocess
 import sys
@@ -19,6 +22,7 @@ _context.set_forkserver_preload(
     [processes.__name__, "tests.support.agents", "counterfoil.graph.effect", "psycopg", "pytest", "alembic.command"]
     + [f"counterfoil.cli.{name}" for name in ("program", "local", "remote", "listing")]
     + ["sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "rich.status", "langchain.chat_models"]
+    + ["omegaconf", "cel"]
 )
 
 
@@ -97,6 +101,11 @@ class Project:
     def configure(self, target="./graph.py:graph", **keys):
         self.write("langgraph.json", json.dumps({"graphs": {"main": target}, **keys}))
 
+    def policy(self, name="policy.yaml", **modes):
+        """The first mode is the file's own. Returns the hash of each."""
+        self.write(name, json.dumps({"mode": next(iter(modes)), "policies": modes}))
+        return {mode: hash_of(data) for mode, data in modes.items()}
+
     def start(self, *arguments, code=3, **state):
         return self("run", "--json", "--input", json.dumps(state), *arguments).json(code)
 
@@ -107,6 +116,17 @@ class Project:
 
     def files(self):
         return {file: file.read_bytes() for file in self.root.rglob("*") if _is_content(file)}
+
+
+def hash_of(policy):
+    return hashlib.sha256(
+        json.dumps(policy, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
+    ).hexdigest()
+
+
+def suggested(result, verb):
+    [line] = re.findall(rf"counterfoil ({verb} .*)", result.out)
+    return shlex.split(line)
 
 
 def _is_content(file):

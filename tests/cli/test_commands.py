@@ -32,15 +32,19 @@ def test_the_fields_of_the_json_are_a_promise(project):
     common = {"id", "run_id", "thread", "node", "created_at"}
     assert run.keys() == {
         *("id", "thread", "graph", "tenant", "status", "requester", "request_id", "error", "output"),
-        *("approvals", "questions", "effects", "usage", "created_at", "updated_at"),
+        *("approvals", "questions", "effects", "usage", "models", "policy_hash", "created_at", "updated_at"),
     }
     assert run["approvals"][0].keys() - common == {
         *("status", "effect", "arguments", "role", "requester", "why", "already_sent", "replaces", "effect_id"),
         *("expires_at", "decided_by", "decided_at", "reason"),
+        *("roles", "approvers", "approved_by", "self_approval", "policy_hash"),
     }
     assert run["effects"][0].keys() - common == {
         *("status", "name", "arguments", "result", "error", "key", "idempotency_key", "attempts", "amount"),
-        "updated_at",
+        *("policy_hash", "updated_at"),
+    }
+    assert run["usage"].keys() == {
+        *("model_calls", "tool_calls", "input_tokens", "output_tokens", "steps", "cost", "active_time")
     }
     shown = project("show", run["id"], "--json").json()
     assert shown.keys() ^ run.keys() == {"events", "output"}

@@ -6,19 +6,41 @@ from typing import Any
 from counterfoil.cli.documents import plain
 from counterfoil.cli.escaping import exact
 from counterfoil.cli.place import Suggest
-from counterfoil.cli.terminal import line, quote, status, table, when
+from counterfoil.cli.terminal import Part, line, quote, status, table, when
+from counterfoil.core import budget
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.ids import is_generated
-from counterfoil.core.run import MOVING, Checkpoint, Event, Question, Run, RunStatus
+from counterfoil.core.run import MOVING, NO_POLICY, Checkpoint, Event, Question, Run, RunStatus
 
 _ID_LENGTH = 8
+_HASH_LENGTH = 12
 _SUMMARY_LENGTH = 100
 _ID_FIELDS = ("effect", "approval", "question", "parent")
 
 
 def short(id: str) -> str:
     return id[:_ID_LENGTH]
+
+
+def short_hash(hash: str) -> str:
+    return hash[:_HASH_LENGTH]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def named_roles(roles: Sequence[str]) -> str:
+    return f"the role{'s' * (len(roles) > 1)} {' and '.join(roles)}"
+
+
+def _policy(hash: str) -> str:
+    return "none" if hash == NO_POLICY.hash else short_hash(hash)
+
+
+def _under(hash: str) -> str:
+    return "" if hash == NO_POLICY.hash else f", policy {short_hash(hash)}"
 
 
 def outcome(run: Run, suggest: Suggest) -> None:
@@ -31,7 +53,18 @@ def outcome(run: Run, suggest: Suggest) -> None:
 
 
 def heading(run: Run) -> None:
-    line((f"Run {short(run.id)} ", "bold"), status(run.status), (f"  graph {run.graph}, thread {run.thread}", "dim"))
+    where = f"  graph {run.graph}, thread {run.thread}{_under(run.policy_hash)}"
+    line((f"Run {short(run.id)} ", "bold"), status(run.status), (where, "dim"))
+
+
+def usage(run: Run) -> None:
+    it = run.usage
+    work = counted(it.steps, "step"), counted(it.model_calls, "model call"), counted(it.tool_calls, "tool call")
+    tokens = f"{it.input_tokens:,} tokens in and {it.output_tokens:,} out"
+    line(f"  Used {', '.join(work)}, {tokens}, ${budget.plain(it.cost)} and {it.active_time:.2f} s of active time.")
+    for model, prompts in run.models.items():
+        hashes = f", system prompt{'s' * (len(prompts) > 1)} {', '.join(map(short_hash, prompts))}"
+        line(f"  Model {model}{hashes if prompts else ''}")
 
 
 def details(run: Run, suggest: Suggest) -> None:
@@ -54,7 +87,9 @@ def details(run: Run, suggest: Suggest) -> None:
         line((f"Error ({run.error.code}):", "red"))
         quote(run.error.message)
     is_stored_refusal = any(effect.error and effect.error.message == str(run.error) for effect in run.effects)
-    if run.status == RunStatus.FAILED and not is_stored_refusal:
+    # The run keeps its limit, so the error's own advice is the one to follow.
+    is_spent = run.error is not None and run.error.code.startswith(budget.code(""))
+    if run.status == RunStatus.FAILED and not is_stored_refusal and not is_spent:
         _suggest("To try again from its last step", suggest("retry", short(run.id)))
     if suggest.is_server and run.status in MOVING:
         line()
@@ -82,14 +117,24 @@ def _approval(it: Approval, suggest: Suggest) -> None:
         line(f"  It may repeat effect {short(earlier['id'])} ({earlier['status']}): {exact(earlier['arguments'])}")
     if it.replaces:
         line(f"  It replaces approval {short(it.replaces)}, which is void.")
-    role = f" Needs the role {it.role}." if it.role else ""
-    line(f"  Asked by {it.requester} in run {short(it.run_id)}.{role}")
+    roles = f" Needs {named_roles(it.roles)}." if it.roles else ""
+    line(f"  Asked by {it.requester} in run {short(it.run_id)}{_under(it.policy_hash)}.{roles}")
+    if it.approvers > 1:
+        line(f"  It has {_tally(it)}" + (f", from {', '.join(it.approved_by)}." if it.approved_by else "."))
     if it.decided_by and it.decided_at:
         line(f"  Decided by {it.decided_by} at {when(it.decided_at)}" + (f": {exact(it.reason)}" if it.reason else "."))
     if it.status == ApprovalStatus.PENDING:
+        if barred := dict.fromkeys([*([] if it.self_approval else [it.requester]), *it.approved_by]):
+            line(f"  It needs someone other than {' or '.join(barred)}.")
         line(f"  Expires at {when(it.expires_at)}.")
-        _suggest("To send it", suggest("approve", short(it.id)))
-        _suggest("To refuse", suggest("reject", short(it.id), "--reason", "TEXT"))
+        yes, no = ("To send it", "To refuse") if it.effect_id else ("To raise the limit", "To fail the run")
+        is_last = len(it.approved_by) + 1 >= it.approvers
+        _suggest(yes if is_last else "To approve", suggest("approve", short(it.id)))
+        _suggest(no, suggest("reject", short(it.id), "--reason", "TEXT"))
+
+
+def _tally(it: Approval) -> str:
+    return f"{len(it.approved_by)} of {it.approvers} approvals"
 
 
 def _question(it: Question, suggest: Suggest) -> None:
@@ -140,26 +185,38 @@ def _text(message: Mapping[str, Any]) -> str:
 
 def runs(rows: Sequence[Run]) -> None:
     table(
-        ("ID", "STATUS", "TIME", "GRAPH", "THREAD", "NOTE"),
-        ((short(r.id), status(r.status), when(r.created_at), r.graph, _thread(r.thread), _note(r)) for r in rows),
+        ("ID", "STATUS", "TIME", "POLICY", "GRAPH", "THREAD", "NOTE"),
+        (
+            (
+                short(r.id),
+                status(r.status),
+                when(r.created_at),
+                _policy(r.policy_hash),
+                r.graph,
+                _thread(r.thread),
+                _note(r),
+            )
+            for r in rows
+        ),
     )
 
 
 def _note(run: Run) -> str:
-    waits = [f"approval {short(it.id)}" for it in run.approvals]
+    waits = [
+        f"{'' if it.effect_id else 'budget '}approval {short(it.id)}" + (f" ({_tally(it)})" if it.approvers > 1 else "")
+        for it in run.approvals
+    ]
     waits += [f"question {short(it.id)}" for it in run.questions]
     waits += [f"unknown effect {short(it.id)}" for it in run.effects if it.status == EffectStatus.UNKNOWN]
     return ", ".join([*waits, run.error.code] if run.error else waits)
 
 
 def effects(rows: Sequence[Effect]) -> None:
-    table(
-        ("ID", "STATUS", "TIME", "RUN", "EFFECT"),
-        (
-            (short(e.id), status(e.status), when(e.created_at), short(e.run_id), f"{e.name} {exact(e.arguments)}")
-            for e in rows
-        ),
-    )
+    def cells(it: Effect) -> tuple[Part, ...]:
+        call = f"{it.name} {exact(it.arguments)}"
+        return short(it.id), status(it.status), when(it.created_at), _policy(it.policy_hash), short(it.run_id), call
+
+    table(("ID", "STATUS", "TIME", "POLICY", "RUN", "EFFECT"), map(cells, rows))
 
 
 def timeline(events: Sequence[Event]) -> None:

@@ -11,9 +11,9 @@ from counterfoil.cli import display, progress
 from counterfoil.cli.exits import if_interrupted
 from counterfoil.cli.place import Found, Kind, Outcome, Start, Suggest
 from counterfoil.cli.workspace import Workspace
-from counterfoil.core.run import Checkpoint, Event, Run
+from counterfoil.core.run import Checkpoint, Event, Pinned, Run
 from counterfoil.runtime import prefixes
-from counterfoil.store import events, records
+from counterfoil.store import events, policies, records
 from counterfoil.store.transaction import Tx
 
 if TYPE_CHECKING:
@@ -23,55 +23,58 @@ _INTERRUPTED = "`counterfoil recover` carries on any run that was under way."
 
 
 class Local:
-    def __init__(self, db: str | None, config: Path | None, tenant: str) -> None:
-        self._space = Workspace(db, config, tenant)
-        self._by = self._space.by
+    def __init__(self, db: str | None, config: Path | None, tenant: str, policy: str | None, mode: str | None) -> None:
+        self.space = Workspace(db, config, tenant, policy, mode)
+        self._by = self.space.by
 
     @property
     def suggest(self) -> Suggest:
-        return self._space.suggest
+        return self.space.suggest
 
     def find(self, kind: Kind, prefix: str) -> Found:
-        row = self._space.read(lambda tx: prefixes.record(tx, kind, prefix, self._by))
+        row = self.space.read(lambda tx: prefixes.record(tx, kind, prefix, self._by))
         return Found(row.id, row.id if kind == "run" else row.run_id, row.thread)
 
     def thread(self, name: str) -> str:
-        self._space.required_project()  # Whatever takes a thread reads its state, and that needs its graph.
+        self.space.required_project()  # Whatever takes a thread reads its state, and that needs its graph.
         return self._thread(name)
 
     def _thread(self, name: str) -> str:
-        return str(self._space.read(lambda tx: prefixes.thread(tx, name, self._by)).name)
+        return str(self.space.read(lambda tx: prefixes.thread(tx, name, self._by)).name)
 
     def checkpoint(self, thread: str, prefix: str) -> str:
         by = self._by
-        return self._space.read(lambda tx: prefixes.checkpoint(tx, records.thread(tx, thread, by), prefix, by))
+        return self.space.read(lambda tx: prefixes.checkpoint(tx, records.thread(tx, thread, by), prefix, by))
 
     def listing(self, kind: Kind, status: str | None, thread: str | None, limit: int) -> list[Any]:
-        if self._space.is_new_project:
+        if self.space.is_new_project:
             return []
         name = None if thread is None else self._thread(thread)
-        with self._space.app(graphs=False) as app:
+        with self.space.app(graphs=False) as app:
             return list(getattr(app, f"{kind}s")(by=self._by, status=status, thread=name, limit=limit))
 
     def timeline(self, run: Found) -> tuple[Run, list[Event]]:
-        with self._space.app(graphs=False) as app:
+        with self.space.app(graphs=False) as app:
             found = app.run(run.id, by=self._by)
             return found, [event for event in app.events(run.thread, by=self._by) if event.run_id == run.id]
 
     def history(self, thread: str, before: str | None, limit: int) -> list[Checkpoint]:
-        with self._space.app(graphs=True) as app:
+        with self.space.app(graphs=True) as app:
             return app.history(thread, by=self._by, before=before, limit=limit)
 
     def mermaid(self, graph: str | None) -> tuple[str, str]:
         from counterfoil.runtime.graphs import Graphs
 
-        project = self._space.required_project()
+        project = self.space.required_project()
         name = project.graph_name(graph)
         with redirect_stdout(sys.stderr):
             return name, asyncio.run(Graphs({name: project.graph(name)}, None, {}).mermaid(name))
 
+    def policy(self, prefix: str) -> Pinned:
+        return self.space.read(lambda tx: policies.find_by_prefix(tx, self._by.tenant, prefix))
+
     def start(self, request: Start) -> Run:
-        options = {**vars(request), "graph": self._space.required_project().graph_name(request.graph)}
+        options = {**vars(request), "graph": self.space.required_project().graph_name(request.graph)}
         return self._drive(request.thread, lambda app: app.start(by=self._by, **options), create=True)
 
     def decide(self, approval: Found, reason: str | None, *, approve: bool) -> Run:
@@ -87,7 +90,7 @@ class Local:
         return self._drive(effect.thread, lambda app: app.resolve(effect.id, outcome, by=self._by, reason=reason))
 
     def cancel(self, run: Found) -> Run:
-        with self._space.app(graphs=False) as app:  # It has to work when the project's code is what is broken.
+        with self.space.app(graphs=False) as app:  # It has to work when the project's code is what is broken.
             return app.cancel(run.id, by=self._by)
 
     def retry(self, run: Found) -> Run:
@@ -99,10 +102,11 @@ class Local:
 
     @if_interrupted(_INTERRUPTED)
     def recover(self) -> tuple[list[Run], bool]:
-        if self._space.is_new_project:
+        policy = self.space.policy
+        if self.space.is_new_project:
             return [], True
-        with progress.showing("Recovering"), self._space.app(graphs=True) as app:
-            return app.recover(), self._space.project is not None
+        with progress.showing("Recovering"), self.space.app(graphs=True, policy=policy) as app:
+            return app.recover(), self.space.project is not None
 
     @if_interrupted(_INTERRUPTED)
     def _drive(self, thread: str | None, move: Callable[["App"], Run], *, create: bool = False) -> Run:
@@ -110,8 +114,9 @@ class Local:
             row = records.thread(tx, thread, self._by) if thread else None
             return display.latest(events.after(tx, row.id, row.event_seq - 1)) if row else None
 
-        with progress.showing("Loading the project") as shown, self._space.app(graphs=True, create=create) as app:
-            shown.doing, shown.latest = "Running", lambda: self._space.read(last_event)
+        opened = self.space.app(graphs=True, policy=self.space.policy, create=create)
+        with progress.showing("Loading the project") as shown, opened as app:
+            shown.doing, shown.latest = "Running", lambda: self.space.read(last_event)
             try:
                 return move(app)
             except KeyboardInterrupt:

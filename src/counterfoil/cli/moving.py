@@ -9,7 +9,20 @@ from typer import Argument, Option
 
 from counterfoil.cli import given
 from counterfoil.cli.exits import Code, of_run
-from counterfoil.cli.options import ApprovalId, Config, Db, Graph, Json, Reason, RunId, Tenant, Thread, Url
+from counterfoil.cli.options import (
+    ApprovalId,
+    Config,
+    Db,
+    Graph,
+    Json,
+    Mode,
+    PolicyPath,
+    Reason,
+    RunId,
+    Tenant,
+    Thread,
+    Url,
+)
 from counterfoil.cli.place import Outcome, Place, Start, choose
 from counterfoil.core.effect import Applied, Declined, NeverApplied
 from counterfoil.core.errors import InvalidInput
@@ -47,6 +60,8 @@ def run(
     db: Db = None,
     config: Config = None,
     tenant: Tenant = None,
+    policy: PolicyPath = None,
+    mode: Mode = None,
     as_json: Json = False,
 ) -> Code:
     """Start a run and take it to its first stop."""
@@ -64,7 +79,7 @@ def run(
     if thread is None and request_id is None:
         # Named here so that progress can follow it. A repeated request must not differ by a name, though.
         thread = str(uuid.uuid4())
-    place = choose(url, db, config, tenant)
+    place = choose(url, db, config, tenant, policy, mode)
     return _report(place, place.start(Start(state, graph, thread, request_id, *settings, supersede)), as_json)
 
 
@@ -75,10 +90,12 @@ def approve(
     db: Db = None,
     config: Config = None,
     tenant: Tenant = None,
+    policy: PolicyPath = None,
+    mode: Mode = None,
     as_json: Json = False,
 ) -> Code:
-    """Let an effect go ahead, with exactly the arguments shown."""
-    place = choose(url, db, config, tenant)
+    """Let an effect go ahead with exactly the arguments shown, or raise a budget."""
+    place = choose(url, db, config, tenant, policy, mode)
     return _report(place, place.decide(place.find("approval", id), reason, approve=True), as_json)
 
 
@@ -89,10 +106,12 @@ def reject(
     db: Db = None,
     config: Config = None,
     tenant: Tenant = None,
+    policy: PolicyPath = None,
+    mode: Mode = None,
     as_json: Json = False,
 ) -> Code:
     """Refuse an effect. The model is told the reason."""
-    place = choose(url, db, config, tenant)
+    place = choose(url, db, config, tenant, policy, mode)
     return _report(place, place.decide(place.find("approval", id), reason, approve=False), as_json)
 
 
@@ -106,6 +125,8 @@ def answer(
     db: Db = None,
     config: Config = None,
     tenant: Tenant = None,
+    policy: PolicyPath = None,
+    mode: Mode = None,
     as_json: Json = False,
 ) -> Code:
     """Answer the graph's own interrupt(). Any answer passes a breakpoint."""
@@ -113,7 +134,7 @@ def answer(
     if (value is None) == (text is None):
         raise InvalidInput("Give the answer either as JSON, such as true, or with --text.")
     reply = text if value is None else given.parse(value, "The answer", "For plain text, use --text.")
-    place = choose(url, db, config, tenant)
+    place = choose(url, db, config, tenant, policy, mode)
     return _report(place, place.answer(place.find("question", id), reply), as_json)
 
 
@@ -140,6 +161,8 @@ def resolve(
     db: Db = None,
     config: Config = None,
     tenant: Tenant = None,
+    policy: PolicyPath = None,
+    mode: Mode = None,
     as_json: Json = False,
 ) -> Code:
     """Say what became of an effect whose outcome is unknown."""
@@ -150,7 +173,7 @@ def resolve(
         Finding.NEVER_APPLIED: NeverApplied(),
         Finding.DECLINED: Declined(reason or "A person found that this was not done, and it will not be."),
     }
-    place = choose(url, db, config, tenant)
+    place = choose(url, db, config, tenant, policy, mode)
     return _report(place, place.resolve(place.find("effect", id), outcomes[finding], reason), as_json)
 
 
@@ -163,18 +186,32 @@ def cancel(
 
 
 def retry(
-    id: RunId, url: Url = None, db: Db = None, config: Config = None, tenant: Tenant = None, as_json: Json = False
+    id: RunId,
+    url: Url = None,
+    db: Db = None,
+    config: Config = None,
+    tenant: Tenant = None,
+    policy: PolicyPath = None,
+    mode: Mode = None,
+    as_json: Json = False,
 ) -> Code:
     """Carry a failed run on from its last checkpoint."""
-    place = choose(url, db, config, tenant)
+    place = choose(url, db, config, tenant, policy, mode)
     return _report(place, place.retry(place.find("run", id)), as_json)
 
 
-def recover(url: Url = None, db: Db = None, config: Config = None, as_json: Json = False) -> None:
+def recover(
+    url: Url = None,
+    db: Db = None,
+    config: Config = None,
+    policy: PolicyPath = None,
+    mode: Mode = None,
+    as_json: Json = False,
+) -> None:
     """Carry on queued and orphaned runs, in every tenant."""
     from counterfoil.cli import display, documents, terminal
 
-    place = choose(url, db, config, None)
+    place = choose(url, db, config, None, policy, mode)
     moved, has_graphs = place.recover()
     if as_json:
         documents.emit([documents.with_output(run) for run in moved])
@@ -198,10 +235,12 @@ def fork(
     db: Db = None,
     config: Config = None,
     tenant: Tenant = None,
+    policy: PolicyPath = None,
+    mode: Mode = None,
     as_json: Json = False,
 ) -> Code:
     """Run a thread on from an earlier checkpoint. No effect is undone."""
     change = given.parse(update, "--update")
-    place = choose(url, db, config, tenant)
+    place = choose(url, db, config, tenant, policy, mode)
     name = place.thread(thread)
     return _report(place, place.fork(name, place.checkpoint(name, checkpoint), change, as_node), as_json)

@@ -28,6 +28,18 @@ Url = Annotated[
     ),
 ]
 Tenant = Annotated[str | None, Option("--tenant", metavar="NAME", help="The tenant to act in, on a database.")]
+PolicyPath = Annotated[
+    str | None,
+    Option("--policy", metavar="PATH", help="The policy file. By default $COUNTERFOIL_POLICY, or langgraph.json's."),
+]
+Mode = Annotated[
+    str | None,
+    Option(
+        "--mode",
+        metavar="NAME",
+        help="The policy's mode. By default $COUNTERFOIL_MODE, langgraph.json's, or the file's own.",
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Graph = Annotated[str | None, Option("--graph", metavar="NAME", help="Which graph, if the project has several.")]

@@ -8,12 +8,13 @@ from typing import Any, Literal, Protocol
 
 from counterfoil.core.effect import Applied, Declined, NeverApplied
 from counterfoil.core.errors import InvalidInput
-from counterfoil.core.run import Checkpoint, Event, Run
+from counterfoil.core.run import Checkpoint, Event, Pinned, Run
 
 Kind = Literal["run", "approval", "effect", "question"]
 Outcome = Applied[Any] | NeverApplied | Declined
 
 DB, URL, KEY = "COUNTERFOIL_DB", "COUNTERFOIL_URL", "COUNTERFOIL_API_KEY"
+POLICY, MODE = "COUNTERFOIL_POLICY", "COUNTERFOIL_MODE"
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,12 @@ class Suggest:
     options: tuple[str, ...]
     tenant: str = "default"
     is_server: bool = False
+    policy: tuple[str, ...] = ()
+    """`--policy` and `--mode`. On a database, every command that is suggested drives a run, and so takes them."""
 
     def __call__(self, *words: str) -> str:
         tenant = ("--tenant", self.tenant) if self.tenant != "default" and words[0] != "recover" else ()
-        return " ".join(["counterfoil", *words, *map(shlex.quote, (*self.options, *tenant))])
+        return " ".join(["counterfoil", *words, *map(shlex.quote, (*self.options, *tenant, *self.policy))])
 
 
 class Place(Protocol):
@@ -69,6 +72,9 @@ class Place(Protocol):
     def mermaid(self, graph: str | None) -> tuple[str, str]:
         """The graph's name, and its drawing."""
 
+    def policy(self, prefix: str) -> Pinned:
+        """One that a run has had, by the start of its hash."""
+
     def start(self, request: Start) -> Run: ...
 
     def decide(self, approval: Found, reason: str | None, *, approve: bool) -> Run: ...
@@ -87,7 +93,14 @@ class Place(Protocol):
         """The runs that moved, and whether there was a project with whose graphs they could."""
 
 
-def choose(url: str | None, db: str | None, config: Path | None, tenant: str | None) -> Place:
+def choose(
+    url: str | None,
+    db: str | None,
+    config: Path | None,
+    tenant: str | None,
+    policy: str | None = None,
+    mode: str | None = None,
+) -> Place:
     """An option wins over a variable, and the shell over the project's `.env`. A tie is refused, never guessed."""
     if url is not None and (db is not None or config is not None):
         other = "--config" if db is None else "--db"
@@ -97,7 +110,7 @@ def choose(url: str | None, db: str | None, config: Path | None, tenant: str | N
     if url is None and (is_named or not from_shell):
         from counterfoil.cli.local import Local
 
-        local = Local(db, config, "default" if tenant is None else tenant)
+        local = Local(db, config, "default" if tenant is None else tenant, policy, mode)
         # Obeying it would let a folder choose who gets the API key. Passing over it would act in the wrong place.
         if not is_named and os.environ.get(URL):
             raise InvalidInput(
@@ -115,6 +128,11 @@ def choose(url: str | None, db: str | None, config: Path | None, tenant: str | N
         raise InvalidInput(
             f"--tenant does not go with {f'${URL}' if url is None else '--url'}: a server takes the tenant from "
             f"the key. Set ${KEY} to a key of that tenant."
+        )
+    if policy is not None or mode is not None:
+        raise InvalidInput(
+            f"{'--mode' if policy is None else '--policy'} does not go with {f'${URL}' if url is None else '--url'}: "
+            "a server has its own policy. Give the option to `counterfoil serve`."
         )
     from counterfoil.cli.remote import Remote
 

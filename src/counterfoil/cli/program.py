@@ -6,6 +6,7 @@ import typer
 
 from counterfoil.cli import keys, moving, reading, serving, starting
 from counterfoil.cli.exits import reporting
+from counterfoil.cli.policy import commands as policy
 
 program = typer.Typer(
     no_args_is_help=True,
@@ -67,3 +68,12 @@ key_commands.command("create")(reporting(keys.create))
 key_commands.command("list")(reporting(keys.list_keys))
 key_commands.command("revoke")(reporting(keys.revoke))
 program.add_typer(key_commands, name="keys")
+
+policy_commands = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Check, show, compare and try policies."
+)
+policy_commands.command("check")(reporting(policy.check))
+policy_commands.command("show")(reporting(policy.show))
+policy_commands.command("diff")(reporting(policy.diff))
+policy_commands.command("try")(reporting(policy.try_file))
+program.add_typer(policy_commands, name="policy")

@@ -41,6 +41,7 @@ def show(
         documents.emit({**documents.document(run), "events": documents.document(events)})
         return
     display.heading(run)
+    display.usage(run)
     terminal.line()
     display.timeline(events)
     display.details(run, place.suggest)

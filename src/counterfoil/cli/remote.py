@@ -1,5 +1,6 @@
 """Acting through a server's `/v1` routes, as whoever the API key names. This needs no project and no LangGraph."""
 
+import hashlib
 import os
 import re
 import shlex
@@ -19,7 +20,7 @@ from counterfoil.core import ids, limits
 from counterfoil.core.approval import Approval
 from counterfoil.core.effect import Applied, Declined, Effect
 from counterfoil.core.errors import InvalidInput
-from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run
+from counterfoil.core.run import Checkpoint, Event, Pinned, Question, QuestionStatus, Run
 from counterfoil.core.values import checked_name
 
 T = TypeVar("T")
@@ -36,6 +37,17 @@ class _Page(BaseModel, Generic[T]):
 class _Ids:
     thread: str
     checkpoint: str | None
+
+
+@dataclass
+class _Policy:
+    hash: str
+    mode: str | None
+    text: str
+
+    def __post_init__(self) -> None:
+        if hashlib.sha256(self.text.encode()).hexdigest() != self.hash:
+            raise ValueError("It is not the text that has this hash.")
 
 
 @dataclass
@@ -129,6 +141,10 @@ class Remote:
         if len(names) != 1:
             raise InvalidInput(f"Say which graph with --graph. The server has: {', '.join(names) or 'none'}.")
         return names[0]
+
+    def policy(self, prefix: str) -> Pinned:
+        start = quote(ids.checked_prefix(prefix, "policy"), safe="")
+        return Pinned(**vars(self._server.get(_Policy, f"/v1/policies/{start}")))
 
     def start(self, request: Start) -> Run:
         body = {name: value for name, value in vars(request).items() if value is not None or name == "input"}

@@ -11,8 +11,10 @@ from typing import Annotated
 
 from typer import Option
 
+from counterfoil.cli.escaping import visible
 from counterfoil.cli.exits import reporting, show_tracebacks
-from counterfoil.cli.options import Config, Db
+from counterfoil.cli.options import Config, Db, Mode, PolicyPath
+from counterfoil.cli.place import POLICY
 
 
 def serve(
@@ -23,12 +25,15 @@ def serve(
     ] = "127.0.0.1",
     port: Annotated[int, Option("--port", metavar="N", min=0, max=65535, help="0 picks one that is free.")] = 8123,
     config: Config = None,
+    policy: PolicyPath = None,
+    mode: Mode = None,
     reload: Annotated[bool, Option("--reload", help="Restart when the project's files change.")] = False,
 ) -> None:
     """Serve the project's graphs to LangGraph's clients, and carry on its unfinished runs."""
     if reload:
-        _restart_on_changes(db, host, port, config)
+        _restart_on_changes(db, host, port, config, policy, mode)
         return
+    from counterfoil.cli.display import short_hash
     from counterfoil.cli.workspace import Workspace
     from counterfoil.server import serving
 
@@ -36,16 +41,21 @@ def serve(
         show_tracebacks()
         print(f"Serving {', '.join(project.manifest.graphs)} at {address}", flush=True)
         print(f"Database: {place.address}. Authentication: {authentication}.", flush=True)
+        if file:
+            now = file.current()
+            print(visible(f"Policy: {short_hash(now.hash)}, mode {now.mode}, from {file.path}."), flush=True)
 
-    place = Workspace(db, config)
-    project, url, policy = place.required_project(), place.url, place.policy
+    place = Workspace(db, config, policy=policy, mode=mode)
+    project, url, file = place.required_project(), place.url, place.policy
     with chdir(project.root):  # Graphs open their files as they would under `langgraph dev`.
-        serving.serve(project, url, policy, host, port, announce)
+        serving.serve(project, url, file, host, port, announce)
     sys.stdout.flush()
     os._exit(0)  # A normal exit would wait for any node that is blocked in a thread.
 
 
-def _restart_on_changes(db: str | None, host: str, port: int, config: Path | None) -> None:
+def _restart_on_changes(
+    db: str | None, host: str, port: int, config: Path | None, policy: str | None, mode: str | None
+) -> None:
     """The server is a child process. This one never loads the project's `.env`, so a change to it is seen."""
     import watchfiles
 
@@ -53,22 +63,34 @@ def _restart_on_changes(db: str | None, host: str, port: int, config: Path | Non
 
     project = Project.read(config) if config else Project.find(Path.cwd())
     if project is None:
-        serve(db, host, port, config)
+        serve(db, host, port, config, policy, mode)
         return
     env = project.manifest.env if isinstance(project.manifest.env, str) else ".env"
     names, usual = {project.file.name, Path(env).name}, watchfiles.DefaultFilter()
     folders = {project.root, *((project.root / it).resolve() for it in project.manifest.dependencies if it[:1] == ".")}
+    given = policy or os.environ.get(POLICY)
+    named = [Path(given).expanduser().absolute()] if given else []
+
+    def matters(path: Path) -> bool:
+        if path.suffix in (".yaml", ".yml") or path in named:
+            # A server follows its policy by itself. Restarted, it would lose the last good one.
+            return not multiprocessing.active_children()
+        return path.suffix == ".py" or path.name in names
+
     watchfiles.run_process(
         *filter(Path.is_dir, folders),
+        *filter(Path.is_file, named),
         target=_serve_as_child,
-        args=(db, host, port, config),
-        watch_filter=lambda change, path: usual(change, path) and (path.endswith(".py") or Path(path).name in names),
+        args=(db, host, port, config, policy, mode),
+        watch_filter=lambda change, path: usual(change, path) and matters(Path(path)),
         callback=lambda _: print("A file has changed. Restarting.", flush=True),
         sigint_timeout=30,  # Longer than a drain.
     )
 
 
-def _serve_as_child(db: str | None, host: str, port: int, config: Path | None) -> None:
+def _serve_as_child(
+    db: str | None, host: str, port: int, config: Path | None, policy: str | None, mode: str | None
+) -> None:
     import typer
 
     def follow_parent() -> None:  # Which cannot stop its child if it is killed outright.
@@ -78,6 +100,6 @@ def _serve_as_child(db: str | None, host: str, port: int, config: Path | None) -
 
     threading.Thread(target=follow_parent, daemon=True).start()
     try:
-        reporting(serve)(db, host, port, config)
+        reporting(serve)(db, host, port, config, policy, mode)
     except typer.Exit:
         print("Waiting for a change to the project.", file=sys.stderr)

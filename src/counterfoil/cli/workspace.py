@@ -8,9 +8,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from counterfoil.cli.place import DB, Suggest
+from counterfoil.cli.place import DB, MODE, POLICY, Suggest
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.principal import superuser
+from counterfoil.policy import files
+from counterfoil.policy.sections import suggestion
 from counterfoil.policy.source import PolicyFile
 from counterfoil.runtime.project import FILE_NAME, Project, load_env_file, os_user
 from counterfoil.store import engines, presence
@@ -28,9 +30,17 @@ _READ_LEASE = 10
 
 
 class Workspace:
-    def __init__(self, db: str | None, config: Path | None, tenant: str = "default") -> None:
+    def __init__(
+        self,
+        db: str | None,
+        config: Path | None,
+        tenant: str = "default",
+        policy: str | None = None,
+        mode: str | None = None,
+    ) -> None:
         self.by = superuser(os_user(), tenant)
         self._db, self._config, self._from_shell = db, config, DB in os.environ
+        self._policy, self._mode, self._policy_from_shell = policy, mode, POLICY in os.environ
         self.project = Project.read(config) if config else Project.find(Path.cwd())
         if self.project:
             self.project.load_environment()
@@ -57,10 +67,48 @@ class Workspace:
         """Nothing has run yet, so that an empty list is the truth and not a sign of a mistyped address."""
         return self.project is not None and not self.is_named and presence.is_absent(self.url)
 
+    def policy_path(self, given: str | None = None) -> Path | None:
+        """Of the file that is given, or else of the one in force."""
+        root = self.project.root if self.project else Path.cwd()
+        if (given := self._policy if given is None else given) is not None:
+            base = Path.cwd()
+        elif given := os.environ.get(POLICY):
+            base = Path.cwd() if self._policy_from_shell else root
+        elif self.project and (given := self.project.manifest.counterfoil.policy):
+            base = root
+        else:
+            return None
+        if not given:  # An unset shell variable must not mean "no policy".
+            raise InvalidInput("The policy's path is empty.", code="bad_policy")
+        return Path(os.path.abspath(base / os.path.expanduser(given)))
+
+    def _named_mode(self) -> tuple[str | None, str]:
+        """And what names it."""
+        if self._mode is not None:
+            return self._mode, "--mode"
+        if mode := os.environ.get(MODE):
+            return mode, f"${MODE}"
+        return self.project.manifest.counterfoil.mode if self.project else None, FILE_NAME
+
+    def policy_at(self, path: Path, mode: str | None = None) -> PolicyFile:
+        """In the mode that is given, or else in the one that would be in force."""
+        mode, source = self._named_mode() if mode is None else (mode, "--mode")
+        if mode is not None and mode not in (known := files.modes(path, files.content(path))):
+            raise files.unusable(path, f"has no mode {mode!r}, which {source} names. {suggestion(mode, known)}")
+        return PolicyFile(path, mode)
+
     @cached_property
     def policy(self) -> PolicyFile | None:
-        ours = self.project and self.project.manifest.counterfoil
-        return PolicyFile(self.project.root / ours.policy, ours.mode) if self.project and ours and ours.policy else None
+        if path := self.policy_path():
+            return self.policy_at(path)
+        mode, source = self._named_mode()
+        if mode is not None:  # Whoever asks for `strict` must not get no policy at all.
+            raise InvalidInput(
+                f"{source} names the mode {mode!r}, but there is no policy. Name its file with --policy, ${POLICY}, "
+                f'or "counterfoil": {{"policy": "./policy.yaml"}} in {FILE_NAME}.',
+                code="no_policy",
+            )
+        return None
 
     def required_project(self) -> Project:
         if self.project is None:
@@ -96,7 +144,7 @@ class Workspace:
             return db.read(work)
 
     @contextmanager
-    def app(self, *, graphs: bool, create: bool = False) -> Iterator["App"]:
+    def app(self, *, graphs: bool, policy: PolicyFile | None = None, create: bool = False) -> Iterator["App"]:
         """Leaving by an exception, Ctrl-C included, closes the app with `wait=False`."""
         url = self.url
         if not create:
@@ -107,9 +155,7 @@ class Workspace:
         # What a graph prints must not end up inside the JSON.
         with (
             redirect_stdout(sys.stderr),
-            App(
-                self.project.graphs() if self.project and graphs else {}, db, policy=self.policy if graphs else None
-            ) as app,
+            App(self.project.graphs() if self.project and graphs else {}, db, policy=policy) as app,
         ):
             yield app
 
@@ -120,4 +166,7 @@ class Workspace:
         given = self._db if self.project or self.url.get_backend_name() != "sqlite" else self.url.database
         options = [] if given is None else ["--db", "URL" if may_hold_secret else given]
         options += ["--config", str(self._config)] if self._config else []
-        return Suggest(tuple(options), self.by.tenant)
+        path = self._policy if self.project or self._policy is None else os.path.abspath(self._policy)
+        policy = [] if path is None else ["--policy", path]
+        policy += [] if self._mode is None else ["--mode", self._mode]
+        return Suggest(tuple(options), self.by.tenant, policy=tuple(policy))

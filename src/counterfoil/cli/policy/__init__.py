@@ -1,0 +1,1 @@
+"""`counterfoil policy`: checking, showing, comparing and trying policies. None of it changes anything."""
