@@ -1,21 +1,15 @@
 """What a newcomer types: `--help`, `demo` and `init`."""
 
 import re
-import shlex
 import signal
 import zipfile
 from pathlib import Path
 
 from counterfoil.cli.exits import Code
 from counterfoil.cli.program import program
-from tests.cli.command import python, run_module
+from tests.cli.command import python, run_module, suggested
 
 ROOT = Path(__file__).parents[2]
-
-
-def suggested(result, verb):
-    [line] = re.findall(rf"counterfoil ({verb} .*)", result.out)
-    return shlex.split(line)
 
 
 def test_help_imports_nothing_slow(empty):
@@ -53,6 +47,9 @@ def test_following_the_printed_advice_from_init_to_a_refund(empty):
     assert "amount_cents = 12000" in waiting.out
     assert "[scripted model] I refunded 120.00" in empty(*suggested(waiting, "approve"), cwd="desk").exits(0).out
     assert "already been refunded" in empty("run", "Refund 120.00 on order A1", cwd="desk").exits(0).out
+    assert "has 0 problems and 0 warnings" in empty("policy", "check", cwd="desk").exits(0).out
+    assert "Of 2 effects, 1 would change" in empty("policy", "try", "--mode", "strict", cwd="desk").exits(0).out
+    assert "Model scripted, system prompt " in empty("show", waiting.out.split()[1], cwd="desk").exits(0).out
     counted = python("-m", "desk.standin", cwd=empty.root / "desk").json()
     assert counted == {"refunds": 1, "refunded_cents": 12_000, "mails": 1}
 
@@ -74,7 +71,7 @@ def test_init_writes_everything_or_nothing(empty):
 
 def test_the_wheel_holds_the_whole_desk(empty):
     written = empty("init", "--json").json()["files"]
-    assert {".env", ".gitignore", "langgraph.json"} <= set(written)
+    assert {".env", ".gitignore", "langgraph.json", "policy.yaml"} <= set(written)
     python("-m", "hatchling", "build", "-t", "wheel", "-d", str(empty.root), cwd=ROOT).exits(0)
     with zipfile.ZipFile(next(empty.root.glob("*.whl"))) as wheel:
         shipped = [name.partition("templates/desk/")[2] for name in wheel.namelist() if "templates/desk/" in name]

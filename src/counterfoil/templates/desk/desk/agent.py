@@ -42,7 +42,7 @@ def find_refund() -> Applied[shop.Receipt] | NotSeen:
     role="finance",
     lookup=find_refund,
     declines=shop.Refused,
-    amount="amount_cents",
+    amount="amount_cents",  # What counts against `amount` in policy.yaml.
 )
 def refund(order_id: str, amount_cents: Annotated[int, Field(gt=0)]) -> shop.Receipt:
     """Refund money on an order."""

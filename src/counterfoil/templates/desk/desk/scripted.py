@@ -8,6 +8,8 @@ from langchain.messages import AIMessage, AnyMessage, HumanMessage, ToolMessage
 
 from counterfoil.testing import ScriptedModel
 
+CONFIRMATION = "We have refunded {} on your order."
+
 _ORDER = re.compile(r"\b[A-Z]\d+\b", re.IGNORECASE)
 _NUMBER = re.compile(r"(?<!\w)-?\d(?:[\d.,]*\d)?")
 _AMOUNT = re.compile(r"\d+(\.\d\d?)?")
@@ -49,7 +51,7 @@ def _reply(messages: list[AnyMessage]) -> AIMessage:
     if order["refunded_cents"]:
         return _say(f"Order {order_id} had already been refunded {_money(cents)}. Nothing more was paid.")
     if "mail_customer" not in results:
-        return call("mail_customer", order_id=order_id, text=f"We have refunded {_money(cents)} on your order.")
+        return call("mail_customer", order_id=order_id, text=CONFIRMATION.format(_money(cents)))
     mailed = "but the mail was not sent" if results["mail_customer"].status == "error" else "and mailed the customer"
     return _say(f"I refunded {_money(cents)} on order {order_id} {mailed}.")
 

@@ -1,7 +1,11 @@
+from pathlib import Path
+
 import pytest
 from desk import agent, scripted, standin
 
-from counterfoil import App
+from counterfoil import App, Policy
+
+POLICY = Path(__file__).parents[1] / "policy.yaml"
 
 
 @pytest.fixture(autouse=True)
@@ -12,6 +16,12 @@ def fresh_shop(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def app(tmp_path):
-    with App(agent.build(scripted.model()), db=tmp_path / "counterfoil.db") as app:
+def mode():
+    """None, for the one that the file names, unless a test is parametrized with another."""
+
+
+@pytest.fixture
+def app(tmp_path, mode):
+    policy = Policy.load(POLICY, mode)
+    with App(agent.build(scripted.model()), db=tmp_path / "counterfoil.db", policy=policy) as app:
         yield app

@@ -1,7 +1,7 @@
 """Each test ends by asking the shop what it really received."""
 
 import pytest
-from desk import agent, shop
+from desk import agent, scripted, shop
 
 from counterfoil import Applied, Forbidden, Principal
 from counterfoil.testing import ungated
@@ -51,6 +51,28 @@ def test_a_large_refund_waits_for_finance(app):
 
     assert app.approve(approval.id, by=FINANCE).status == "succeeded"
     assert shop.counts() == {"refunds": 1, "refunded_cents": 12_000, "mails": 1}
+
+
+@pytest.mark.parametrize("mode", ["strict"])
+def test_the_strict_policy_needs_two_people_for_a_large_refund(app):
+    [approval] = ask(app, "Refund order A3").approvals
+    assert app.approve(approval.id, by=FINANCE).status == "waiting"
+    assert shop.counts() == NOTHING
+
+    assert app.approve(approval.id, by=Principal("colleague", roles={"finance"})).status == "succeeded"
+    assert shop.counts() == {"refunds": 1, "refunded_cents": 25_000, "mails": 1}
+
+
+@pytest.mark.parametrize("mode", ["strict"])
+def test_a_refund_over_the_budget_fails_the_run(app):
+    assert ask(app, "Refund 600 on order A1").error.code == "budget_amount"
+    assert shop.counts() == NOTHING
+
+
+def test_the_policy_stops_a_mail_with_a_link(app, monkeypatch):
+    monkeypatch.setattr(scripted, "CONFIRMATION", "Claim your {} at HTTPS://example.com")
+    assert "the mail was not sent" in reply(ask(app, "Refund order A2"))
+    assert shop.counts() == {"refunds": 1, "refunded_cents": 2_400, "mails": 0}
 
 
 def test_the_customer_hears_why_a_refund_was_rejected(app):
