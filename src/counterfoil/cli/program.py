@@ -6,6 +6,7 @@ import typer
 
 from counterfoil.cli import keys, mcp, moving, reading, serving, starting
 from counterfoil.cli.exits import reporting
+from counterfoil.cli.policy import commands as policy
 
 program = typer.Typer(
     no_args_is_help=True,
@@ -73,3 +74,12 @@ mcp_commands.command("list")(reporting(mcp.list_tools))
 mcp_commands.command("pin")(reporting(mcp.pin))
 mcp_commands.command("check")(reporting(mcp.check))
 program.add_typer(mcp_commands, name="mcp")
+
+policy_commands = typer.Typer(
+    no_args_is_help=True, rich_markup_mode=None, help="Check, show, compare and try policies."
+)
+policy_commands.command("check")(reporting(policy.check))
+policy_commands.command("show")(reporting(policy.show))
+policy_commands.command("diff")(reporting(policy.diff))
+policy_commands.command("try")(reporting(policy.try_file))
+program.add_typer(policy_commands, name="policy")
