@@ -32,6 +32,7 @@ conformance: .venv/.dev
 	$(BIN)/python -m conformance.airline $(AIRLINE)
 	$(BIN)/python -m conformance.airline $(AIRLINE) --postgres --no-stock
 	$(BIN)/python -m conformance.server
+	$(BIN)/python -m conformance.mcp
 	$(BIN)/python conformance/install.py
 	$(BIN)/python conformance/local_model.py $(LOCAL_MODEL)
 
@@ -39,6 +40,7 @@ conformance: .venv/.dev
 conformance-short: .venv/.dev
 	$(if $(wildcard $(AIRLINE)),$(BIN)/python -m conformance.airline $(AIRLINE) --short --no-stock,@echo "No data at $(AIRLINE): skipping the airline replay.")
 	$(BIN)/python -m conformance.server --short
+	$(BIN)/python -m conformance.mcp
 	$(BIN)/python -m benchmarks.library --short --only storage
 	$(BIN)/python -m benchmarks.contracts --short
 	$(BIN)/python conformance/install.py --only wheel
