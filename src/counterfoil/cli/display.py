@@ -10,7 +10,7 @@ from counterfoil.cli.terminal import line, quote, status, table, when
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.ids import is_generated
-from counterfoil.core.run import MOVING, Checkpoint, Event, Question, Run, RunStatus
+from counterfoil.core.run import MOVING, SERVED_PREFIX, Checkpoint, Event, Question, Run, RunStatus
 
 _ID_LENGTH = 8
 _SUMMARY_LENGTH = 100
@@ -54,6 +54,11 @@ def details(run: Run, suggest: Suggest) -> None:
         line((f"Error ({run.error.code}):", "red"))
         quote(run.error.message)
     is_stored_refusal = any(effect.error and effect.error.message == str(run.error) for effect in run.effects)
+    if run.graph.startswith(SERVED_PREFIX):
+        if run.status in (RunStatus.WAITING, RunStatus.QUEUED):
+            line()
+            line("The run is a call to an MCP server. It goes on when its client makes the same call again.")
+        return
     if run.status == RunStatus.FAILED and not is_stored_refusal:
         _suggest("To try again from its last step", suggest("retry", short(run.id)))
     if suggest.is_server and run.status in MOVING:

@@ -37,5 +37,7 @@ REFUSALS = 3
 REFUSALS_IN_A_ROW = 5
 # Proposals of one key in one run that another displaced, after which its calls are taken to be in a loop.
 DISPLACEMENTS = 20
+# How long the run of a served call waits for its client, once nothing else is awaited.
+UNCLAIMED_SECONDS = 86400
 # Sends of one effect in a row, where each is known to be safe, before the call gives up or waits.
 SENDS = 5

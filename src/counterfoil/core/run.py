@@ -22,6 +22,11 @@ class Pinned(NamedTuple):
 
 NO_POLICY = Pinned(hashlib.sha256(b"{}").hexdigest(), None, "{}")
 
+SERVED = "served"
+"""In place of the shape of a graph: the run is one call of an effect, which a client made to a server."""
+SERVED_PREFIX = "mcp:"
+"""With the effect's name, what such a run has as the name of its graph."""
+
 
 class RunStatus(StrEnum):
     QUEUED = "queued"

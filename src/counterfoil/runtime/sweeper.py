@@ -14,7 +14,19 @@ from counterfoil.gate.reconcile import reconcile
 from counterfoil.gate.running import in_thread
 from counterfoil.runtime import interrupts
 from counterfoil.runtime.worker import Worker
-from counterfoil.store import approvals, backlog, directory, events, ledger, legs, memories, parts, runs, threads
+from counterfoil.store import (
+    approvals,
+    backlog,
+    directory,
+    events,
+    ledger,
+    legs,
+    memories,
+    parts,
+    runs,
+    served,
+    threads,
+)
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
 
@@ -71,6 +83,8 @@ def do_what_is_due(worker: Worker) -> list[Row]:
         db.write(partial(interrupts.stop_lingering, seen=leg))
     for thread in expired:
         db.write(partial(_delete_if_untouched, seen=thread))
+    for run in db.read(partial(served.deserted, owner=worker.owner)):
+        db.write(partial(served.tidy_if_deserted, seen=run, owner=worker.owner))
     db.write(_purge)
     return db.read(partial(ledger.unattended, owner=worker.owner))
 

@@ -11,7 +11,7 @@ from counterfoil.core.effect import FATAL
 from counterfoil.core.errors import Conflict, Forbidden, LeaseLost, NotFound
 from counterfoil.core.leg import Opening
 from counterfoil.core.principal import OPERATOR, Principal, may_act_for, restored, stored_roles
-from counterfoil.core.run import LIVE, MOVING, NO_POLICY, Pinned, RunStatus
+from counterfoil.core.run import LIVE, MOVING, NO_POLICY, SERVED, Pinned, RunStatus
 from counterfoil.store import checkpoints, legs, policies, spending
 from counterfoil.store.schema import calls, effects, runs, status_in, threads
 from counterfoil.store.transaction import Row, Thread, Tx
@@ -257,6 +257,8 @@ def amend(tx: Tx, run_id: str, **columns: bytes) -> None:
 def wake_if_waiting(tx: Tx, thread_id: int, run_id: str) -> None:
     """Queue a waiting run. A running one needs nothing: it looks again before it parks."""
     if tx.lock(thread_id).holder is None and (run := tx.get(runs, run_id)).status == RunStatus.WAITING:
+        if run.shape == SERVED:  # No worker can carry it on. It waits for its client to call again.
+            return
         tx.update(runs, run_id, status=RunStatus.QUEUED, leg_id=legs.carry_on(tx, run), updated_at=tx.now)
         tx.emit(thread_id, run_id, "run.queued")
 

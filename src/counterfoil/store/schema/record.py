@@ -16,7 +16,7 @@ from sqlalchemy import (
 
 from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus
-from counterfoil.core.run import LIVE, MOVING, QuestionStatus, RunStatus
+from counterfoil.core.run import LIVE, MOVING, SERVED, QuestionStatus, RunStatus
 from counterfoil.store.schema.columns import (
     Json,
     Serial,
@@ -96,6 +96,7 @@ runs = Table(
     index_where("cf_runs_request", "tenant", "request_id", condition="request_digest IS NOT NULL", unique=True),
     partial_index("cf_runs_one_live", "thread_id", statuses=LIVE, unique=True),
     partial_index("cf_runs_moving", "updated_at", statuses=MOVING),
+    index_where("cf_runs_served", "updated_at", condition=f"shape = '{SERVED}' AND {among(LIVE)}"),
     Index("cf_runs_recent", "tenant", "created_at"),
     Index("cf_runs_thread", "thread_id"),
 )

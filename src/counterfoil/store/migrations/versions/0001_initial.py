@@ -240,6 +240,9 @@ def upgrade() -> None:
     )
     op.create_index("cf_runs_recent", "cf_runs", ["tenant", "created_at"])
     _partial_index("cf_runs_request", "cf_runs", ["tenant", "request_id"], "request_digest IS NOT NULL", unique=True)
+    _partial_index(
+        "cf_runs_served", "cf_runs", ["updated_at"], "shape = 'served' AND status IN ('queued', 'running', 'waiting')"
+    )
     op.create_index("cf_runs_thread", "cf_runs", ["thread_id"])
     op.create_table(
         "cf_tokens",
