@@ -103,7 +103,7 @@ class Call:
             given = self.parameters.take(args, kwargs)
             stored = as_json(given.arguments, "The set of arguments", limits.ARGUMENT_BYTES)
             given = given.copy()  # The caller may go on changing its own.
-            key = definition.key(given.copy().arguments, self.loop)
+            key = place.key or definition.key(given.copy().arguments, self.loop)
         except InvalidInput as error:
             self._refuse(f"The arguments are not valid, so nothing was done. {error}", "invalid_arguments")
         leg.parks.pop(self._park_key, None)  # From an earlier attempt of this task.

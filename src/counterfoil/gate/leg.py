@@ -73,6 +73,8 @@ class Place:
     can_pause: bool = True
     await_durable: Callable[[], str | None] = lambda: None
     """Waits until whatever the site rests on is in the journal, or says why it cannot."""
+    key: str | None = None
+    """The key under which this very call was sent, where the host knows. A key's function may not give it again."""
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,9 @@ class Parameters:
                 )
             if parameter.kind is Parameter.VAR_KEYWORD:
                 self._rest = parameter.name
-            elif (index == 0 and parameter.name in ("self", "cls")) or is_injected(parameter.name, hint):
+            elif (index == 0 and parameter.name in ("self", "cls")) or any(
+                is_injected(parameter.name, kind) for kind in (hint, type(parameter.default))
+            ):
                 self._injected.add(parameter.name)
             elif parameter.name not in self._injected:
                 if _holds_secret(hint, set()):

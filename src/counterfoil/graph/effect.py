@@ -30,6 +30,8 @@ _INJECTED_TYPES = {
     ("langchain_core", "BaseCallbackManager"),
     ("pydantic_ai", "RunContext"),
     ("fastmcp", "Context"),
+    ("fastmcp", "UserSession"),
+    ("uncalled_for", "Dependency"),  # FastMCP's `Depends(...)` and its like, as a default or in `Annotated`.
 }
 # LangChain fills these in by their name alone.
 _INJECTED_NAMES = ("callbacks", "run_manager")
@@ -142,7 +144,8 @@ def _is_injected(name: str, hint: Any) -> bool:
     origin, parts = get_origin(hint), get_args(hint)
     if origin is Annotated:
         marks = [mark if isinstance(mark, type) else type(mark) for mark in parts[1:]]
-        return any(issubclass(mark, InjectedToolArg) for mark in marks) or _is_injected(name, parts[0])
+        is_marked = any(issubclass(mark, InjectedToolArg) or _is_injected(name, mark) for mark in marks)
+        return is_marked or _is_injected(name, parts[0])
     if type(None) in parts and any(_is_injected(name, part) for part in parts):
         return True
     bases = getattr(origin or hint, "__mro__", ())
