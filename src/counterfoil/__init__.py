@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from counterfoil.graph.effect import effect
     from counterfoil.graph.guests import metered
     from counterfoil.graph.hosted import Migration
+    from counterfoil.mcp.serving import govern
     from counterfoil.policy.document import Policy
     from counterfoil.runtime.app import AsyncApp
     from counterfoil.runtime.blocking import App
@@ -56,6 +57,7 @@ __all__ = [
     "Unavailable",
     "current",
     "effect",
+    "govern",
     "metered",
 ]
 
@@ -69,6 +71,7 @@ _HOMES = (
     "policy.document",
     "gate.current",
     "graph.guests",
+    "mcp.serving",
     "graph.effect",
     "graph.hosted",
     "runtime.blocking",

@@ -28,7 +28,7 @@ def test_the_public_names():
     assert " ".join(name for name in counterfoil.__all__ if getattr(counterfoil, name)) == (
         "App Applied Approval ApprovalStatus AsyncApp Checkpoint Conflict CounterfoilError Declined Effect "
         "EffectStatus Event Expired Failed Forbidden InvalidInput Migration NeverApplied NotFound NotSeen NotSent "
-        "Policy Principal Question Run RunStatus Unavailable current effect metered"
+        "Policy Principal Question Run RunStatus Unavailable current effect govern metered"
     )
 
 

@@ -1,0 +1,89 @@
+"""What `govern` adds to a server. It enforces nothing: the gate is on the function, and this only tells the client."""
+
+import asyncio
+from collections.abc import Awaitable, Sequence
+from functools import partial
+from typing import Any
+
+from fastmcp import Context
+from fastmcp.exceptions import ValidationError
+from fastmcp.server.middleware import CallNext, Middleware, MiddlewareContext
+from fastmcp.tools import Tool, ToolResult
+from mcp.types import CallToolRequestParams, ListToolsRequest, TextContent
+
+from counterfoil.gate.catalog import definition_of
+from counterfoil.gate.definition import Definition
+from counterfoil.gate.running import in_thread
+from counterfoil.mcp import wire
+from counterfoil.mcp.serving import outcomes
+from counterfoil.mcp.serving.outcomes import Unanswered
+from counterfoil.mcp.serving.request import Request, governed
+from counterfoil.mcp.serving.run import invalid
+from counterfoil.mcp.serving.setup import Setup
+
+_REPEAT = "This action had already been done. It was not done again, and this is its result from then."
+
+
+class Governing(Middleware):
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+
+    async def on_list_tools(
+        self, context: MiddlewareContext[ListToolsRequest], call_next: CallNext[ListToolsRequest, Sequence[Tool]]
+    ) -> Sequence[Tool]:
+        """A tool that merely calls effects is not marked, since the rest of its code runs again on a repeat."""
+        return [
+            tool.model_copy(update={"meta": {**(tool.meta or {}), wire.EFFECT: True}}) if _effect_of(tool) else tool
+            for tool in await call_next(context)
+        ]
+
+    async def on_call_tool(
+        self, context: MiddlewareContext[CallToolRequestParams], call_next: CallNext[CallToolRequestParams, ToolResult]
+    ) -> ToolResult:
+        serving = context.fastmcp_context
+        assert serving is not None
+        request = Request(self._setup, serving)
+        token = governed.set(request)
+        try:
+            result = await self._call(request, serving, context.message.name, call_next(context))
+        except Exception as error:
+            if request.is_nested or not (request.waits or isinstance(error, Unanswered)):
+                raise
+            return _in_place_of_result(request, error)
+        finally:
+            governed.reset(token)
+        if request.is_nested:
+            return result
+        if request.waits:  # Whatever the tool made of that, it has not done its job.
+            return _in_place_of_result(request, None)
+        if isinstance(result, ToolResult) and request.done and all(done.is_repeat for done in request.done):
+            return result.model_copy(update={"content": [*result.content, TextContent(type="text", text=_REPEAT)]})
+        return result
+
+    async def _call(self, request: Request, serving: Context, name: str, call: Awaitable[ToolResult]) -> ToolResult:
+        """For a tool that is an effect, say also of FastMCP's own errors whether it was done."""
+        done_before = len(request.done)
+        try:
+            return await call
+        except Exception as error:
+            effect = None if isinstance(error, Unanswered) else _effect_of(await serving.fastmcp.get_tool(name))
+            if effect is not None and len(request.done) > done_before:  # Its timeout throws a late result away.
+                raise outcomes.unknown("result_lost", "Its result could not be sent.").as_error() from error
+            if effect is not None and isinstance(error, ValidationError):
+                refuse = partial(invalid, self._setup, request.caller(effect.name), str(error))
+                raise (await asyncio.wrap_future(in_thread(refuse))).as_error() from error
+            raise
+
+
+def _in_place_of_result(request: Request, error: Exception | None) -> ToolResult:
+    if request.waits:
+        return max(request.waits, key=lambda outcome: outcome.status == "unknown").as_result()
+    assert isinstance(error, Unanswered)
+    if error.outcome.status == "declined" and request.done:  # That status would say that nothing was.
+        done = ", ".join(dict.fromkeys(it.name for it in request.done))
+        return ToolResult(f"{error} Other parts of this call were done: {done}.", is_error=True)
+    return error.outcome.as_result()
+
+
+def _effect_of(tool: Any) -> Definition | None:
+    return definition_of(getattr(tool, "fn", None))
