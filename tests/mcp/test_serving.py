@@ -28,6 +28,7 @@ from counterfoil import (
     govern,
 )
 from counterfoil.core import limits
+from counterfoil.gate.asking import Asking
 from counterfoil.mcp import wire
 from counterfoil.store import backlog, engines, ledger
 from counterfoil.store.database import Database
@@ -445,6 +446,23 @@ async def test_a_tool_that_calls_tools_shares_their_key_and_their_pause(db, serv
 
     assert [code(await shop("settle", {}, "k")) for _ in range(2)] == ["pending approval_required"] * 2
     assert service.count() == 2
+
+
+@one_database
+async def test_a_further_servers_approval_is_passed_on_and_its_question_is_declined(db, service):
+    questions = [{"approval_id": "theirs"}, None, {"message": "Sure?"}]
+
+    @effect(key=None)
+    def relay() -> int:
+        if question := questions.pop(0):
+            raise Asking("id", question)
+        return 7
+
+    shop = Shop(db, relay)
+
+    assert told(await shop("relay", {}, "a"))["approval_id"] == "theirs"
+    assert value(await shop("relay", {}, "a")) == {"result": 7}
+    assert code(await shop("relay", {}, "b")) == "declined question"
 
 
 @one_database

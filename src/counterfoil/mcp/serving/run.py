@@ -218,14 +218,20 @@ class ServedCall:
                 stop = Problem(spent.problem().code, str(spent))
             else:
                 approvals.ask_for_more(tx, run, spent, *rules.terms_of_grant(policy))
+        # From a further server's tool, which this one has loaded. Only a graph could put a question to a person.
+        asked_of_us = next((park.asking.value for park in leg.parks.values() if park.asking), None)
+        if stop is None and asked_of_us is not None and "approval_id" not in asked_of_us:
+            stop = Problem("question", "A service asked a question that nobody can answer here, so nothing was done.")
         if stop is not None:
             return self._ending(tx, stops.end(tx, run, RunStatus.FAILED, stop))
-        awaited = {park.effect_id for park in leg.parks.values()}
+        awaited = {park.effect_id for park in leg.parks.values() if park.effect_id}
         pause = Pause(effects=awaited, complete=spent is None, spent=spent)
         if stops.park(tx, run, pause, leg.services.keeper.owner).status != RunStatus.WAITING:
             return None
         if asked := records.pending_approvals(tx, run.id):
             return outcomes.pending(asked[-1].id, asked[-1].why)
+        if asked_of_us is not None:
+            return outcomes.pending(asked_of_us["approval_id"], "Another server asks for it.")
         return outcomes.unknown("unknown", "The server has not learned how it went.", min(awaited, default=None))
 
     def _ending(self, tx: Tx, run: Row) -> Outcome:
