@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from counterfoil.graph.hosted import Migration
     from counterfoil.graph.tool_guard import ToolGuardMiddleware
     from counterfoil.mcp.loading import mcp_tools
+    from counterfoil.mcp.serving import govern
     from counterfoil.policy.document import Policy
     from counterfoil.runtime.app import AsyncApp
     from counterfoil.runtime.blocking import App
@@ -74,6 +75,7 @@ __all__ = [
     "contract",
     "current",
     "effect",
+    "govern",
     "mcp_tools",
     "metered",
     "quoted",
@@ -93,6 +95,7 @@ _HOMES = (
     "contracts.checks",
     "contracts.contract",
     "graph.guests",
+    "mcp.serving",
     "graph.effect",
     "graph.hosted",
     "graph.gate_nodes",

@@ -11,7 +11,7 @@ from counterfoil.core import budget
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.ids import is_generated
-from counterfoil.core.run import MOVING, NO_POLICY, Checkpoint, Event, Question, Run, RunStatus
+from counterfoil.core.run import MOVING, NO_POLICY, SERVED_PREFIX, Checkpoint, Event, Question, Run, RunStatus
 
 _ID_LENGTH = 8
 _HASH_LENGTH = 12
@@ -87,6 +87,11 @@ def details(run: Run, suggest: Suggest) -> None:
         line((f"Error ({run.error.code}):", "red"))
         quote(run.error.message)
     is_stored_refusal = any(effect.error and effect.error.message == str(run.error) for effect in run.effects)
+    if run.graph.startswith(SERVED_PREFIX):
+        if run.status in (RunStatus.WAITING, RunStatus.QUEUED):
+            line()
+            line("The run is a call to an MCP server. It goes on when its client makes the same call again.")
+        return
     # The run keeps its limit, so the error's own advice is the one to follow.
     is_spent = run.error is not None and run.error.code.startswith(budget.code(""))
     if run.status == RunStatus.FAILED and not is_stored_refusal and not is_spent:
