@@ -1,7 +1,10 @@
 """Lines and tables. Everything that is printed for people passes through here, and is escaped here."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from functools import cache
+from typing import TextIO
 
 from rich.console import Console
 from rich.table import Table
@@ -31,7 +34,16 @@ def when(moment: datetime) -> str:
 
 def line(*parts: Part) -> None:
     """Never cut or wrapped by us, so it can be copied as it is."""
-    Console().print(Text.assemble(*map(_text, parts)), soft_wrap=True)
+    text = Text.assemble(*map(_text, parts))
+    if _is_terminal(sys.stdout):
+        Console().print(text, soft_wrap=True)
+    else:  # Many times faster, which counts when a whole ledger goes into a pipe.
+        print(text.plain, flush=True)
+
+
+@cache
+def _is_terminal(stream: TextIO) -> bool:
+    return Console(file=stream).is_terminal
 
 
 def quote(text: str) -> None:
