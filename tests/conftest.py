@@ -1,5 +1,6 @@
 import itertools
 import os
+import shutil
 from contextlib import ExitStack
 from functools import partial
 
@@ -12,7 +13,9 @@ from tests.support import service as service_support
 from tests.support.server import Server
 
 os.environ.update(LANGSMITH_TRACING="false", LANGCHAIN_TRACING_V2="false")
-for name in ("COUNTERFOIL_DB", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
+# No test speaks TLS, and each HTTP client would spend a tenth of a second on reading certificates.
+os.environ["SSL_CERT_DIR"] = os.path.dirname(__file__)
+for name in ("SSL_CERT_FILE", "COUNTERFOIL_DB", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
     os.environ.pop(name, None)
 
 NO_POSTGRES = "PostgreSQL's server programs (initdb, pg_ctl) were not found, so its half of the tests is skipped."
@@ -50,8 +53,18 @@ def postgres_db(postgres):
     postgres.drop(name)
 
 
+@pytest.fixture(scope="session")
+def sqlite_template(tmp_path_factory):
+    """Migrating takes longer than most tests do."""
+    path = tmp_path_factory.mktemp("template") / "template.db"
+    with App({}, path) as app:
+        app.runs()
+    return path
+
+
 @pytest.fixture
-def sqlite_db(tmp_path):
+def sqlite_db(tmp_path, sqlite_template):
+    shutil.copy(sqlite_template, tmp_path / "test.db")
     return f"sqlite:///{tmp_path}/test.db"
 
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import multiprocessing
 import os
 import re
 import runpy
@@ -15,15 +14,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support import processes
-
-# Most tests fork from a server that has done the imports, which would otherwise be nearly all of their time.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [processes.__name__, "tests.support.agents", "counterfoil.graph.effect", "psycopg", "pytest", "alembic.command"]
-    + [f"counterfoil.cli.{name}" for name in ("program", "local", "remote", "listing")]
-    + ["sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "rich.status", "langchain.chat_models"]
-    + ["omegaconf", "cel"]
-)
 
 
 @dataclass
@@ -59,7 +49,7 @@ def run_module(module, *arguments, cwd, stdin=b"", env=None):
         for stream, content in zip(streams, (stdin, b"", b""), strict=True):
             stream.write_bytes(content)
         job = module, list(map(str, arguments)), cwd, environment(**env or {}), streams
-        process = _context.Process(target=_main, args=job)
+        process = processes.context.Process(target=_main, args=job)
         process.start()
         process.join(90)
         process.kill()

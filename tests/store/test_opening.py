@@ -26,9 +26,9 @@ def connection(db):
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
-def blank_db(request):
+def blank_db(request, tmp_path):
     if request.param == "sqlite":
-        return request.getfixturevalue("sqlite_db")
+        return f"sqlite:///{tmp_path}/blank.db"
     server = request.getfixturevalue("postgres")
     return server.url(server.create())
 

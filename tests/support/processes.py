@@ -14,13 +14,8 @@ from counterfoil.core import faults
 from counterfoil.store import database
 
 # A fork server has the imports done already, so that a new process costs milliseconds.
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        *("counterfoil.runtime.blocking", "counterfoil.graph.effect", "counterfoil.server.serving"),
-        *("counterfoil.cli.program", "tests.support.agents", "psycopg", "pytest"),
-    ]
-)
+context = multiprocessing.get_context("forkserver")
+context.set_forkserver_preload(["tests.support.preload"])
 
 
 def die():
@@ -78,8 +73,8 @@ class Process:
     """Build graphs and apps inside `work`: only plain values and functions cross over."""
 
     def __init__(self, work, *hooks):
-        self._pipe, theirs = _context.Pipe(duplex=False)
-        self._process = _context.Process(target=_main, args=(cloudpickle.dumps((work, hooks)), theirs), daemon=True)
+        self._pipe, theirs = context.Pipe(duplex=False)
+        self._process = context.Process(target=_main, args=(cloudpickle.dumps((work, hooks)), theirs), daemon=True)
         self._process.start()
         theirs.close()
 

@@ -127,7 +127,8 @@ class Server:
 
     def http(self, key=None, **headers):
         headers |= {"x-api-key": key} if key else {}
-        return self._open.enter_context(httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False))
+        client = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False, verify=False)
+        return self._open.enter_context(client)
 
 
 def refusal(call, *arguments, **options):

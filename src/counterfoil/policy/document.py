@@ -36,7 +36,7 @@ class Policy(Section):
         text = json.dumps(plain, sort_keys=True, separators=(",", ":"), ensure_ascii=False)
         super().__init__(json.loads(text))  # In one order, whether it comes from a file or from the database.
         pinned = Pinned(hashlib.sha256(text.encode()).hexdigest(), mode and checked_name(mode, "A mode"), text)
-        vars(self).update(hash=pinned.hash, mode=mode, _ours=sections.checked(plain), _pinned=pinned)
+        vars(self).update(hash=pinned.hash, mode=mode, _ours=sections.checked(self), _pinned=pinned)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], mode: str | None = None) -> Self:

@@ -1,0 +1,14 @@
+"""What the fork server imports once, which would otherwise be most of each test process's time."""
+
+import gc
+from importlib import import_module
+
+for name in (
+    *("tests.support.agents", "tests.support.server", "pytest", "psycopg", "alembic.command", "omegaconf", "cel"),
+    *("counterfoil.runtime.blocking", "counterfoil.graph.effect", "counterfoil.server.serving"),
+    *(f"counterfoil.cli.{name}" for name in ("program", "local", "remote", "listing", "display", "workspace")),
+    *("sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "rich.status", "langchain.chat_models"),
+    *("uvicorn.protocols.http.auto", "uvicorn.protocols.websockets.auto", "jsonschema"),
+):
+    import_module(name)
+gc.freeze()  # Or a child's first collection would walk, and so copy, all of that.
