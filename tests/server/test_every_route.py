@@ -35,6 +35,7 @@ NAMED = "as REFUSED for a colleague, while another tenant makes its own under th
 SHARED = "as REFUSED, but with API keys a tenant's users share its assistants"
 SHARED_LIST = "as NOTHING, with the same exception"
 STORE = "as OWN, but with API keys it needs an operator"
+TOLD = "200, with a refusal as the tool's error"
 PUBLIC = "200, even for nobody"
 
 
@@ -55,6 +56,7 @@ OVER = {**PLAIN, "multitask_strategy": "interrupt"}
 RESUME = {"assistant_id": "paying", "command": {"resume": {"{approval}": APPROVE}}}
 AS_ASSISTANT = {**PLAIN, "assistant_id": "{assistant_id}"}
 ITEM = {"namespace": ["alice", "notes"], "key": "{item}"}
+CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
 ON_THREAD = {"thread": "{thread_id}"}
 
 ROWS = [
@@ -119,6 +121,8 @@ ROWS = [
     *(Row(f"POST /v1/approvals/{{id}}/{end}", REFUSED) for end in ("approve", "reject")),
     Row("POST /v1/questions/{id}/answer", REFUSED, {"value": "yes"}),
     Row("POST /v1/effects/{id}/resolve", REFUSED, {"outcome": "never_applied"}, by="operator"),
+    Row("POST /mcp", OWN, {**CALL, "params": {"name": "quiet", "arguments": {"log": []}}}),
+    Row("POST /mcp", TOLD, {**CALL, "params": {"name": "counterfoil_get_run", "arguments": {"run_id": "{run}"}}}),
 ]
 ENDLESS = (f"GET {THREAD}/stream", "GET /v1/events/stream")
 
@@ -253,6 +257,8 @@ def send(client, row, request):
 
 
 def shows_owners(row, text, things):
+    if row.others == TOLD:  # A refusal repeats the id that it was given.
+        return SECRET in text
     return text != "0" if row.route.endswith("/count") else SECRET in text or things.run in text
 
 
@@ -330,7 +336,7 @@ def test_each_request_works_for_the_owner(site):
         things = shared if only_reads(row) else Things(site)
         client = site.clients[site.store_keeper if row.others == STORE else row.by]
         status, text = send(client, row, things.request(row))
-        is_list = row.others in (NOTHING, SHARED_LIST) or (row.others == STORE and only_reads(row))
+        is_list = row.others in (NOTHING, SHARED_LIST, TOLD) or (row.others == STORE and only_reads(row))
         if status >= 300 or (is_list and not shows_owners(row, text, things)):
             wrong.append((row.route, status, text[:300]))
 

@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 from counterfoil.core.errors import Unavailable
 from counterfoil.server import problems
+from counterfoil.server.mcp import route as mcp_route
 from counterfoil.server.problems import ProblemDetails, Refused
 from counterfoil.server.routing import Door, Served
 from counterfoil.server.sdk import (
@@ -88,6 +89,7 @@ def routes_of(door: Door) -> FastAPI:
         (reading.histories, http.disable_threads),
         (moving.starts, http.disable_runs),
         (moving.forks, http.disable_runs or http.disable_threads),
+        (mcp_route.routes, http.disable_mcp or http.disable_runs),
     ):
         if not is_off:
             app.include_router(router, responses=_PROBLEMS)

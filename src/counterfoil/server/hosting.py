@@ -1,5 +1,6 @@
 """The keys of `langgraph.json` that only a server reads."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -14,7 +15,7 @@ _HARMLESS = {
     *("$schema", "python_version", "node_version", "api_version", "base_image", "image_distro", "source"),
     *("pip_config_file", "pip_installer", "dockerfile_lines", "keep_pkg_tools", "_INTERNAL_docker_tag", "name"),
     *("auth.disable_studio_auth", "auth.openapi", "auth.cache", "webhooks.env_prefix"),
-    *("http.disable_mcp", "http.disable_a2a", "http.disable_ui", "http.logging_headers"),
+    *("http.disable_a2a", "http.disable_ui", "http.logging_headers"),
     *("checkpointer.ttl.sweep_interval_minutes", "checkpointer.ttl.sweep_limit"),
 }
 # To start without these would put data where, or in a form that, the project has ruled out.
@@ -74,6 +75,7 @@ class Http(_Section):
     disable_runs: bool = False
     disable_store: bool = False
     disable_meta: bool = False
+    disable_mcp: bool = False
     disable_webhooks: bool = False
 
 
@@ -105,6 +107,8 @@ class Hosting(_Section):
     http: Http = Http()
     checkpointer: Checkpointer = Checkpointer()
     webhooks: Webhooks = Webhooks()
+    graphs: dict[str, str] = Field(default_factory=dict)
+    """The description of each that has one."""
 
     @property
     def thread_ttl(self) -> float | None:
@@ -113,9 +117,17 @@ class Hosting(_Section):
         return ttl.default_ttl * 60 if ttl.default_ttl and ttl.strategy == "delete" else None
 
 
+def _descriptions(project: Project) -> dict[str, str]:
+    """The manifest keeps only each graph's path."""
+    entries = json.loads(project.file.read_bytes())["graphs"].items()
+    given = {name: entry.get("description") for name, entry in entries if isinstance(entry, dict)}
+    return {name: text for name, text in given.items() if isinstance(text, str)}
+
+
 def read(project: Project) -> tuple[Hosting, list[str]]:
     """With a warning for each key that would change something under another server, and does not here."""
     hosting, store = project.checked(Hosting), project.manifest.store
+    hosting.graphs = _descriptions(project)
     keys = [key for key in hosting.unread() if key not in _HARMLESS]
     keys += [f"store.{key}" for key, value in ((store and store.model_extra) or {}).items() if value]
     keys += ["checkpointer.ttl.strategy"] if hosting.checkpointer.ttl.strategy != "delete" else []

@@ -34,6 +34,8 @@ class Options(BaseSettings):
     lease: Annotated[float, BeforeValidator(_seconds)] = 10
     # Inside the 30 seconds that Kubernetes allows between SIGTERM and SIGKILL.
     drain: Annotated[float, BeforeValidator(_seconds)] = 20
+    # Under the 30 to 60 seconds after which MCP clients give a call up.
+    mcp_wait: Annotated[float, BeforeValidator(_seconds)] = 20
     max_queued: PositiveInt = 1000
     rate: str = "30000/minute"
     webhook_urls: Annotated[list[HttpUrl], NoDecode, BeforeValidator(_split)] = []

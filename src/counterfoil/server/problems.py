@@ -71,6 +71,11 @@ def response_to(error: Exception) -> Response:
     return _response(500, "unexpected", "The server met an unexpected error. Its log has the cause.")
 
 
+def details_of(error: Exception) -> ProblemDetails:
+    """What a caller may be told of it."""
+    return ProblemDetails.model_validate_json(bytes(response_to(error).body))
+
+
 def _field(location: tuple[str | int, ...]) -> str:
     return ".".join(map(str, location[1:] or location))[:200]
 

@@ -4,7 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from fastapi import Query
 from langgraph.pregel import Pregel
@@ -28,6 +28,8 @@ from counterfoil.store import directory
 from counterfoil.store.transaction import Row, Tx
 
 routes = router("assistants", "/assistants")
+
+T = TypeVar("T")
 
 
 class AssistantChange(Body):
@@ -207,7 +209,10 @@ async def delete_assistant(service: Served, caller: Calling, assistant_id: Name,
 
 
 async def _describe(service: Service, caller: Caller, id: str, describe_graph: Callable[[str, Graph], Any]) -> Json:
-    found = await assistants.read(service, caller, id)
+    return Json(await described(service, caller, await assistants.read(service, caller, id), describe_graph))
+
+
+async def described(service: Service, caller: Caller, found: Assistant, describe_graph: Callable[[str, Graph], T]) -> T:
     config = intents.merged(
         {"configurable": found.content["context"]}, found.content["config"], {"configurable": caller.headers}
     )
@@ -216,11 +221,11 @@ async def _describe(service: Service, caller: Caller, id: str, describe_graph: C
         "assistants.read", settings.config_for(None, None), service.worker.memory(caller.by), caller.user
     )
 
-    async def read() -> Any:
+    async def read() -> T:
         async with service.graphs.opened(found.graph, occasion) as hosted:
             return await asyncio.to_thread(describe_graph, found.graph, hosted.graph)
 
-    return Json(await service.loops.run(read))
+    return await service.loops.run(read)
 
 
 def _schemas(name: str, graph: Graph) -> dict[str, Any]:

@@ -93,6 +93,12 @@ async def start_run(
     service: Served, caller: Calling, body: Start, idempotency_key: Annotated[Name | None, Header()] = None
 ) -> Json:
     """The same `Idempotency-Key` returns the same run. With another body it is a 409."""
+    run_id = await start(service, caller, body, idempotency_key)
+    return _shown(caller, await service.worker.outcome(run_id, wait=body.wait))
+
+
+async def start(service: Service, caller: Caller, body: Start, request_id: str | None) -> str:
+    """Records the run, and returns its id."""
     if body.input is None:
         raise InvalidInput("input: A new run needs one. It may be {}.")
     graph, by = service.graphs.named(body.graph).name, caller.by
@@ -107,7 +113,7 @@ async def start_run(
         request = intake.request_for(intent.source, intent.input, by, name, None, intent.settings, intent.policy)
         # Of what the caller sent: a retry has other headers, and the assistant may have been changed.
         content = [body.input, body.context, body.config.configurable]
-        return intake.identified(request, idempotency_key, content) if idempotency_key else request
+        return intake.identified(request, request_id, content) if request_id else request
 
     request = await off_loop(request_for)
 
@@ -130,7 +136,7 @@ async def start_run(
         run_id, superseded = await service.write(accept)
     faults.reach("run.accepted")
     service.worker.drop(superseded)
-    return _shown(caller, await service.worker.outcome(run_id, wait=body.wait))
+    return run_id
 
 
 @forks.post("/forks", response_model=Run)

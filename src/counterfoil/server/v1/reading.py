@@ -163,9 +163,13 @@ async def list_v1_runs(service: Served, caller: Calling, query: Annotated[RunLis
 
 @routes.get("/runs/{id}", response_model=Run)
 async def get_v1_run(service: Served, caller: Calling, id: Name) -> Json:
-    row = await rules.record(service, caller, "read", "run", id)
-    await service.make_graph_of(row.id)
-    return Json(rules.as_shown(caller, await off_loop(service.worker.read_run, row.id)))
+    await require_readable(service, caller, id)
+    return Json(rules.as_shown(caller, await off_loop(service.worker.read_run, id)))
+
+
+async def require_readable(service: Service, caller: Caller, run_id: str) -> None:
+    await rules.record(service, caller, "read", "run", run_id)
+    await service.make_graph_of(run_id)
 
 
 @routes.get("/approvals", response_model=Page[Approval])

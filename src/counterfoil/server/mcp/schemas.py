@@ -1,0 +1,52 @@
+"""A graph's input as a tool's arguments, which have to be an object."""
+
+from typing import Any, get_type_hints
+
+from pydantic import TypeAdapter
+from typing_extensions import TypedDict
+
+from counterfoil.graph.hosted import Graph
+
+ANY_OBJECT: dict[str, Any] = {"type": "object"}
+WRAPPER = "input"
+"""The one argument of a graph whose input is not an object."""
+
+
+def of_input(_: str, graph: Graph) -> dict[str, Any]:
+    try:
+        schema = graph.get_input_jsonschema()
+    except Exception:
+        return _by_field(graph)
+    name = schema.get("$ref", "").removeprefix("#/$defs/")  # The root of a recursive model is a reference.
+    return {**schema["$defs"][name], "$defs": schema["$defs"]} if name else schema
+
+
+def _by_field(graph: Graph) -> dict[str, Any]:
+    """Pydantic refuses a whole state for one field with no JSON form and, on Python 3.11, a `typing.TypedDict`."""
+    try:
+        hints = get_type_hints(graph.builder.input_schema)  # type: ignore[attr-defined]
+    except (AttributeError, NameError, TypeError):
+        return ANY_OBJECT
+    fields = {name: _or_any(hint) for name, hint in hints.items()}
+    return TypeAdapter(TypedDict("Input", fields, total=False)).json_schema()  # type: ignore[operator]
+
+
+def _or_any(hint: Any) -> Any:
+    try:
+        TypeAdapter(hint).json_schema()
+    except Exception:
+        return Any
+    return hint
+
+
+def is_wrapped(schema: dict[str, Any]) -> bool:
+    return schema.get("type") != "object" and not schema.keys().isdisjoint(("type", "anyOf", "oneOf", "enum"))
+
+
+def of_arguments(schema: dict[str, Any]) -> dict[str, Any]:
+    if not is_wrapped(schema):
+        return schema | ANY_OBJECT
+    inner = dict(schema)
+    definitions = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
+    only = {"properties": {WRAPPER: inner}, "required": [WRAPPER], "additionalProperties": False}
+    return ANY_OBJECT | only | definitions
