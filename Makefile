@@ -25,12 +25,14 @@ lint: .venv/.dev
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.library
+	$(BIN)/python -m benchmarks.contracts
 
 conformance: .venv/.dev
 	$(BIN)/pytest -q --full --timeout 1200 tests/store/test_ledger_machine.py
 	$(BIN)/python -m conformance.airline $(AIRLINE)
 	$(BIN)/python -m conformance.airline $(AIRLINE) --postgres --no-stock
 	$(BIN)/python -m conformance.server
+	$(BIN)/python -m conformance.mcp
 	$(BIN)/python conformance/install.py
 	$(BIN)/python conformance/local_model.py $(LOCAL_MODEL)
 
@@ -38,7 +40,9 @@ conformance: .venv/.dev
 conformance-short: .venv/.dev
 	$(if $(wildcard $(AIRLINE)),$(BIN)/python -m conformance.airline $(AIRLINE) --short --no-stock,@echo "No data at $(AIRLINE): skipping the airline replay.")
 	$(BIN)/python -m conformance.server --short
+	$(BIN)/python -m conformance.mcp
 	$(BIN)/python -m benchmarks.library --short --only storage
+	$(BIN)/python -m benchmarks.contracts --short
 	$(BIN)/python conformance/install.py --only wheel
 
 lock: $(BIN)/uv

@@ -5,8 +5,8 @@ import threading
 import time
 from asyncio import AbstractEventLoop
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -16,6 +16,7 @@ from counterfoil.core.action import Site
 from counterfoil.core.budget import Overspent, Spent
 from counterfoil.core.effect import Declined
 from counterfoil.core.errors import LegClosed, Problem, Unavailable
+from counterfoil.gate.asking import Asking
 from counterfoil.gate.catalog import Catalog
 from counterfoil.gate.current import Current
 from counterfoil.gate.meter import Meter
@@ -77,12 +78,14 @@ class Place:
 
 @dataclass(frozen=True)
 class Park:
-    effect_id: str
+    effect_id: str | None
+    """None where it waits for an answer."""
     interrupt_id: str
     name: str
     site: Site
     is_lost: bool = False
     """Its caller was cancelled while the effect was in flight, and has not heard the outcome."""
+    asking: Asking | None = None
 
 
 class Host(Protocol):
@@ -117,6 +120,8 @@ class Leg:
     parks: dict[tuple[str, str, int], Park] = field(default_factory=dict)
     """The calls that are waiting, by scope, name and ordinal."""
     deferred_scopes: set[str] = field(default_factory=set)
+    answers: Mapping[str, Any] = field(default_factory=dict)
+    """To the questions that services have asked, by id."""
     calls_in_flight: int = 0
     spent: Spent | None = None
     """The first budget that ran out."""
@@ -164,6 +169,18 @@ class Leg:
         place = place or self.host.locate("")
         return self.veto(spent, place.site.scope, place.site.path, can_pause=place.can_pause)
 
+    def park(self, park: Park, place: Place, value: Any) -> BaseException:
+        """What to raise."""
+        self.parks[place.site.scope, park.name, place.site.ordinal] = park
+        if not place.can_pause:
+            self.close(Halt.PARKED)
+            return LegClosed()
+        place.attempt.pause = self.host.pause(park.interrupt_id, value)
+        return place.attempt.pause
+
+    def ask(self, asking: Asking, name: str, place: Place) -> BaseException:
+        return self.park(Park(None, asking.id, name, place.site, asking=asking), place, asking.value)
+
     def vetoed_paths(self) -> list[str]:
         with self._lock:
             return [paths[0] for paths in self.vetoed.values()]
@@ -189,15 +206,35 @@ class Leg:
         except Unavailable:
             raise LegClosed from None
 
-    def enter_call(self) -> None:
-        with self._lock:
-            if self.closure is not None:
-                raise LegClosed
-            self.calls_in_flight += 1
+    def enter_call(self) -> ExitStack:
+        """Close what this returns when the call of the effect is over."""
+        with ExitStack() as stack:
+            for leg, watch in _watchers.get():
+                if leg is self:
+                    stack.enter_context(watch())
+            self._count_call(1)
+            stack.callback(self._count_call, -1)
+            return stack.pop_all()
 
-    def leave_call(self) -> None:
+    def _count_call(self, change: int) -> None:
         with self._lock:
-            self.calls_in_flight -= 1
+            if change > 0 and self.closure is not None:
+                raise LegClosed
+            self.calls_in_flight += change
+
+
+Watch = Callable[[], AbstractContextManager[None]]
+_watchers: ContextVar[tuple[tuple[object, Watch], ...]] = ContextVar("counterfoil_watchers", default=())
+
+
+@contextmanager
+def watched_by(watch: Watch) -> Iterator[None]:
+    """Each effect that this context goes on to call in its leg is called inside `watch()`, which may refuse it."""
+    token = _watchers.set((*_watchers.get(), (active.get(), watch)))
+    try:
+        yield
+    finally:
+        _watchers.reset(token)
 
 
 class Ungated:
