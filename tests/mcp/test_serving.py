@@ -10,6 +10,8 @@ from typing import Annotated
 import pytest
 from fastmcp import Client, Context, FastMCP
 from fastmcp.dependencies import Depends
+from fastmcp.tools import ToolResult
+from fastmcp.utilities.types import File, Image
 from mcp.shared.exceptions import MCPError
 
 from counterfoil import (
@@ -396,6 +398,22 @@ async def test_injected_parameters_are_not_stored(db, app):
 
     assert value(await Shop(db, mail)("mail", {"to": "ann"}, "k")) == {"got": 4, "server": "shop", "request": "k"}
     assert app.effects(by=OPERATOR)[0].arguments == {"to": "ann"}
+
+
+@one_database
+async def test_fastmcps_own_kinds_of_result_reach_the_client_unchanged(db, app):
+    def whole() -> ToolResult:
+        return ToolResult("Sent", {"number": 1}, {"trace": "t"})
+
+    def mixed() -> list:
+        return ["Sent", Image(data=b"\x89", format="png"), File(data=b"\xff", format="pdf", name="receipt")]
+
+    shop = Shop(db, *(effect(key=None)(tool) for tool in (whole, mixed)))
+    plain = FastMCP("shop", tools=[whole, mixed])
+
+    for tool in ("whole", "mixed") * 2:
+        assert await shop(tool, {}, "k") == await ask(plain, tool, {})
+    assert [it.status for it in app.effects(by=OPERATOR)] == ["committed"] * 2
 
 
 @one_database

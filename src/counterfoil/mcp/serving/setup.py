@@ -8,6 +8,7 @@ import weakref
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from contextvars import Context
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -57,12 +58,14 @@ class Setup:
 
     def worker(self) -> "Worker":
         """Loaded and opened at the first effect, so that a server starts quickly and its reads need no database."""
+        from counterfoil.mcp.serving.results import ResultCodec
         from counterfoil.runtime.graphs import Graphs
         from counterfoil.runtime.worker import Worker
 
         with self._opening:
             if self._worker is None or self._worker.pid != os.getpid():
                 self._worker = Worker(self._url, _LEASE, Graphs({}, None, {}), self._policy)
+                self._worker.services = replace(self._worker.services, codec=ResultCodec())
                 weakref.finalize(self, self._worker.abandon).atexit = False
             return self._worker
 
