@@ -6,9 +6,13 @@ import socket
 import subprocess
 import tempfile
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import psycopg
+import pytest
+
+from tests.support.service import eventually
 
 
 def find_binaries():
@@ -29,9 +33,9 @@ class Postgres:
     def __init__(self):
         self._binaries = find_binaries()
         self._folder = Path(tempfile.mkdtemp(prefix="counterfoil-postgres-"))
-        self._user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
-        if self._user:
-            shutil.chown(self._folder, self._user)
+        self.user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
+        if self.user:
+            shutil.chown(self._folder, self.user)
         self.port = free_port()
 
     def __enter__(self):
@@ -40,7 +44,7 @@ class Postgres:
         script = 'cat; "$0" stop -D "$1/data" --mode=immediate; rm -rf "$1"'
         self._janitor = subprocess.Popen(
             ["sh", "-c", script, self._binaries / "pg_ctl", self._folder],
-            user=self._user,
+            user=self.user,
             cwd="/",
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -54,7 +58,7 @@ class Postgres:
 
     def _run(self, program, *arguments):
         command = [self._binaries / program, "-D", self._folder / "data", *arguments]
-        subprocess.run(command, user=self._user, cwd=self._folder, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, user=self.user, cwd=self._folder, check=True, stdout=subprocess.DEVNULL)
 
     def start(self):
         options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories='' -c max_connections=200"
@@ -80,3 +84,30 @@ class Postgres:
 
     def cut_connections(self):
         self.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname LIKE 'test%'")
+
+
+@contextmanager
+def pgbouncer(server):
+    """In transaction mode, with far fewer sessions than its clients have connections. Gives its port."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PgBouncer is not installed.")
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        Path(folder, "ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={server.port} user=test\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\n"
+            "pool_mode = transaction\ndefault_pool_size = 4\n"
+        )
+        with subprocess.Popen([program, f"{folder}/ini"], user=server.user, stderr=subprocess.DEVNULL) as process:
+            try:
+                eventually(lambda: _is_listening(port))
+                yield port
+            finally:
+                process.kill()
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0

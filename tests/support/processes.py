@@ -96,6 +96,9 @@ class Process:
         self._process.join(seconds)
         return self._process.exitcode
 
+    def freeze(self):
+        os.kill(self._process.pid, signal.SIGSTOP)
+
     def thaw(self):
         os.kill(self._process.pid, signal.SIGCONT)
 

@@ -41,7 +41,7 @@ def _run(folder, arguments, build, manifest, env):
     from counterfoil.cli.program import program
 
     try:
-        program(["serve", "--config", str(folder), *arguments])
+        program([*arguments, "--config", str(folder)])
     except SystemExit as ending:
         os._exit(ending.code)
 
@@ -52,6 +52,8 @@ class Server:
     In such a dict, "auth" is the project's `Auth` and "app" its custom app. `manifest` has further keys for
     langgraph.json, and `hooks` are fault hooks for the first start only.
     """
+
+    is_quiet = False
 
     def __init__(self, folder, db, build, *, manifest=None, env=None, hooks=(), arguments=()):
         self.folder, self.db, self.port, self._open = folder, db, 0, ExitStack()
@@ -66,18 +68,21 @@ class Server:
         self._build, self._env = build or self._build, {**self._env, **(env or {})}
         (self.folder / "log").touch()
         before = len(self.log)
-        arguments = ["--db", self.db, "--port", str(self.port), *self._arguments]
+        arguments = [*self._command(), "--db", self.db, *self._arguments]
         given = self.folder, arguments, self._build, self._manifest, self._env
         self.process = Process(lambda: _run(*given), *hooks)
 
         def announced():
             has_ended = self.process.exit_code() is not None
-            found = re.search(r" at http://.*:(\d+)\nDatabase", self.log[before:])
+            found = re.search(r"(?: at http://.*:(\d+)| at a time)\nDatabase", self.log[before:])
             if has_ended and not found:
                 raise ChildProcessError(self.log[before:] or self.process.result())
             return found
 
-        self.port = int(eventually(announced, 60)[1])
+        self.port = int(eventually(announced, 60)[1] or 0)
+
+    def _command(self):
+        return ["serve", "--port", str(self.port)]
 
     def __enter__(self):
         return self
@@ -85,7 +90,11 @@ class Server:
     def __exit__(self, *_):
         self._open.close()
         self.kill()
-        if unusual := [line for line in self.log.splitlines() if not line.startswith(("Serving ", "Database: "))]:
+        if self.is_quiet:
+            return
+        if unusual := [
+            line for line in self.log.splitlines() if not line.startswith(("Serving ", "Working ", "Database: "))
+        ]:
             print(*unusual, sep="\n")  # Shown if the test has failed.
 
     @property
@@ -129,6 +138,13 @@ class Server:
         headers |= {"x-api-key": key} if key else {}
         client = httpx.Client(base_url=self.url, headers=headers, timeout=60, trust_env=False, verify=False)
         return self._open.enter_context(client)
+
+
+class Worker(Server):
+    """`counterfoil worker`, which has no port."""
+
+    def _command(self):
+        return ["worker"]
 
 
 def refusal(call, *arguments, **options):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli import keys, mcp, moving, reading, serving, starting
+from counterfoil.cli import keys, mcp, moving, reading, serving, starting, status
 from counterfoil.cli.exits import reporting
 from counterfoil.cli.policy import commands as policy
 
@@ -43,6 +43,8 @@ for command in (
     starting.init,
     starting.demo,
     serving.serve,
+    serving.worker,
+    status.status,
     moving.run,
     reading.runs,
     reading.show,

@@ -1,4 +1,4 @@
-"""`counterfoil serve`."""
+"""`counterfoil serve` and `counterfoil worker`."""
 
 import multiprocessing
 import os
@@ -15,6 +15,7 @@ from counterfoil.cli.escaping import visible
 from counterfoil.cli.exits import reporting, show_tracebacks
 from counterfoil.cli.options import Config, Db, Mode, PolicyPath
 from counterfoil.cli.place import POLICY
+from counterfoil.core.errors import InvalidInput
 
 
 def serve(
@@ -28,8 +29,11 @@ def serve(
     policy: PolicyPath = None,
     mode: Mode = None,
     reload: Annotated[bool, Option("--reload", help="Restart when the project's files change.")] = False,
+    no_worker: Annotated[bool, Option("--no-worker", help="Leave the runs to `counterfoil worker`.")] = False,
 ) -> None:
     """Serve the project's graphs to LangGraph's clients, and carry on its unfinished runs."""
+    if reload and no_worker:
+        raise InvalidInput("--reload would not restart the workers. Use either it or --no-worker.")
     if reload:
         _restart_on_changes(db, host, port, config, policy, mode)
         return
@@ -48,9 +52,41 @@ def serve(
     place = Workspace(db, config, policy=policy, mode=mode)
     project, url, file = place.required_project(), place.url, place.policy
     with chdir(project.root):  # Graphs open their files as they would under `langgraph dev`.
-        serving.serve(project, url, file, host, port, announce)
+        serving.serve(project, url, file, (host, port), announce, drives=not no_worker)
     sys.stdout.flush()
     os._exit(0)  # A normal exit would wait for any node that is blocked in a thread.
+
+
+def worker(
+    db: Db = None,
+    config: Config = None,
+    policy: PolicyPath = None,
+    mode: Mode = None,
+    concurrency: Annotated[
+        int | None, Option("--concurrency", metavar="N", min=1, help="Runs driven at once. By default 64.")
+    ] = None,
+    lease: Annotated[
+        str | None,
+        Option("--lease", metavar="TIME", help="How soon its runs are taken over if it dies. By default 10s."),
+    ] = None,
+) -> None:
+    """Drive the project's runs that are queued in a PostgreSQL database. Start as many as you like."""
+    from counterfoil.cli.workspace import Workspace
+    from counterfoil.server import serving
+    from counterfoil.server.options import Options
+
+    def announce() -> None:
+        show_tracebacks()
+        print(f"Working on {', '.join(project.manifest.graphs)}, {options.concurrency} at a time", flush=True)
+        print(f"Database: {place.address}.", flush=True)
+
+    place = Workspace(db, config, policy=policy, mode=mode)
+    project, url, file = place.required_project(), place.url, place.policy
+    options = Options.from_environment(concurrency=concurrency, lease=lease)
+    with chdir(project.root):
+        serving.work(project, url, file, options, announce)
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def _restart_on_changes(

@@ -9,7 +9,7 @@ EFFECT = "counterfoil/effect"
 """On a listed tool, as `true`: a call that repeats a key gets the first one's outcome, and is not carried out again."""
 
 OUTCOME = "counterfoil/outcome"
-"""On a result that has `isError`: an object with a `status`, a `code`, and `approval_id` or `effect_id`."""
+"""On a result that has `isError`: an object with a `status`, a `code`, and any `approval_id` or `effect_id`."""
 
 Status = Literal[
     "pending",  # Nothing was done. Once `approval_id` is approved, the same call goes through.

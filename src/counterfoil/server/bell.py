@@ -1,8 +1,8 @@
-"""Waking those who wait for a commit. It is only a hint: another process's commits are found by polling."""
+"""Waking those who wait for a commit. It is only a hint, so they also poll."""
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from counterfoil.store.transaction import Tx
@@ -17,10 +17,16 @@ class Bell:
     def __init__(self) -> None:
         self._guard = threading.Lock()
         self._listeners: dict[Hashable, set[Callable[[], object]]] = {}
+        self.tell_others: Callable[[Iterable[int | str]], None] = lambda _: None
 
     def on_commit(self, tx: Tx) -> None:
         brings_work = any(event["kind"].startswith(("run.", "request.")) for event in tx.events)
-        self.ring(*tx.locked_threads, *([WORK] if brings_work else []))
+        self.announce(*tx.locked_threads, *([WORK] if brings_work else []))
+
+    def announce(self, *subjects: int | str) -> None:
+        """Here, and in the other processes on a PostgreSQL database."""
+        self.ring(*subjects)
+        self.tell_others(subjects)
 
     def ring(self, *subjects: Hashable) -> None:
         with self._guard:

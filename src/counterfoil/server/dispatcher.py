@@ -1,4 +1,4 @@
-"""Driving queued runs and those of dead owners, and doing what comes due. The database is the only queue."""
+"""Driving queued runs and those of dead owners, and doing what comes due. On PostgreSQL, see `queues`."""
 
 import asyncio
 import logging
@@ -12,7 +12,7 @@ from counterfoil.gate.running import in_thread
 from counterfoil.runtime import sweeper
 from counterfoil.server.bell import POLL_SECONDS, WORK
 from counterfoil.server.service import Service
-from counterfoil.store import backlog, runs
+from counterfoil.store import backlog, runs, workers
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row
 
@@ -20,7 +20,7 @@ log = logging.getLogger("counterfoil")
 
 _LOOKUPS_AT_ONCE = 16
 # Runs that have died this often at one step go one at a time, so that the one to blame takes no other with it.
-_SUSPECT = 2
+SUSPECT = 2
 _AFTER_ERROR_SECONDS = 5.0
 
 
@@ -47,6 +47,22 @@ class Dispatcher:
     def is_idle(self) -> bool:
         return not self._tasks
 
+    async def start(self) -> None:
+        await off_loop(self._report)
+
+    def _report(self) -> None:
+        graphs, concurrency = list(self._service.graphs.sources), self._service.options.concurrency
+        self._service.db.write(lambda tx: workers.report(tx, self._worker.owner, graphs, concurrency))
+
+    async def report(self) -> None:
+        """Until the process ends, since it holds runs while it drains."""
+        while True:
+            await asyncio.sleep(self._worker.owner.lease / 4)
+            await guarded(lambda: off_loop(self._report), "say that this worker is alive")
+
+    def stop_taking(self) -> None:
+        """This one looks at `is_closing` by itself."""
+
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
@@ -55,17 +71,17 @@ class Dispatcher:
         with self._service.bell.listening(WORK) as pause:
             while not self._worker.is_closing:
                 if len(self._driving) < self._service.options.concurrency:
-                    await guarded(self._fill_slots, "look for runs")
+                    await guarded(self._find_work, "look for runs")
                 await pause()
 
-    async def _fill_slots(self) -> None:
+    async def _find_work(self) -> None:
         service, owner = self._service, self._worker.owner
         ready, found = await service.read(lambda tx: (backlog.ready_threads(tx), runs.claimable(tx, owner)))
         waiting = [run for run in found if run.id not in self._driving and service.graphs.source_of(run)]
         for run in self._in_fair_order(waiting):
             if len(self._driving) >= service.options.concurrency:
                 break
-            if run.recoveries < _SUSPECT or all(it.recoveries < _SUSPECT for it in self._driving.values()):
+            if run.recoveries < SUSPECT or all(it.recoveries < SUSPECT for it in self._driving.values()):
                 self._driving[run.id] = run
                 self._spawn(self._drive(run))
         for thread_id in ready:
@@ -79,15 +95,18 @@ class Dispatcher:
             turns[run.id] = held[run.tenant]
         return sorted(waiting, key=lambda run: turns[run.id])
 
-    async def _drive(self, run: Row) -> None:
+    async def _take_turn(self, run: Row) -> None:
         async def take_turn() -> None:
             try:
                 await self._service.loops.run(lambda: self._worker.take_turn(run.id), run.graph)
             except Conflict as refusal:  # Left queued, it would keep its client waiting. It can be retried.
                 await off_loop(self._worker.fail_unclaimed, run.id, refusal)
 
+        await guarded(take_turn, f"drive run {run.id}")
+
+    async def _drive(self, run: Row) -> None:
         try:
-            await guarded(take_turn, f"drive run {run.id}")
+            await self._take_turn(run)
         finally:
             del self._driving[run.id]
             self._service.bell.ring(WORK)

@@ -82,10 +82,12 @@ class Options(BaseSettings):
         return self
 
     @classmethod
-    def from_environment(cls) -> Self:
+    def from_environment(cls, **flags: Any) -> Self:
         try:
-            return cls()
+            return cls(**{name: value for name, value in flags.items() if value is not None})
         except ValidationError as error:
             first = error.errors()[0]
             why = first["msg"].removeprefix("Value error, ")
-            raise InvalidInput(f"${_PREFIX}{str(first['loc'][0]).upper()} cannot be used. {why}") from None
+            name = str(first["loc"][0])
+            where = f"${_PREFIX}{name.upper()}" if flags.get(name) is None else f"--{name}"
+            raise InvalidInput(f"{where} cannot be used. {why}") from None

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from langgraph_sdk import Auth
 
-from counterfoil.core.errors import InvalidInput
+from counterfoil.core.errors import InvalidInput, Unavailable
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import MOVING, Run
 from counterfoil.gate.running import in_thread
@@ -25,9 +25,10 @@ from counterfoil.server.bell import Bell
 from counterfoil.server.hosting import Hosting
 from counterfoil.server.loops import Loops
 from counterfoil.server.options import Options
-from counterfoil.store import keys, runs
+from counterfoil.store import keys, runs, workers
 from counterfoil.store.database import off_loop
 from counterfoil.store.engines import URL
+from counterfoil.store.hints import Hints
 from counterfoil.store.transaction import Row, Tx
 
 T = TypeVar("T")
@@ -42,6 +43,16 @@ class DispatchedWorker(Worker):
         super().__init__(url, lease, graphs, policy)
         self.bell = Bell()
         self.db.on_commit = self.bell.on_commit
+        self._hints = None if self.db.path else Hints(self.db, self.bell.ring)
+        if self._hints is not None:
+            self.bell.tell_others = self._hints.tell
+
+    def release(self) -> None:
+        if self._hints is not None:
+            self._hints.close()
+        with suppress(Unavailable):
+            self.db.write(partial(workers.leave, owner=self.owner))
+        super().release()
 
     async def see_through(self, run_id: str, feed: Feed | None = None, claim: Claim | None = None) -> Run:
         read = partial(off_loop, self.db.read, partial(runs.get, run_id=run_id))

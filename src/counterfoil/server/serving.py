@@ -4,9 +4,9 @@ import asyncio
 import logging
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from types import FrameType
 
@@ -42,13 +42,54 @@ _IDLE_SECONDS = 75
 
 
 def serve(
-    project: Project, url: URL, policy: Given, host: str, port: int, announce: Callable[[str, str], None]
+    project: Project,
+    url: URL,
+    policy: Given,
+    address: tuple[str, int],
+    announce: Callable[[str, str], None],
+    *,
+    drives: bool,
 ) -> None:
     """Until SIGTERM or SIGINT. `announce` is given the address and the kind of authentication, once it listens.
 
     A node may still be blocked in a thread when this returns, so the caller has to end the process.
     """
-    options = Options.from_environment()
+    host, port = address
+    if not drives:
+        _require_postgres(url, "--no-worker")
+    with _opened(project, url, policy, Options.from_environment()) as (service, custom):
+        kind = "the project's auth" if service.auth else "API keys" if service.db.read(keys.are_in_use) else None
+        listener = _listen(host, port, is_open=kind is None)
+        where = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        listening = partial(announce, where, kind or "none, so this machine only")
+        asyncio.run(_Server(service, custom, listening, drives=drives).serve([listener]))
+
+
+def work(project: Project, url: URL, policy: Given, options: Options, announce: Callable[[], None]) -> None:
+    """The same life with nothing to listen on, since the custom app's lifespan may open what the graphs need."""
+    _require_postgres(url, "A worker")
+    with _opened(project, url, policy, options) as (service, custom):
+        asyncio.run(_Server(service, custom, announce, drives=True).serve([]))
+
+
+def _dispatcher_for(service: Service, drives: bool) -> Dispatcher:
+    if service.db.path or not drives:
+        return Dispatcher(service)
+    try:
+        from counterfoil.server.queues import QueuedDispatcher
+    except ModuleNotFoundError as error:
+        message = "Driving runs on PostgreSQL needs the postgres extra. Install it with: pip install 'dbos>=3.9,<3.10'"
+        raise InvalidInput(message, code="missing_extra") from error
+    return QueuedDispatcher(service)
+
+
+def _require_postgres(url: URL, what: str) -> None:
+    if url.get_backend_name() != "postgresql":
+        raise InvalidInput(f"{what} needs PostgreSQL. Give its URL in --db, or use plain `counterfoil serve`.")
+
+
+@contextmanager
+def _opened(project: Project, url: URL, policy: Given, options: Options) -> Iterator[tuple[Service, Starlette | None]]:
     keys_of_file, warnings = hosting.read(project)
     for warning in warnings:
         log.warning("%s", warning)
@@ -60,11 +101,7 @@ def serve(
         log.warning("Runs' own webhooks will go unsigned, since $COUNTERFOIL_WEBHOOK_SECRET is not set.")
     service = Service(url, graphs, Source(policy), options, keys_of_file, auth)
     try:
-        kind = "the project's auth" if auth else "API keys" if service.db.read(keys.are_in_use) else None
-        listener = _listen(host, port, is_open=kind is None)
-        where = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        server = _Server(service, custom, partial(announce, where, kind or "none, so this machine only"))
-        asyncio.run(server.serve([listener]))
+        yield service, custom
     except SystemExit:
         raise InvalidInput("The custom app's lifespan failed, as is shown above.", code="bad_project") from None
     finally:
@@ -97,7 +134,14 @@ def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, custom: Starlette | None, announce: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        service: Service,
+        custom: Starlette | None,
+        announce: Callable[[], None],
+        *,
+        drives: bool,
+    ) -> None:
         door = Door(service)
         app = Front(door, routes_of(door), custom)
         super().__init__(
@@ -111,7 +155,11 @@ class _Server(uvicorn.Server):
             )
         )
         self._service, self._announce, self._is_hurried = service, announce, False
-        self._dispatcher, self._tasks = Dispatcher(service), list[asyncio.Task[None]]()
+        self._dispatcher, self._drives, self._tasks = (
+            _dispatcher_for(service, drives),
+            drives,
+            list[asyncio.Task[None]](),
+        )
         # A stream that ends cleanly looks finished. One that is cut, as the process ends, is rejoined.
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
         logging.getLogger("uvicorn.error").addFilter(self._is_news)
@@ -134,13 +182,17 @@ class _Server(uvicorn.Server):
         await off_loop(sender.subscribe)
         await super().startup(sockets)  # The custom app's lifespan may open what the graphs need.
         dispatcher = self._dispatcher
-        work = service.loops.watch(), dispatcher.dispatch(), dispatcher.sweep(), sender.send(), schedules.keep(service)
+        work = [service.loops.watch(), dispatcher.sweep(), sender.send(), schedules.keep(service)]
+        if self._drives:
+            await dispatcher.start()
+            work += [dispatcher.dispatch(), dispatcher.report()]
         self._tasks += map(asyncio.create_task, work)
         self._announce()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         worker = self._service.worker
         worker.drain()
+        self._dispatcher.stop_taking()
         for server in self.servers:
             server.close()
         seconds = self._service.options.drain

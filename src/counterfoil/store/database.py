@@ -37,6 +37,7 @@ _RACES = 3
 
 class Database:
     def __init__(self, url: URL, lease: float) -> None:
+        self.url = url
         self.name = url.set(drivername=url.get_backend_name(), query={}).render_as_string()
         self.path = Path(url.database or "") if url.get_backend_name() == "sqlite" else None
         self._engine = engines.create(url, lease)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL as URL
-from sqlalchemy import Engine, QueuePool, create_engine, event, make_url
+from sqlalchemy import Connection, Engine, QueuePool, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError
 
 from counterfoil.core.errors import InvalidInput
@@ -17,7 +17,7 @@ DEFAULT_URL = "sqlite:///counterfoil.db"
 # How long SQLite waits for another process's write. Ours take milliseconds.
 _BUSY_SECONDS = 30
 # Transactions are short and run no user code, so a few connections serve many runs.
-_POOL, _OVERFLOW = 4, 6
+_CONNECTIONS, _KEPT_OPEN = 10, 4
 
 
 def parse(db: str | os.PathLike[str] | None) -> URL:
@@ -51,7 +51,7 @@ def parse(db: str | os.PathLike[str] | None) -> URL:
     )
 
 
-def create(url: URL, lease: float) -> Engine:
+def create(url: URL, lease: float, connections: int = _CONNECTIONS) -> Engine:
     if url.get_backend_name() == "sqlite":
         path = url.database or ""
         return create_engine(
@@ -61,23 +61,41 @@ def create(url: URL, lease: float) -> Engine:
     patience = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
     engine = create_engine(
         url.update_query_dict({name: value for name, value in patience.items() if name not in url.query}),
-        pool_size=_POOL,
-        max_overflow=_OVERFLOW,
+        pool_size=_KEPT_OPEN,
+        max_overflow=connections - _KEPT_OPEN,
         pool_timeout=None,
         isolation_level="READ COMMITTED",
         hide_parameters=True,
     )
 
-    @event.listens_for(engine, "connect")
-    def configure(connection: Any, _: Any) -> None:
+    def settings(scope: str) -> str:
         # A worker frozen inside a transaction would otherwise keep its thread locked for good.
-        connection.execute(f"SET idle_in_transaction_session_timeout = {int(max(lease, 2) * 1000)}")
-        connection.execute(
-            "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+        return (
+            f"SELECT set_config('idle_in_transaction_session_timeout', '{int(max(lease, 2) * 1000)}', {scope}), "
+            "CASE current_setting('synchronous_commit') "
+            f"WHEN 'off' THEN set_config('synchronous_commit', 'on', {scope}) END"
         )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, record: Any) -> None:
+        record.info["is_pooled"] = is_pooled(connection)
+        if record.info["is_pooled"]:
+            connection.prepare_threshold = None
+        else:
+            connection.execute(settings("false"))
         connection.commit()
 
+    @event.listens_for(engine, "begin")
+    def configure_transaction(connection: Connection) -> None:
+        if connection.info["is_pooled"]:
+            connection.exec_driver_sql(settings("true"))
+
     return engine
+
+
+def is_pooled(connection: Any) -> bool:
+    """Behind PgBouncer nothing may outlast a transaction. It shows by the process id, which it makes up."""
+    return bool(connection.execute("SELECT pg_backend_pid()").fetchone()[0] != connection.info.backend_pid)
 
 
 def _connect_sqlite(path: str) -> sqlite3.Connection:

@@ -222,6 +222,7 @@ def claim(tx: Tx, run: Row, owner: Owner, **changes: Any) -> Row:
         status=RunStatus.RUNNING,
         recoveries=recoveries_after_claim(run, thread),
         claimed_at_seq=thread.checkpoint_seq,
+        ticket=None,
         updated_at=tx.now,
         **changes,
     )

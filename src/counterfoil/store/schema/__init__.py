@@ -23,6 +23,7 @@ from counterfoil.store.schema.serving import (
     legs,
     outbox,
     parts,
+    workers,
 )
 from counterfoil.store.schema.state import blobs, checkpoints, memories, writes
 
@@ -51,5 +52,6 @@ __all__ = [
     "status_in",
     "threads",
     "tokens",
+    "workers",
     "writes",
 ]

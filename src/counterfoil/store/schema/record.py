@@ -79,6 +79,7 @@ runs = Table(
     Column("base_id", Text),  # The checkpoint to which that input goes, if not the latest.
     Column("settings", LargeBinary, nullable=False),
     Column("leg_id", Text),  # The latest of its legs, if they are on record.
+    Column("ticket", Text),  # The workflow with which it is waiting in the workers' queue.
     Column("recoveries", Integer, nullable=False),
     Column("claimed_at_seq", BigInteger),
     # Keyless effects that the thread sent in this range of checkpoints may be reached again by this run.
@@ -97,6 +98,7 @@ runs = Table(
     partial_index("cf_runs_one_live", "thread_id", statuses=LIVE, unique=True),
     partial_index("cf_runs_moving", "updated_at", statuses=MOVING),
     index_where("cf_runs_served", "updated_at", condition=f"shape = '{SERVED}' AND {among(LIVE)}"),
+    index_where("cf_runs_unqueued", "updated_at", condition=f"{among(MOVING)} AND ticket IS NULL"),
     Index("cf_runs_recent", "tenant", "created_at"),
     Index("cf_runs_thread", "thread_id"),
 )

@@ -151,3 +151,15 @@ outbox = Table(
     Column("created_at", Double, nullable=False),
     Index("cf_outbox_due", "due_at"),
 )
+
+workers = Table(
+    "cf_workers",
+    metadata,
+    Column("id", Text, primary_key=True),  # As it holds leases.
+    Column("host", Text, nullable=False),
+    Column("pid", Integer, nullable=False),
+    Column("graphs", Json, nullable=False),
+    Column("concurrency", Integer, nullable=False),
+    Column("started_at", Double, nullable=False),
+    Column("alive_until", Double, nullable=False),
+)

@@ -216,6 +216,7 @@ def upgrade() -> None:
         sa.Column("base_id", sa.Text(), nullable=True),
         sa.Column("settings", sa.LargeBinary(), nullable=False),
         sa.Column("leg_id", sa.Text(), nullable=True),
+        sa.Column("ticket", sa.Text(), nullable=True),
         sa.Column("recoveries", sa.Integer(), nullable=False),
         sa.Column("claimed_at_seq", sa.BigInteger(), nullable=True),
         sa.Column("redo_from", sa.BigInteger(), nullable=True),
@@ -238,6 +239,7 @@ def upgrade() -> None:
     _partial_index(
         "cf_runs_one_live", "cf_runs", ["thread_id"], "status IN ('queued', 'running', 'waiting')", unique=True
     )
+    _partial_index("cf_runs_unqueued", "cf_runs", ["updated_at"], "status IN ('queued', 'running') AND ticket IS NULL")
     op.create_index("cf_runs_recent", "cf_runs", ["tenant", "created_at"])
     _partial_index("cf_runs_request", "cf_runs", ["tenant", "request_id"], "request_digest IS NOT NULL", unique=True)
     _partial_index(
@@ -456,3 +458,14 @@ def upgrade() -> None:
     )
     op.create_index("cf_calls_effect", "cf_calls", ["effect_id"])
     op.create_index("cf_calls_run", "cf_calls", ["run_id"])
+    op.create_table(
+        "cf_workers",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("host", sa.Text(), nullable=False),
+        sa.Column("pid", sa.Integer(), nullable=False),
+        sa.Column("graphs", sa.Text(), nullable=False),
+        sa.Column("concurrency", sa.Integer(), nullable=False),
+        sa.Column("started_at", sa.Double(), nullable=False),
+        sa.Column("alive_until", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )

@@ -1,0 +1,1 @@
+"""Two API processes and three workers, through seeded faults."""

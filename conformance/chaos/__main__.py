@@ -1,0 +1,73 @@
+"""python -m conformance.chaos. Exits with 1 if the checker finds anything, or with `--without`, if it does not."""
+
+import argparse
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from random import Random
+
+from conformance.chaos import checker, customer
+from conformance.chaos.cluster import FAULTS, Cluster
+from tests.support import service
+
+_CUSTOMERS = 16
+_REJECTED = 0.05
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m conformance.chaos", description=__doc__)
+    parser.add_argument("--runs", type=int, default=2000)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0, help="fixes the faults, but not the instruction that each meets")
+    parser.add_argument("--without", choices=["fence", "ledger"], help="take a guard out, to see the check fail")
+    return parser
+
+
+def _drive(cluster: Cluster, api: customer.Api, diary: service.Service, orders: list[str], options) -> Counter:
+    random, suffered = Random(options.seed), Counter()
+    plan = [fault for _ in range(0, options.faults, len(FAULTS)) for fault in random.sample(FAULTS, len(FAULTS))]
+    spacing = len(orders) // options.faults
+    with ThreadPoolExecutor(_CUSTOMERS) as pool:
+        futures = []
+        for number, name in enumerate(orders):
+            futures.append(pool.submit(customer.order, api, diary, name, approve=random.random() > _REJECTED))
+            # Orders are let in as the faults go by, so that every fault has runs to fall on.
+            if (number + 1) % spacing == 0 and suffered.total() < options.faults:
+                service.eventually(lambda: sum(not it.done() for it in futures) <= _CUSTOMERS, 300)
+                time.sleep(random.uniform(0.1, 0.6))
+                cluster.suffer(fault := plan[suffered.total()], random)
+                suffered[fault] += 1
+                print(f"{sum(it.done() for it in futures):>5} runs over; {fault}", flush=True)
+        for future in futures:
+            future.result()
+    cluster.settle()
+    return suffered
+
+
+def main() -> int:
+    options, began = _parser().parse_args(), time.monotonic()
+    process, port = service.launch()
+    payments, mail, diary = (service.Service(port) for _ in range(3))
+    orders, totals = [f"order-{number}" for number in range(options.runs)], Counter()
+    with (
+        process,
+        tempfile.TemporaryDirectory() as folder,
+        closing(Cluster(Path(folder), payments, mail, options.without)) as cluster,
+    ):
+        api = customer.Api([it.url for it in cluster.apis])
+        suffered = _drive(cluster, api, diary, orders, options)
+        found = list(checker.findings(api, payments, mail, diary, orders, totals))
+        errors = Counter(line[:160] for it in (*cluster.apis, *cluster.workers) for line in it.log.splitlines())
+    print(f"{options.runs} runs and {suffered.total()} faults in {time.monotonic() - began:.0f} s: {dict(suffered)}")
+    print(dict(totals), *found[:10], f"{len(found)} findings", sep="\n")
+    if found and not options.without:
+        print(*(f"{count} x {line}" for line, count in errors.most_common(30)), sep="\n")
+    return int(bool(found) != bool(options.without))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,58 @@
+"""The graph: an approved refund at a service that deduplicates, then a mail at one that neither does nor can be asked.
+
+Both are keyless, so only their call sites tell a replay from a new call.
+"""
+
+import time
+import uuid
+
+from langchain.agents import create_agent
+from langchain_core.messages import AIMessage
+
+from counterfoil import current, effect
+from counterfoil.store import admission, runs
+from counterfoil.testing import ScriptedModel
+
+# Time in which a fault can fall between a send and its record, or in a model's call.
+_REPLY_SECONDS = 0.05
+
+
+def build(payments, mail, without, skew):
+    if without == "fence":
+        runs.fence = _renew_unchecked
+    if without == "ledger":
+        admission.identity = lambda *_: uuid.uuid4().hex
+    if skew:
+        seconds, nanoseconds = time.time, time.time_ns
+        time.time, time.time_ns = lambda: seconds() + skew, lambda: nanoseconds() + skew * 10**9
+
+    @effect(key=None, approve=True, dedupe_window="24h")
+    def refund(order: str) -> str:
+        """Refund an order."""
+        payments.send_deduplicated("refund", current().idempotency_key, order=order)
+        time.sleep(_REPLY_SECONDS)
+        return "Refunded."
+
+    @effect(key=None)
+    def notify(order: str) -> str:
+        """Tell the customer."""
+        mail.send("mail", order=order)
+        time.sleep(_REPLY_SECONDS)
+        return "Sent."
+
+    def script(messages):
+        time.sleep(_REPLY_SECONDS)
+        name = {1: "refund", 3: "notify"}.get(len(messages))
+        return (
+            AIMessage("", tool_calls=[{"id": name, "name": name, "args": {"order": messages[0].text}}])
+            if name
+            else "Done"
+        )
+
+    return create_agent(ScriptedModel(script=script), [refund, notify])
+
+
+def _renew_unchecked(tx, thread_id, epoch, lease):
+    thread = tx.lock(thread_id)
+    thread.lease_until = tx.now + lease
+    return thread

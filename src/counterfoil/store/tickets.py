@@ -1,0 +1,47 @@
+"""The outbox between runs and the workers' queue.
+
+A run that could be claimed and has no ticket is due to be queued, and gets its ticket in the transaction that queues
+it. A claim takes the ticket away. So a new run, a woken one and one whose lease has lapsed are all found alike.
+"""
+
+from collections.abc import Collection, Sequence
+
+from sqlalchemy import bindparam, or_, select
+
+from counterfoil.core.run import MOVING
+from counterfoil.store.runs import new_id
+from counterfoil.store.schema import runs, status_in, threads
+from counterfoil.store.transaction import Row, Tx
+
+_IS_DUE = (status_in(runs, MOVING), runs.c.ticket.is_(None))
+_DUE = (
+    select(*runs.c["id", "tenant", "graph", "shape"])
+    .join_from(runs, threads)
+    .where(*_IS_DUE, or_(threads.c.holder.is_(None), threads.c.lease_until <= bindparam("now")))
+    .order_by(runs.c.updated_at)
+)
+# Every worker relays. One that finds a run locked leaves it to whoever has it.
+_LOCK = (
+    select(runs.c.id)
+    .where(runs.c.id.in_(bindparam("ids", expanding=True)), *_IS_DUE)
+    .with_for_update(key_share=True, skip_locked=True)
+)
+
+
+def due(tx: Tx) -> Sequence[Row]:
+    """Oldest first."""
+    return tx.all(_DUE, now=tx.now)
+
+
+def issue(tx: Tx, run_ids: Sequence[str]) -> dict[str, str]:
+    """A new ticket for each of these that still has none. It begins with the run's id."""
+    issued = {row.id: f"{row.id}-{new_id()[:12]}" for row in tx.all(_LOCK, ids=run_ids)}
+    for run_id, ticket in issued.items():
+        tx.change(runs, run_id, ticket=ticket)
+    return issued
+
+
+def withdraw(tx: Tx, tickets: Collection[str]) -> None:
+    """For workflows that are over or lost. A run that still holds one of these was not claimed, and is due again."""
+    of_runs = runs.c.id.in_([ticket.partition("-")[0] for ticket in tickets])
+    tx.execute(runs.update().where(of_runs, runs.c.ticket.in_(tickets)).values(ticket=None))
