@@ -35,6 +35,7 @@ NAMED = "as REFUSED for a colleague, while another tenant makes its own under th
 SHARED = "as REFUSED, but with API keys a tenant's users share its assistants"
 SHARED_LIST = "as NOTHING, with the same exception"
 STORE = "as OWN, but with API keys it needs an operator"
+OPERATORS = "as OWN, but it needs an operator"
 TOLD = "200, with a refusal as the tool's error"
 PUBLIC = "200, even for nobody"
 
@@ -110,6 +111,7 @@ ROWS = [
     Row("PUT /store/items", STORE, {**ITEM, "value": {"note": "changed"}}),
     Row("DELETE /store/items", STORE, ITEM),
     Row("GET /v1/me", OWN),
+    Row("GET /v1/policies/{hash}", OPERATORS, by="operator"),
     *(Row(f"GET /v1/{kind}s", NOTHING) for kind in ("run", "approval", "question", "effect")),
     *(Row(f"GET /v1/{kind}s", NOTHING, query=ON_THREAD) for kind in ("run", "approval", "effect")),
     *(Row(f"GET /v1/{kind}s/{{id}}", REFUSED) for kind in ("run", "approval", "question", "effect")),
@@ -197,6 +199,7 @@ class Things:
     effect = cached_property(lambda self: self._stopped("losing")["effects"][0]["id"])
     another = property(lambda self: self._stopped("quiet")["thread"])
     thread_id = property(lambda self: self.paused["thread"])
+    hash = property(lambda self: self.paused["policy_hash"])
     run = property(lambda self: self.paused["id"])
     approval = property(lambda self: self.paused["approvals"][0]["id"])
     run_id = property(lambda self: self._http.get(f"/threads/{self.thread_id}/runs").json()[0]["run_id"])
@@ -284,6 +287,8 @@ def expected(row, who, has_keys):
     if row.others in (REFUSED, SHARED) or (row.others, who) == (NAMED, "colleague"):
         is_told = is_keyed_colleague or (who == "colleague" and "/v1/" in row.route and row.others == REFUSED)
         return 403 if is_told else 404, False
+    if (row.others, who) == (OPERATORS, "colleague"):
+        return 403, False
     return 403 if row.others == STORE and is_keyed_colleague else 200, False
 
 
