@@ -88,7 +88,8 @@ def writes(new_rig: NewRig) -> tuple[bool, str]:
         after = list(rig.sql(counters))
         worker.stop()
         rig.sql(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND pid != pg_backend_pid()"
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND pid != pg_backend_pid()"
         )
         time.sleep(1)  # A session reports its rows when it ends.
         rig.sql("VACUUM FULL")

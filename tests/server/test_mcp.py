@@ -10,13 +10,14 @@ import httpx2
 import pytest
 from jsonschema import validate
 from langgraph.func import entrypoint
+from langgraph.graph import MessagesState
 from langgraph.types import interrupt
 from langgraph_sdk import Auth
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from pydantic import BaseModel
 
-from counterfoil import current
+from counterfoil import App, current, mcp_tools
 from counterfoil.core import limits
 from counterfoil.mcp import wire
 from tests.server.desks import desks, on_both_databases, paid
@@ -25,7 +26,7 @@ from tests.support.effects import make_refund
 from tests.support.service import eventually
 
 ASK, LOG = "counterfoil_get_run", {"log": ["mine"]}
-HELLO = {"messages": [{"type": "human", "content": "Hello"}]}
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 LIST = {"jsonrpc": "2.0", "id": 1, "method": "tools/list"}
 ACCEPT = {"accept": "application/json, text/event-stream"}
 VERSIONS = {"legacy": "2025-11-25", "auto": "2026-07-28"}
@@ -128,7 +129,8 @@ async def test_each_graph_is_a_tool_with_its_schema_and_one_more_tool_only_reads
     assert all(it.meta[wire.EFFECT] is True and it.annotations is None for it in tools.values())
     for name in ("who", "gerð"):
         assert tools[name].input_schema["properties"]["log"]["type"] == "array"
-    assert tools["paying"].input_schema == desk.sdk.assistants.get_schemas("paying")["input_schema"]
+    declared = desk.sdk.assistants.get_schemas("paying")["input_schema"]
+    assert tools["paying"].input_schema["properties"].keys() == declared["properties"].keys()
     assert tools["named"].input_schema["properties"].keys() == {"input", "worker"}
     assert tools["broken"].input_schema == {"type": "object"}
     assert "branches" in tools["tree"].input_schema["properties"]
@@ -364,3 +366,20 @@ def test_without_the_extra_the_server_runs_and_names_the_command(serve_on, sqlit
     assert (problem["status"], problem["code"]) == (501, "missing_extra")
     assert "pip install 'fastmcp" in problem["detail"]
     assert http.post("/v1/runs", json={"input": LOG, "wait": True}).json()["status"] == "succeeded"
+
+
+def test_our_client_sends_plain_messages_and_does_not_start_again_a_run_that_failed_after_an_effect(
+    serve_on, sqlite_db, service, tmp_path
+):
+    def build():
+        return pipeline(("pay", lambda _: make_refund(service, key=None)("A1", 5) and 1 / 0), state=MessagesState)
+
+    url = f"{serve_on(sqlite_db, build).url}/mcp"
+    asked = call("agent", messages=[{"role": "user", "content": "Hello"}])
+
+    with mcp_tools({"desk": {"url": url}}, tools={"*": {"approve": False}}) as tools:
+        assert len(str(tools[0].args_schema)) < 1000
+        with App(agent(tools, asked, asked), tmp_path / "client.db") as app:
+            run = app.start(HELLO)
+
+    assert ([effect.status for effect in run.effects], service.count()) == (["unknown"], 1)

@@ -34,7 +34,7 @@ def govern(
         from fastmcp import FastMCP
     except ModuleNotFoundError as error:
         raise InvalidInput(
-            "govern() needs the mcp extra. Install it with: pip install 'counterfoil[mcp]'", code="missing_extra"
+            "govern() needs the mcp extra. Install it with: pip install 'fastmcp>=4.2.3,<4.3'", code="missing_extra"
         ) from error
     from counterfoil.mcp.serving.middleware import Governing
     from counterfoil.mcp.serving.setup import Setup

@@ -43,9 +43,23 @@ def is_wrapped(schema: dict[str, Any]) -> bool:
     return schema.get("type") != "object" and not schema.keys().isdisjoint(("type", "anyOf", "oneOf", "enum"))
 
 
+def _with_plain_messages(schema: dict[str, Any]) -> dict[str, Any]:
+    """LangChain's own schema of a message is 20 KB, and leaves out the form that everybody sends."""
+    properties, definitions = schema.get("properties", {}), schema.get("$defs", {})
+    if "/HumanMessage" not in str(properties.get("messages")):
+        return schema
+    message = {"type": "object", "properties": {"role": {"type": "string"}, "content": {"type": ["string", "array"]}}}
+    messages = {"type": "array", "items": message, "description": 'Such as [{"role": "user", "content": "Hello"}].'}
+    plain, used = {**schema, "properties": {**properties, "messages": messages}, "$defs": {}}, None
+    while used != plain["$defs"]:
+        used, text = plain["$defs"], str(plain)
+        plain["$defs"] = {name: it for name, it in definitions.items() if f"'#/$defs/{name}'" in text}
+    return plain
+
+
 def of_arguments(schema: dict[str, Any]) -> dict[str, Any]:
     if not is_wrapped(schema):
-        return schema | ANY_OBJECT
+        return _with_plain_messages(schema) | ANY_OBJECT
     inner = dict(schema)
     definitions = {"$defs": inner.pop("$defs")} if "$defs" in inner else {}
     only = {"properties": {WRAPPER: inner}, "required": [WRAPPER], "additionalProperties": False}
