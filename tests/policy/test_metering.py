@@ -1,5 +1,6 @@
 """Tokens, cost and prompts, with real clients and providers faked at HTTP."""
 
+import asyncio
 import hashlib
 from contextlib import suppress
 from decimal import Decimal
@@ -16,10 +17,10 @@ from pydantic import BaseModel, Field
 from pydantic_ai import Agent
 from pydantic_ai.models.fallback import FallbackModel
 
-from counterfoil import App, InvalidInput, Policy, Principal, metered
+from counterfoil import App, InvalidInput, Policy, Principal, effect, metered
 from counterfoil.policy.prices import Tokens, cost_of
 from counterfoil.testing import ScriptedModel
-from tests.support.agents import HELLO, pipeline
+from tests.support.agents import HELLO, pipeline, statuses
 from tests.support.providers import (
     Provider,
     Reply,
@@ -166,6 +167,7 @@ def test_prices_are_genai_prices_unless_the_policy_states_them():
 
     assert cost_of("gpt-4o-2024-08-06", "openai", million, {}) == Decimal("2.5")
     assert cost_of("openai/gpt-4o", "openai", million, {}) == Decimal("2.5")
+    assert cost_of("models/gemini-2.5-flash", "google_genai", million, {}) > 0
     assert cost_of("deepseek-chat", "openai", million, {}) > 0
     assert [cost_of(name, None, million, stated._ours.budget.prices) for name in ("gpt-4o", "my-own")] == [1000, 0]
 
@@ -276,3 +278,44 @@ def test_deep_agents_takes_the_refusal_as_its_cue_to_summarise(provider, run_und
     assert (run.status, run.usage.model_calls) == ("succeeded", 2)
     assert run_under(graph, _history(3), context_tokens=1000).error.code == "budget_context_tokens"
     assert not caplog.records
+
+
+@pytest.mark.parametrize("how", ["invoke", "ainvoke", "streamed"])
+@pytest.mark.parametrize("ending", ["stop", "length"])
+def test_a_reply_that_its_client_cannot_parse_has_been_paid_for(provider, run_under, how, ending):
+    provider.script(Reply(data={"urgency": 8}, ending=ending, input_tokens=100, output_tokens=50))
+    chat = chat_openai(provider.url, streaming=how == "streamed", stream_usage=True).with_structured_output(Triage)
+    insisting = chat.with_retry(stop_after_attempt=5, wait_exponential_jitter=False)
+
+    async def ask(_):
+        await (
+            insisting.ainvoke("word " * 80) if how == "ainvoke" else asyncio.to_thread(insisting.invoke, "word " * 80)
+        )
+
+    run = run_under(pipeline(ask), tokens=200)
+
+    assert (run.error.code, len(provider.requests)) == ("budget_tokens", 2)
+    assert how == "streamed" or (run.usage.input_tokens, run.usage.output_tokens) == (200, 100)
+
+
+def test_a_request_that_the_provider_turns_down_costs_nothing(provider, run_under):
+    provider.script(Reply(status=400))
+
+    run = run_under(create_agent(chat_openai(provider.url)), HELLO, tokens=200)
+
+    assert (run.error.code, run.usage.model_calls, run.usage.input_tokens) == ("graph_error", 1, 0)
+
+
+@pytest.mark.parametrize("kind", ["openai", "pydantic ai", "instructor"])
+def test_an_oversized_prompt_does_not_cut_an_effect_short(provider, run_under, kind):
+    @effect(key=None)
+    async def post() -> str:
+        await ASKERS[kind](provider.url, "gpt-4o-mini")("word " * 500)
+        return "Posted."
+
+    async def node(_):
+        await post()
+
+    run = run_under(pipeline(node), context_tokens=500)
+
+    assert (run.status, statuses(run)) == ("succeeded", ["committed"])

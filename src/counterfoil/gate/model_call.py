@@ -29,7 +29,7 @@ class ModelCall:
     def excess(self) -> str | None:
         """Why the prompt is too large to send, if it is."""
         limit = self._meter.budget.context_tokens
-        if limit is None or (size := self._prompt_size()) <= limit:
+        if limit is None or is_inside_effect() or (size := self._prompt_size()) <= limit:
             return None
         return (
             f"The prompt for {self._model} has about {size} tokens, and budget.context_tokens allows {limit}, so it "

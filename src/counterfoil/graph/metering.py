@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from http import HTTPStatus
 from itertools import chain
 from typing import Any
 from uuid import UUID
@@ -13,7 +14,8 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.exceptions import ContextOverflowError
 from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from langchain_core.messages.utils import count_tokens_approximately
-from langchain_core.outputs import LLMResult
+from langchain_core.outputs import ChatGenerationChunk, LLMResult
+from langchain_core.outputs.chat_generation import merge_chat_generation_chunks
 from langchain_core.tracers.context import register_configure_hook
 
 from counterfoil.core import budget
@@ -38,6 +40,7 @@ class Metering(BaseCallbackHandler):
         # Counting a long prompt is slow too. Otherwise a thread would cost more than the counting.
         self.run_inline = not may_block(leg) and leg.meter.budget.context_tokens is None
         self._calls: dict[UUID, ModelCall] = {}
+        self._chunks: dict[UUID, list[ChatGenerationChunk]] = {}
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -70,7 +73,13 @@ class Metering(BaseCallbackHandler):
         call.begin("\n\n".join(message.text for message in messages if isinstance(message, SystemMessage)))
         self._calls[run_id] = call
 
+    def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **_: Any) -> None:
+        """When `invoke` streams, the report of an error leaves out what had arrived."""
+        if isinstance(chunk, ChatGenerationChunk):
+            self._chunks.setdefault(run_id, []).append(chunk)
+
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
+        self._chunks.pop(run_id, None)
         call, choices = self._calls.pop(run_id, None), [it for some in response.generations for it in some]
         if call is None or not choices:
             return
@@ -83,10 +92,42 @@ class Metering(BaseCallbackHandler):
             call.end(tokens, lambda: count_tokens_approximately(replies))
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, response: LLMResult | None = None, **_: Any) -> None:
-        """A stream that broke off has been paid for as far as it got."""
-        if response is not None and any(choice.text for some in response.generations for choice in some):
+        """A stream that broke off has been paid for as far as it got, and so has a reply that could not be parsed."""
+        if arrived := merge_chat_generation_chunks(self._chunks.get(run_id, [])):
+            self.on_llm_end(LLMResult(generations=[[arrived]]), run_id=run_id)
+        elif response is not None and any(choice.text for some in response.generations for choice in some):
             self.on_llm_end(response, run_id=run_id)
-        self._calls.pop(run_id, None)
+        elif (call := self._calls.pop(run_id, None)) and (body := _body_of_success(response)):
+            call.end(tokens_in(body), lambda: size_of_prompt(body))
+
+
+def _body_of_success(response: LLMResult | None) -> Any:
+    for choice in chain.from_iterable(response.generations if response else ()):
+        http = choice.message.response_metadata if hasattr(choice, "message") else {}
+        if http.get("status_code") == HTTPStatus.OK:
+            return http.get("body")
+    return None
+
+
+def tokens_in(response: Any) -> Tokens:
+    """Of a provider's own response or its JSON, by the names that OpenAI, Anthropic and Google give them."""
+
+    def part(of: Any, name: str) -> Any:
+        return of.get(name) if isinstance(of, Mapping) else getattr(of, name, None)
+
+    used = part(response, "usage") or part(response, "usage_metadata")
+
+    def count(*names: str, of: Any = used) -> int:
+        return sum(part(of, name) or 0 for name in names)
+
+    details = part(used, "prompt_tokens_details") or part(used, "input_tokens_details")
+    beside = count("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic's input leaves these out.
+    return Tokens(
+        count("prompt_tokens", "input_tokens", "prompt_token_count") + beside,
+        count("completion_tokens", "output_tokens", "candidates_token_count", "thoughts_token_count"),
+        count("cache_read_input_tokens", "cached_content_token_count") + count("cached_tokens", of=details),
+        count("cache_creation_input_tokens"),
+    )
 
 
 def size_of_prompt(content: Any, tools: Any = None) -> int:

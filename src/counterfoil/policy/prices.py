@@ -29,8 +29,9 @@ def cost_of(model: str, provider: str | None, tokens: Tokens, stated: Mapping[st
         tokens = Tokens(
             tokens.input_tokens + tokens.cache_read_tokens + tokens.cache_write_tokens, tokens.output_tokens
         )
+    name = model.removeprefix("models/")  # As Google's API spells it.
     # OpenAI's client also speaks to other providers, and then only the model's name says which.
-    for candidate in dict.fromkeys([provider, "openrouter" if "/" in model else None]):
+    for candidate in dict.fromkeys([provider, "openrouter" if "/" in name else None]):
         with suppress(LookupError):
-            return calc_price(Usage(**asdict(tokens)), model, provider_id=candidate).total_price
+            return calc_price(Usage(**asdict(tokens)), name, provider_id=candidate).total_price
     return None

@@ -6,11 +6,9 @@ from typing import Any
 
 from counterfoil.core import budget
 from counterfoil.core.errors import InvalidInput, LegClosed, Problem, describe
-from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.leg import Leg, active
 from counterfoil.gate.model_call import ModelCall
-from counterfoil.graph.metering import size_of_prompt
-from counterfoil.policy.prices import Tokens
+from counterfoil.graph.metering import size_of_prompt, tokens_in
 
 _call: ContextVar[ModelCall | None] = ContextVar("counterfoil_instructor_call", default=None)
 
@@ -37,7 +35,7 @@ def _begin(provider: str | None, /, *_: Any, **request: Any) -> None:
         system = [*_texts(request.get("system")), *_texts(request.get("instructions"))]
         model, tools = request.get("model") or request.get("modelId"), request.get("tools")
         call = ModelCall(leg, str(model), provider, lambda: size_of_prompt([*system, prompt], tools))
-        if (excess := call.excess()) and not is_inside_effect():
+        if excess := call.excess():
             leg.close(Problem(budget.code("context_tokens"), excess))
         roles = [it for it in prompt if isinstance(it, dict) and it.get("role") in ("system", "developer")]
         call.begin("\n\n".join([*system, *(text for it in roles for text in _texts(it.get("content")))]))
@@ -54,20 +52,5 @@ def _texts(content: Any) -> list[str]:
 
 
 def _end(response: Any) -> None:
-    if (call := _call.get()) is None:
-        return
-    used = getattr(response, "usage", None) or getattr(response, "usage_metadata", None)
-
-    def count(*names: str, of: Any = used) -> int:
-        """By the names that OpenAI, Anthropic and Google give it."""
-        return sum(getattr(of, name, None) or 0 for name in names)
-
-    details = getattr(used, "prompt_tokens_details", None) or getattr(used, "input_tokens_details", None)
-    beside = count("cache_read_input_tokens", "cache_creation_input_tokens")  # Anthropic's input leaves these out.
-    tokens = Tokens(
-        count("prompt_tokens", "input_tokens", "prompt_token_count") + beside,
-        count("completion_tokens", "output_tokens", "candidates_token_count", "thoughts_token_count"),
-        count("cache_read_input_tokens", "cached_content_token_count") + count("cached_tokens", of=details),
-        count("cache_creation_input_tokens"),
-    )
-    call.end(tokens, lambda: size_of_prompt(response))
+    if (call := _call.get()) is not None:
+        call.end(tokens_in(response), lambda: size_of_prompt(response))
