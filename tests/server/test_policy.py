@@ -76,3 +76,20 @@ def test_a_spent_budget_is_an_interrupt_that_only_its_role_can_grant(serve, tmp_
     [again] = olga.runs.wait(thread, "agent", command={"resume": {interrupt["id"]: APPROVE}})["__interrupt__"]
     ended = list(olga.runs.stream(thread, "agent", command={"resume": {again["id"]: REJECT}}))[-1]
     assert (ended.event, ended.data["error"]) == ("error", "budget_model_calls")
+
+
+def test_an_edited_message_is_new_input_and_a_replay_is_not(serve_on, sqlite_db, tmp_path):
+    server = serve_on(sqlite_db, lambda: agent([]), manifest=under(tmp_path, "{budget: {model_calls: 1}}"))
+    sdk = server.sdk()
+    thread = sdk.threads.create()["thread_id"]
+    first = sdk.runs.wait(thread, "agent", input=HELLO)
+    answered, asked = (state["checkpoint"] for state in sdk.threads.get_history(thread, limit=2))
+    sdk.runs.wait(thread, "agent", input=HELLO)
+
+    edited, replayed = (
+        list(sdk.runs.stream(thread, "agent", input=input, checkpoint=checkpoint))[-1].data
+        for input, checkpoint in ((HELLO, answered), (None, asked))
+    )
+
+    assert (edited.get("error"), replayed["error"]) == (None, "budget_model_calls")
+    assert len(edited["messages"]) == 2 * len(first["messages"])
