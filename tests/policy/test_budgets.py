@@ -15,7 +15,7 @@ from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
-from langgraph.types import RetryPolicy, Send
+from langgraph.types import RetryPolicy, Send, interrupt
 
 from counterfoil import App, Declined, Expired, Forbidden, Policy, Principal, effect
 from counterfoil.core.values import moment
@@ -319,6 +319,17 @@ def test_a_model_call_inside_an_effect_is_counted_but_does_not_cut_the_send_shor
     assert (run.error.code, statuses(run), run.usage.model_calls) == ("budget_model_calls", ["committed"], 2)
 
 
+def test_a_run_that_a_node_starts_has_its_own_budget_and_counts_once(open_app, service):
+    chat = counted(service)
+    inner = open_app(pipeline(("ask", lambda _: [chat.invoke("Hi") for _ in range(3)] and None)))
+    outer = open_app(pipeline(("start", lambda _: {"log": [inner.start(EMPTY).id]})), policy=budget(model_calls=1))
+
+    run = outer.start(EMPTY)
+
+    assert (run.status, run.usage.model_calls, run.usage.steps) == ("succeeded", 0, 1)
+    assert inner.run(run.output["log"][0]).usage.model_calls == 3
+
+
 class TestActiveTime:
     @pytest.mark.parametrize("kind", ["sync", "async"])
     def test_it_ends_a_node_that_never_does(self, open_app, service, kind):
@@ -348,6 +359,11 @@ class TestActiveTime:
     def test_a_send_in_flight_is_still_recorded(self, open_app, service):
         def overrun():
             eventually(lambda: app.runs()[0].usage.active_time >= 1.5)
+            look.invoke({})
+            child.invoke(EMPTY)
+
+        look = tool("look", description="Look.")(lambda: "Seen")
+        child = pipeline(("step", lambda _: None))
 
         app = open_app(pipeline(("pay", lambda _: mail("ann") and None)), policy=budget(active_time=1.5))
         mail = make_mail(service, then=overrun)
@@ -408,6 +424,47 @@ class TestAskingForMore:
         runs = [app.approve(run.approvals[0].id, by=OPERATOR) for run in waiting]
 
         assert ([run.status for run in runs], service.count()) == (["succeeded", "waiting"], 2)
+
+    def test_a_grant_that_comes_while_the_run_is_being_driven_is_not_asked_for_again(self, open_app, service):
+        chat = counted(service)
+
+        def ask(_):
+            interrupt("Go on?")
+            app.approve(run.approvals[0].id, by=OPERATOR, wait=False)
+
+        graph = StateGraph(Log).add_node(ask).add_node("think", lambda _: chat.invoke("Hi") and None)
+        graph.add_edge(START, "ask").add_edge(START, "think")
+        app = open_app(graph, policy=budget(model_calls=0, when_spent="ask"))
+        run = app.start(EMPTY)
+
+        assert (app.answer(run.questions[0].id, "Yes").status, len(app.approvals())) == ("succeeded", 1)
+
+    def test_a_request_that_is_no_longer_needed_is_withdrawn(self, open_app, service, monkeypatch):
+        mail = make_mail(service, amount=10)
+        graph = StateGraph(Log).add_node("pay", lambda _: mail("ann") and None).add_edge(START, "pay")
+        graph.add_node("ask", lambda _: {"log": [interrupt("One?"), interrupt("Two?")]}).add_edge(START, "ask")
+        app = open_app(graph, policy=budget(tenant_per_day={"amount": 10}, when_spent="ask"))
+        _, run = app.start(EMPTY), app.start(EMPTY)
+        assert run.approvals[0].effect == "raise_budget"
+
+        monkeypatch.setattr(spending, "moment", lambda now: moment(now + 86400))
+        run = app.answer(run.questions[0].id, "Yes")
+
+        assert (statuses(run), run.questions[0].value, run.approvals) == (["committed"], "Two?", [])
+
+    @pytest.mark.parametrize("option", ["approve", "authorize"])
+    def test_a_model_that_judges_an_effect_waits_for_its_budget_too(self, open_app, service, option):
+        chat = counted(service)
+        rules = {"approve": lambda **_: not chat.invoke("Fine?"), "authorize": lambda who, **_: chat.invoke("Fine?")}
+        mail = make_mail(service, **{option: rules[option]})
+        app = open_app(
+            pipeline(("pay", lambda _: mail("ann") and None)), policy=budget(model_calls=0, when_spent="ask")
+        )
+
+        run = app.start(EMPTY)
+        assert (run.error, run.effects) == (None, [])
+
+        assert statuses(app.approve(run.approvals[0].id, by=OPERATOR)) == ["committed"]
 
     def test_time_can_be_granted(self, open_app, service):
         async def work(_):

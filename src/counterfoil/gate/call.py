@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 
 from counterfoil.core import budget, faults, limits
 from counterfoil.core.action import Action
-from counterfoil.core.budget import Overspent
+from counterfoil.core.budget import Overspent, Spent
 from counterfoil.core.effect import FATAL, OPEN, EffectStatus, Ending
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LegClosed, Problem, Unavailable, describe
 from counterfoil.core.values import as_facts, as_json, content_digest
@@ -81,6 +81,8 @@ class Call:
             self.leg.close(error)
             raise LegClosed from None
         except Exception as error:
+            if (spent := self._veto()) is not None:  # Met by a model that one of its options called.
+                raise self.leg.veto_here(spent, self.place) from None
             code = error.code if isinstance(error, CounterfoilError) else "effect_error"
             self._fail(code, f"The effect {self.definition.name!r} could not be called. {describe(error)}")
         finally:
@@ -101,8 +103,8 @@ class Call:
         if place.attempt.pause is not None:  # Code that caught the pause may believe that the action was done.
             leg.deferred_scopes.add(place.site.scope)
             raise _Leaving(place.attempt.pause)
-        if leg.spent is not None and leg.has_vetoed(place.site):  # It may be acting on a stand-in for what was refused.
-            raise Overspent(leg.spent)
+        if spent := self._veto():  # It may be acting on a stand-in for what was refused.
+            raise Overspent(spent)
         try:
             given = self.parameters.take(args, kwargs)
             stored = as_json(given.arguments, "The set of arguments", limits.ARGUMENT_BYTES)
@@ -115,6 +117,8 @@ class Call:
         proposal = self._action(key, given, stored)
         while True:
             action = replace(proposal, allowed=self._allows(given), denial=proposal.denial or self._denial_now(given))
+            if spent := self._veto():  # An `approve` rule's error is swallowed.
+                raise Overspent(spent)
             faults.reach("effect.starting")
             self._check()
             verdict = leg.transact(partial(self._admit, action=action))
@@ -127,6 +131,9 @@ class Call:
             elif verdict.step is not Step.AWAIT_OUTCOME:
                 return self._deliver(verdict, action, given)
             self._see_out(effect, action, given)
+
+    def _veto(self) -> Spent | None:
+        return self.leg.spent if self.leg.spent is not None and self.leg.has_vetoed(self.place.site) else None
 
     def _action(self, key: str | None, given: Given, stored: dict[str, Any]) -> Action:
         definition, arguments = self.definition, given.copy().arguments

@@ -10,9 +10,11 @@ import time
 import traceback
 from collections.abc import Sequence, Set
 from contextlib import aclosing
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import END
 from langgraph.errors import GraphDrained, GraphRecursionError
 from langgraph.runtime import RunControl
@@ -23,7 +25,7 @@ from counterfoil.core.budget import Spent
 from counterfoil.core.errors import CounterfoilError, Problem, describe
 from counterfoil.core.run import QuestionStatus
 from counterfoil.gate.current import using
-from counterfoil.gate.leg import BUDGET_PAUSE, Closure, Halt, Leg, activated
+from counterfoil.gate.leg import BUDGET_PAUSE, Closure, Halt, Leg, activated, active
 from counterfoil.gate.running import in_thread
 from counterfoil.graph import asking, blocking, repair, steering
 from counterfoil.graph.feed import NO_FEED, Feed
@@ -143,8 +145,12 @@ class Driver:
 
     async def _drive(self) -> Stop:
         leg = self._leg
+        is_nested = isinstance(active.get(), Leg)
         with activated(leg), using(leg.current), self._metering.installed():
-            task = asyncio.create_task(self._run())
+            context = copy_context()
+        if is_nested:  # Its node's callbacks would count this run as that one's too, and stop it when that one ends.
+            context.run(var_child_runnable_config.set, None)
+        task = asyncio.create_task(self._run(), context=context)
         leg.on_close = lambda: leg.loop.is_closed() or leg.loop.call_soon_threadsafe(task.cancel)
         if leg.closure is not None:
             task.cancel()

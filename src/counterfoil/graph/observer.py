@@ -103,7 +103,7 @@ class Observer(BaseCallbackHandler):
         is_functional = any(isinstance(part, tuple) for part in (metadata or {}).get("langgraph_path", ()))
         is_first = ns not in self.tasks or self.tasks[ns].run_id not in self._namespaces
         if (is_functional and is_first) or any(tag.startswith("graph:step:") for tag in tags or ()):
-            self._leg.check()
+            self._check()
             top = self.tasks.get(ns.partition("|")[0]) if "|" in ns else None
             can_pause = parent_run_id == self._root or (top is not None and top.can_pause)
             task = Task(run_id, inputs, TAG_HIDDEN in (tags or ()), is_functional, can_pause)
@@ -111,6 +111,10 @@ class Observer(BaseCallbackHandler):
                 self._hold("steps", task, ns)
             self.tasks[ns] = task
             _tap.set(_Tap(self._leg, ns) if self._leg.journal.followed else None)
+
+    def _check(self) -> None:
+        if not is_inside_effect():  # A body that is stopped halfway has an unknown outcome.
+            self._leg.check()
 
     def _hold(self, name: str, task: Task, ns: str, position: int | None = None) -> None:
         try:
@@ -171,7 +175,7 @@ class Observer(BaseCallbackHandler):
         task = self.tasks.get(ns)
         if task is None or (parent is not None and parent.ns == ns):
             return
-        self._leg.check()
+        self._check()
         calls = _tool_calls_in(task.input)
         with self._lock:
             position = self._position(ns, task, calls, tool_call_id, serialized.get("name"), inputs)

@@ -51,9 +51,10 @@ def ask(
 
 
 def ask_for_more(tx: Tx, run: Row, spent: Spent, deciders: Deciders, expires: float) -> None:
-    """Unless that is being asked already: another decision can wake the run meanwhile."""
+    """Unless that is being asked already, or has just been granted: another decision can wake the run meanwhile."""
     same = digest(spent.name, spent.day)
-    if all(pending.fingerprint != same for pending in records.pending_approvals(tx, run.id)):
+    is_asked = any(pending.fingerprint == same for pending in records.pending_approvals(tx, run.id))
+    if not is_asked and not spending.was_raised(tx, run, spent):
         subject = {"budget": spent.request(), "fingerprint": same, "already_sent": []}
         _ask(tx, run, RAISE_BUDGET, deciders, expires, why=str(spent), **subject)
 

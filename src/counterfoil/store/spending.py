@@ -11,7 +11,7 @@ from typing import Any
 from sqlalchemy import bindparam, select
 
 from counterfoil.core import budget
-from counterfoil.core.budget import Caps, Number
+from counterfoil.core.budget import Caps, Number, Spent
 from counterfoil.core.run import Usage
 from counterfoil.core.values import moment
 from counterfoil.store.schema import runs, spending
@@ -96,6 +96,11 @@ def release(tx: Tx, effect: Row) -> None:
 
 def grant(tx: Tx, run: Row, request: dict[str, Any]) -> None:
     Account(tx, run.tenant, request.get("day", run.lineage)).raise_limit(request["budget"], request["new_limit"])
+
+
+def was_raised(tx: Tx, run: Row, spent: Spent) -> bool:
+    """Since it was met. A leg goes by the limits with which it began."""
+    return Account(tx, run.tenant, spent.day or run.lineage, lock=False).limit(spent.name, spent.limit) != spent.limit
 
 
 def usage_in(stored: dict[str, Any] | None) -> Usage:

@@ -9,7 +9,7 @@ from counterfoil.core.effect import EffectStatus, Ending
 from counterfoil.core.errors import Conflict, Problem
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import LIVE, NO_POLICY, QuestionStatus, RunStatus
-from counterfoil.store import checkpoints, ledger, legs, outbox, questions, records, runs, schema
+from counterfoil.store import checkpoints, ledger, legs, outbox, questions, records, runs, schema, spending
 from counterfoil.store.questions import Asked
 from counterfoil.store.runs import Owner
 from counterfoil.store.transaction import Row, Tx
@@ -47,8 +47,10 @@ def park(tx: Tx, run: Row, pause: Pause, owner: Owner) -> Row:
             wanted = effect.id in pause.effects or effect.scope in pause.deferred_scopes
             if effect.status == EffectStatus.PROPOSED and not wanted:
                 ledger.abandon(tx, effect, Ending.DROPPED, "The graph no longer asks for this action.")
+        _void_budget_requests(tx, run, "The run no longer needs it.")  # Or its expiry would fail the run.
     answered_meanwhile = _record_questions(tx, run, pause)
-    if answered_meanwhile or not all(ledger.blocks(tx, id, run, owner) for id in pause.effects):
+    granted_meanwhile = pause.spent is not None and spending.was_raised(tx, run, pause.spent)
+    if answered_meanwhile or granted_meanwhile or not all(ledger.blocks(tx, id, run, owner) for id in pause.effects):
         return hand_back(tx, run)
     tx.emit(run.thread_id, run.id, "run.waiting")
     run = _leave(tx, run, RunStatus.WAITING)
@@ -86,6 +88,12 @@ def _void_pending(tx: Tx, rows: list[Row]) -> None:
             questions.void(tx, question)
 
 
+def _void_budget_requests(tx: Tx, run: Row, why: str) -> None:
+    for approval in records.pending_approvals(tx, run.id) if run.policy_hash != NO_POLICY.hash else ():
+        if approval.effect_id is None:
+            ledger.void(tx, approval, why)
+
+
 def hand_back(tx: Tx, run: Row) -> Row:
     tx.emit(run.thread_id, run.id, "run.queued")
     return _leave(tx, run, RunStatus.QUEUED)
@@ -98,9 +106,7 @@ def end(tx: Tx, run: Row, status: RunStatus, error: Problem | None = None, **dat
             ledger.abandon(tx, effect, Ending.DROPPED, "Its run ended before it was sent.")
         elif effect.cleared:
             ledger.fail(tx, effect, Ending.DROPPED, "It was never applied, and then its run ended.")
-    if run.policy_hash != NO_POLICY.hash:
-        for approval in records.pending_approvals(tx, run.id):  # Those for a budget are left.
-            ledger.void(tx, approval, "Its run has ended.")
+    _void_budget_requests(tx, run, "Its run has ended.")
     _void_pending(tx, list(questions.of_run(tx, run.id)))
     if error is not None:
         data.update(code=error.code, message=error.message)
