@@ -288,3 +288,7 @@ def test_each_verdict_is_an_event_of_bounded_size_without_the_value(open_app):
     assert FORGED["evidence"] not in json.dumps(forged.data)
     assert long.data["error_count"] == 500
     assert len(json.dumps(long.data)) < 20_000
+
+
+def test_a_list_as_text_that_is_not_unicode_is_invalid():
+    assert [flaw.path for flaw in of(Order)({"lines": [], "numbers": '["\ud800"]'}).errors] == ["numbers"]

@@ -12,7 +12,7 @@ def _as_list(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     if value.lstrip().startswith("["):
-        return from_json(value)
+        return from_json(value.encode())  # Given text that is not Unicode, it would raise a TypeError.
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
