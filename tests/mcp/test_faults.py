@@ -134,10 +134,10 @@ def test_a_question_outlives_its_process_and_refuses_a_malformed_answer(db, shop
         assert (restarted.answer(question.id, YES).status, service.count()) == ("succeeded", 1)
 
 
-@pytest.mark.parametrize("protocol", ["auto", "legacy"])
+@pytest.mark.parametrize("way", [("http", "auto"), ("http", "legacy"), ("stdio", "legacy")], ids="-".join)
 @pytest.mark.parametrize("settings", [FREE, READ], ids=["effect", "read"])
-def test_calls_side_by_side_each_get_their_own_answer(make_shop, app_of, service, protocol, settings):
-    tools = make_shop("http", protocol).tools(quote=settings, refund=FREE)
+def test_calls_side_by_side_each_get_their_own_answer(make_shop, app_of, service, way, settings):
+    tools = make_shop(*way).tools(quote=settings, refund=FREE)
     calls = [call("quote", order="A1"), call("quote", order="A2"), call("refund", order="A3")]
     app = app_of(tool_node_agent(tools, calls))
 
@@ -148,6 +148,16 @@ def test_calls_side_by_side_each_get_their_own_answer(make_shop, app_of, service
     assert [message.text for message in tool_messages(run)] == ["Not refunded.", "Done.", "Done."]
     assert ({it["order"] for it in service.received("quote")}, service.count("refund")) == ({"A2"}, 1)
     assert settings is READ or service.count("quote") == 1
+
+
+@pytest.mark.parametrize(("transport", "askers"), [("http", ["shop/quote"]), ("stdio", [])])
+def test_a_write_is_not_sent_again_for_another_tools_questions(make_shop, app_of, service, transport, askers):
+    tools = make_shop(transport, "legacy").tools({"timeout": 10}, quote=FREE, refund=FREE)
+
+    run = app_of(agent(tools, [call("quote", order="twice"), call("refund", order="slow")])).start(HELLO)
+
+    assert ([it.value["tool_name"] for it in run.questions], service.count("refund")) == (askers, 1)
+    assert ("unknown" in statuses(run)) == (transport == "stdio")
 
 
 def test_a_services_answer_is_not_given_to_the_nodes_own_question(shop, app_of):

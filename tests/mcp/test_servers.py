@@ -1,16 +1,20 @@
 """Reading the servers' file, and the life of their sessions and processes."""
 
+import logging
 import os
 import signal
 import socket
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import httpx2
 import pytest
+from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from counterfoil import InvalidInput, mcp_tools
-from counterfoil.mcp import config
+from counterfoil.mcp import background, config
 from tests.support.agents import HELLO, agent, call, statuses
 from tests.support.processes import die, killed
 from tests.support.service import eventually
@@ -62,6 +66,7 @@ def test_a_file_as_people_save_it(tmp_path, content):
         (b'{"mcpServers": {"a/b": {"command": "x"}}}', "without a slash"),
         (b'{"mcpServers": {"a": {"type": "websocket", "url": "x"}}}', "Use stdio, http or sse"),
         (b'{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "'a' has a problem. args"),
+        (b'{"a": {"command": "x", "counterfoil": {"tools": {"b": {"read": true, "role": "c"}}}}}', "b: A read .* role"),
         (b'{"a": {"command": "x", "counterfoil": {"trustd": true}}}', "Did you mean 'trusted'"),
         (b'{"a": {"command": "x", "counterfoil": {"tools": {"b": {"aprove": false}}}}}', "tools.b: .* 'approve'"),
     ],
@@ -84,7 +89,13 @@ def test_a_lock_that_is_named_or_broken_is_not_passed_over(tmp_path):
 
 def test_each_bad_server_is_named_and_the_others_work(shop, app_of, caplog):
     odd = {"inputSchema": {"type": "object", "properties": {"a": {"type": "lots"}}}}
-    shop.change(tools={"odd": odd, "far": {"inputSchema": {"type": "object", "$ref": shop.entry()["url"]}}})
+    schemas = {
+        "far": {"$ref": shop.entry()["url"]},
+        "dangling": {"properties": {"a": {"$ref": "#/$defs/gone"}}},
+        "vast": {"properties": {"a": {"pattern": "a{99999999999999999999}"}}},
+        "twisted": {"$dynamicRef": "#/type"},
+    }
+    shop.change(tools={"odd": odd} | {name: {"inputSchema": {"type": "object", **it}} for name, it in schemas.items()})
     brief = {"counterfoil": {"start_timeout": 2}}
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -95,6 +106,7 @@ def test_each_bad_server_is_named_and_the_others_work(shop, app_of, caplog):
             "rubbish": python("import sys; print('Welcome!', flush=True); sys.stdin.read()") | brief,
             "closed": {"url": f"http://127.0.0.1:{closed.getsockname()[1]}/mcp"},
             "nonsense": {"url": "shop"},
+            "foreign": {**shop.entry(), "auth": {"CLIENT_SECRET": "hunter22"}},
             "unset": {"command": "x", "env": {"A": "${NO_SUCH_VARIABLE}"}},
             "off": {"command": "no-such-program", "disabled": True},
             "shop": {**shop.entry(), "transport": "streamable_http"},
@@ -109,9 +121,13 @@ def test_each_bad_server_is_named_and_the_others_work(shop, app_of, caplog):
         "rubbish": "not JSON-RPC",
         "closed": "cannot be reached",
         "nonsense": "Invalid HTTP/S URL",
+        "foreign": "`auth` must be a token",
         "unset": "$NO_SUCH_VARIABLE, which is not set",
         "shop/tag": "names 'id', which is not one of its arguments",
         "shop/odd": "input schema is broken at $.properties.a.type",
+        "shop/far": "cannot be shown to a model",
+        "shop/dangling": "cannot be shown to a model",
+        "shop/vast": "input schema is broken",
     }
     assert list(tools.problems) == list(expected)
     for name, cause in expected.items():
@@ -119,8 +135,10 @@ def test_each_bad_server_is_named_and_the_others_work(shop, app_of, caplog):
         assert cause in tools.problems[name]
     assert "Did you mean 'shop/refund'" in caplog.text
     assert "slow/any" not in caplog.text
-    run = app_of(agent(tools, call("far"), call("refund", order="A1"))).start(HELLO)
-    assert (statuses(run), "cannot be followed" in run.output["messages"][2].text) == (["committed"], True)
+    assert "hunter22" not in caplog.text
+    assert all(map(convert_to_openai_tool, tools))
+    run = app_of(agent(tools, call("twisted"), call("refund", order="A1"))).start(HELLO)
+    assert (statuses(run), "cannot be applied" in run.output["messages"][2].text) == (["committed"], True)
 
 
 def test_a_write_to_a_server_that_has_gone_is_known_not_to_have_been_sent(make_shop, app_of):
@@ -132,6 +150,72 @@ def test_a_write_to_a_server_that_has_gone_is_known_not_to_have_been_sent(make_s
     assert (run.error.code, statuses(run), "shop/refund" in run.error.message) == ("not_sent", ["failed"], True)
     shop.http.start()
     assert statuses(app.retry(run.id)) == ["failed", "committed"]
+
+
+def test_an_http_error_is_named_and_a_refused_credential_leaves_nothing_unknown(shop, app_of):
+    app = app_of(agent(shop.tools(refund=FREE), call("refund", order="A1")))
+
+    shop.change(statuses={"tools/call": 401})
+    run = app.start(HELLO)
+    assert (statuses(run), "HTTP 401" in run.effects[0].error.message) == (["failed"], True)
+    assert run.error.code == "not_sent"
+    for status, outcome in ((403, ("succeeded", ["failed"])), (502, ("waiting", ["unknown"]))):
+        shop.change(statuses={"tools/call": status})
+        run = app.start(HELLO)
+        assert ((run.status, statuses(run)), f"HTTP {status}" in run.effects[0].error.message) == (outcome, True)
+    shop.change(statuses={"*": 401})
+    assert "HTTP 401" in shop.tools().problems["shop"]
+
+
+def test_a_call_that_is_let_in_with_a_renewed_token_may_have_been_done(shop, app_of, service):
+    class Renewing(httpx2.Auth):
+        def auth_flow(self, request):
+            if (yield request).status_code == 401:
+                request.headers["Authorization"] = "Bearer renewed"
+                yield request
+
+    shop.change(statuses={"tools/call": 401})
+    tools = shop.load({"shop": shop.entry(timeout=1) | {"auth": Renewing()}}, tools={"*": FREE})
+
+    run = app_of(agent(tools, call("refund", order="hang"))).start(HELLO)
+
+    assert (statuses(run), service.count()) == (["unknown"], 1)
+
+
+def test_an_address_that_redirects_within_its_server_works(shop):
+    assert whoami(shop.load({"shop": shop.entry() | {"url": shop.entry()["url"] + "/"}}, tools=READ))["pid"]
+
+
+@pytest.mark.parametrize("more", [{"type": "sse"}, {}], ids=["stated", "by its address"])
+def test_a_server_over_sse_gets_its_token(shop, app_of, service, more):
+    entry = shop.entry() | {"url": shop.entry()["url"].replace("/mcp", "/sse"), "auth": "ann-123", **more}
+    tools = shop.load({"shop": entry}, tools={**READ, "shop/refund": FREE})
+
+    run = app_of(agent(tools, call("refund", order="echo"))).start(HELLO)
+
+    assert (run.output["messages"][2].text, service.count()) == ("Done with Bearer [secret]", 1)
+    assert whoami(tools)["token"][::-1] == "Bearer ann-123"
+
+
+def test_a_secret_of_several_lines_is_not_in_a_failing_servers_last_words(caplog):
+    caplog.set_level(logging.INFO)
+    key = "-----BEGIN KEY-----\nMIIEvQIBADAN\nBgkqhkiG9w0B\n-----END KEY-----"
+    failing = python("import os; raise SystemExit('Bad key: ' + os.environ['KEY'])") | {"env": {"KEY": key}}
+
+    with mcp_tools({"failing": failing}) as tools:
+        assert "It last said" in tools.problems["failing"]
+    assert "BgkqhkiG9w0B" not in caplog.text
+
+
+def test_threads_that_load_at_once_share_one_event_loop(monkeypatch):
+    both, new_loop = threading.Barrier(2), background.asyncio.new_event_loop
+    monkeypatch.setattr(background.asyncio, "new_event_loop", lambda: (both.wait(30), new_loop())[1])
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(background._loop_of, [-1, -1])
+    first.call_soon_threadsafe(first.stop)
+
+    assert first is second
 
 
 def test_a_process_is_shared_only_by_equal_credentials_and_gets_only_its_environment(make_shop, monkeypatch):

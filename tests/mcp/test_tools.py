@@ -75,6 +75,23 @@ def test_key_approval_role_and_lookup_are_set_for_each_tool(shop, app_of, servic
     assert "not repeated" in tool_messages(run)[1].text
 
 
+@pytest.mark.parametrize(
+    ("in_file", "in_code", "waits"),
+    [
+        ({"look": FREE}, {"shop/*": {"approve": True}}, True),
+        ({"*": READ, "look": {"approve": True}}, {}, True),
+        ({"look": READ}, {"*": {"role": "finance"}}, True),
+        ({"*": {"role": "finance"}, "l*": READ}, {}, False),
+        ({"look": READ}, {"*": FREE}, False),
+    ],
+    ids=str,
+)
+def test_the_later_setting_wins_and_an_approval_is_not_lost_to_an_earlier_read(shop, in_file, in_code, waits):
+    tools = shop.load({"shop": shop.entry(tools=in_file)}, tools=in_code)
+
+    assert named(tools, "look").metadata["mcp"] == {"name": "shop/look", "read": not waits, "approve": waits}
+
+
 def test_policy_rules_and_budgets_apply(shop, app_of, service):
     rules = {
         "shop/refund": {"when": "currency != 'EUR'", "deny": True},
@@ -97,6 +114,8 @@ def test_policy_rules_and_budgets_apply(shop, app_of, service):
         ("invalid", FREE, ["failed"]),
         ("crash", FREE, ["unknown"]),
         ("error", {**FREE, "errors": "unknown"}, ["unknown"]),
+        ("invalid", {**FREE, "errors": "unknown"}, ["unknown"]),
+        ("working", FREE, ["unknown"]),
         ("error", READ, []),
         ("crash", READ, []),
         ("misfit", READ, []),
@@ -111,7 +130,9 @@ def test_an_error_reaches_the_model_unless_its_outcome_is_unknown(shop, app_of, 
     assert (statuses(run), told) == (expected, [] if expected == ["unknown"] else [("error", "7")])
 
 
-def test_a_write_with_a_bad_or_oversized_result_is_committed(shop, app_of, service):
+@pytest.mark.parametrize("protocol", ["auto", "legacy"])
+def test_a_write_with_a_bad_or_oversized_result_is_committed(make_shop, app_of, service, protocol):
+    shop = make_shop("http", protocol)
     app = app_of(agent(shop.tools(refund=FREE), call("refund", order="large"), call("refund", order="misfit")))
 
     run = app.retry(app.start(HELLO).id)

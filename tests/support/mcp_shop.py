@@ -1,21 +1,27 @@
 """An MCP server on the official SDK, which knows nothing of Counterfoil and misbehaves as an order's name says.
 
 Each caller names a folder, in $SHOP or the header X-Shop. Its shop.json has the stand-in service's account, and may
-have a price and changes to the tools. Run it with a port, or with nothing for stdio.
+have a price, changes to the tools, and an HTTP status for a method.
+Run it with a port, or with nothing for stdio.
 """
 
 import json
 import os
 import socket
 import sys
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import anyio
 import uvicorn
 from mcp import MCPError, types
 from mcp.server.lowlevel import Server
+from mcp.server.sse import SseServerTransport
 from mcp.server.stdio import stdio_server
 from service import Service
+from starlette.requests import Request
+from starlette.responses import Response
 
 ORDER = {"type": "object", "properties": {"order": {"type": "string"}}, "required": ["order"]}
 MONEY = {"cents": {"type": "integer"}, "currency": {"type": "string", "default": "EUR"}}
@@ -57,6 +63,13 @@ async def call_tool(ctx, params):
     if params.name == "quote":
         form = {"message": f"Refund {shop.get('price', 100)} on {order}?", "requested_schema": SURE}
         if ctx.protocol_version < "2026":
+            if order == "twice":
+                async with anyio.create_task_group() as group:
+                    await anyio.to_thread.run_sync(service.wait, "ask")
+                    for _ in range(2):
+                        group.start_soon(partial(ctx.session.elicit_form, **form, related_request_id=ctx.request_id))
+                service.signal("slow")
+                return _result("Not refunded.")
             answer = await ctx.session.elicit_form(**form, related_request_id=ctx.request_id)
         elif not (answer := next(iter((params.input_responses or {}).values()), None)):
             request = types.ElicitRequest(params=types.ElicitRequestFormParams(**form))
@@ -64,19 +77,24 @@ async def call_tool(ctx, params):
         if answer.action != "accept" or not answer.content["sure"]:
             return _result("Not refunded.")
         arguments = {**arguments, "cents": shop.get("price", 100)}
+    if params.request_state:
+        raise MCPError(types.INVALID_PARAMS, "That state has expired.")
     receipt = service.send(params.name, (params.meta or {}).get("counterfoil/idempotency-key"), **arguments)
     if order == "die" and service.first_time("die"):
         os._exit(1)
     if order == "hang" and service.first_time("hang"):
         await anyio.sleep_forever()
+    if order == "working":
+        return types.InputRequiredResult(request_state="begun")
     if order == "slow":
+        service.signal("ask")
         await anyio.to_thread.run_sync(service.wait, "slow")
     if order in ("crash", "invalid"):
         print(f"Failed with {token}", file=sys.stderr, flush=True)
         raise MCPError(types.INTERNAL_ERROR if order == "crash" else types.INVALID_PARAMS, f"Failed with {token}")
     if order == "error":
         return _result(f"No such order. You sent {token}", is_error=True)
-    text = "x" * 600_000 if order == "large" else f"Done with {token}" if order == "echo" else "Done."
+    text = "x" * 1_200_000 if order == "large" else f"Done with {token}" if order == "echo" else "Done."
     return _result(text, structured_content={"number": "one"} if order == "misfit" else receipt)
 
 
@@ -88,10 +106,32 @@ async def over_stdio():
         await server.run(reading, writing, server.create_initialization_options())
 
 
+def _refusal(request):
+    statuses = _shop(SimpleNamespace(request=request)).get("statuses", {}) if "x-shop" in request.headers else {}
+    if request.headers.get("authorization") != "Bearer renewed":
+        return statuses.get(request.headers.get("mcp-method"), statuses.get("*"))
+    return None
+
+
+def over_http():
+    streamable, sse = server.streamable_http_app(), SseServerTransport("/messages")
+
+    async def app(scope, receive, send):
+        if scope["type"] == "http" and (status := _refusal(Request(scope))):
+            await Response(status_code=status)(scope, receive, send)
+        elif scope.get("path") == "/sse":
+            async with sse.connect_sse(scope, receive, send) as streams:
+                await server.run(*streams, server.create_initialization_options())
+        else:
+            await (sse.handle_post_message if scope.get("path") == "/messages" else streamable)(scope, receive, send)
+
+    return app
+
+
 if __name__ == "__main__" and len(sys.argv) == 1:
     anyio.run(over_stdio)
 elif __name__ == "__main__":
     listener = socket.create_server(("127.0.0.1", int(sys.argv[1])))
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     print(listener.getsockname()[1], flush=True)
-    uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="critical")).run([listener])
+    uvicorn.Server(uvicorn.Config(over_http(), log_level="critical")).run([listener])

@@ -66,6 +66,7 @@ class Call:
         self._park_key = self.place.site.scope, definition.name, self.place.site.ordinal
         self._abandoned = threading.Event()
         self._open_effect: Row | None = None
+        self._why_not_sent: list[str] = []
         self._in_flight = leg.enter_call()
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -190,7 +191,8 @@ class Call:
 
     def _send(self, effect: Row, given: Given, *, after_doubt: bool) -> Row:
         body = partial(self.parameters.call, self.function, given.copy())
-        return send(self.leg, self.definition, effect, body, given.arguments, loop=self.loop, after_doubt=after_doubt)
+        attempt = partial(send, self.leg, self.definition, effect, body, given.arguments, loop=self.loop)
+        return attempt(after_doubt=after_doubt, on_not_sent=self._why_not_sent.append)
 
     def _see_out(self, effect: Row, action: Action, given: Given) -> None:
         """Return once an open effect has an outcome, or park until it has."""
@@ -205,7 +207,7 @@ class Call:
                 if not effect.cleared:
                     self._park_on_doubt(effect)
                 ending = Ending.NOT_SENT if effect.status == EffectStatus.STARTED else Ending.NEVER_APPLIED
-                message = f"It did not get through in {effect.attempts} attempts."
+                message = " ".join([f"It did not get through in {effect.attempts} attempts.", *self._why_not_sent[-1:]])
                 self.db.write(partial(ledger.fail, seen=effect, ending=ending, message=message))
                 return
             resent = self._resend(effect, action, given, backoff=_FIRST_BACKOFF * 2 ** (sends - 1))

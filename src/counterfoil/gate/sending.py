@@ -25,6 +25,7 @@ def send(
     *,
     loop: Loop,
     after_doubt: bool,
+    on_not_sent: Callable[[str], object],
 ) -> Row:
     """`after_doubt` says that an earlier attempt may have been applied, so this one's failure settles nothing."""
     keeper, timeout = leg.services.keeper, definition.timeout
@@ -39,6 +40,7 @@ def send(
             if after_doubt:
                 return lambda tx: ledger.doubt(tx, effect, message)
             if isinstance(error, NotSent):
+                on_not_sent(message)
                 return lambda tx: ledger.clear(tx, effect, ours=True, evidence="not_sent", message=message)
             return lambda tx: ledger.fail(tx, effect, Ending.FAILED, message, error.code)
         # A client's base error often covers its timeouts, which are no answer whatever the user listed.

@@ -1,7 +1,6 @@
 """The event loop on which every MCP session lives, so that one session serves sync code and any other loop."""
 
 import asyncio
-import functools
 import logging
 import os
 import threading
@@ -20,13 +19,17 @@ _THREAD = "counterfoil-mcp"
 _TALKATIVE = ("mcp", "fastmcp", "httpx2", "httpcore", "httpcore2", "client")
 
 private: weakref.WeakSet[Secrets] = weakref.WeakSet()
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
-@functools.cache
 def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=_THREAD, daemon=True).start()
-    return loop
+    """Threads may come here at once. There is no lock, since a fork could copy it while it is held."""
+    if pid not in _loops:
+        if _loops.setdefault(pid, new := asyncio.new_event_loop()) is new:
+            threading.Thread(target=new.run_forever, name=_THREAD, daemon=True).start()
+        else:
+            new.close()
+    return _loops[pid]
 
 
 def loop() -> asyncio.AbstractEventLoop:

@@ -118,7 +118,8 @@ def unusable(why: str) -> InvalidInput:
 
 
 def _server(name: str, entry: _Entry, folder: Path) -> Server | str:
-    stated = entry.transport or ("stdio" if entry.command else "http")
+    is_sse = (entry.url or "").partition("?")[0].rstrip("/").endswith("/sse")
+    stated = entry.transport or ("stdio" if entry.command else "sse" if is_sse else "http")
     transport = _TRANSPORTS.get(re.sub("[-_]", "", stated.lower()))
     if transport is None:
         raise unusable(f"The MCP server {name!r} has the transport {stated!r}. Use stdio, http or sse")
@@ -138,6 +139,8 @@ def _server(name: str, entry: _Entry, folder: Path) -> Server | str:
         env |= {key: expanded(value) for key, value in (entry.env or {}).items()}
         command = tuple(map(expanded, [entry.command or "", *entry.args]))
         address = Address(transport, command, env, str(folder / expanded(entry.cwd or "")))
+    elif isinstance(entry.auth, Mapping | list):  # The HTTP client's own error would quote it.
+        return f"The MCP server {name!r} cannot be used: its `auth` must be a token or an `httpx2.Auth`."
     else:
         headers = {key: expanded(value).strip() for key, value in (entry.headers or {}).items()}
         auth = expanded(entry.auth) if isinstance(entry.auth, str) else entry.auth

@@ -35,6 +35,10 @@ class Exchange:
     unanswered: Asking | None = None
     is_crossed: bool = False
     """It was asking beside another call, and nobody could tell whose question was whose."""
+    has_begun: bool = False
+    """The server may have been at work on it, so no later refusal says that nothing was done."""
+    http_status: int | None = None
+    """Of its request, if that was an error."""
     _asked: list[str] = field(default_factory=list)
 
     async def run(self, session: ClientSession) -> types.CallToolResult:
@@ -53,6 +57,7 @@ class Exchange:
                 raise InvalidInput("It needs sampling or roots, which this client does not offer.")
             if (answers := self.answers(asked) if asked else []) is None:
                 return types.CallToolResult(content=[])
+            self.has_begun |= not asked
             await asyncio.sleep(0 if asked else _POLL_SECONDS)
             responses = dict(zip(wanted, answers, strict=True))
             rounds = {"inputResponses": responses or None, "requestState": reply.request_state}

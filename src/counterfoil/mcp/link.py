@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+import httpx2
 from fastmcp import Client
 from fastmcp.client.transports import ClientTransport, SSETransport, StdioTransport, StreamableHttpTransport
 from mcp import MCPError, types
@@ -27,6 +28,12 @@ log = logging.getLogger("counterfoil.mcp")
 _GUARDIAN = str(Path(__file__).with_name("guardian.py"))
 _LINE_BYTES = 64 * 1024
 _CROSSINGS = 3
+# Far above the limit on results, since a result that cannot even be read leaves its effect unknown.
+_EVENT_BYTES = 32 * 1024 * 1024
+_CONNECT_SECONDS = 30
+
+# The SDK makes a request, and handles what comes back on its HTTP stream, in the context of its sender.
+_calling: contextvars.ContextVar[Exchange | None] = contextvars.ContextVar("counterfoil_mcp_call", default=None)
 
 
 class Link:
@@ -34,6 +41,7 @@ class Link:
         self._server = server
         self._said: deque[str] = deque(maxlen=3)
         self._client: Client[Any] | None = None
+        self._http_status: int | None = None
         self._calls: set[Exchange] = set()
         self._questions, self._has_strays = 0, False
         self._changed, self._alone = asyncio.Condition(), asyncio.Lock()
@@ -49,9 +57,12 @@ class Link:
                 threading.Thread(target=self._listen, args=(reading,), name="counterfoil-mcp-log", daemon=True).start()
                 guarded = ["-I", "-S", _GUARDIAN, str(os.getpid()), json.dumps(list(address.env)), *address.command]
                 transport = StdioTransport(sys.executable, guarded, address.env, address.cwd, log_file=errors)
+            elif address.transport == "sse":
+                transport = SSETransport(address.url, address.headers, address.auth, httpx_client_factory=self._http)
             else:
-                kind = SSETransport if address.transport == "sse" else StreamableHttpTransport
-                transport = kind(address.url, headers=address.headers, auth=address.auth)
+                transport = StreamableHttpTransport(
+                    address.url, address.headers, address.auth, self._http, max_sse_event_size=_EVENT_BYTES
+                )
             self._client = Client(
                 transport,
                 mode=settings.protocol,
@@ -66,6 +77,28 @@ class Link:
         if self._client is not None:
             with suppress(Exception):
                 await self._client.close()  # type: ignore[no-untyped-call]
+
+    def _http(
+        self, headers: dict[str, str] | None = None, timeout: object = None, auth: Any = None, **_: Any
+    ) -> httpx2.AsyncClient:
+        """With no time limit on reading, since each request has a deadline of its own."""
+        limit = httpx2.Timeout(_CONNECT_SECONDS, read=None)
+        hooks: dict[str, list[Any]] = {"request": [self._forget_status], "response": [self._note_status]}
+        return httpx2.AsyncClient(headers=headers, auth=auth, timeout=limit, event_hooks=hooks)
+
+    async def _forget_status(self, request: httpx2.Request) -> None:
+        """`auth` may send a refused request again, and a refusal says nothing of that one."""
+        self._http_status = None
+        if (call := _calling.get()) is not None:
+            call.http_status = None
+
+    async def _note_status(self, response: httpx2.Response) -> None:
+        """The SDK reports every HTTP error as an internal one."""
+        if response.is_error and response.request.method == "POST":
+            self._http_status = response.status_code
+            call = _calling.get()  # Its context also posts answers and cancellations.
+            if call is not None and b'"method":"tools/call"' in (await response.request.aread())[:100]:
+                call.http_status = response.status_code
 
     def _listen(self, descriptor: int) -> None:
         """A child's own log may hold its secrets, so it does not go straight to ours."""
@@ -84,7 +117,8 @@ class Link:
             error = error.exceptions[0]
         why = "It did not answer in time" if isinstance(error, TimeoutError) else describe(error).partition("\n")[0]
         said = f". It last said: {' | '.join(self._said)}" if self._said else ""
-        return str(self._server.private.hidden_in(why)[:500].removesuffix(".") + said)
+        status = f" (HTTP {self._http_status})" if self._http_status else ""
+        return str(self._server.private.hidden_in(why)[:500].removesuffix(".") + status + said)
 
     async def listing(self) -> dict[str, Pin]:
         assert self._client is not None
@@ -94,18 +128,19 @@ class Link:
 
     async def call(self, exchange: Exchange) -> types.CallToolResult:
         result = await self._call(exchange)
-        for _ in range(_CROSSINGS):
-            if not exchange.is_crossed:
-                return result
+        crossings = 0
+        while exchange.is_crossed:
+            if crossings == _CROSSINGS or (exchange.has_begun and exchange.meta):
+                raise InvalidInput("It asked questions while several calls were under way, without saying about which.")
+            crossings += 1
             async with self._alone:
                 result = await self._call(exchange)
-        if exchange.is_crossed:
-            raise InvalidInput("It asked questions about several calls at once. Make this call alone.")
         return result
 
     async def _call(self, exchange: Exchange) -> types.CallToolResult:
         assert self._client is not None
         self._calls.add(exchange)
+        token = _calling.set(exchange)
         try:
             return await exchange.run(self._client.session)
         except asyncio.CancelledError:
@@ -116,12 +151,19 @@ class Link:
                 return types.CallToolResult(content=[])
             raise
         finally:
+            _calling.reset(token)
             self._calls.discard(exchange)
             async with self._changed:
                 self._changed.notify_all()
 
     async def _elicit(self, message: str, kind: object, params: types.ElicitRequestParams, context: object) -> Any:
-        """The older protocol asks in mid-call, without saying which call. So wait until only askers are left."""
+        """The older protocol asks in mid-call, and only an HTTP stream says in which.
+
+        Otherwise, wait until only askers are left.
+        """
+        if (owner := _calling.get()) is not None:
+            answers = owner.answers([params]) if owner in self._calls and not owner.is_crossed else None
+            return (answers or [_DISMISSED])[0]
         async with self._changed:
             self._questions += 1
             self._changed.notify_all()
@@ -133,8 +175,9 @@ class Link:
                     raise RuntimeError("The client cannot tell which call this question is about. Call again.")
                 if len(calls) == 1 and not calls[0].is_crossed:
                     return (calls[0].answers([params]) or [_DISMISSED])[0]
-                for call in calls:
+                for call in calls:  # One tool may have asked twice, while another is doing its work.
                     call.is_crossed = True
+                    call.has_begun |= any(other.name != call.name for other in calls)
                 return _DISMISSED
             finally:
                 self._questions -= 1

@@ -75,14 +75,14 @@ def assembled(survey: "Survey", ours: Mapping[str, ToolSettings]) -> McpTools:
     from counterfoil.mcp.remote import Remote, still_pinned
     from counterfoil.mcp.tools import McpTool
 
-    loaded, by_pattern = McpTools(survey), _settings(survey, ours)
+    loaded, layers = McpTools(survey), _settings(survey, ours)
     # From the lock where there is one, so that names and paused runs outlast a server that is down.
     known = survey.found if survey.pinned is None else survey.pinned
     offered = {
         (server, tool): pin
         for server in (*survey.holds, *survey.unreachable)
         for tool, pin in known.get(server, {}).items()
-        if not settings.for_tool(f"{server}/{tool}", by_pattern).hide
+        if not settings.for_tool(f"{server}/{tool}", layers).hide
     }
     prefixed = {name for name, hold in survey.holds.items() if hold.server.settings.prefix}
     for (server, tool), shown in _names(offered, prefixed).items():
@@ -91,38 +91,35 @@ def assembled(survey: "Survey", ours: Mapping[str, ToolSettings]) -> McpTools:
             loaded.problems[name] = change
         elif server in survey.holds:
             try:
-                remote = Remote(survey.holds[server], tool, pin, settings.for_tool(name, by_pattern))
+                remote = Remote(survey.holds[server], tool, pin, settings.for_tool(name, layers))
                 loaded.append(McpTool(shown, remote))
             except InvalidInput as error:
                 loaded.problems[name] = f"The MCP tool {name!r:.200} cannot be used. {error.message}"
     for server, found in survey.found.items():
         for name in (f"{server}/{tool}" for tool in found if tool not in known.get(server, {})):
-            if not settings.for_tool(name, by_pattern).hide:
+            if not settings.for_tool(name, layers).hide:
                 loaded.problems[name] = f"The MCP tool {name!r:.200} is new, and is withheld until it is pinned."
     return loaded
 
 
-def _settings(survey: "Survey", ours: Mapping[str, ToolSettings]) -> dict[str, ToolSettings]:
+def _settings(survey: "Survey", ours: Mapping[str, ToolSettings]) -> list[Mapping[str, ToolSettings]]:
     """The file's, and then the caller's. One that matches nothing would leave a tool without its key or role."""
-    by_pattern = {
+    in_file = {
         f"{glob.escape(name)}/{pattern}": it
         for name, hold in survey.holds.items()
         for pattern, it in hold.server.settings.tools.items()
     }
-    for pattern, it in ours.items():
-        earlier = by_pattern.pop(pattern, ToolSettings())
-        by_pattern[pattern] = earlier.model_copy(update={field: getattr(it, field) for field in it.model_fields_set})
     names = [
         f"{server}/{tool}"
         for known in (survey.found, survey.pinned or {})
         for server in known
         for tool in known[server]
     ]
-    for pattern in by_pattern:
+    for pattern in {**in_file, **ours}:
         may_be_away = any(fnmatchcase(server, pattern.partition("/")[0]) for server in survey.unreachable)
         if not (may_be_away or pattern in names or any(fnmatchcase(name, pattern) for name in names)):
             log.warning("The settings for %r match no MCP tool. %s", pattern, suggestion(pattern, set(names)))
-    return by_pattern
+    return [in_file, ours]
 
 
 def _names(tools: Iterable[tuple[str, str]], prefixed: set[str]) -> dict[tuple[str, str], str]:

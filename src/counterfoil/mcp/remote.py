@@ -2,7 +2,7 @@
 
 | It raises | Because |
 |---|---|
-| `NotSent` | The server could not be reached. |
+| `NotSent` | The server could not be reached, or did not let the call in. |
 | `Refused` | The tool has changed, or gave an error. This says nothing of an earlier attempt. |
 | `Declined` | A governed server says that nothing was done under this key. |
 | `Asking` | A person has to answer first. |
@@ -14,6 +14,7 @@ import itertools
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from http import HTTPStatus
 from typing import Any
 
 from mcp import MCPError, types
@@ -34,6 +35,7 @@ log = logging.getLogger("counterfoil")
 
 # With these a server turns a request away unread. Any other error may have come after the work.
 _TURNED_AWAY = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
+_NOT_LET_IN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS)
 _MESSAGE_LENGTH = 2000
 
 
@@ -71,11 +73,8 @@ class Remote:
 
     @property
     def is_read(self) -> bool:
-        """Asking for a key, an approval or a role says that it is an effect, whatever its server thinks."""
         ours = self.settings
-        is_governed = ours.key or ours.role or ours.authorize or ours.amount or ours.lookup
-        is_governed = is_governed or ("approve" in ours.model_fields_set and ours.approve)
-        return self.hint("readOnlyHint") and not is_governed if ours.read is None else ours.read
+        return self.hint("readOnlyHint") and not ours.is_governed if ours.read is None else ours.read
 
     @property
     def is_withheld(self) -> bool:
@@ -107,9 +106,7 @@ class Remote:
                     result = await link.call(exchange)
             except Exception as error:
                 why = f"The MCP tool {self.name} gave no result. {link.explain(error)}"
-                if isinstance(error, InvalidInput) or (isinstance(error, MCPError) and error.code in _TURNED_AWAY):
-                    raise Refused(why) from None
-                raise NoOutcome(why) from None
+                raise self._meaning_of(error, exchange)(why) from None
         if exchange.unanswered is not None:
             raise exchange.unanswered
         if result.is_error:
@@ -119,6 +116,18 @@ class Remote:
         except InvalidInput as error:
             return results.left_out(f"The call was carried out. {error.message.partition('. ')[0]}, so it is left out.")
         return dict(self.server.credentials.hidden_in(data))
+
+    def _meaning_of(self, error: Exception, exchange: Exchange) -> type[CounterfoilError]:
+        if exchange.has_begun:
+            return NoOutcome
+        if exchange.http_status in _NOT_LET_IN:
+            return NotSent
+        is_turned_away = isinstance(error, InvalidInput) or exchange.http_status == HTTPStatus.FORBIDDEN
+        is_turned_away |= isinstance(error, MCPError) and error.code in _TURNED_AWAY
+        return Refused if is_turned_away and not self._doubts_errors(exchange) else NoOutcome
+
+    def _doubts_errors(self, exchange: Exchange) -> bool:
+        return self.settings.errors == "unknown" and exchange.meta is not None
 
     def _error(self, result: types.CallToolResult, exchange: Exchange) -> Exception:
         text = self.server.credentials.hidden_in(results.text_of(results.stored(result)))[:_MESSAGE_LENGTH]
@@ -132,5 +141,5 @@ class Remote:
             return Asking(next(id for id in ids if id not in exchange.given), question, covers_earlier_attempts=True)
         if outcome and status == "declined":
             return Declined(text, code=str(outcome.get("code") or "declined")[:200])
-        is_doubtful = status == "unknown" or (self.settings.errors == "unknown" and exchange.meta)
+        is_doubtful = status == "unknown" or self._doubts_errors(exchange)
         return NoOutcome(f"The MCP tool {self.name} gave an error: {text}") if is_doubtful else Refused(text)

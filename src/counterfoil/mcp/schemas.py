@@ -6,10 +6,9 @@ from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
 from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from counterfoil.core import limits
-from counterfoil.core.errors import InvalidInput
+from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.core.values import as_json
 
 
@@ -24,14 +23,16 @@ class Schema:
             kind.check_schema(self.data)
         except SchemaError as error:
             raise InvalidInput(f"Its {what} is broken at {error.json_path}: {error.message[:200]}.") from None
+        except Exception as error:
+            raise InvalidInput(f"Its {what} is broken: {describe(error)[:200]}.") from None
         self._validator = kind(self.data, registry=Registry(), format_checker=None)
         self.properties: dict[str, Any] = self.data.get("properties", {})
 
     def flaw_in(self, value: Any) -> str | None:
         try:
             error = best_match(self._validator.iter_errors(value))
-        except (Unresolvable, RecursionError):
-            return "the tool's schema has a `$ref` that cannot be followed"
+        except Exception as failure:  # References and some patterns are read only now.
+            return f"the tool's schema cannot be applied ({describe(failure)[:200]})"
         return None if error is None else f"{error.json_path}: {error.message[:500]}"
 
     def with_defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -18,7 +18,9 @@ def is_secret_name(name: str) -> bool:
 
 class Secrets:
     def __init__(self, values: Iterable[str] = ()) -> None:
-        given = {value for value in values if len(value) >= _SHORTEST}
+        # Each line too, since a log is read line by line.
+        parts = (part for value in values for part in (value, *map(str.strip, value.splitlines())))
+        given = {part for part in parts if len(part) >= _SHORTEST}
         spellings = {form for it in given for form in (it, quote(it, safe=""), json.dumps(it)[1:-1], repr(it)[1:-1])}
         self._pattern = spellings and re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))))
 

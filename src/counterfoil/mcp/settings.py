@@ -1,11 +1,11 @@
 """What the user says of a server and its tools."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, Field, StrictBool, ValidationError
+from pydantic import BaseModel, Field, StrictBool, ValidationError, model_validator
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
@@ -31,6 +31,18 @@ class ToolSettings(Strict):
     errors: Literal["declined", "unknown"] = "declined"
     max_result_bytes: Annotated[int, Field(gt=0, le=limits.MCP_RESULT_BYTES)] = limits.MCP_RESULT_BYTES
 
+    @property
+    def is_governed(self) -> bool:
+        """Asking for a key, an approval or a role says that it is an effect."""
+        asks = "approve" in self.model_fields_set and self.approve
+        return bool(asks or self.key or self.role or self.authorize or self.amount or self.lookup)
+
+    @model_validator(mode="after")
+    def _read_or_effect(self) -> Self:
+        if self.read and self.is_governed:
+            raise ValueError("A read cannot have a key, approve, role, authorize, amount or lookup. Leave out `read`")
+        return self
+
 
 class ServerSettings(Strict):
     """An entry's `counterfoil` key."""
@@ -52,8 +64,12 @@ def checked(model: type[M], data: Any, what: str) -> M:
         raise InvalidInput(f"{what} has a problem. {problems}", code="bad_mcp_config") from None
 
 
-def for_tool(name: str, by_pattern: Mapping[str, ToolSettings]) -> ToolSettings:
-    """Patterns apply in their order, and the tool's own name last."""
-    matching = [it for pattern, it in by_pattern.items() if pattern != name and fnmatchcase(name, pattern)]
-    matching += [by_pattern[name]] if name in by_pattern else []
-    return ToolSettings(**{field: getattr(it, field) for it in matching for field in it.model_fields_set})
+def for_tool(name: str, layers: Iterable[Mapping[str, ToolSettings]]) -> ToolSettings:
+    """In each layer, patterns apply in their order, and the tool's own name last."""
+    merged = ToolSettings()
+    for layer in layers:
+        matching = [it for pattern, it in layer.items() if pattern != name and fnmatchcase(name, pattern)]
+        for it in [*matching, *([layer[name]] if name in layer else [])]:
+            stated = {field: getattr(it, field) for field in it.model_fields_set}
+            merged = merged.model_copy(update={"read": None, **stated} if it.is_governed else stated)
+    return merged

@@ -13,7 +13,7 @@ from counterfoil.mcp.pins import Pin, Pins
 
 try:
     from counterfoil.mcp import sessions
-except ModuleNotFoundError as error:
+except ImportError as error:
     message = "MCP needs the mcp extra. Install it with: pip install 'fastmcp>=4.2,<4.3'"
     raise InvalidInput(message, code="missing_extra") from error
 

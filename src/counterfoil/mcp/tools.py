@@ -10,11 +10,12 @@ from string import Formatter
 from typing import Any
 
 from langchain_core.tools import BaseTool
+from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import PrivateAttr
 
 from counterfoil.core import limits
 from counterfoil.core.effect import NotSent
-from counterfoil.core.errors import CounterfoilError, InvalidInput
+from counterfoil.core.errors import CounterfoilError, InvalidInput, describe
 from counterfoil.core.values import as_json, content_digest, digest
 from counterfoil.gate.asking import Asking
 from counterfoil.gate.catalog import MARK
@@ -115,6 +116,10 @@ class McpTool(BaseTool):
             response_format="content_and_artifact",
             metadata={"mcp": {"name": remote.name, "read": remote.is_read, "approve": asks}},
         )
+        try:  # As a model's client will. There it would fail every request, and so all the other tools.
+            convert_to_openai_tool(self)
+        except Exception as error:
+            raise InvalidInput(f"Its input schema cannot be shown to a model: {describe(error)[:200]}.") from None
 
         def attempt(arguments: dict[str, Any]) -> Future[dict[str, Any]]:
             key = current().idempotency_key
