@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -205,6 +206,20 @@ def test_a_secret_of_several_lines_is_not_in_a_failing_servers_last_words(caplog
     with mcp_tools({"failing": failing}) as tools:
         assert "It last said" in tools.problems["failing"]
     assert "BgkqhkiG9w0B" not in caplog.text
+
+
+def test_a_process_that_refuses_the_handshake_is_ended():
+    refusing = python(
+        "import json, os, sys\n"
+        "for line in sys.stdin:\n"
+        "    error = {'code': -32603, 'message': f'pid={os.getpid()}'}\n"
+        "    print(json.dumps({'jsonrpc': '2.0', 'id': json.loads(line).get('id'), 'error': error}), flush=True)"
+    )
+
+    with mcp_tools({"refusing": refusing}) as tools:
+        pid = int(re.search(r"pid=(\d+)", tools.problems["refusing"])[1])
+
+    assert eventually(lambda: not is_running(pid), 10)
 
 
 def test_threads_that_load_at_once_share_one_event_loop(monkeypatch):

@@ -77,6 +77,8 @@ class Link:
         if self._client is not None:
             with suppress(Exception):
                 await self._client.close()  # type: ignore[no-untyped-call]
+            with suppress(Exception):  # After a failed handshake that raises first, and leaves the process running.
+                await self._client.transport.close()
 
     def _http(
         self, headers: dict[str, str] | None = None, timeout: object = None, auth: Any = None, **_: Any
