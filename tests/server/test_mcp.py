@@ -51,6 +51,7 @@ def graphs(service):
         raise TimeoutError
 
     doubtful = make_refund(service, then=doubt, name="doubtful")
+    half = make_refund(service, name="half")
 
     def fail(state):
         raise ValueError("No such order")
@@ -67,6 +68,7 @@ def graphs(service):
         "losing": pipeline(("lose", lambda state: {"log": [doubtful("A1", 5)]})),
         "asking": pipeline(("ask", lambda state: {"log": [interrupt("Which?")]})),
         "failing": pipeline(fail),
+        "halfway": pipeline(("pay", lambda state: {"log": [half("A1", 5)["number"]]}), fail),
         "who": pipeline(who),
         "gerð": lambda config: pipeline(who),
         "broken": broken,
@@ -195,6 +197,10 @@ async def test_a_failed_or_cancelled_run_is_a_tool_error_with_no_traceback_even_
     assert "test_mcp.py" in error["traceback"]
     assert "test_mcp.py" not in failed.model_dump_json()
     assert refused(await use(desk.server, key, ASK, {"run_id": run_id})) == ("cancelled", None)
+
+
+async def test_a_run_that_fails_after_an_effect_cannot_be_taken_for_a_refusal(desk):
+    assert refused(await use(desk.server, desk.key, "halfway", LOG)) == ("graph_error", "unknown")
 
 
 @in_both_eras

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from mcp.types import CallToolResult, TextContent
 from pydantic import BaseModel, Field
 
-from counterfoil.core.effect import EffectStatus
+from counterfoil.core.effect import HOLDS_KEY, EffectStatus
 from counterfoil.core.errors import Problem
 from counterfoil.core.run import MOVING, Run, RunStatus
 from counterfoil.graph import wire as values
@@ -44,7 +44,7 @@ def _waits(run: Run) -> list[Wait]:
 
 
 def of_run(run: Run, asking_tool: str) -> CallToolResult:
-    """A run that failed may have had effects, so its error makes no claim that nothing was done."""
+    """A client takes a plain error for a refusal, so that of a run which has had effects says `unknown`."""
     state = State(
         run_id=run.id,
         thread=run.thread,
@@ -54,7 +54,9 @@ def of_run(run: Run, asking_tool: str) -> CallToolResult:
     ).model_dump(mode="json")
     if run.status in (RunStatus.FAILED, RunStatus.CANCELLED):
         problem = run.error or Problem("cancelled", "The run was cancelled.")
-        return _result({**state, "error": {"code": problem.code, "message": problem.message}}, is_error=True)
+        has_acted = any(it.status in HOLDS_KEY for it in run.effects)
+        meta = {wire.OUTCOME: {"status": "unknown", "code": problem.code}} if has_acted else None
+        return _result({**state, "error": {"code": problem.code, "message": problem.message}}, is_error=True, meta=meta)
     if run.status != RunStatus.SUCCEEDED:
         why = "is still under way" if run.status in MOVING else "waits for something that no tool can give"
         state["next"] = f"The run {why}. Do not start it again: ask {asking_tool} about it later."
