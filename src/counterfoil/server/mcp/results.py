@@ -44,7 +44,7 @@ def _waits(run: Run) -> list[Wait]:
 
 
 def of_run(run: Run, asking_tool: str) -> CallToolResult:
-    """A client takes a plain error for a refusal, so that of a run which has had effects says `unknown`."""
+    """A run that failed may have had effects, and then our client must not let a model start another."""
     state = State(
         run_id=run.id,
         thread=run.thread,
@@ -54,7 +54,7 @@ def of_run(run: Run, asking_tool: str) -> CallToolResult:
     ).model_dump(mode="json")
     if run.status in (RunStatus.FAILED, RunStatus.CANCELLED):
         problem = run.error or Problem("cancelled", "The run was cancelled.")
-        has_acted = any(it.status in HOLDS_KEY for it in run.effects)
+        has_acted = any(effect.status in HOLDS_KEY for effect in run.effects)
         meta = {wire.OUTCOME: {"status": "unknown", "code": problem.code}} if has_acted else None
         return _result({**state, "error": {"code": problem.code, "message": problem.message}}, is_error=True, meta=meta)
     if run.status != RunStatus.SUCCEEDED:
