@@ -258,6 +258,21 @@ class TestAToolThatChanges:
         assert (run.status, statuses(run), service.count()) == ("waiting", ["unknown"], 1)
 
 
+@pytest.mark.parametrize("build", [agent, tool_node_agent])
+def test_a_write_that_was_done_is_not_reported_as_failed_once_its_tool_is_gone(shop, app_of, service, build):
+    def app():
+        return app_of(build(shop.tools({"tools": {"*": FREE}}), call("refund", order="crash")))
+
+    [effect] = app().start(HELLO).effects
+    shop.change(tools={"refund": None})
+    run = app().resolve(effect.id, Applied({"number": 1}), by=OPERATOR)
+    assert (run.status, run.error and run.error.code, tool_messages(run)) == ("failed", "tool_missing", [])
+    shop.change(tools={})
+    run = app().retry(run.id)
+
+    assert ([message.status for message in tool_messages(run)], service.count()) == (["success"], 1)
+
+
 def test_with_a_lock_a_server_that_is_down_at_start_loses_no_paused_run(make_shop, app_of, service, tmp_path):
     from counterfoil.mcp import pins, survey
 

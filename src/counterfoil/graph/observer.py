@@ -18,10 +18,12 @@ from langgraph.errors import GraphBubbleUp, GraphDrained, GraphInterrupt
 from langgraph.types import Command
 
 from counterfoil.core.budget import Overspent
+from counterfoil.core.errors import Problem
 from counterfoil.core.values import digest
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.leg import Attempt, Leg
 from counterfoil.graph.hosted import node_names
+from counterfoil.store import ledger
 
 T = TypeVar("T")
 
@@ -131,12 +133,26 @@ class Observer(BaseCallbackHandler):
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
         ns, task = self._task_ending(run_id)
         if ns and task:
+            self._require_sent_calls_reached(ns, task, outputs)
             del self.tasks[ns]
             self._settle(task)
             self.failed_calls.discard(ns)
             if not task.is_hidden and self._leg.closure is None:
                 with self._leg.journal.adding() as batch:
                     batch.events.append(("step", {"node": "/".join(node_names(ns))}))
+
+    def _require_sent_calls_reached(self, ns: str, task: Task, outputs: Any) -> None:
+        """A `ToolNode` gives an error for a tool that it no longer has, though that call may have been carried out."""
+        written = outputs.values() if isinstance(outputs, dict) else [outputs]
+        messages = (it for value in written if isinstance(value, list) for it in value if isinstance(it, ToolMessage))
+        if not (failed := {it.tool_call_id for it in messages if it.status == "error"}):
+            return
+        calls = enumerate(_tool_calls_in(task.input))
+        if scopes := {scope_of(ns, at) for at, call in calls if call["id"] in failed and at not in task.started}:
+            sent = self._leg.journal.db.read(lambda tx: ledger.sent_in(tx, self._leg.run.thread_id, scopes))
+            if sent is not None:
+                why = f"{sent.name!r} was sent, but the graph no longer has its tool. Restore it, then retry the run."
+                self._leg.close(Problem("tool_missing", why))
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         ns, task = self._task_ending(run_id)

@@ -12,7 +12,7 @@ from sqlalchemy import bindparam, or_, select
 
 from counterfoil.core import limits
 from counterfoil.core.approval import STANDING, ApprovalStatus
-from counterfoil.core.effect import OPEN, EffectStatus, Ending, lookup_delay
+from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus, Ending, lookup_delay
 from counterfoil.core.run import LIVE, MOVING
 from counterfoil.store import outbox, spending
 from counterfoil.store import runs as run_store
@@ -289,6 +289,13 @@ def calls_of(tx: Tx, thread_id: int, tasks: set[str]) -> list[Row]:
     query = select(effects, calls.c.tool_call_id, calls.c.conflict).join_from(calls, effects)
     family = [thread_id, *(tx.get(threads, thread_id).ancestors or ())]
     return list(tx.all(query.where(calls.c.thread_id.in_(family), under).order_by(effects.c.created_at)))
+
+
+def sent_in(tx: Tx, thread_id: int, scopes: set[str]) -> Row | None:
+    """An effect that a call in one of these scopes has, or may have, carried out."""
+    query = select(effects).join_from(calls, effects).where(calls.c.thread_id == thread_id, calls.c.scope.in_(scopes))
+    bound = tx.all(query.where(effects.c.status.in_(HOLDS_KEY), ~calls.c.conflict))
+    return next((effect for effect in bound if effect.status not in OPEN or not effect.cleared), None)
 
 
 def awaited_by(tx: Tx, run_id: str) -> list[Row]:
