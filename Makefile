@@ -28,7 +28,7 @@ bench: .venv/.dev
 	$(BIN)/python -m benchmarks.contracts
 
 conformance: .venv/.dev
-	$(BIN)/pytest -q --full --timeout 1200 tests/store/test_ledger_machine.py
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --full --timeout 1200
 	$(BIN)/python -m conformance.airline $(AIRLINE)
 	$(BIN)/python -m conformance.airline $(AIRLINE) --postgres --no-stock
 	$(BIN)/python -m conformance.server

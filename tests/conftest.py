@@ -1,11 +1,11 @@
 import itertools
 import os
 import shutil
+import zlib
 from contextlib import ExitStack
 from functools import partial
 
 import pytest
-from dbos import DBOS
 
 from counterfoil import App
 from counterfoil.core import faults
@@ -19,16 +19,30 @@ os.environ["SSL_CERT_DIR"] = os.path.dirname(__file__)
 for name in ("SSL_CERT_FILE", "COUNTERFOIL_DB", "OPENAI_API_KEY", "ANTHROPIC_API_KEY"):
     os.environ.pop(name, None)
 
+ALWAYS_BOTH = ("tests/faults/", "tests/store/", "tests/graph/test_saver", "tests/policy/test_budgets")
 NO_POSTGRES = "PostgreSQL's server programs (initdb, pg_ctl) were not found, so its half of the tests is skipped."
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", action="store_true", help="Run the long form of the randomised tests.")
+    parser.addoption("--full", action="store_true", help="Run every test on both databases, and long random ones.")
 
 
 def pytest_configure():
     if os.environ.get("CI") and not postgres_support.find_binaries():
         raise pytest.UsageError("CI must run both databases, but PostgreSQL's server programs were not found.")
+
+
+def pytest_collection_modifyitems(config, items):
+    """The short form leaves out three in four of the PostgreSQL twins of tests that are not about storage or faults."""
+    ids = {item.nodeid for item in items}
+
+    def is_spare(id):
+        has_twin = "postgres" in id and id.replace("postgres", "sqlite") in ids
+        return has_twin and not id.startswith(ALWAYS_BOTH) and zlib.crc32(id.encode()) % 4
+
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if is_spare(item.nodeid)])
+        items[:] = [item for item in items if not is_spare(item.nodeid)]
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -44,7 +58,6 @@ def postgres():
         server.template = server.create()
         with App({}, server.url(server.template)) as app:
             app.runs()
-        DBOS.migrate(server.url(server.template), schema="cf_dbos")
         yield server
 
 

@@ -15,7 +15,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m conformance.server", description=__doc__)
     parser.add_argument("--only", choices=CHECKS, help="run one check")
     parser.add_argument("--on", choices=("sqlite", "postgres"), help="use one database")
-    parser.add_argument("--short", action="store_true", help="fuzz with few examples, and on PostgreSQL only")
+    parser.add_argument("--short", action="store_true", help="use PostgreSQL only, and fuzz with few examples")
     args = parser.parse_args()
     if find_binaries() is None:
         parser.error("this needs PostgreSQL's initdb and pg_ctl")
@@ -24,7 +24,7 @@ def main() -> None:
             shared = Path(temporary, name)
             shared.mkdir()
             # PostgreSQL is the one that refuses odd text and large numbers.
-            kinds = [args.on] if args.on else ["postgres"] if args.short and name == "fuzz" else ["sqlite", "postgres"]
+            kinds = [args.on] if args.on else ["postgres"] if args.short else ["sqlite", "postgres"]
             for kind in kinds:
                 db = postgres.url(postgres.create()) if kind == "postgres" else f"sqlite:///{shared}/counterfoil.db"
                 try:

@@ -33,7 +33,7 @@ def check(folder: Path, db: str, short: bool) -> str:
             home,
             *(sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--no-color"),
             *("--header", f"X-Api-Key: {key}", "--checks", ",".join(CHECKS), "--continue-on-failure"),
-            *("--phases", "fuzzing" if short else "coverage,fuzzing", "--max-examples", "8" if short else "50"),
+            *("--phases", "fuzzing" if short else "coverage,fuzzing", "--max-examples", "3" if short else "50"),
             *("--generation-with-security-parameters", "false", "--suppress-health-check", "all", "--no-shrink"),
             *("--max-redirects", "0", "--warnings", "off", *(("--seed", "0") if short else ())),
             seconds=3000,

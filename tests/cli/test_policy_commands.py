@@ -63,8 +63,8 @@ def test_check_warns_of_rules_that_do_not_fit_the_project(project):
     )
     report = project("policy", "check", "policy.yaml", "--json").json()
     expected = [
-        ("names", "Did you mean 'pay'?"),
         ("names", 'effects."mail_*": It matches none'),
+        ("names", "Did you mean 'pay'?"),
         ("conditions", "[0].when: 'too' is not an argument of the effect 'pay' (to). Did you mean 'to'?"),
         ("conditions", "'cents' is not an argument"),
         ("conditions", "'x' is not an argument"),

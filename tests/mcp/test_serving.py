@@ -552,5 +552,5 @@ def test_govern_refuses_what_it_cannot_use(sqlite_db, tmp_path, monkeypatch):
         with pytest.raises(InvalidInput, match=words):
             govern(server, **options)
     monkeypatch.setitem(sys.modules, "fastmcp", None)
-    with pytest.raises(InvalidInput, match=r"pip install 'counterfoil\[mcp\]'"):
+    with pytest.raises(InvalidInput, match=r"pip install 'fastmcp"):
         govern(None)

@@ -293,10 +293,11 @@ def expected(row, who, has_keys):
 
 
 def stored(server):
-    """Every row of every table."""
+    """Every row of every table, but for the server's own heartbeat."""
+    tables = {name: table for name, table in schema.metadata.tables.items() if table is not schema.workers}
 
     def read(tx):
-        return {(name, repr(row)) for name, table in schema.metadata.tables.items() for row in tx.all(table.select())}
+        return {(name, repr(row)) for name, table in tables.items() for row in tx.all(table.select())}
 
     return server.write(read)
 

@@ -9,6 +9,7 @@ import psycopg
 import pytest
 import typer
 import yaml
+from dbos import DBOS
 from langgraph.config import get_stream_writer
 
 from counterfoil import App, Principal, current
@@ -57,8 +58,6 @@ def test_an_api_streams_and_approves_what_workers_drive(serve_on, postgres_db, s
     thread = sdk.threads.create()["thread_id"]
     run = sdk.runs.create(thread, "agent", input={"messages": ["Hi"]})
     assert "Queued for agent, which no worker has 1" in " ".join(status().exits(0).out.split())
-    with psycopg.connect(postgres_db) as connection:
-        connection.execute("DROP SCHEMA cf_dbos CASCADE")
     with ThreadPoolExecutor(2) as pool:  # Both make DBOS's tables at once.
         workers = list(pool.map(start_worker, [build] * 2))
 
@@ -149,6 +148,7 @@ def test_behind_pgbouncer_in_transaction_mode_polling_is_enough(serve_on, postgr
     def build():
         return agent([make_refund(service, key=None, approve=True)], call("refund", order="A1", cents=50))
 
+    DBOS.migrate(postgres_db, schema="cf_dbos")
     with pgbouncer(postgres) as port:
         pooled = postgres_db.replace(f":{postgres.port}/", f":{port}/")
         api = serve_on(pooled, build, arguments=["--no-worker"])

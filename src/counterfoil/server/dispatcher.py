@@ -1,4 +1,4 @@
-"""Driving queued runs and those of dead owners, and doing what comes due. On PostgreSQL, see `queues`."""
+"""Driving queued runs and those of dead owners, and doing what comes due. A worker takes its runs from `queues`."""
 
 import asyncio
 import logging

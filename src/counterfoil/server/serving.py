@@ -62,23 +62,21 @@ def serve(
         listener = _listen(host, port, is_open=kind is None)
         where = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         listening = partial(announce, where, kind or "none, so this machine only")
-        asyncio.run(_Server(service, custom, listening, drives=drives).serve([listener]))
+        asyncio.run(_Server(service, custom, Dispatcher(service), listening, drives=drives).serve([listener]))
 
 
 def work(project: Project, url: URL, policy: Given, options: Options, announce: Callable[[], None]) -> None:
     """The same life with nothing to listen on, since the custom app's lifespan may open what the graphs need."""
     _require_postgres(url, "A worker")
     with _opened(project, url, policy, options) as (service, custom):
-        asyncio.run(_Server(service, custom, announce, drives=True).serve([]))
+        asyncio.run(_Server(service, custom, _queued_dispatcher(service), announce, drives=True).serve([]))
 
 
-def _dispatcher_for(service: Service, drives: bool) -> Dispatcher:
-    if service.db.path or not drives:
-        return Dispatcher(service)
+def _queued_dispatcher(service: Service) -> Dispatcher:
     try:
         from counterfoil.server.queues import QueuedDispatcher
     except ModuleNotFoundError as error:
-        message = "Driving runs on PostgreSQL needs the postgres extra. Install it with: pip install 'dbos>=3.9,<3.10'"
+        message = "A worker needs the postgres extra. Install it with: pip install 'dbos>=3.9,<3.10'"
         raise InvalidInput(message, code="missing_extra") from error
     return QueuedDispatcher(service)
 
@@ -138,6 +136,7 @@ class _Server(uvicorn.Server):
         self,
         service: Service,
         custom: Starlette | None,
+        dispatcher: Dispatcher,
         announce: Callable[[], None],
         *,
         drives: bool,
@@ -155,11 +154,7 @@ class _Server(uvicorn.Server):
             )
         )
         self._service, self._announce, self._is_hurried = service, announce, False
-        self._dispatcher, self._drives, self._tasks = (
-            _dispatcher_for(service, drives),
-            drives,
-            list[asyncio.Task[None]](),
-        )
+        self._dispatcher, self._drives, self._tasks = dispatcher, drives, list[asyncio.Task[None]]()
         # A stream that ends cleanly looks finished. One that is cut, as the process ends, is rejoined.
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
         logging.getLogger("uvicorn.error").addFilter(self._is_news)
