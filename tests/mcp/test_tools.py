@@ -234,4 +234,5 @@ def test_a_secret_that_a_server_repeats_is_in_no_record_log_or_message(
     assert [message.text.count("[secret]") > 0 for message in tool_messages(run)] == [True] * 3
     assert "[secret]" in run.effects[-1].error.message
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("test.db*") if path.is_file())
-    assert secret[:5] not in f"{caplog.text} {capfd.readouterr()} {stored}"
+    places = {"log": caplog.text, "output": capfd.readouterr(), "database": stored}
+    assert [place for place, text in places.items() if secret[:5] in str(text)] == []

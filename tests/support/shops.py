@@ -17,7 +17,9 @@ class HttpShop:
         self.start()
 
     def start(self):
-        self.process = subprocess.Popen([sys.executable, SCRIPT, str(self.port)], stdout=subprocess.PIPE)
+        self.process = subprocess.Popen(
+            [sys.executable, SCRIPT, str(self.port)], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        )
         with self.process.stdout:
             self.port = int(self.process.stdout.readline())
 
