@@ -33,12 +33,12 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    """The short form leaves out three in four of the PostgreSQL twins of tests that are not about storage or faults."""
+    """The short form leaves out seven in eight of the PostgreSQL twins of tests that are not about storage or faults."""
     ids = {item.nodeid for item in items}
 
     def is_spare(id):
         has_twin = "postgres" in id and id.replace("postgres", "sqlite") in ids
-        return has_twin and not id.startswith(ALWAYS_BOTH) and zlib.crc32(id.encode()) % 4
+        return has_twin and not id.startswith(ALWAYS_BOTH) and zlib.crc32(id.encode()) % 8
 
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if is_spare(item.nodeid)])

@@ -243,7 +243,8 @@ def test_an_effect_that_a_node_makes_is_looked_up_with_its_own_closure(sqlite_db
     with App(pipeline(write), sqlite_db) as app:
         first, second = (app.start({"log": [account]}) for account in ("eu", "us"))
         landed.add("eu")
-        eventually(lambda: app.recover() and app.run(first.id).status == "succeeded" and app.recover())
+        eventually(lambda: app.recover() and app.run(first.id).status == "succeeded")
+        eventually(app.recover)
 
         assert app.run(second.id).effects[0].status == "unknown"
 

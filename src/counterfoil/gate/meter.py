@@ -32,6 +32,9 @@ class Meter:
         }
         self._own, self._carried = spending.usage_in(run.usage), spending.usage_in(run.carried)
         self._held: Counter[str] = Counter()
+        self._more: Counter[str] = Counter()
+        """Used, and not yet in the journal."""
+        self._has_new_models = False
         self._models: dict[str, list[str]] = run.models or {}
         self._began = time.monotonic() - self._own.active_time
         self._lock = threading.Lock()
@@ -58,7 +61,7 @@ class Meter:
 
     def _require_room(self, name: str, *fields: str, wanted: int = 0) -> None:
         used = sum(getattr(usage, field) for usage in (self._own, self._carried) for field in fields or [name])
-        budget.require_room(name, self._limits[name], used + self._held[name], wanted)
+        budget.require_room(name, self._limits[name], used + self._held[name] + self._more[name], wanted)
 
     def hold(self, name: str, *, regardless: bool) -> None:
         """One of `steps` or `tool_calls`. Raises `Overspent`."""
@@ -75,6 +78,11 @@ class Meter:
     def finish(self, *, settle: bool) -> None:
         """`settle` says that what is still held will not simply be replayed."""
         self.settle(**(self._held if settle else {}))
+        self.record()
+
+    def record(self) -> None:
+        with self._lock:
+            self._publish()
 
     def reserve_model_call(self, model: str, prompt_hash: str | None, *, regardless: bool) -> None:
         """Raises `Overspent`."""
@@ -95,7 +103,15 @@ class Meter:
 
     def _add(self, models: dict[str, list[str]] | None, /, **more: int | Decimal) -> None:
         """Under the lock, so that totals reach the journal in order."""
-        totals = {name: getattr(self._own, name) + amount for name, amount in more.items()}
+        self._more.update(more)  # type: ignore[arg-type]
+        self._has_new_models |= models is not None
+        if self.budget.model_fields_set:  # The defaults are not worth a write with every commit.
+            self._publish()
+
+    def _publish(self) -> None:
+        totals = {name: getattr(self._own, name) + amount for name, amount in self._more.items()}
         self._own = replace(self._own, **totals, active_time=round(time.monotonic() - self._began, 3))
+        self._more.clear()
         with self._journal.adding() as batch:
-            batch.usage, batch.models = self._own, models or batch.models
+            batch.usage, batch.models = self._own, self._models if self._has_new_models else batch.models
+        self._has_new_models = False

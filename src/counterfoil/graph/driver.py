@@ -141,7 +141,7 @@ class Driver:
             left = leg.meter.seconds_left()
             await asyncio.sleep(_TICK if left is None else min(left, _TICK))
             leg.close_if_out_of_time()
-            leg.meter.settle()
+            leg.meter.record()
 
     async def _drive(self) -> Stop:
         leg = self._leg

@@ -24,6 +24,7 @@ from counterfoil.store.transaction import Thread
 log = logging.getLogger("counterfoil")
 
 # How long a checkpoint may wait for company. A kill within it loses steps that started no effect.
+# One that nobody is watching waits this long again, which halves the commits of a quick run.
 _LINGER = 0.01
 # A lease is renewed at least this often, which is also how soon a cancel from elsewhere is noticed.
 _LONGEST_BEAT = 1.0
@@ -90,6 +91,10 @@ class Keeper:
 
     def _commit_batches(self) -> None:
         while self._work.wait() and not self._closed.wait(_LINGER):
+            with self._guard:
+                is_watched = any(journal.followed or journal.pending.parts for journal in self._dirty)
+            if not is_watched:
+                self._closed.wait(_LINGER)
             with self._guard:
                 self._work.clear()
                 due, self._dirty = self._dirty & self._journals, set()
