@@ -33,7 +33,7 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
-    """The short form leaves out seven in eight of the PostgreSQL twins of tests that are not about storage or faults."""
+    """The short form leaves out seven in eight of the PostgreSQL twins of tests outside `ALWAYS_BOTH`."""
     ids = {item.nodeid for item in items}
 
     def is_spare(id):
