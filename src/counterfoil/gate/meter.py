@@ -103,7 +103,7 @@ class Meter:
 
     def _add(self, models: dict[str, list[str]] | None, /, **more: int | Decimal) -> None:
         """Under the lock, so that totals reach the journal in order."""
-        self._more.update(more)  # type: ignore[arg-type]
+        self._more.update(more)
         self._has_new_models |= models is not None
         if self.budget.model_fields_set:  # The defaults are not worth a write with every commit.
             self._publish()
