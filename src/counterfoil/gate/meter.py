@@ -19,7 +19,12 @@ from counterfoil.policy.sections import Budget
 from counterfoil.store import spending
 from counterfoil.store.journal import Journal
 from counterfoil.store.spending import Account
-from counterfoil.store.transaction import Row
+from counterfoil.store.transaction import Row, Tx
+
+
+def grants_of(tx: Tx, run: Row, stated: Budget) -> Account | None:
+    """For `Meter`, read in the transaction that claims the run. Only a budget that asks can have been raised."""
+    return Account(tx, run.tenant, run.lineage, lock=False) if stated.when_spent == "ask" else None
 
 
 class Meter:

@@ -17,7 +17,7 @@ from counterfoil.core.principal import Principal
 from counterfoil.core.run import MOVING, Run, RunStatus
 from counterfoil.gate.current import Current, using
 from counterfoil.gate.leg import Halt, Leg, Services
-from counterfoil.gate.meter import Meter
+from counterfoil.gate.meter import Meter, grants_of
 from counterfoil.gate.running import in_thread
 from counterfoil.graph import changes
 from counterfoil.graph.codec import CODEC
@@ -243,7 +243,7 @@ class Worker:
             tx.emit(thread.id, run.id, "run.migrated", version=hosted.version)
         run = runs.claim(tx, run, self.owner, **changed)
         policy = _policy_of(tx, run)
-        granted = Account(tx, run.tenant, run.lineage, lock=False) if policy._ours.budget.when_spent == "ask" else None
+        granted = grants_of(tx, run, policy._ours.budget)
         return Claim(run, thread, hosted, Beginning.read(tx, run, thread), policy, granted)
 
     async def drive(self, claim: Claim, feed: Feed | None = None) -> Turn:

@@ -24,7 +24,7 @@ from counterfoil.core.values import content_digest, digest
 from counterfoil.gate.call import Call
 from counterfoil.gate.current import Current, using
 from counterfoil.gate.leg import Attempt, Leg, Place, activated
-from counterfoil.gate.meter import Meter
+from counterfoil.gate.meter import Meter, grants_of
 from counterfoil.gate.running import is_current
 from counterfoil.gate.wrap import Invocation
 from counterfoil.graph.codec import CODEC
@@ -172,7 +172,7 @@ class ServedCall:
             return None
         run = runs.claim(tx, run, owner, roles=stored_roles(request.by))
         policy = restored(policies.of_run(tx, run))
-        granted = Account(tx, run.tenant, run.lineage, lock=False) if policy._ours.budget.when_spent == "ask" else None
+        granted = grants_of(tx, run, policy._ours.budget)
         return _Claim(run, thread, policy, granted, sent)
 
     def _scope(self, run: Row) -> str:
