@@ -78,7 +78,7 @@ class Meter:
     def settle(self, **counts: int) -> None:
         with self._lock:
             self._held.subtract(counts)
-            self._add(None, **counts)
+            self._add(**counts)
 
     def finish(self, *, settle: bool) -> None:
         """`settle` says that what is still held will not simply be replayed."""
@@ -100,16 +100,16 @@ class Meter:
             is_news = model not in self._models or prompt_hash not in (None, *known)
             if is_news and len(self._models) + sum(map(len, self._models.values())) < limits.PROMPTS:
                 self._models = {**self._models, model: [*known, prompt_hash] if prompt_hash else known}
-            self._add(self._models if is_news else None, model_calls=1)
+                self._has_new_models = True
+            self._add(model_calls=1)
 
     def add_tokens(self, tokens: Tokens, cost: Decimal) -> None:
         with self._lock:
-            self._add(None, input_tokens=tokens.input_tokens, output_tokens=tokens.output_tokens, cost=cost)
+            self._add(input_tokens=tokens.input_tokens, output_tokens=tokens.output_tokens, cost=cost)
 
-    def _add(self, models: dict[str, list[str]] | None, /, **more: int | Decimal) -> None:
+    def _add(self, **more: int | Decimal) -> None:
         """Under the lock, so that totals reach the journal in order."""
         self._more.update(more)
-        self._has_new_models |= models is not None
         if self.budget.model_fields_set:  # The defaults are not worth a write with every commit.
             self._publish()
 
