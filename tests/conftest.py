@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from functools import partial
 
 import pytest
+from dbos import DBOS
 
 from counterfoil import App
 from counterfoil.core import faults
@@ -58,6 +59,7 @@ def postgres():
         server.template = server.create()
         with App({}, server.url(server.template)) as app:
             app.runs()
+        DBOS.migrate(server.url(server.template), schema="cf_dbos")
         yield server
 
 

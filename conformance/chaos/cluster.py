@@ -10,6 +10,7 @@ from tests.support.postgres import Postgres
 from tests.support.server import Server, Worker
 
 LEASE = 2
+SLOTS = 4  # Fewer in all than there are customers, so that some runs go through the queue and some do not.
 # Dealt in shuffled rounds, so that even a short run meets each.
 FAULTS = ("kill", "kill", "kill", "kill api", "freeze", "freeze", "cut", "restart database", "skew", "deploy")
 
@@ -26,7 +27,7 @@ class Cluster:
         ]
         self.workers = [
             self._stack.enter_context(
-                Worker(folder / f"worker-{n}", db, build, arguments=["--concurrency", "6"], **options)
+                Worker(folder / f"worker-{n}", db, build, arguments=["--concurrency", str(SLOTS)], **options)
             )
             for n in range(3)
         ]

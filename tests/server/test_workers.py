@@ -9,7 +9,6 @@ import psycopg
 import pytest
 import typer
 import yaml
-from dbos import DBOS
 from langgraph.config import get_stream_writer
 
 from counterfoil import App, Principal, current
@@ -17,7 +16,7 @@ from counterfoil.cli.program import program
 from tests.cli.command import Project
 from tests.support.agents import HELLO, agent, call, pipeline
 from tests.support.effects import finder, make_refund
-from tests.support.postgres import pgbouncer
+from tests.support.postgres import POOLED_SESSIONS, pgbouncer
 from tests.support.processes import at, die, freeze
 from tests.support.server import APPROVE, Worker
 from tests.support.service import eventually
@@ -49,7 +48,7 @@ def ended(app, run, **options):
     return eventually(lambda: (it := app.run(run.id, **options)).status not in ("queued", "running") and it)
 
 
-def test_an_api_streams_and_approves_what_workers_drive(serve_on, postgres_db, start_worker, service, status):
+def test_an_api_streams_and_approves_what_workers_drive(serve_on, postgres, postgres_db, start_worker, service, status):
     def build():
         refund = make_refund(service, approve=True, then=lambda: get_stream_writer()("paid"))
         return agent([refund], call("refund", order="A1", cents=50), "It is on its way")
@@ -58,6 +57,7 @@ def test_an_api_streams_and_approves_what_workers_drive(serve_on, postgres_db, s
     thread = sdk.threads.create()["thread_id"]
     run = sdk.runs.create(thread, "agent", input={"messages": ["Hi"]})
     assert "Queued for agent, which no worker has 1" in " ".join(status().exits(0).out.split())
+    postgres.execute("DROP SCHEMA cf_dbos CASCADE", postgres_db.rpartition("/")[2])
     with ThreadPoolExecutor(2) as pool:  # Both make DBOS's tables at once.
         workers = list(pool.map(start_worker, [build] * 2))
 
@@ -102,12 +102,39 @@ def test_a_run_that_a_worker_had_dequeued_but_not_claimed_is_queued_again(start_
 
         return {"agent": make}
 
-    first, app = start_worker(build, "--lease", "2"), app_of(agent=pipeline(("note", lambda _: None)))
-    run = app.start(EMPTY, wait=False)
+    app = app_of(agent=pipeline(("note", lambda _: None)))
+    runs = [app.start(EMPTY, wait=False) for _ in range(2)]  # More than it has room for, so they are queued.
+    first = start_worker(build, "--lease", "2", "--concurrency", "1")
     assert first.process.exit_code(60) is not None
     start_worker(build)
 
-    assert ended(app, run).output == {"log": ["ran"]}
+    assert [ended(app, run).output for run in runs] == [{"log": ["ran"]}] * 2
+
+
+def test_a_run_does_not_wait_in_a_full_worker_while_another_has_room(start_worker, app_of, service, postgres_db):
+    def build():
+        def work(state):
+            service.send("run")
+            if state["log"]:
+                service.wait("go")
+
+        return pipeline(work)
+
+    start_worker(build, "--concurrency", "1")
+    app = app_of(agent=build())
+    slow = app.start({"log": ["slow"]}, wait=False)
+    eventually(service.count)
+    quick = app.start(EMPTY, wait=False)
+    with psycopg.connect(postgres_db, autocommit=True) as connection:
+        eventually(
+            lambda: connection.execute("SELECT 1 FROM cf_dbos.workflow_status WHERE status = 'PENDING'").fetchall()
+        )
+    assert app.run(quick.id).status == "queued"
+    start_worker(build, "--concurrency", "1")
+
+    assert (ended(app, quick).status, app.run(slow.id).status) == ("succeeded", "running")
+    service.signal("go")
+    assert (ended(app, slow).status, service.count()) == ("succeeded", 2)
 
 
 def test_a_worker_takes_only_its_graphs_and_no_tenant_waits_behind_anothers_backlog(start_worker, app_of, service):
@@ -148,7 +175,6 @@ def test_behind_pgbouncer_in_transaction_mode_polling_is_enough(serve_on, postgr
     def build():
         return agent([make_refund(service, key=None, approve=True)], call("refund", order="A1", cents=50))
 
-    DBOS.migrate(postgres_db, schema="cf_dbos")
     with pgbouncer(postgres) as port:
         pooled = postgres_db.replace(f":{postgres.port}/", f":{port}/")
         api = serve_on(pooled, build, arguments=["--no-worker"])
@@ -161,9 +187,15 @@ def test_behind_pgbouncer_in_transaction_mode_polling_is_enough(serve_on, postgr
 
         with Worker(tmp_path / "worker", pooled, build) as worker, ThreadPoolExecutor(8) as pool:
             assert (list(pool.map(refund, [api.sdk()] * 8)), service.count()) == (["Done"] * 8, 8)
-        with psycopg.connect(pooled) as neighbour:
-            assert neighbour.execute("SHOW idle_in_transaction_session_timeout").fetchone() == ("0",)
-        assert [len(process.log.splitlines()) for process in (api, worker)] == [2, 2]
+        api.kill()
+        with ExitStack() as stack:  # An open transaction on each of the pooler's sessions.
+            neighbours = [stack.enter_context(psycopg.connect(pooled)) for _ in range(POOLED_SESSIONS)]
+            found = {it.execute("SHOW idle_in_transaction_session_timeout").fetchone() for it in neighbours}
+        assert (found, [len(process.log.splitlines()) for process in (api, worker)]) == ({("0",)}, [2, 2])
+
+        postgres.execute("DROP SCHEMA cf_dbos CASCADE", postgres_db.rpartition("/")[2])
+        with pytest.raises(ChildProcessError, match="once on a direct connection"):
+            worker.start()
 
 
 def test_a_worker_outlives_a_restart_of_postgresql(start_worker, app_of, postgres):

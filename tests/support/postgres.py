@@ -14,6 +14,8 @@ import pytest
 
 from tests.support.service import eventually
 
+POOLED_SESSIONS = 4
+
 
 def find_binaries():
     """The folder that holds initdb and pg_ctl, or None."""
@@ -98,7 +100,7 @@ def pgbouncer(server):
         Path(folder, "ini").write_text(
             f"[databases]\n* = host=127.0.0.1 port={server.port} user=test\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
             f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\n"
-            "pool_mode = transaction\ndefault_pool_size = 4\n"
+            f"pool_mode = transaction\ndefault_pool_size = {POOLED_SESSIONS}\n"
         )
         with subprocess.Popen([program, f"{folder}/ini"], user=server.user, stderr=subprocess.DEVNULL) as process:
             try:

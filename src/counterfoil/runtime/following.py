@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 
 from counterfoil.core import limits
@@ -17,9 +17,13 @@ _SHORTEST_POLL, _LONGEST_POLL = 0.02, 0.25
 
 
 async def follow(
-    worker: Worker, thread_id: int, after: int, check: Callable[[Tx], None] = lambda _: None
+    worker: Worker,
+    thread_id: int,
+    after: int,
+    check: Callable[[Tx], None] = lambda _: None,
+    pause: Callable[[], Awaitable[None]] | None = None,
 ) -> AsyncIterator[Event]:
-    """`check` comes before each reading, and may raise."""
+    """`check` comes before each reading, and may raise. `pause` lasts until there may be more to read."""
 
     def read(tx: Tx) -> tuple[Sequence[Event], int]:
         check(tx)
@@ -37,4 +41,5 @@ async def follow(
             await mark()
             marked_at = time.monotonic()
         delay = _SHORTEST_POLL if page else min(delay * 1.5, _LONGEST_POLL)
-        await asyncio.sleep(delay)
+        if len(page) < limits.PAGE:
+            await (pause() if pause else asyncio.sleep(delay))

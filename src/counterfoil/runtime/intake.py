@@ -119,7 +119,7 @@ async def start(
     run_id, claim, superseded = await off_loop(worker.db.write, record)
     faults.reach("run.accepted")
     worker.drop(superseded)
-    return await worker.see_through(run_id, feed, claim) if wait else await off_loop(worker.read_run, run_id)
+    return await worker.see_through(run_id, feed, claim) if wait else await worker.outcome(run_id, wait=False)
 
 
 async def fork(

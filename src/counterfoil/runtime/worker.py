@@ -33,7 +33,7 @@ from counterfoil.policy.source import Source, restored
 from counterfoil.runtime import interrupts
 from counterfoil.runtime.graphs import Graphs
 from counterfoil.runtime.views import RunRows, run_of
-from counterfoil.store import approvals, checkpoints, policies, runs, stops
+from counterfoil.store import approvals, checkpoints, hints, policies, runs, stops
 from counterfoil.store.database import Database, off_loop
 from counterfoil.store.engines import URL
 from counterfoil.store.journal import Batch, Journal
@@ -164,7 +164,14 @@ class Worker:
         return run_of(self.db.read(partial(RunRows.read, run_id=run_id)), self.graphs, self.db)
 
     async def outcome(self, run_id: str, *, wait: bool) -> Run:
-        return await self.see_through(run_id) if wait else await off_loop(self.read_run, run_id)
+        return await self.see_through(run_id) if wait else await off_loop(self.hand_over, run_id)
+
+    def hand_over(self, run_id: str) -> Run:
+        """Leave a run to whoever drives them."""
+        run = self.read_run(run_id)
+        if run.status == RunStatus.QUEUED and self.db.path is None:
+            hints.send(self.db, [hints.WORK])
+        return run
 
     async def see_through(self, run_id: str, feed: Feed | None = None, claim: Claim | None = None) -> Run:
         """Drive a run to its next stop. If another process has it, wait, and take over should that one die."""

@@ -5,12 +5,13 @@ import threading
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
+from counterfoil.store.hints import WORK
 from counterfoil.store.transaction import Tx
 
 POLL_SECONDS = 0.5
 
-WORK = "work"
-"""Rung when a run may be ready to claim, or a webhook to send. A thread is rung by its row's id."""
+# A driver looks for more work by itself when its run stops.
+_BRING_WORK = ("run.accepted", "run.queued", "run.retried", "run.cancelled", "run.failed", "request.")
 
 
 class Bell:
@@ -20,8 +21,8 @@ class Bell:
         self.tell_others: Callable[[Iterable[int | str]], None] = lambda _: None
 
     def on_commit(self, tx: Tx) -> None:
-        brings_work = any(event["kind"].startswith(("run.", "request.")) for event in tx.events)
-        self.announce(*tx.locked_threads, *([WORK] if brings_work else []))
+        brings_work = any(event["kind"].startswith(_BRING_WORK) for event in tx.events)
+        self.announce(*tx.locked_threads, *tx.hints, *([WORK] if brings_work else []))
 
     def announce(self, *subjects: int | str) -> None:
         """Here, and in the other processes on a PostgreSQL database."""

@@ -1,4 +1,4 @@
-"""Driving queued runs and those of dead owners, and doing what comes due. A worker takes its runs from `queues`."""
+"""Driving queued runs and those of dead owners, and doing what comes due. On PostgreSQL, `queues` builds on this."""
 
 import asyncio
 import logging
@@ -10,10 +10,11 @@ from typing import Any
 from counterfoil.core.errors import Conflict, Unavailable
 from counterfoil.gate.running import in_thread
 from counterfoil.runtime import sweeper
-from counterfoil.server.bell import POLL_SECONDS, WORK
+from counterfoil.server.bell import POLL_SECONDS
 from counterfoil.server.service import Service
 from counterfoil.store import backlog, runs, workers
 from counterfoil.store.database import off_loop
+from counterfoil.store.hints import WORK
 from counterfoil.store.transaction import Row
 
 log = logging.getLogger("counterfoil")
@@ -70,20 +71,28 @@ class Dispatcher:
     async def dispatch(self) -> None:
         with self._service.bell.listening(WORK) as pause:
             while not self._worker.is_closing:
-                if len(self._driving) < self._service.options.concurrency:
-                    await guarded(self._find_work, "look for runs")
+                await guarded(self._find_work, "look for runs")
                 await pause()
 
+    @property
+    def _room(self) -> int:
+        return self._service.options.concurrency - len(self._driving)
+
+    def _begin(self, run: Row) -> None:
+        self._driving[run.id] = run
+        self._spawn(self._drive(run))
+
     async def _find_work(self) -> None:
+        if not self._room:
+            return
         service, owner = self._service, self._worker.owner
         ready, found = await service.read(lambda tx: (backlog.ready_threads(tx), runs.claimable(tx, owner)))
         waiting = [run for run in found if run.id not in self._driving and service.graphs.source_of(run)]
         for run in self._in_fair_order(waiting):
-            if len(self._driving) >= service.options.concurrency:
+            if not self._room:
                 break
             if run.recoveries < SUSPECT or all(it.recoveries < SUSPECT for it in self._driving.values()):
-                self._driving[run.id] = run
-                self._spawn(self._drive(run))
+                self._begin(run)
         for thread_id in ready:
             await service.write(partial(backlog.promote, thread_id=thread_id))
 

@@ -2,6 +2,9 @@
 
 A workflow is one try at one leg, and carries only the run's id. The lease decides whether it may do anything, so one
 that runs twice, or late, is harmless. DBOS does not take back what a dead process had dequeued; `_tidy` does.
+
+A run that need not wait is not queued: a worker with room, and nothing in its queues, claims it at once. The way
+through a queue is five transactions longer.
 """
 
 import asyncio
@@ -14,12 +17,13 @@ from functools import partial
 
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
+from counterfoil.core.errors import InvalidInput
 from counterfoil.gate.running import in_thread
-from counterfoil.server.bell import WORK
 from counterfoil.server.dispatcher import SUSPECT, Dispatcher
 from counterfoil.server.service import Service
 from counterfoil.store import backlog, engines, runs, tickets, workers
 from counterfoil.store.database import off_loop
+from counterfoil.store.hints import WORK
 from counterfoil.store.transaction import Row, Tx
 
 log = logging.getLogger("counterfoil")
@@ -44,6 +48,19 @@ def _queue_of(graph: str) -> str:
     return f"graph:{graph}"
 
 
+def _migrate(engine: engines.Engine, address: str) -> None:
+    """DBOS's migrations take a lock and a setting for the session, which a pooler would pass on to other clients."""
+    is_pooled, exists = engines.look_for_schema(engine, _SCHEMA)
+    if not is_pooled:
+        DBOS.migrate(address, schema=_SCHEMA)
+    elif not exists:
+        raise InvalidInput(
+            "The workers' queue cannot be set up through PgBouncer. Start this once on a direct connection to "
+            "PostgreSQL.",
+            code="needs_session",
+        )
+
+
 class QueuedDispatcher(Dispatcher):
     """There can be one in a process, since DBOS is global."""
 
@@ -66,7 +83,7 @@ class QueuedDispatcher(Dispatcher):
         engine = engines.create(service.db.url, service.options.lease, connections=_CONNECTIONS)
         address = service.db.url.render_as_string(hide_password=False)
         logging.getLogger("dbos").addHandler(logging.NullHandler())  # Or it would log to the console by itself.
-        DBOS.migrate(address, schema=_SCHEMA)
+        _migrate(engine, address)
         self._client = DBOSClient(
             system_database_engine=engine,
             dbos_system_schema=_SCHEMA,
@@ -126,16 +143,28 @@ class QueuedDispatcher(Dispatcher):
 
     async def _find_work(self) -> None:
         service = self._service
-        ready, due = await service.read(lambda tx: (backlog.ready_threads(tx), tickets.due(tx)))
-        ours = [run for run in due if service.graphs.source_of(run)]
-        for start in range(0, len(ours), _AT_ONCE):
-            if await service.write(partial(self._enqueue, due=ours[start : start + _AT_ONCE])):
-                service.bell.announce(QUEUED)
+        graphs, taken = list(service.graphs.sources), set(self._driving)
+
+        def read(tx: Tx) -> tuple[list[int], list[Row], bool]:
+            due = [run for run in tickets.due(tx) if service.graphs.source_of(run) and run.id not in taken]
+            return backlog.ready_threads(tx), due, bool(due) and tickets.is_any_queued(tx, graphs)
+
+        ready, due, others_wait = await service.read(read)
+        if others_wait or len(due) > self._room or any(run.recoveries >= SUSPECT for run in due):
+            for start in range(0, len(due), _AT_ONCE):
+                await service.write(partial(self._enqueue, due=due[start : start + _AT_ONCE]))
+        else:
+            for run in due:
+                self._begin(run)
         for thread_id in ready:
             await service.write(partial(backlog.promote, thread_id=thread_id))
 
-    def _enqueue(self, tx: Tx, due: Sequence[Row]) -> bool:
-        issued = tickets.issue(tx, [run.id for run in due])
+    @property
+    def _room(self) -> int:
+        return super()._room - len(self._ours)
+
+    def _enqueue(self, tx: Tx, due: Sequence[Row]) -> None:
+        issued = tickets.issue(tx, due)
         for run in (run for run in due if run.id in issued):
             options: EnqueueOptions = {
                 "workflow_name": _WORKFLOW,
@@ -145,17 +174,19 @@ class QueuedDispatcher(Dispatcher):
                 "app_version": _VERSION,
             }
             self._client.enqueue_in_transaction(tx.connection, options, run.id)
-        return bool(issued)
+            tx.hints.add(QUEUED)
+
+    async def _take_turn(self, run: Row) -> None:
+        async with self._slots, self._suspects if run.recoveries >= SUSPECT else nullcontext():
+            await super()._take_turn(run)
 
     async def _take(self, run_id: str, ticket: str) -> None:
         self._ours.add(ticket)
         try:
-            async with self._slots:
-                run = await self._service.read(partial(runs.get, run_id=run_id))
-                async with self._suspects if run.recoveries >= SUSPECT else nullcontext():
-                    await self._take_turn(run)
+            await self._take_turn(await self._service.read(partial(runs.get, run_id=run_id)))
         finally:
             self._ours.discard(ticket)
+            self._service.bell.ring(WORK)
             for delay in _FREED_AFTER:
                 asyncio.get_running_loop().call_later(delay, self._wake)
 
@@ -167,7 +198,12 @@ class QueuedDispatcher(Dispatcher):
         """Forget the workflows that are over or lost. Any run that one of them did not claim is queued again."""
         listed = partial(self._client.list_workflows, load_input=False, load_output=False)
         pending = listed(status="PENDING")
-        alive = self._service.db.read(workers.alive)  # Read second, so that it has any worker that has just begun.
+        # Read second, so that it has any worker that has just begun.
+        alive, loads = self._service.db.read(lambda tx: (workers.alive(tx), workers.loads(tx) if pending else {}))
+        # A queue knows nothing of a worker's other runs, so it can give one more than it has room for.
+        full = {id for id, worker in alive.items() if loads.get(id, 0) >= worker.concurrency} if self._room > 0 else ()
+        if held := [it.workflow_id for it in pending if it.executor_id in full and it.queue_name in self._queues]:
+            self._service.db.write(partial(tickets.withdraw, tickets=held))
         unheard_of = {it.workflow_id for it in pending if it.executor_id == self._worker.owner.id} - self._ours
         lost = [it.workflow_id for it in pending if it.executor_id not in alive]
         lost += unheard_of & self._unheard_of  # One that has just been dequeued is heard of by the next sweep.

@@ -54,6 +54,9 @@ class DispatchedWorker(Worker):
             self.db.write(partial(workers.leave, owner=self.owner))
         super().release()
 
+    def hand_over(self, run_id: str) -> Run:
+        return self.read_run(run_id)  # The bell has told them.
+
     async def see_through(self, run_id: str, feed: Feed | None = None, claim: Claim | None = None) -> Run:
         read = partial(off_loop, self.db.read, partial(runs.get, run_id=run_id))
         with self.bell.listening((await read()).thread_id) as pause:

@@ -62,7 +62,8 @@ def serve(
         listener = _listen(host, port, is_open=kind is None)
         where = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         listening = partial(announce, where, kind or "none, so this machine only")
-        asyncio.run(_Server(service, custom, Dispatcher(service), listening, drives=drives).serve([listener]))
+        dispatcher = _queued_dispatcher(service) if drives and service.db.path is None else Dispatcher(service)
+        asyncio.run(_Server(service, custom, dispatcher, listening, drives=drives).serve([listener]))
 
 
 def work(project: Project, url: URL, policy: Given, options: Options, announce: Callable[[], None]) -> None:
@@ -76,7 +77,7 @@ def _queued_dispatcher(service: Service) -> Dispatcher:
     try:
         from counterfoil.server.queues import QueuedDispatcher
     except ModuleNotFoundError as error:
-        message = "A worker needs the postgres extra. Install it with: pip install 'dbos>=3.9,<3.10'"
+        message = "Driving runs on PostgreSQL needs the postgres extra. Install it with: pip install 'dbos>=3.9,<3.10'"
         raise InvalidInput(message, code="missing_extra") from error
     return QueuedDispatcher(service)
 

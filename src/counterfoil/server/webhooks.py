@@ -21,7 +21,6 @@ from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput, Unavailable
 from counterfoil.core.values import moment
 from counterfoil.graph import wire
-from counterfoil.server.bell import WORK
 from counterfoil.server.dispatcher import guarded
 from counterfoil.server.service import Service
 from counterfoil.store import ledger, outbox
@@ -85,7 +84,7 @@ class Sender:
         self._service.db.write(partial(outbox.subscribe, urls=self._endpoints))
 
     async def send(self) -> None:
-        with self._service.bell.listening(WORK) as pause:
+        with self._service.bell.listening(outbox.MAIL) as pause:
             while True:
                 await guarded(self._begin_due, "look for webhooks")
                 await pause()
@@ -105,7 +104,7 @@ class Sender:
             await guarded(partial(self._deliver, row), "send a webhook")
         finally:
             del self._sending[row.id]
-            self._service.bell.ring(WORK)
+            self._service.bell.ring(outbox.MAIL)
 
     async def _deliver(self, row: Row) -> None:
         write = self._service.write

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from sqlalchemy import URL as URL
-from sqlalchemy import Connection, Engine, QueuePool, create_engine, event, make_url
+from sqlalchemy import Connection, QueuePool, create_engine, event, inspect, make_url
+from sqlalchemy import Engine as Engine
 from sqlalchemy.exc import ArgumentError
 
 from counterfoil.core.errors import InvalidInput
@@ -96,6 +97,12 @@ def create(url: URL, lease: float, connections: int = _CONNECTIONS) -> Engine:
 def is_pooled(connection: Any) -> bool:
     """Behind PgBouncer nothing may outlast a transaction. It shows by the process id, which it makes up."""
     return bool(connection.execute("SELECT pg_backend_pid()").fetchone()[0] != connection.info.backend_pid)
+
+
+def look_for_schema(engine: Engine, name: str) -> tuple[bool, bool]:
+    """Whether the connection is pooled, and whether the database has that schema."""
+    with engine.connect() as connection:
+        return connection.info["is_pooled"], inspect(connection).has_schema(name)
 
 
 def _connect_sqlite(path: str) -> sqlite3.Connection:

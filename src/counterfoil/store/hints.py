@@ -14,11 +14,20 @@ from counterfoil.store import engines
 from counterfoil.store.database import Database
 from counterfoil.store.runs import new_id
 
+WORK = "work"
+"""A run may be ready to claim. A thread's subject is its row's id."""
+
 _CHANNEL = "counterfoil"
 # A busy process sends no more often than this. An idle one sends at once.
 _GATHER_SECONDS = 0.01
 _SUBJECTS_AT_ONCE = 350  # A payload holds 8,000 bytes.
 _RETRY_SECONDS = 1.0
+
+
+def send(db: Database, subjects: Iterable[int | str], sender: str = "-") -> None:
+    notify = select(func.pg_notify(_CHANNEL, " ".join(map(str, [sender, *subjects]))))
+    with suppress(Unavailable):
+        db.write(lambda tx: tx.first(notify))
 
 
 class Hints:
@@ -47,9 +56,7 @@ class Hints:
                 subjects = [self._unsent.pop() for _ in range(min(len(self._unsent), _SUBJECTS_AT_ONCE))]
                 if not self._unsent:
                     self._has_news.clear()
-            notify = select(func.pg_notify(_CHANNEL, " ".join(map(str, [self._id, *subjects]))))
-            with suppress(Unavailable):
-                self._db.write(lambda tx, notify=notify: tx.first(notify))  # type: ignore[misc]
+            send(self._db, subjects, self._id)
             self._closed.wait(_GATHER_SECONDS)
 
     def _listen(self) -> None:

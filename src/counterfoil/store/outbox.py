@@ -9,6 +9,7 @@ from sqlalchemy import select
 from counterfoil.store.schema import endpoints, outbox
 from counterfoil.store.transaction import Row, Tx
 
+MAIL = "mail"  # The hint that there is one to send.
 LEG = "leg.closed"  # To the address that the leg's own request gave.
 UNKNOWN = "effect.unknown"
 # A lookup settles most doubt at once, and nobody need hear of that.
@@ -30,6 +31,7 @@ def announce(tx: Tx, kind: str, thread_id: int, run_id: str, /, **data: Any) -> 
 
 
 def add(tx: Tx, url: str, kind: str, data: dict[str, Any]) -> None:
+    tx.hints.add(MAIL)
     times = {"due_at": tx.now + _DELAYS.get(kind, 0), "created_at": tx.now}
     tx.append(outbox, [{"id": uuid.uuid4().hex, "url": url, "kind": kind, "data": data, "attempts": 0, **times}])
 

@@ -15,16 +15,21 @@ from counterfoil.store.transaction import Row, Tx
 
 _IS_DUE = (status_in(runs, MOVING), runs.c.ticket.is_(None))
 _DUE = (
-    select(*runs.c["id", "tenant", "graph", "shape"])
+    select(*runs.c["id", "tenant", "graph", "shape", "recoveries", "updated_at"])
     .join_from(runs, threads)
     .where(*_IS_DUE, or_(threads.c.holder.is_(None), threads.c.lease_until <= bindparam("now")))
     .order_by(runs.c.updated_at)
 )
 # Every worker relays. One that finds a run locked leaves it to whoever has it.
 _LOCK = (
-    select(runs.c.id)
+    select(runs.c.id, runs.c.updated_at)
     .where(runs.c.id.in_(bindparam("ids", expanding=True)), *_IS_DUE)
     .with_for_update(key_share=True, skip_locked=True)
+)
+_QUEUED = (
+    select(runs.c.id)
+    .where(status_in(runs, MOVING), runs.c.ticket.is_not(None), runs.c.graph.in_(bindparam("graphs", expanding=True)))
+    .limit(1)
 )
 
 
@@ -33,9 +38,15 @@ def due(tx: Tx) -> Sequence[Row]:
     return tx.all(_DUE, now=tx.now)
 
 
-def issue(tx: Tx, run_ids: Sequence[str]) -> dict[str, str]:
-    """A new ticket for each of these that still has none. It begins with the run's id."""
-    issued = {row.id: f"{row.id}-{new_id()[:12]}" for row in tx.all(_LOCK, ids=run_ids)}
+def is_any_queued(tx: Tx, graphs: Sequence[str]) -> bool:
+    return tx.first(_QUEUED, graphs=graphs) is not None
+
+
+def issue(tx: Tx, seen: Sequence[Row]) -> dict[str, str]:
+    """A new ticket for each of these that nobody has queued or claimed since. It begins with the run's id."""
+    then = {run.id: run.updated_at for run in seen}
+    unchanged = (row for row in tx.all(_LOCK, ids=list(then)) if row.updated_at == then[row.id])
+    issued = {row.id: f"{row.id}-{new_id()[:12]}" for row in unchanged}
     for run_id, ticket in issued.items():
         tx.change(runs, run_id, ticket=ticket)
     return issued

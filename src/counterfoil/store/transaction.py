@@ -110,6 +110,8 @@ class Tx:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.events: list[dict[str, Any]] = []
+        self.hints: set[str] = set()
+        """Whom to wake once this has committed, besides the followers of its threads."""
         self._threads: dict[int, tuple[Thread, dict[str, Any]]] = {}
         self._now: float | None = None
 

@@ -30,6 +30,12 @@ def alive(tx: Tx) -> dict[str, Row]:
     return {row.id: row for row in rows}
 
 
+def loads(tx: Tx) -> dict[str, int]:
+    """By process, how many runs it holds."""
+    held = select(threads.c.holder, func.count()).join_from(runs, threads).where(status_in(runs, MOVING))
+    return {row[0]: row[1] for row in tx.all(held.group_by(threads.c.holder))}
+
+
 def leave(tx: Tx, owner: Owner) -> None:
     tx.execute(workers.delete().where(workers.c.id == owner.id))
 
@@ -46,8 +52,7 @@ def status(tx: Tx) -> dict[str, Any]:
         return {**fields, "running": running.get(row.id, 0), "age": round(tx.now - row.started_at, 1)}
 
     moving, is_queued = status_in(runs, MOVING), runs.c.status == RunStatus.QUEUED
-    held = select(threads.c.holder, func.count()).join_from(runs, threads).where(moving).group_by(threads.c.holder)
-    running: dict[str, int] = {row[0]: row[1] for row in tx.all(held)}
+    running = loads(tx)
     graphs = sorted(row.graph for row in tx.all(select(runs.c.graph).where(moving, is_queued).distinct()))
     return {
         "workers": [described(row) for row in alive(tx).values()],

@@ -4,9 +4,9 @@ import json
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, Generic, TypeVar, cast
+from typing import Annotated, Any, Generic, TypeVar
 
 from fastapi import Header, Query, Response
 from pydantic import BaseModel, Field, TypeAdapter
@@ -247,8 +247,8 @@ async def follow_events(
     async def follow() -> AsyncIterator[bytes]:
         after = cursor if last_event_id is None else last_event_id
         try:
-            async with aclosing(cast(Any, following.follow(service.worker, row.id, after, require_key))) as found:
-                async for it in found:
+            with service.bell.listening(row.id) as pause:
+                async for it in following.follow(service.worker, row.id, after, require_key, pause):
                     yield streams.event(it.kind, wire.dumps(it), it.seq)
         except _LockedOut:
             yield streams.event("error", wire.dumps(streams.LOCKED_OUT))
