@@ -9,12 +9,12 @@ LOCAL_MODEL ?= ../shared/local-model/serve
 
 export LANGSMITH_TRACING := false
 
-.PHONY: demo test lint bench conformance conformance-short lock
+.PHONY: demo test lint web web-check bench conformance conformance-short lock
 
 demo: .venv/.runtime
 	@$(BIN)/counterfoil demo
 
-test: .venv/.dev
+test: .venv/.dev $(if $(shell command -v npm),node_modules/.installed)
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 
 lint: .venv/.dev
@@ -23,9 +23,25 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The generated types and the console's files, which are committed.
+WEB := clients/typescript/src/generated src/counterfoil/server/static
+
+web: .venv/.dev node_modules/.installed
+	$(BIN)/counterfoil contracts export clients/typescript/contracts
+	npm run --silent build
+
+web-check: .venv/.dev node_modules/.installed
+	@before=$$(mktemp -d) && cp -r $(WEB) $$before && $(MAKE) --no-print-directory web && \
+	for folder in $(WEB); do \
+		diff -rq $$before/$$(basename $$folder) $$folder || { echo "Stale: commit what \`make web\` wrote."; exit 1; }; \
+	done && rm -r $$before
+	npm run --silent lint
+
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.library
 	$(BIN)/python -m benchmarks.contracts
+	$(BIN)/python -m benchmarks.cluster
+	$(BIN)/python -m benchmarks.console
 
 conformance: .venv/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --full --timeout 1200
@@ -33,6 +49,9 @@ conformance: .venv/.dev
 	$(BIN)/python -m conformance.airline $(AIRLINE) --postgres --no-stock
 	$(BIN)/python -m conformance.server
 	$(BIN)/python -m conformance.mcp
+	$(BIN)/python -m conformance.chaos
+	$(BIN)/python -m conformance.chaos --runs 120 --faults 20 --without fence
+	$(BIN)/python -m conformance.chaos --runs 300 --faults 50 --without ledger
 	$(BIN)/python conformance/install.py
 	$(BIN)/python conformance/local_model.py $(LOCAL_MODEL)
 
@@ -44,6 +63,7 @@ conformance-short: .venv/.dev
 	$(BIN)/python -m benchmarks.library --short --only storage
 	$(BIN)/python -m benchmarks.contracts --short
 	$(BIN)/python conformance/install.py --only wheel
+	$(BIN)/python -m conformance.chaos --runs 40 --faults 10
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate \
@@ -59,4 +79,8 @@ $(BIN)/uv:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[postgres]' --group dev
+	@touch $@
+
+node_modules/.installed: package-lock.json
+	npm ci --silent
 	@touch $@

@@ -5,34 +5,16 @@ from functools import partial
 from statistics import median
 
 from benchmarks.cluster.rig import Rig, graph, said
+from benchmarks.copies import copy_thread
 from counterfoil import App
 from counterfoil.runtime import sweeper
 from counterfoil.store import backlog, tickets
-
-# The columns that each copy of a waiting run's rows needs of its own. `n` numbers the copies.
-_THREAD = "'thread_id', n + 1000000"
-_RUN = f"{_THREAD}, 'run_id', md5('run' || n)"
-_COPIES = {
-    "cf_threads": "'id', n + 1000000, 'name', 'copy-' || n, 'last_run_id', md5('run' || n)",
-    "cf_runs": f"{_THREAD}, 'id', md5('run' || n), 'lineage', md5('run' || n)",
-    "cf_effects": f"{_RUN}, 'id', md5('effect' || n), 'identity', md5('identity' || n)",
-    "cf_approvals": f"{_RUN}, 'id', md5('approval' || n), 'effect_id', md5('effect' || n)",
-    "cf_calls": f"{_RUN}, 'effect_id', md5('effect' || n)",
-    "cf_checkpoints": _RUN,
-    "cf_events": _RUN,
-    "cf_blobs": _THREAD,
-    "cf_writes": _THREAD,
-}
 
 
 def _fill(rig: Rig, app: App, count: int) -> None:
     """One real run, and copies of all its rows."""
     app.start(said("refund"))
-    for table, changes in _COPIES.items():
-        rig.sql(
-            f"INSERT INTO {table} SELECT copy.* FROM {table} AS it, generate_series(1, {count - 1}) AS n, "
-            f"jsonb_populate_record(it, jsonb_build_object({changes})) AS copy"
-        )
+    rig.store.write(partial(copy_thread, thread_id=1, count=count - 1, first=1_000_000))
     rig.sql("ANALYZE")
     rig.sql("CHECKPOINT")
 

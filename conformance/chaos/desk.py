@@ -20,8 +20,9 @@ _REPLY_SECONDS = 0.05
 def build(payments, mail, without, skew):
     if without == "fence":
         runs.fence = _renew_unchecked
-    if without == "ledger":
-        admission.identity = lambda *_: uuid.uuid4().hex
+    if without == "ledger":  # For the mail alone: a refund that was always new would be asked for without end.
+        known = admission.identity
+        admission.identity = lambda *it: uuid.uuid4().hex if it[2].name == "notify" else known(*it)
     if skew:
         seconds, nanoseconds = time.time, time.time_ns
         time.time, time.time_ns = lambda: seconds() + skew, lambda: nanoseconds() + skew * 10**9

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from counterfoil.graph.gate_nodes import add_gate
     from counterfoil.graph.guests import metered
     from counterfoil.graph.hosted import Migration
+    from counterfoil.graph.progress import Progress, progress
     from counterfoil.graph.tool_guard import ToolGuardMiddleware
     from counterfoil.mcp.loading import mcp_tools
     from counterfoil.mcp.serving import govern
@@ -65,6 +66,7 @@ __all__ = [
     "Outcome",
     "Policy",
     "Principal",
+    "Progress",
     "Question",
     "Run",
     "RunStatus",
@@ -78,6 +80,7 @@ __all__ = [
     "govern",
     "mcp_tools",
     "metered",
+    "progress",
     "quoted",
 ]
 
@@ -98,6 +101,7 @@ _HOMES = (
     "mcp.serving",
     "graph.effect",
     "graph.hosted",
+    "graph.progress",
     "graph.gate_nodes",
     "graph.contract_middleware",
     "graph.tool_guard",

@@ -37,6 +37,7 @@ SHARED_LIST = "as NOTHING, with the same exception"
 STORE = "as OWN, but with API keys it needs an operator"
 OPERATORS = "as OWN, but it needs an operator"
 TOLD = "200, with a refusal as the tool's error"
+MOVED = "307, even for nobody"
 PUBLIC = "200, even for nobody"
 
 
@@ -61,7 +62,10 @@ CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
 ON_THREAD = {"thread": "{thread_id}"}
 
 ROWS = [
-    *(Row(f"GET {path}", PUBLIC) for path in ("/ok", "/ready", "/info", "/openapi.json")),
+    *(Row(f"GET {path}", PUBLIC) for path in ("/ok", "/ready", "/info", "/openapi.json", "/asyncapi.json")),
+    Row("GET /console", MOVED),
+    Row("GET /console/{path}", PUBLIC),
+    Row("GET /metrics", OPERATORS, by="operator"),
     Row("POST /assistants", OWN, {"graph_id": "quiet"}),
     Row("POST /assistants/search", SHARED_LIST, {"metadata": MARKED}),
     Row("POST /assistants/count", SHARED_LIST, {"metadata": MARKED}),
@@ -110,7 +114,10 @@ ROWS = [
     Row("POST /store/namespaces", STORE, {}),
     Row("PUT /store/items", STORE, {**ITEM, "value": {"note": "changed"}}),
     Row("DELETE /store/items", STORE, ITEM),
-    Row("GET /v1/me", OWN),
+    *(Row(f"GET /v1/{end}", OWN) for end in ("me", "graphs")),
+    Row("GET /v1/traces", NOTHING),
+    *(Row(f"GET /v1/{end}", REFUSED) for end in ("runs/{id}/graph", "runs/{id}/budget", "approvals/{id}/background")),
+    Row("GET /v1/traces/{id}", REFUSED),
     Row("GET /v1/policies/{hash}", OPERATORS, by="operator"),
     *(Row(f"GET /v1/{kind}s", NOTHING) for kind in ("run", "approval", "question", "effect")),
     *(Row(f"GET /v1/{kind}s", NOTHING, query=ON_THREAD) for kind in ("run", "approval", "effect")),
@@ -227,9 +234,10 @@ class Things:
 
     def request(self, row):
         method, path = row.route.split()
+        path = path.replace("{path}", "console.css")
         if "{id}" in path:
             kind = "failed" if path.endswith("retry") else path.split("/")[2].removesuffix("s")
-            path = path.replace("{id}", f"{{{kind}}}")
+            path = path.replace("{id}", "{run}" if kind == "trace" else f"{{{kind}}}")
         return {"method": method, "url": self._in(path), "json": self._in(row.given), "params": self._in(row.query)}
 
     def _in(self, value):
@@ -278,8 +286,8 @@ def owners_lists(site, requests):
 def expected(row, who, has_keys):
     """The status, where 200 stands for any success, and whether the reply may show what is the owner's."""
     is_keyed_colleague = has_keys and who == "colleague"
-    if row.others == PUBLIC:
-        return 200, False
+    if row.others in (PUBLIC, MOVED):
+        return 200 if row.others == PUBLIC else 307, False
     if who in ("nobody", "guesser"):
         return 401, False
     if row.others in (SHARED, SHARED_LIST) and is_keyed_colleague:
@@ -310,7 +318,7 @@ def test_every_route_has_a_row(serve_on, sqlite_db, service):
     served = {f"{method} {it.path_format}" for it in routes for method in it.methods or () if method != "HEAD"}
 
     assert documented < served == {row.route for row in ROWS}
-    assert len([it for it in routes if not it.methods]) == 1  # The WebSocket that refuses everyone.
+    assert len([it for it in routes if not it.methods]) == 2  # One refuses everyone, and test_live.py has the other.
 
 
 def test_others_neither_see_nor_change_what_is_the_owners(site, service):
@@ -343,7 +351,7 @@ def test_each_request_works_for_the_owner(site):
         client = site.clients[site.store_keeper if row.others == STORE else row.by]
         status, text = send(client, row, things.request(row))
         is_list = row.others in (NOTHING, SHARED_LIST, TOLD) or (row.others == STORE and only_reads(row))
-        if status >= 300 or (is_list and not shows_owners(row, text, things)):
+        if (status >= 300 and row.others != MOVED) or (is_list and not shows_owners(row, text, things)):
             wrong.append((row.route, status, text[:300]))
 
     assert wrong == []

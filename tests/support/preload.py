@@ -8,7 +8,7 @@ for name in (
     *("counterfoil.runtime.blocking", "counterfoil.graph.effect", "counterfoil.server.serving"),
     *(f"counterfoil.cli.{name}" for name in ("program", "local", "remote", "listing", "display", "workspace")),
     *("sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "rich.status", "langchain.chat_models"),
-    *("uvicorn.protocols.http.auto", "uvicorn.protocols.websockets.auto", "jsonschema", "dbos"),
+    *("uvicorn.protocols.http.auto", "uvicorn.protocols.websockets.auto", "jsonschema", "dbos", "structlog"),
 ):
     import_module(name)
 gc.freeze()  # Or a child's first collection would walk, and so copy, all of that.

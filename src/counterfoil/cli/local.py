@@ -4,6 +4,7 @@ import asyncio
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from counterfoil.cli.exits import if_interrupted
 from counterfoil.cli.place import Found, Kind, Outcome, Start, Suggest
 from counterfoil.cli.workspace import Workspace
 from counterfoil.core.run import Checkpoint, Event, Pinned, Run
-from counterfoil.runtime import prefixes
+from counterfoil.core.trace import Trace
+from counterfoil.runtime import prefixes, traces
 from counterfoil.store import events, policies, records
 from counterfoil.store.transaction import Tx
 
@@ -57,6 +59,10 @@ class Local:
         with self.space.app(graphs=False) as app:
             found = app.run(run.id, by=self._by)
             return found, [event for event in app.events(run.thread, by=self._by) if event.run_id == run.id]
+
+    def trace(self, run: Found) -> Trace:
+        material = self.space.read(partial(traces.Material.read, run_id=run.id))
+        return Trace(material.trace_id, traces.in_order(span for span, _ in material.spans()))
 
     def history(self, thread: str, before: str | None, limit: int) -> list[Checkpoint]:
         with self.space.app(graphs=True) as app:

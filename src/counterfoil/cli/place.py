@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 from counterfoil.core.effect import Applied, Declined, NeverApplied
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Checkpoint, Event, Pinned, Run
+from counterfoil.core.trace import Trace
 
 Kind = Literal["run", "approval", "effect", "question"]
 Outcome = Applied[Any] | NeverApplied | Declined
@@ -66,6 +67,8 @@ class Place(Protocol):
         """Newest first. `thread` may be cut short."""
 
     def timeline(self, run: Found) -> tuple[Run, list[Event]]: ...
+
+    def trace(self, run: Found) -> Trace: ...
 
     def history(self, thread: str, before: str | None, limit: int) -> list[Checkpoint]: ...
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli import keys, mcp, moving, reading, serving, starting, status
+from counterfoil.cli import contracts, keys, mcp, moving, reading, serving, starting, status, tracing
 from counterfoil.cli.exits import reporting
 from counterfoil.cli.policy import commands as policy
 
@@ -48,6 +48,7 @@ for command in (
     moving.run,
     reading.runs,
     reading.show,
+    tracing.trace,
     reading.approvals,
     moving.approve,
     moving.reject,
@@ -85,3 +86,7 @@ policy_commands.command("show")(reporting(policy.show))
 policy_commands.command("diff")(reporting(policy.diff))
 policy_commands.command("try")(reporting(policy.try_file))
 program.add_typer(policy_commands, name="policy")
+
+contract_commands = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The server's API, as documents.")
+contract_commands.command("export")(reporting(contracts.export))
+program.add_typer(contract_commands, name="contracts")

@@ -21,6 +21,7 @@ from counterfoil.core.approval import Approval
 from counterfoil.core.effect import Applied, Declined, Effect
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Checkpoint, Event, Pinned, Question, QuestionStatus, Run
+from counterfoil.core.trace import Trace
 from counterfoil.core.values import checked_name
 
 T = TypeVar("T")
@@ -121,6 +122,9 @@ class Remote:
     def timeline(self, run: Found) -> tuple[Run, list[Event]]:
         found = self._server.get(Run, f"/v1/runs/{run.id}")
         return found, list(self._items(Event, "/v1/events", thread=run.thread, run=run.id, limit=limits.PAGE))
+
+    def trace(self, run: Found) -> Trace:
+        return self._server.get(Trace, f"/v1/traces/{run.id}")
 
     def history(self, thread: str, before: str | None, limit: int) -> list[Checkpoint]:
         found = self._items(Checkpoint, "/v1/checkpoints", thread=thread, cursor=before, limit=limit)

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from counterfoil.cli.exits import Code
 from counterfoil.cli.options import Json
@@ -31,8 +31,18 @@ def init(
     line("Its README.md goes on from there.")
 
 
-def demo(as_json: Json = False) -> Code:
+def demo(
+    serve: Annotated[bool, Option("--serve", help="Open the console on a support desk with work waiting.")] = False,
+    port: Annotated[
+        int, Option("--port", metavar="N", min=0, max=65535, help="For --serve. By default a free one.")
+    ] = 0,
+    as_json: Json = False,
+) -> Code:
     """Kill an agent as it pays, with and without Counterfoil."""
+    if serve:
+        from counterfoil.cli.demo import console
+
+        console.serve(port)
     from counterfoil.cli.demo import story
 
     return story.tell(as_json=as_json)

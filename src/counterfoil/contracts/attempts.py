@@ -26,6 +26,9 @@ def record(built: Built[Any], verdict: Verdict[Any], **more: Any) -> None:
         data.update(errors=brief(verdict.errors), error_count=len(verdict.errors))
     with leg.journal.adding() as batch:
         batch.events.append((f"gate.{verdict.outcome}", data))
+    facts = {name: data.get(name) for name in ("contract", "attempt", "error_count", "schema_hash")}
+    span = leg.tracer.begin("gate", f"gate {built.name}", {f"counterfoil.{name}": it for name, it in facts.items()})
+    span.finish(None if verdict else str(verdict.outcome))
 
 
 def make_durable() -> None:

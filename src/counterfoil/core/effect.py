@@ -61,6 +61,7 @@ class Effect:
     node: str
     attempts: int
     amount: Any
+    approved_by: tuple[str, ...]
     policy_hash: str
     created_at: datetime
     updated_at: datetime

@@ -18,6 +18,8 @@ REASON_LENGTH = 2000
 PAGE = 1000
 # Metadata comes back with every item of a list, and a thread's is indexed.
 METADATA_BYTES = 64 * KB
+# A message of progress stays in the thread's record, and goes to every follower.
+PROGRESS_BYTES = 16 * KB
 # The largest input, with room for the rest of its request.
 BODY_BYTES = 10 * MB
 # A policy is stored whole, and people have to be able to review it. The nodes bound what YAML aliases expand to.

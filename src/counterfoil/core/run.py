@@ -99,6 +99,7 @@ class Run:
     tenant: str
     requester: str
     request_id: str | None
+    trace_id: str
     created_at: datetime
     updated_at: datetime
 

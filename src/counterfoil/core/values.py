@@ -47,6 +47,15 @@ def seconds(value: Duration, what: str) -> float:
     return float(total)
 
 
+def typed_seconds(value: Any) -> float:
+    """For a validator. A file or an environment variable may give a number as text."""
+    is_number = isinstance(value, Decimal) or str(value).replace(".", "", 1).isdecimal()
+    try:
+        return seconds(float(value) if is_number and not isinstance(value, bool) else value, "It")
+    except InvalidInput:
+        raise ValueError(f"It must be a positive duration, such as 90, 30s or 2h. Got {value!r:.80}") from None
+
+
 def checked_name(value: object, what: str) -> str:
     """An identifier that both databases can store and index."""
     if not isinstance(value, str) or not 0 < len(value) <= limits.NAME_LENGTH or _UNPRINTABLE.search(value):

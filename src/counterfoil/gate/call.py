@@ -68,10 +68,14 @@ class Call:
         self._open_effect: Row | None = None
         self._why_not_sent: list[str] = []
         self._in_flight = leg.enter_call()
+        self._span = leg.tracer.begin(
+            "effect", f"effect {definition.name}", {"counterfoil.effect.name": definition.name}
+        )
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         try:
-            return self._run(args, kwargs)
+            with self._span.running():
+                return self._run(args, kwargs)
         except _Leaving as leaving:
             raise leaving.signal from None
         except Asking as asking:
@@ -87,6 +91,7 @@ class Call:
             code = error.code if isinstance(error, CounterfoilError) else "effect_error"
             self._fail(code, f"The effect {self.definition.name!r} could not be called. {describe(error)}")
         finally:
+            self._span.finish()
             self._in_flight.close()
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -113,6 +118,7 @@ class Call:
             key = place.key or definition.key(given.copy().arguments, self.loop)
         except InvalidInput as error:
             self._refuse(f"The arguments are not valid, so nothing was done. {error}", "invalid_arguments")
+        self._span.add_content("gen_ai.tool.call.arguments", stored)
         leg.parks.pop(self._park_key, None)  # From an earlier attempt of this task.
 
         proposal = self._action(key, given, stored)
@@ -125,6 +131,7 @@ class Call:
             verdict = leg.transact(partial(self._admit, action=action))
             effect = verdict.effect
             place.site.fresh.add(effect.id)
+            self._note(effect)
             if verdict.step is Step.SEND:
                 effect = self._send(effect, given, after_doubt=False)
                 if effect.status not in OPEN:
@@ -132,6 +139,10 @@ class Call:
             elif verdict.step is not Step.AWAIT_OUTCOME:
                 return self._deliver(verdict, action, given)
             self._see_out(effect, action, given)
+
+    def _note(self, effect: Row, **more: Any) -> None:
+        facts = {"id": effect.id, "status": effect.status, "attempts": effect.attempts, **more}
+        self._span.attributes.update({f"counterfoil.effect.{name}": value for name, value in facts.items()})
 
     def _veto(self) -> Spent | None:
         return self.leg.spent if self.leg.spent is not None and self.leg.has_vetoed(self.place.site) else None
@@ -265,6 +276,7 @@ class Call:
 
     def _deliver(self, verdict: Verdict, action: Action, given: Given) -> Any:
         effect, name = verdict.effect, self.definition.name
+        self._note(effect, repeat=verdict.repeat or None)
         if verdict.approval is not None:
             faults.reach("effect.proposed")
             value = {"approval": verdict.approval.id, "effect": name, "arguments": effect.arguments}
@@ -313,6 +325,7 @@ class Call:
         )
 
     def _park_on_doubt(self, effect: Row) -> NoReturn:
+        self._note(effect)
         self._park(effect, effect.id, {"unknown": effect.id, "effect": effect.name})
 
     def _park(self, effect: Row, interrupt_id: str, value: dict[str, Any]) -> NoReturn:
@@ -321,9 +334,11 @@ class Call:
         raise _Leaving(self.leg.park(Park(effect.id, interrupt_id, effect.name, self.place.site), self.place, value))
 
     def _refuse(self, message: str, code: str) -> NoReturn:
+        self._span.finish(str(code))
         raise _Leaving(self.leg.host.refusal(message, str(code)))
 
     def _fail(self, code: str, message: str) -> NoReturn:
+        self._span.finish(str(code))
         self.leg.close(Problem(str(code), message))
         raise LegClosed from None
 

@@ -21,6 +21,7 @@ from counterfoil.gate.catalog import Catalog
 from counterfoil.gate.current import Current
 from counterfoil.gate.meter import Meter
 from counterfoil.gate.results import Codec
+from counterfoil.gate.tracing import Tracer
 from counterfoil.policy.source import Source
 from counterfoil.store.journal import Journal
 from counterfoil.store.keeper import Keeper
@@ -106,6 +107,7 @@ class Services:
     current_of: Callable[[str], Current]
     """What `current()` gives in the run that has this id."""
     policy: Source
+    traces_content: bool
 
 
 @dataclass
@@ -117,6 +119,7 @@ class Leg:
     loop: AbstractEventLoop
     meter: Meter
     host: Host = field(init=False)
+    tracer: Tracer = field(init=False)
     closure: Closure | None = None
     on_close: Callable[[], object] = lambda: None
     parks: dict[tuple[str, str, int], Park] = field(default_factory=dict)
@@ -134,6 +137,7 @@ class Leg:
 
     def __post_init__(self) -> None:
         self.journal.on_broken = self.close
+        self.tracer = Tracer(self.run, self.journal, has_content=self.services.traces_content)
 
     def close(self, closure: Closure) -> None:
         """From now on the leg starts nothing. It is noted here because user code can swallow any exception."""

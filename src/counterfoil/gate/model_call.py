@@ -12,6 +12,7 @@ from counterfoil.core.budget import Overspent
 from counterfoil.core.errors import Problem
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.leg import Leg
+from counterfoil.gate.tracing import Span
 from counterfoil.policy.prices import Tokens, cost_of
 from counterfoil.store import spending
 
@@ -25,6 +26,8 @@ class ModelCall:
     def __init__(self, leg: Leg, model: str, provider: str | None, prompt_size: Callable[[], int]) -> None:
         self._leg, self._meter, self._prompt_size = leg, leg.meter, prompt_size
         self._model, self._provider = model, provider
+        self.span: Span | None = None
+        self._is_guests_span = False
 
     def excess(self) -> str | None:
         """Why the prompt is too large to send, if it is."""
@@ -51,8 +54,22 @@ class ModelCall:
             meter.reserve_model_call(self._model, prompt_hash, regardless=in_body)
         except Overspent as over:
             raise leg.veto_here(over.spent) from None
+        self._begin_span()
         if meter.states_model_calls and not in_body:
             leg.transact(lambda _: None)  # Or a kill could give the call back.
+
+    def _begin_span(self) -> None:
+        """Where the caller's framework has a span for this call, a second would count its tokens twice."""
+        self.span = self._leg.tracer.parent()
+        self._is_guests_span = self.span.kind == "model"
+        if not self._is_guests_span:
+            named = {"operation.name": "chat", "request.model": self._model, "provider.name": self._provider}
+            attributes = {f"gen_ai.{name}": value for name, value in named.items()}
+            self.span = self._leg.tracer.begin("model", f"chat {self._model}", attributes)
+
+    def leave(self, error: BaseException | None = None) -> None:
+        if self.span is not None and not self._is_guests_span:
+            self.span.finish(error)
 
     def end(self, tokens: Tokens, reply_size: Callable[[], int]) -> None:
         """A provider that reports no tokens is not free: where they are limited, they are estimated."""
@@ -60,7 +77,16 @@ class ModelCall:
         if tokens == Tokens() and (meter.limits_cost or meter.budget.tokens is not None):
             tokens = Tokens(self._prompt_size(), reply_size())
         if tokens != Tokens():
-            meter.add_tokens(tokens, self._cost(tokens) or Decimal(0))
+            meter.add_tokens(tokens, (cost := self._cost(tokens)) or Decimal(0))
+            if self.span is not None:
+                self.span.attributes.update(
+                    {
+                        "gen_ai.usage.input_tokens": tokens.input_tokens,
+                        "gen_ai.usage.output_tokens": tokens.output_tokens,
+                        "gen_ai.usage.cache_read.input_tokens": tokens.cache_read_tokens or None,
+                        "counterfoil.cost": None if cost is None else float(cost),
+                    }
+                )
 
     def _cost(self, tokens: Tokens) -> Decimal | None:
         return cost_of(self._model, self._provider, tokens, self._meter.budget.prices)

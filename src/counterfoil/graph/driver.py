@@ -6,6 +6,7 @@ value or its next nodes: user code can swallow an exception, and only one pause 
 
 import asyncio
 import logging
+import sys
 import time
 import traceback
 from collections.abc import Sequence, Set
@@ -121,6 +122,7 @@ class Driver:
             stop = self._out_of_budget(stop, None)
         elif leg.spent and leg.closure in (Halt.OVER, Halt.PARKED):
             stop = self._out_of_budget(leg.spent, stop if isinstance(stop, Pause) else None)
+        leg.tracer.leg.finish(stop.code if isinstance(stop, Problem) else None)
         leg.meter.finish(settle=isinstance(stop, Problem) or leg.spent is not None)
         return stop
 
@@ -145,8 +147,12 @@ class Driver:
 
     async def _drive(self) -> Stop:
         leg = self._leg
+        if "pydantic_ai" in sys.modules:
+            from counterfoil.graph.guests import spans
+
+            spans.join()
         is_nested = isinstance(active.get(), Leg)
-        with activated(leg), using(leg.current), self._metering.installed():
+        with activated(leg), using(leg.current), self._metering.installed(), leg.tracer.leg.running():
             context = copy_context()
         if is_nested:  # Its node's callbacks would count this run as that one's too, and stop it when that one ends.
             context.run(var_child_runnable_config.set, None)
@@ -291,7 +297,8 @@ class Driver:
         if isinstance(error.__cause__, PromptTooLarge):  # Summarising did not make it fit.
             error = error.__cause__
         if not isinstance(error, CounterfoilError):
-            log.warning("Run %s failed", self._leg.run.id, exc_info=error)
+            with self._leg.tracer.leg.running():
+                log.warning("Run %s failed", self._leg.run.id, exc_info=error)
         code = "recursion_limit" if isinstance(error, GraphRecursionError) else "graph_error"
         trace = "".join(traceback.format_exception(error))[-20_000:]
         return Problem(error.code if isinstance(error, CounterfoilError) else code, describe(error), trace)

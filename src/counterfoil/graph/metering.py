@@ -12,7 +12,7 @@ from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.exceptions import ContextOverflowError
-from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langchain_core.messages.utils import count_tokens_approximately
 from langchain_core.outputs import ChatGenerationChunk, LLMResult
 from langchain_core.outputs.chat_generation import merge_chat_generation_chunks
@@ -23,6 +23,9 @@ from counterfoil.core.errors import CounterfoilError
 from counterfoil.gate.leg import BUDGET_PAUSE, Leg
 from counterfoil.gate.model_call import ModelCall, may_block
 from counterfoil.policy.prices import Tokens
+
+_MESSAGES_TRACED, _TEXT_TRACED = 10, 3000
+_ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant"}
 
 
 class PromptTooLarge(CounterfoilError, ContextOverflowError, RuntimeError):
@@ -72,6 +75,7 @@ class Metering(BaseCallbackHandler):
             raise PromptTooLarge(excess)
         call.begin("\n\n".join(message.text for message in messages if isinstance(message, SystemMessage)))
         self._calls[run_id] = call
+        _add_messages(call, "gen_ai.input.messages", messages[-_MESSAGES_TRACED:])
 
     def on_llm_new_token(self, token: Any, *, chunk: Any = None, run_id: UUID, **_: Any) -> None:
         """When `invoke` streams, the report of an error leaves out what had arrived."""
@@ -80,10 +84,15 @@ class Metering(BaseCallbackHandler):
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, **_: Any) -> None:
         self._chunks.pop(run_id, None)
-        call, choices = self._calls.pop(run_id, None), [it for some in response.generations for it in some]
-        if call is None or not choices:
+        if (call := self._calls.pop(run_id, None)) is not None:
+            self._count(call, response)
+            call.leave()
+
+    def _count(self, call: ModelCall, response: LLMResult) -> None:
+        replies = [getattr(it, "message", None) or AIMessage(it.text) for some in response.generations for it in some]
+        if not replies:
             return
-        replies = [getattr(choice, "message", choice.text) for choice in choices]
+        _add_messages(call, "gen_ai.output.messages", replies)
         used = getattr(replies[0], "usage_metadata", None) or {}  # Each choice repeats the total.
         if used.get("total_cost") != 0:  # Which is how LangChain marks a reply from its cache.
             cached = used.get("input_token_details") or {}
@@ -93,12 +102,32 @@ class Metering(BaseCallbackHandler):
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, response: LLMResult | None = None, **_: Any) -> None:
         """A stream that broke off has been paid for as far as it got, and so has a reply that could not be parsed."""
-        if arrived := merge_chat_generation_chunks(self._chunks.get(run_id, [])):
-            self.on_llm_end(LLMResult(generations=[[arrived]]), run_id=run_id)
+        arrived = merge_chat_generation_chunks(self._chunks.pop(run_id, []))
+        if (call := self._calls.pop(run_id, None)) is None:
+            return
+        if arrived:
+            self._count(call, LLMResult(generations=[[arrived]]))
         elif response is not None and any(choice.text for some in response.generations for choice in some):
-            self.on_llm_end(response, run_id=run_id)
-        elif (call := self._calls.pop(run_id, None)) and (body := _body_of_success(response)):
+            self._count(call, response)
+        elif body := _body_of_success(response):
             call.end(tokens_in(body), lambda: size_of_prompt(body))
+        call.leave(error)
+
+
+def _add_messages(call: ModelCall, name: str, messages: Sequence[BaseMessage]) -> None:
+    """In the form that the GenAI conventions give them."""
+
+    def parts(message: BaseMessage) -> Iterator[dict[str, Any]]:
+        text = message.text[:_TEXT_TRACED]
+        if isinstance(message, ToolMessage):
+            yield {"type": "tool_call_response", "id": message.tool_call_id, "response": text}
+        elif text:
+            yield {"type": "text", "content": text}
+        for it in getattr(message, "tool_calls", ()):
+            yield {"type": "tool_call", "id": it["id"], "name": it["name"], "arguments": it["args"]}
+
+    if call.span is not None and call.span.tracer.has_content:
+        call.span.add_content(name, [{"role": _ROLES.get(it.type, it.type), "parts": [*parts(it)]} for it in messages])
 
 
 def _body_of_success(response: LLMResult | None) -> Any:

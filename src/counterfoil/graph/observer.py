@@ -19,9 +19,11 @@ from langgraph.types import Command
 
 from counterfoil.core.budget import Overspent
 from counterfoil.core.errors import Problem
+from counterfoil.core.trace import Kind
 from counterfoil.core.values import digest
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.leg import Attempt, Leg
+from counterfoil.gate.tracing import Span
 from counterfoil.graph.hosted import node_names
 from counterfoil.store import ledger
 
@@ -45,6 +47,7 @@ class Task:
     """How many a `ToolNode` runs side by side."""
     running: int = 0
     tool_calls: int = 0
+    step: int | None = None
 
 
 @dataclass
@@ -77,6 +80,7 @@ class Observer(BaseCallbackHandler):
         self._lock = threading.Lock()
         self._namespaces: dict[UUID, str] = {}
         self._tools: dict[UUID, ToolRun] = {}
+        self._spans: dict[UUID, Span] = {}
         self._root: UUID | None = None
         self.tasks: dict[str, Task] = {}
         self.disturbed: dict[str, set[str]] = {}
@@ -111,8 +115,20 @@ class Observer(BaseCallbackHandler):
             task = Task(run_id, inputs, TAG_HIDDEN in (tags or ()), is_functional, can_pause)
             if not task.is_hidden:
                 self._hold("steps", task, ns)
+                task.step, names = (metadata or {}).get("langgraph_step"), node_names(ns)
+                self._begin(run_id, "node", names[-1], {"counterfoil.node": "/".join(names)})
             self.tasks[ns] = task
             _tap.set(_Tap(self._leg, ns) if self._leg.journal.followed else None)
+
+    def _begin(self, run_id: UUID, kind: Kind, name: str, attributes: dict[str, Any]) -> Span:
+        self._spans[run_id] = span = self._leg.tracer.begin(kind, name, attributes)
+        span.enter()
+        return span
+
+    def _finish(self, run_id: UUID, error: BaseException | str | None = None) -> None:
+        if (span := self._spans.pop(run_id, None)) is not None:
+            span.attributes["counterfoil.paused"] = isinstance(error, GraphInterrupt) or None
+            span.finish(None if isinstance(error, GraphBubbleUp) else error)
 
     def _check(self) -> None:
         if not is_inside_effect():  # A body that is stopped halfway has an unknown outcome.
@@ -135,6 +151,7 @@ class Observer(BaseCallbackHandler):
         return ns, task if task is not None and task.run_id == run_id else None
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **_: Any) -> None:
+        self._finish(run_id)
         ns, task = self._task_ending(run_id)
         if ns and task:
             self._require_sent_calls_reached(ns, task, outputs)
@@ -143,7 +160,7 @@ class Observer(BaseCallbackHandler):
             self.failed_calls.discard(ns)
             if not task.is_hidden and self._leg.closure is None:
                 with self._leg.journal.adding() as batch:
-                    batch.events.append(("step", {"node": "/".join(node_names(ns))}))
+                    batch.events.append(("step", {"node": "/".join(node_names(ns)), "step": task.step}))
 
     def _require_sent_calls_reached(self, ns: str, task: Task, outputs: Any) -> None:
         """A `ToolNode` gives an error for a tool that it no longer has, though that call may have been carried out."""
@@ -159,6 +176,7 @@ class Observer(BaseCallbackHandler):
                 self._leg.close(Problem("tool_missing", why))
 
     def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._finish(run_id, error)
         ns, task = self._task_ending(run_id)
         if task and not isinstance(error, GraphInterrupt | GraphDrained):
             self._settle(task)
@@ -203,6 +221,10 @@ class Observer(BaseCallbackHandler):
         attempt = None if position is None else Attempt(scope_of(ns, position))
         self._tools[run_id] = ToolRun(self, ns, task, tool_call_id, parent, attempt)
         tool_run.set(self._tools[run_id])
+        named = {"operation.name": "execute_tool", "tool.name": serialized.get("name"), "tool.call.id": tool_call_id}
+        attributes = {f"gen_ai.{name}": value for name, value in named.items()}
+        span = self._begin(run_id, "tool", f"execute_tool {serialized.get('name')}", attributes)
+        span.add_content("gen_ai.tool.call.arguments", input_str if inputs is None else inputs)
 
     def _position(
         self, ns: str, task: Task, calls: list[Any], id: str | None, name: str | None, args: Any
@@ -233,11 +255,15 @@ class Observer(BaseCallbackHandler):
         return run
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
+        if span := self._spans.get(run_id):
+            span.add_content("gen_ai.tool.call.result", getattr(output, "content", output))
+        self._finish(run_id, "tool_error" if isinstance(output, ToolMessage) and output.status == "error" else None)
         run = self._tool_ending(run_id)
         if run and run.tool_call_id and run.attempt and run.attempt.repeats:
             _tell_of_repeat(output, run.tool_call_id, run.attempt.repeats)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+        self._finish(run_id, error)
         self._tool_ending(run_id)
 
 

@@ -42,12 +42,17 @@ def output_at(hosted: Hosted, db: Database, thread_id: int, thread: str, checkpo
     return hosted.output_of(reader(hosted, db, thread_id).get_state(address(thread, "", checkpoint_id)))
 
 
-def history(hosted: Hosted, db: Database, thread: Row, before: str | None, limit: int) -> list[Checkpoint]:
-    if before:
-        db.read(lambda tx: checkpoints.required(tx, thread, "", before))
-    states = reader(hosted, db, thread.id).get_state_history(
-        address(thread.name), before=address(thread.name, "", before) if before else None, limit=limit
-    )
+def history(
+    hosted: Hosted, db: Database, thread: Row, before: str | None, limit: int, run_id: str | None = None
+) -> list[Checkpoint]:
+    bound = db.read(lambda tx: checkpoints.required(tx, thread, "", before)) if before else None
+    graph = reader(hosted, db, thread.id)
+    if run_id is None:
+        until = address(thread.name, "", before) if before else None
+        states = graph.get_state_history(address(thread.name), before=until, limit=limit)
+    else:
+        ids = db.read(lambda tx: checkpoints.ids_of_run(tx, thread.id, run_id, bound, limit))
+        states = (graph.get_state(address(thread.name, "", id)) for id in ids)
     return [
         Checkpoint(
             id=state.config["configurable"]["checkpoint_id"],

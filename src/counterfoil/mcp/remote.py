@@ -22,7 +22,7 @@ from mcp import MCPError, types
 from counterfoil.core.effect import Declined, NotSent
 from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.core.values import as_json, digest
-from counterfoil.gate import withheld
+from counterfoil.gate import tracing, withheld
 from counterfoil.gate.asking import Asking
 from counterfoil.mcp import pins, results, sessions, wire
 from counterfoil.mcp.exchange import Exchange
@@ -93,6 +93,23 @@ class Remote:
         return flaw and f"The structured result of {self.name} does not fit its output schema ({flaw})."
 
     async def attempt(
+        self, arguments: dict[str, Any], identity: str, answers: Mapping[str, Any], key: str | None
+    ) -> dict[str, Any]:
+        attempt = self._attempt(arguments, identity, answers, key)
+        if (tracer := tracing.tracer()) is None:
+            return await attempt
+        attributes = {"mcp.method.name": "tools/call", "gen_ai.tool.name": self.tool}
+        span = tracer.begin("mcp", f"tools/call {self.tool}", attributes | {"counterfoil.mcp.server": self.server.name})
+        try:
+            with span.running():
+                return await attempt
+        except Exception as error:
+            span.finish(None if isinstance(error, Asking) else error)
+            raise
+        finally:
+            span.finish()
+
+    async def _attempt(
         self, arguments: dict[str, Any], identity: str, answers: Mapping[str, Any], key: str | None
     ) -> dict[str, Any]:
         meta = None if key is None else {wire.KEY: key}

@@ -20,7 +20,7 @@ from pydantic_core import ErrorDetails
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import OPERATOR
-from counterfoil.core.values import checked_name, seconds
+from counterfoil.core.values import checked_name, typed_seconds
 from counterfoil.policy.conditions import compiled
 
 # `budgte` and `effect` are this close to ours. `efforts` and `appraisals` are not.
@@ -31,16 +31,6 @@ def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"It must be a number, not {str(value).lower()}")
     return value
-
-
-def _duration(value: Any) -> float:
-    """An environment variable gives a number as text."""
-    try:
-        return seconds(
-            float(value) if isinstance(value, Decimal) or str(value).replace(".", "", 1).isdecimal() else value, "It"
-        )
-    except InvalidInput:
-        raise ValueError(f"It must be a positive duration, such as 90, 30s or 2h. Got {value!r:.80}") from None
 
 
 def _name(value: str) -> str:
@@ -57,7 +47,7 @@ def _condition(text: str) -> str:
 
 Count = Annotated[int, BeforeValidator(_number), Field(ge=0, lt=2**53)]
 Sum = Annotated[Decimal, BeforeValidator(_number), Field(ge=0, lt=10**24, decimal_places=18)]
-Seconds = Annotated[Decimal, BeforeValidator(_duration)]
+Seconds = Annotated[Decimal, BeforeValidator(typed_seconds)]
 Name = Annotated[str, AfterValidator(_name)]
 
 

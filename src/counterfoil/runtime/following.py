@@ -22,15 +22,20 @@ async def follow(
     after: int,
     check: Callable[[Tx], None] = lambda _: None,
     pause: Callable[[], Awaitable[None]] | None = None,
+    after_token: int | None = None,
 ) -> AsyncIterator[Event]:
-    """`check` comes before each reading, and may raise. `pause` lasts until there may be more to read."""
+    """`check` comes before each reading, and may raise. `pause` lasts until there may be more to read.
+
+    Without `after_token`, which is the `number` of one, tokens begin with the next to be written.
+    """
 
     def read(tx: Tx) -> tuple[Sequence[Event], int]:
         check(tx)
         return events.with_tokens(tx, thread_id, seq=after, token=token, limit=limits.PAGE)
 
     mark = partial(off_loop, worker.db.write, partial(events.mark_followed, thread_id=thread_id))
-    token: int = await mark()
+    latest: int = await mark()
+    token = latest if after_token is None else after_token
     marked_at, delay = time.monotonic(), _SHORTEST_POLL
     while not worker.is_closing:
         page, token = await off_loop(worker.db.read, read)

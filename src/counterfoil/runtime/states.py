@@ -55,13 +55,18 @@ async def graph_of(
 
 
 async def history(
-    worker: Worker, thread: Row, before: str | None, limit: int, user: dict[str, Any] | None = None
+    worker: Worker,
+    thread: Row,
+    before: str | None,
+    limit: int,
+    user: dict[str, Any] | None = None,
+    run_id: str | None = None,
 ) -> list[Checkpoint]:
     author = await off_loop(worker.db.read, lambda tx: author_of(tx, thread))
     if author is None and not thread.checkpoint_seq:
         return []
     async with graph_of(worker, thread, author, "threads.read", user) as hosted:
-        return await off_loop(travel.history, hosted, worker.db, thread, before, limit)
+        return await off_loop(travel.history, hosted, worker.db, thread, before, limit, run_id)
 
 
 @dataclass(frozen=True)

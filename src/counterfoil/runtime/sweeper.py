@@ -27,6 +27,7 @@ from counterfoil.store import (
     runs,
     served,
     threads,
+    traces,
 )
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Row, Tx
@@ -87,7 +88,7 @@ def do_what_is_due(worker: Worker) -> list[Row]:
     for run in db.read(partial(served.deserted, owner=worker.owner)):
         db.write(partial(served.tidy_if_deserted, seen=run, owner=worker.owner))
     withheld.void_approvals(db)
-    db.write(_purge)
+    db.write(partial(_purge, keep_traces=worker.tracing.trace_keep))
     return db.read(partial(ledger.unattended, owner=worker.owner))
 
 
@@ -102,7 +103,8 @@ def _delete_if_untouched(tx: Tx, seen: Row) -> None:
         threads.delete(tx, seen.id, Principal(seen.starter, seen.tenant))
 
 
-def _purge(tx: Tx) -> None:
+def _purge(tx: Tx, keep_traces: float) -> None:
+    traces.purge(tx, keep_traces)
     events.purge_tokens(tx)
     memories.purge_expired(tx)
     parts.purge(tx)

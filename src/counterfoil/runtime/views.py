@@ -10,6 +10,7 @@ from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.errors import InvalidInput, Problem, Unavailable, describe
 from counterfoil.core.run import LIVE, Question, Run, RunStatus
+from counterfoil.core.trace import trace_id_of
 from counterfoil.core.values import moment
 from counterfoil.gate.catalog import Catalog
 from counterfoil.gate.results import ResultType
@@ -72,6 +73,7 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
         tenant=run.tenant,
         requester=run.requester,
         request_id=run.request_id,
+        trace_id=trace_id_of(run.id, run.traceparent),
         created_at=moment(run.created_at),
         updated_at=moment(run.updated_at),
     )
@@ -80,7 +82,11 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
 def _as_seen_by_run(row: Row, catalog: Catalog) -> Effect:
     """`authorize` passed this run for its own arguments, not for those of an effect that merely has its key."""
     effect = effect_of(row, catalog)
-    return effect if row.is_asked_for else replace(effect, arguments={}, result=None, amount=None, error=None)
+    return (
+        effect
+        if row.is_asked_for
+        else replace(effect, arguments={}, result=None, amount=None, error=None, approved_by=())
+    )
 
 
 def effect_of(row: Row, catalog: Catalog) -> Effect:
@@ -103,6 +109,7 @@ def effect_of(row: Row, catalog: Catalog) -> Effect:
         node=row.node,
         attempts=row.attempts,
         amount=row.amount,
+        approved_by=tuple(row.approved_by or ()),
         policy_hash=row.policy_hash,
         created_at=moment(row.created_at),
         updated_at=moment(row.updated_at),

@@ -1,6 +1,7 @@
 """One process's share of the work: claiming runs, driving their legs and recording how each stopped."""
 
 import asyncio
+import logging
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
@@ -15,6 +16,7 @@ from counterfoil.core import faults, limits
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LeaseLost, Problem, describe
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import MOVING, Run, RunStatus
+from counterfoil.core.trace import trace_id_of
 from counterfoil.gate.current import Current, using
 from counterfoil.gate.leg import Halt, Leg, Services
 from counterfoil.gate.meter import Meter, grants_of
@@ -31,6 +33,7 @@ from counterfoil.policy import rules
 from counterfoil.policy.document import Policy
 from counterfoil.policy.source import Source, restored
 from counterfoil.runtime import interrupts
+from counterfoil.runtime.environment import Tracing
 from counterfoil.runtime.graphs import Graphs
 from counterfoil.runtime.views import RunRows, run_of
 from counterfoil.store import approvals, checkpoints, hints, policies, runs, stops
@@ -41,6 +44,8 @@ from counterfoil.store.keeper import Keeper
 from counterfoil.store.spending import Account
 from counterfoil.store.stops import Pause
 from counterfoil.store.transaction import Row, Thread, Tx
+
+log = logging.getLogger("counterfoil")
 
 T = TypeVar("T")
 
@@ -71,10 +76,20 @@ class Turn:
 class Worker:
     def __init__(self, url: URL, lease: float, graphs: Graphs, policy: Source) -> None:
         self.pid, self.graphs, self.policy = os.getpid(), graphs, policy
+        self.tracing = Tracing.from_environment()
+        self._exporter = None
+        if self.tracing.trace_export != "off":
+            from counterfoil.runtime.exporting import Exporter
+
+            self._exporter = Exporter(self.tracing)
         self.db = Database(url, lease)
         self.keeper = Keeper(self.db, lease)
         self.owner = self.keeper.owner
-        self.services = Services(self.keeper, graphs.catalog, CODEC, self._current_of, policy)
+        self.services = Services(
+            self.keeper, graphs.catalog, CODEC, self._current_of, policy, self.tracing.trace_content
+        )
+        if self._exporter is not None:
+            self._exporter.start(self.db)
         self.is_closing = False
         self._hands_back = self._drains = False
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -112,6 +127,8 @@ class Worker:
 
     def release(self) -> None:
         self.keeper.close()
+        if self._exporter is not None:
+            self._exporter.close()
         self.db.close()
 
     def abandon(self) -> None:
@@ -257,6 +274,7 @@ class Worker:
         run = claim.run
         with self.keeper.journal(claim.thread, run.id) as journal:
             faults.reach("leg.claimed")
+            _log("Run %s is running", run)
             try:
                 leg, driver = self._prepare(claim, journal, feed)
             except Exception as error:
@@ -310,9 +328,14 @@ class Worker:
             rows = journal.transact(record)
         except LeaseLost:
             return None
+        _log(f"Run %s is now {rows.run.status}", run)
         if rows.run.status in MOVING:
             return None
         return partial(run_of, rows, self.graphs, self.db, stop.output if isinstance(stop, Finished) else UNREAD)
+
+
+def _log(message: str, run: Row) -> None:
+    log.info(message, run.id, extra={"run_id": run.id, "trace_id": trace_id_of(run.id, run.traceparent)})
 
 
 def _policy_of(tx: Tx, run: Row) -> Policy:

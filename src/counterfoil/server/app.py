@@ -8,7 +8,9 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from counterfoil.core.errors import Unavailable
-from counterfoil.server import problems
+from counterfoil.server import console, metrics, problems
+from counterfoil.server.hosting import Http
+from counterfoil.server.live import route as live
 from counterfoil.server.mcp import route as mcp_route
 from counterfoil.server.problems import ProblemDetails, Refused
 from counterfoil.server.routing import Door, Served
@@ -21,7 +23,7 @@ from counterfoil.server.sdk import (
     store_routes,
     thread_routes,
 )
-from counterfoil.server.v1 import moving, reading
+from counterfoil.server.v1 import inspecting, moving, reading, traces
 
 _PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}}
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
@@ -63,7 +65,12 @@ async def info() -> dict[str, Any]:
 
 
 def routes_of(door: Door) -> FastAPI:
-    http = door.service.hosting.http
+    app = routes_for(door.service.hosting.http)
+    app.state.door = door
+    return app
+
+
+def routes_for(http: Http) -> FastAPI:
     app = FastAPI(
         title="Counterfoil",
         version=version("counterfoil"),
@@ -72,7 +79,6 @@ def routes_of(door: Door) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.door = door
     problems.install(app)
     for router, is_off in (
         (health, False),
@@ -86,6 +92,12 @@ def routes_of(door: Door) -> FastAPI:
         (store_routes.routes, http.disable_store),
         (reading.routes, False),
         (moving.routes, False),
+        (inspecting.routes, False),
+        (traces.routes, False),
+        (live.routes, False),
+        (live.documents, http.disable_meta),
+        (metrics.routes, http.disable_meta),
+        (console.routes, http.disable_ui),
         (reading.histories, http.disable_threads),
         (moving.starts, http.disable_runs),
         (moving.forks, http.disable_runs or http.disable_threads),

@@ -57,11 +57,8 @@ class Front:
 
     async def _refuse_foreigners(self, headers: Headers) -> None:
         """Any page in the user's browser can reach a loopback port, directly or by a name that it rebinds."""
-        origin, pattern = headers.get("origin"), self._cors.allow_origin_regex
-        is_named = origin != "*" and (
-            origin in self._cors.allow_origins or (pattern and pattern.fullmatch(origin or ""))
-        )
-        is_foreign = not (origin is None or is_named or _is_local(origin))
+        origin = headers.get("origin")
+        is_foreign = not (origin is None or self._cors.names(origin) or _is_local(origin))
         header = "Host" if not _is_local(f"//{headers.get('host')}") else "Origin" if is_foreign else None
         if header is not None and await self._door.identities.is_open():
             raise Refused(

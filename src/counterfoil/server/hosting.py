@@ -15,7 +15,7 @@ _HARMLESS = {
     *("$schema", "python_version", "node_version", "api_version", "base_image", "image_distro", "source"),
     *("pip_config_file", "pip_installer", "dockerfile_lines", "keep_pkg_tools", "_INTERNAL_docker_tag", "name"),
     *("auth.disable_studio_auth", "auth.openapi", "auth.cache", "webhooks.env_prefix"),
-    *("http.disable_a2a", "http.disable_ui", "http.logging_headers"),
+    *("http.disable_a2a", "http.logging_headers"),
     *("checkpointer.ttl.sweep_interval_minutes", "checkpointer.ttl.sweep_limit"),
 }
 # To start without these would put data where, or in a form that, the project has ruled out.
@@ -57,6 +57,11 @@ class Cors(_Section):
     expose_headers: list[str] = Field(default_factory=list)
     max_age: int = 600
 
+    def names(self, origin: str) -> bool:
+        """Other than by `*`."""
+        pattern = self.allow_origin_regex
+        return origin != "*" and (origin in self.allow_origins or bool(pattern and pattern.fullmatch(origin)))
+
 
 class Headers(_Section):
     includes: list[str] = Field(default_factory=list)
@@ -76,6 +81,7 @@ class Http(_Section):
     disable_store: bool = False
     disable_meta: bool = False
     disable_mcp: bool = False
+    disable_ui: bool = False
     disable_webhooks: bool = False
 
 

@@ -4,13 +4,15 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 from limits import parse, storage, strategies
+from opentelemetry import context, trace
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from pydantic import Field, StringConstraints
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import Receive, Scope
@@ -98,9 +100,12 @@ class _Checked(Request):
             could_decide = self.method == "POST" and "origin" in self.headers and self._is_ours
             if (body or could_decide) and kind != "application/json":
                 raise Refused(415, "not_json", "Send the body as JSON, with `Content-Type: application/json`.")
-            is_small = len(body) <= _SMALL_BODY
-            self.scope["counterfoil.body"] = _parsed(body) if is_small else await asyncio.to_thread(_parsed, body)
+            self.scope["counterfoil.body"] = await parsed(body)
         return self.scope["counterfoil.body"]
+
+
+async def parsed(body: bytes) -> Any:
+    return _parsed(body) if len(body) <= _SMALL_BODY else await asyncio.to_thread(_parsed, body)
 
 
 def _parsed(body: bytes) -> Any:
@@ -118,6 +123,18 @@ def _parsed(body: bytes) -> Any:
     return {name: as_json(value, f"{name:.80}: It", most) for name, value in data.items()}
 
 
+@contextmanager
+def traced(headers: Mapping[str, str]) -> Iterator[None]:
+    """A run that is begun in here joins the trace of the `traceparent`, or of a span that the project's app began."""
+    is_own = "traceparent" in headers and not trace.get_current_span().get_span_context().is_valid
+    token = context.attach(TraceContextTextMapPropagator().extract(headers)) if is_own else None
+    try:
+        yield
+    finally:
+        if token is not None:
+            context.detach(token)
+
+
 class _Route(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
@@ -132,7 +149,8 @@ class _Route(APIRoute):
                 await request.json()
             except ClientDisconnect:
                 raise InvalidInput("The connection closed before the body was complete.") from None
-            return await handle(request)
+            with traced(request.headers):
+                return await handle(request)
 
         return guarded
 

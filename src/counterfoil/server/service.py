@@ -42,7 +42,7 @@ class DispatchedWorker(Worker):
     def __init__(self, url: URL, lease: float, graphs: Graphs, policy: Source) -> None:
         super().__init__(url, lease, graphs, policy)
         self.bell = Bell()
-        self.db.on_commit = self.bell.on_commit
+        self.db.on_commit.append(self.bell.on_commit)
         self._hints = None if self.db.path else Hints(self.db, self.bell.ring)
         if self._hints is not None:
             self.bell.tell_others = self._hints.tell

@@ -14,6 +14,7 @@ import uvicorn
 from sse_starlette.sse import AppStatus
 from starlette.applications import Starlette
 
+from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
 from counterfoil.gate.running import in_thread
 from counterfoil.policy.source import Given, Source
@@ -36,7 +37,7 @@ log = logging.getLogger("counterfoil")
 # The end of the drain is kept for queueing the runs that are still in a step, and recording their sends.
 _HANDING_BACK_SECONDS = 2.0
 # After the drain: for the last replies, for a custom app's lifespan, and for a database that may be away.
-_REPLIES_SECONDS, _LIFESPAN_SECONDS, _RELEASE_SECONDS = 1, 5, 1
+_REPLIES_SECONDS, _LIFESPAN_SECONDS, _RELEASE_SECONDS = 1, 5, 2
 # Longer than clients and proxies keep an idle connection, or one of them would send on it just as it is closed.
 _IDLE_SECONDS = 75
 
@@ -152,8 +153,13 @@ class _Server(uvicorn.Server):
                 log_level="warning",
                 timeout_graceful_shutdown=_REPLIES_SECONDS,
                 timeout_keep_alive=_IDLE_SECONDS,
+                ws_max_size=limits.BODY_BYTES,
             )
         )
+        if service.options.log_format == "json":
+            from counterfoil.server import logs
+
+            logs.write_as_json()
         self._service, self._announce, self._is_hurried = service, announce, False
         self._dispatcher, self._drives, self._tasks = dispatcher, drives, list[asyncio.Task[None]]()
         # A stream that ends cleanly looks finished. One that is cut, as the process ends, is rejoined.

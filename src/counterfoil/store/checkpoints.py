@@ -51,6 +51,13 @@ def find(tx: Tx, thread_id: int, ns: str, checkpoint_id: str | None = None) -> R
     return tx.first(_ONE, thread_id=thread_id, ns=ns, id=checkpoint_id)
 
 
+def ids_of_run(tx: Tx, thread_id: int, run_id: str, before: Row | None, limit: int) -> list[str]:
+    """Of the root graph, newest first."""
+    query = _HEAD_ID.where(checkpoints.c.run_id == run_id).limit(limit)
+    query = query if before is None else query.where(checkpoints.c.seq < before.seq)
+    return [row.id for row in tx.all(query, thread_id=thread_id, ns="")]
+
+
 def required(tx: Tx, thread: Row | Thread, ns: str, checkpoint_id: str) -> Row:
     found = find(tx, thread.id, ns, checkpoint_id)
     if found is None:

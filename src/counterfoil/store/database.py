@@ -44,8 +44,8 @@ class Database:
         # SQLite has one writer anyway, and a lock wakes the next one sooner than its busy handler would.
         self._turn = threading.Lock()
         self._established = False
-        self.on_commit: Callable[[Tx], None] = lambda _: None
-        """Only a hint for those who would otherwise poll: it hears nothing of other processes."""
+        self.on_commit: list[Callable[[Tx], None]] = []
+        """These hear nothing of other processes, nor of a commit during which the connection was cut."""
         _open.add(self)
         try:
             if not self.read(migrations.is_current):
@@ -85,8 +85,8 @@ class Database:
                     tx.finish()
                     in_doubt = (tx.events[0], result) if tx.events else None
                     connection.commit()
-                if write:
-                    self.on_commit(tx)
+                for listener in self.on_commit if write else ():
+                    listener(tx)
                 return result
             except IntegrityError:
                 races += 1

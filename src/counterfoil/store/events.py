@@ -1,26 +1,38 @@
 """Reading a thread's events, and the short-lived tokens that go between them."""
 
-from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import BigInteger, bindparam, func, select
 
 from counterfoil.core.run import Event
 from counterfoil.core.values import moment
 from counterfoil.store.schema import events, tokens
-from counterfoil.store.transaction import Row, Thread, Tx
+from counterfoil.store.transaction import Thread, Tx
 
 # A follower renews its mark well within this; one that vanished stops costing anything after it.
 FOLLOW_SECONDS = 30.0
 # Long enough for a slow follower. The finished message is in the thread's state for anyone later.
 _TOKEN_SECONDS = 60.0
 
+_AFTER = (
+    select(events)
+    .where(events.c.thread_id == bindparam("thread_id"), events.c.seq > bindparam("seq"))
+    .order_by(events.c.seq)
+    .limit(bindparam("limit", type_=BigInteger))
+)
+_OF_RUN = _AFTER.where(events.c.run_id == bindparam("run_id"))
+_TOKENS = (
+    select(tokens)
+    .where(tokens.c.thread_id == bindparam("thread_id"), tokens.c.id > bindparam("token"))
+    .where(tokens.c.after_seq.between(bindparam("first"), bindparam("last")))
+    .order_by(tokens.c.id)
+)
+
 
 def after(tx: Tx, thread_id: int, seq: int, limit: int | None = None, run_id: str | None = None) -> list[Event]:
-    query = select(events).where(events.c.thread_id == thread_id, events.c.seq > seq).order_by(events.c.seq)
-    if run_id is not None:
-        query = query.where(events.c.run_id == run_id)
-    return [Event(e.seq, e.kind, e.data, e.run_id, moment(e.at)) for e in tx.all(query.limit(limit))]
+    given = {"thread_id": thread_id, "seq": seq, "limit": limit or 2**62}
+    rows = tx.all(_AFTER, **given) if run_id is None else tx.all(_OF_RUN, **given, run_id=run_id)
+    return [Event(e.seq, e.kind, e.data, e.run_id, moment(e.at)) for e in rows]
 
 
 def mark_followed(tx: Tx, thread_id: int) -> int:
@@ -38,9 +50,8 @@ def with_tokens(tx: Tx, thread_id: int, seq: int, token: int, limit: int) -> tup
     """A page of events with the tokens in their places, and the new token cursor."""
     page = after(tx, thread_id, seq, limit)
     last = page[-1].seq if page else seq
-    query = select(tokens).where(tokens.c.thread_id == thread_id, tokens.c.id > token, tokens.c.after_seq <= last)
-    rows: Sequence[Row] = tx.all(query.order_by(tokens.c.id))
-    live = [Event(row.after_seq, "token", row.data, row.run_id, moment(row.at)) for row in rows]
+    rows = tx.all(_TOKENS, thread_id=thread_id, token=token, first=seq, last=last)
+    live = [Event(it.after_seq, "token", {**it.data, "number": it.id}, it.run_id, moment(it.at)) for it in rows]
     return sorted([*page, *live], key=lambda event: event.seq), rows[-1].id if rows else token
 
 

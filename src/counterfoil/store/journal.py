@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from counterfoil.core import faults
 from counterfoil.core.errors import LeaseLost, Unavailable
 from counterfoil.core.leg import Part
 from counterfoil.core.run import Usage
-from counterfoil.store import checkpoints, events, parts, runs, spending
+from counterfoil.store import checkpoints, events, parts, runs, spending, traces
 from counterfoil.store.database import Database
 from counterfoil.store.transaction import Thread, Tx
 
@@ -24,6 +24,12 @@ T = TypeVar("T")
 
 # A hold lasts a few turns of an event loop, unless user code blocks that loop.
 _LONGEST_HOLD = 0.25
+
+
+class Recordable(Protocol):
+    id: str
+
+    def record(self) -> list[Any]: ...
 
 
 @dataclass
@@ -36,6 +42,8 @@ class Batch:
     holds_input: bool = False
     usage: Usage | None = None
     models: dict[str, list[str]] | None = None
+    spans: dict[str, Recordable] = field(default_factory=dict)
+    """They wait for whatever commit comes next, which at the latest is the lease's."""
 
     def __len__(self) -> int:
         return len(self.checkpoints) + len(self.writes) + len(self.events) + len(self.parts) + bool(self.usage)
@@ -50,6 +58,7 @@ class Batch:
             self.holds_input or later.holds_input,
             later.usage or self.usage,
             later.models or self.models,
+            self.spans | later.spans,
         )
 
     def save_state(self, tx: Tx, thread: Thread, run_id: str | None) -> None:
@@ -59,6 +68,7 @@ class Batch:
     def save(self, tx: Tx, thread: Thread, run_id: str) -> None:
         self.save_state(tx, thread, run_id)
         parts.add(tx, thread, self.parts)
+        traces.add(tx, thread, run_id, [span.record() for span in self.spans.values()])
         if self.holds_input:
             runs.note_input_stored(tx, run_id)
         if self.usage:
@@ -71,6 +81,8 @@ class Batch:
                 continue
             for kind, data in entries:
                 tx.emit(thread.id, run_id, kind, **data)
+                if kind.startswith("gate.") and kind != "gate.passed":
+                    spending.count_gate_failure(tx, thread.tenant, data["contract"])
 
 
 class Draft:
@@ -118,6 +130,10 @@ class Journal(Draft):
             if len(batch.checkpoints) + len(batch.writes) > before:
                 self.on_state()
         self._on_added(self)
+
+    def note(self, span: Recordable) -> None:
+        with self._adding:
+            self.pending.spans[span.id] = span
 
     def hold(self) -> None:
         """What is queued from now until `release` commits together."""

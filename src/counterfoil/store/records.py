@@ -4,15 +4,16 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Select, and_, bindparam, exists, func, or_, select, true
+from sqlalchemy import ColumnElement, Select, Text, and_, bindparam, exists, func, or_, select, true, type_coerce
 
-from counterfoil.core.approval import ApprovalStatus
+from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.budget import RAISE_BUDGET
+from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.principal import OPERATOR, EveryRole, Principal
 from counterfoil.core.run import QuestionStatus
 from counterfoil.store import runs as run_store
-from counterfoil.store.schema import approvals, calls, checkpoints, effects, questions, runs, threads
+from counterfoil.store.schema import approvals, calls, checkpoints, effects, questions, runs, status_in, threads
 from counterfoil.store.transaction import Row, Tx
 
 Kind = Literal["run", "approval", "effect", "question"]
@@ -21,9 +22,15 @@ DECISIONS: tuple[Kind, Kind] = ("approval", "question")
 _TABLES = {"run": runs, "approval": approvals, "effect": effects, "question": questions}
 _OWNER = (threads.c.name.label("thread"), threads.c.starter, threads.c.metadata.label("thread_metadata"))
 _WITHOUT_EFFECT = {"name": RAISE_BUDGET, "arguments": approvals.c.budget, "node": "", "path": ""}
+_APPROVED_BY = (
+    select(approvals.c.approved_by)
+    .where(approvals.c.effect_id == effects.c.id, status_in(approvals, (*STANDING, ApprovalStatus.USED)))
+    .scalar_subquery()
+    .label("approved_by")
+)
 _SELECTS: dict[str, Select[Any]] = {
     "run": select(runs, *_OWNER).join_from(runs, threads),
-    "effect": select(effects, *_OWNER).join_from(effects, threads),
+    "effect": select(effects, *_OWNER, _APPROVED_BY).join_from(effects, threads),
     "question": select(questions, *_OWNER).join_from(questions, threads),
     "approval": select(approvals, *_OWNER, runs.c.policy_hash)
     .add_columns(*(func.coalesce(effects.c[name], other).label(name) for name, other in _WITHOUT_EFFECT.items()))
@@ -32,6 +39,16 @@ _SELECTS: dict[str, Select[Any]] = {
     .outerjoin(effects, effects.c.id == approvals.c.effect_id),
 }
 _BY_ID = {kind: query.where(_TABLES[kind].c.id == bindparam("id")) for kind, query in _SELECTS.items()}
+# What waits for a person. Each has a partial index.
+AWAITING: dict[Kind, str] = {
+    "approval": ApprovalStatus.PENDING,
+    "question": QuestionStatus.PENDING,
+    "effect": EffectStatus.UNKNOWN,
+}
+_SEARCHED = {
+    "run": (threads.c.name, runs.c.requester, runs.c.request_id),
+    "effect": (threads.c.name, effects.c.name, type_coerce(effects.c.key, Text), effects.c.idempotency_key),
+}
 _ID = re.compile(r"[0-9a-f]{32}")
 
 
@@ -73,12 +90,22 @@ def listing(
     limit: int,
     after: tuple[float, str] | None = None,
     prefix: str | None = None,
+    search: str | None = None,
+    graph: str | None = None,
+    since: float | None = None,
 ) -> Sequence[Row]:
     """Newest first: what is the caller's own, or theirs to decide. `after` is the time and id of a row."""
     table = _TABLES[kind]
     query = _SELECTS[kind].where(table.c.tenant == by.tenant, _visible(kind, by))
     if status is not None:
-        query = query.where(table.c.status == status)
+        query = query.where(status_in(table, [status]) if status == AWAITING.get(kind) else table.c.status == status)
+    if search is not None:
+        among = (column.icontains(search, autoescape=True) for column in _SEARCHED[kind])
+        query = query.where(or_(table.c.id.startswith(search.lower(), autoescape=True), *among))
+    if graph is not None:
+        query = query.where(runs.c.graph == graph)
+    if since is not None:
+        query = query.where(table.c.updated_at >= since)
     if thread is not None:
         query = query.where(threads.c.tenant == by.tenant, threads.c.name == thread)
     if after is not None:

@@ -51,6 +51,7 @@ class Request:
     """The checkpoint from which it branches."""
     jumps: bool = False
     """It sends the graph to a node of the caller's choosing, which may have done its work at any earlier time."""
+    traceparent: str | None = None
 
 
 def new_id() -> str:
@@ -187,6 +188,7 @@ def accept(tx: Tx, thread: Thread, request: Request, leg: Opening | None = None)
         base_id=request.base_id,
         settings=request.settings,
         leg_id=leg and leg.id,
+        traceparent=request.traceparent,
         recoveries=0,
         created_at=tx.now,
         updated_at=tx.now,

@@ -17,6 +17,9 @@ from counterfoil.core.values import moment
 from counterfoil.store.schema import runs, spending
 from counterfoil.store.transaction import Row, Thread, Tx
 
+GATE_FAILURES = "gate_failures"
+"""The account in which they are counted, by contract."""
+
 _IS_IT = (spending.c.tenant == bindparam("of"), spending.c.account == bindparam("name"))
 _READ = select(spending).where(*_IS_IT)
 _LOCK = _READ.with_for_update(key_share=True)
@@ -41,10 +44,10 @@ class Account:
         return None if stated is None else max(Decimal(stated), Decimal(self._raised.get(name, 0)))
 
     def require_room(self, name: str, stated: Number | None, wanted: Number = 0) -> None:
-        day = self.name if name.startswith("tenant_") else None
-        budget.require_room(name, self.limit(name, stated), self.used(name), wanted, day)
+        date = self.name if name.startswith("tenant_") else None
+        budget.require_room(name, self.limit(name, stated), self.used(name), wanted, date)
 
-    def add(self, **amounts: int | Decimal) -> None:
+    def add(self, /, **amounts: int | Decimal) -> None:
         self._used |= {name: budget.plain(budget.total(self.used(name), amount)) for name, amount in amounts.items()}
         self._save()
 
@@ -62,8 +65,16 @@ class Account:
         self._is_new = False
 
 
+def day(tx: Tx) -> str:
+    return moment(tx.now).date().isoformat()
+
+
 def today(tx: Tx, tenant: str, *, lock: bool = True) -> Account:
-    return Account(tx, tenant, moment(tx.now).date().isoformat(), lock=lock)
+    return Account(tx, tenant, day(tx), lock=lock)
+
+
+def count_gate_failure(tx: Tx, tenant: str, contract: str) -> None:
+    Account(tx, tenant, GATE_FAILURES).add(**{contract: 1})
 
 
 class Charge:
@@ -89,9 +100,9 @@ class Charge:
 def release(tx: Tx, effect: Row) -> None:
     """For one that certainly did not happen. It still counts as an effect, or a loop of refusals would never end."""
     if effect.charge is not None:
-        lineage, day, size = effect.charge
+        lineage, date, size = effect.charge
         Account(tx, effect.tenant, lineage).add(amount=Decimal(size).copy_negate())
-        Account(tx, effect.tenant, day).add(tenant_amount=Decimal(size).copy_negate())
+        Account(tx, effect.tenant, date).add(tenant_amount=Decimal(size).copy_negate())
 
 
 def grant(tx: Tx, run: Row, request: dict[str, Any]) -> None:

@@ -112,7 +112,7 @@ def delete(tx: Tx, thread_id: int, by: Principal) -> str | None:
     cancelled = clear(tx, thread, by, "its thread was deleted")
     tx.emit(thread.id, None, "thread.deleted", by=by.id)
     checkpoints.delete_all(tx, thread.id)
-    for table in (schema.parts, schema.legs, schema.crons, schema.tokens, schema.questions):
+    for table in (schema.parts, schema.legs, schema.crons, schema.tokens, schema.spans, schema.questions):
         tx.execute(table.delete().where(table.c.thread_id == thread.id))
     tx.execute(schema.runs.update().where(schema.runs.c.thread_id == thread.id).values(input=None, leg_id=None))
     tx.change(schema.threads, thread.id, ttl=None)  # The metadata stays, since access to the ledger may rest on it.

@@ -44,6 +44,7 @@ def _conclude(counted: dict[str, Any]) -> None:
     terminal.line()
     terminal.table(("What the shop counted", "Refunds", "Paid out", "Mails"), map(row, _SIDES))
     terminal.line()
+    terminal.line("To see it in the console: ", ("counterfoil demo --serve", "bold"))
     terminal.line("To get this desk as a project of your own: ", ("counterfoil init desk", "bold"))
 
 

@@ -54,3 +54,4 @@ def _texts(content: Any) -> list[str]:
 def _end(response: Any) -> None:
     if (call := _call.get()) is not None:
         call.end(tokens_in(response), lambda: size_of_prompt(response))
+        call.leave()

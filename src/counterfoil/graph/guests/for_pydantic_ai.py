@@ -99,3 +99,4 @@ def _end(call: ModelCall | None, response: ModelResponse) -> None:
         used = response.usage
         tokens = Tokens(used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens)
         call.end(tokens, lambda: size_of_prompt(_contents([response])))
+        call.leave()

@@ -21,6 +21,7 @@ from counterfoil.core.errors import Conflict, Forbidden, InvalidInput, LegClosed
 from counterfoil.core.principal import Principal, stored_roles
 from counterfoil.core.run import LIVE, SERVED, SERVED_PREFIX, RunStatus
 from counterfoil.core.values import content_digest, digest
+from counterfoil.gate import tracing
 from counterfoil.gate.call import Call
 from counterfoil.gate.current import Current, using
 from counterfoil.gate.leg import Attempt, Leg, Place, activated
@@ -142,6 +143,7 @@ class ServedCall:
             settings=_SETTINGS.pack(),
             policy=worker.policy.for_new_run(),
             request_id=self._caller.key,
+            traceparent=tracing.inherited(),
         )
         deadline, delay = time.monotonic() + (_LONGEST_BLOCK if is_current(self._loop) else _LONGEST_WAIT), 0.005
         while True:
@@ -189,13 +191,14 @@ class ServedCall:
             leg.host = host = _Host(self._scope(run), claim.sent.key if claim.sent else None)
             done, problem = None, None
             try:
-                with activated(leg), using(current):
+                with activated(leg), using(current), leg.tracer.leg.running():
                     result = Call(leg, it.definition, it.function, it.parameters, self._loop).run(it.args, it.kwargs)
                 done = Done(self._name, result, bool(host.attempt.repeats))
             except Declined as refusal:
                 problem = Problem(refusal.code, refusal.message)
             except (_Paused, LegClosed):
                 problem = leg.closure if isinstance(leg.closure, Problem) else None
+            leg.tracer.leg.finish(problem.code if problem else None)
             meter.finish(settle=True)
             faults.reach("leg.stopping")
             try:

@@ -21,7 +21,7 @@ from counterfoil.server.sdk.bodies import Config, RunCreate
 from counterfoil.server.sdk.intents import intent_of
 from counterfoil.server.service import Service
 from counterfoil.server.v1 import rules
-from counterfoil.store import directory, records, runs
+from counterfoil.store import directory, events, records, runs
 from counterfoil.store.database import off_loop
 from counterfoil.store.transaction import Tx
 
@@ -41,7 +41,9 @@ class StartConfig(Config):
     model_config = ConfigDict(extra="forbid")
 
 
-class Start(Move):
+class RunRequest(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
     input: Any
     graph: Name | None = Field(None, description="Needed only if the project has several.")
     thread: Name | None = None
@@ -49,6 +51,10 @@ class Start(Move):
     config: StartConfig = StartConfig()
     supersede: bool = False
     durability: Literal["async", "sync"] = "async"
+
+
+class Start(RunRequest, Move):
+    pass
 
 
 class Fork(Move):
@@ -97,8 +103,10 @@ async def start_run(
     return _shown(caller, await service.worker.outcome(run_id, wait=body.wait))
 
 
-async def start(service: Service, caller: Caller, body: Start, request_id: str | None) -> str:
-    """Records the run, and returns its id."""
+async def start(
+    service: Service, caller: Caller, body: RunRequest, request_id: str | None, *, is_followed: bool = False
+) -> str:
+    """Records the run, and returns its id. `is_followed` keeps its first tokens for someone who is about to follow."""
     if body.input is None:
         raise InvalidInput("input: A new run needs one. It may be {}.")
     graph, by = service.graphs.named(body.graph).name, caller.by
@@ -124,6 +132,8 @@ async def start(service: Service, caller: Caller, body: Start, request_id: str |
         places.require_room(tx, service, by.tenant)
         thread = place.open(tx)
         places.add_metadata(tx, thread, intent.labels)
+        if is_followed:
+            events.mark_followed(tx, thread.id)
         named = replace(request, thread=thread.name)
         run, taken, superseded = intake.accept(tx, named, supersede=body.supersede, leg=intent.opening)
         if taken is None:
@@ -160,8 +170,12 @@ async def fork_thread(service: Served, caller: Calling, body: Fork) -> Json:
 @routes.post("/runs/{id}/cancel", response_model=Run)
 async def cancel_v1_run(service: Served, caller: Calling, id: Name) -> Json:
     """Nothing is undone, and a send in flight is still recorded."""
+    return _shown(caller, await cancel(service, caller, id))
+
+
+async def cancel(service: Service, caller: Caller, id: str) -> Run:
     await rules.record(service, caller, "update", "run", id, action="interrupt")
-    return _shown(caller, await decisions.cancel(service.worker, id, caller.by))
+    return await decisions.cancel(service.worker, id, caller.by)
 
 
 @starts.post("/runs/{id}/retry", response_model=Run)
@@ -171,28 +185,33 @@ async def retry_run(service: Served, caller: Calling, id: Name, body: Move = Mov
     return _shown(caller, await decisions.retry(service.worker, id, caller.by, wait=body.wait))
 
 
-async def _decide(service: Service, caller: Caller, id: str, body: Decision, *, approve: bool) -> Json:
+async def decide(
+    service: Service, caller: Caller, id: str, reason: str | None, *, approve: bool, wait: bool = False
+) -> Run:
     await _may_carry_on(service, caller, "approval", id)
-    run = await decisions.decide(service.worker, id, caller.by, approve=approve, reason=body.reason, wait=body.wait)
-    return _shown(caller, run)
+    return await decisions.decide(service.worker, id, caller.by, approve=approve, reason=reason, wait=wait)
 
 
 @routes.post("/approvals/{id}/approve", response_model=Run)
 async def approve(service: Served, caller: Calling, id: Name, body: Decision = Decision()) -> Json:  # noqa: B008
     """Let one effect go ahead, with exactly the arguments that the approval shows."""
-    return await _decide(service, caller, id, body, approve=True)
+    return _shown(caller, await decide(service, caller, id, body.reason, approve=True, wait=body.wait))
 
 
 @routes.post("/approvals/{id}/reject", response_model=Run)
 async def reject(service: Served, caller: Calling, id: Name, body: Decision = Decision()) -> Json:  # noqa: B008
     """The model gets the reason as a tool error."""
-    return await _decide(service, caller, id, body, approve=False)
+    return _shown(caller, await decide(service, caller, id, body.reason, approve=False, wait=body.wait))
 
 
 @routes.post("/questions/{id}/answer", response_model=Run)
 async def answer(service: Served, caller: Calling, id: Name, body: Answer) -> Json:
+    return _shown(caller, await give_answer(service, caller, id, body.value, wait=body.wait))
+
+
+async def give_answer(service: Service, caller: Caller, id: str, value: Any, *, wait: bool = False) -> Run:
     await _may_carry_on(service, caller, "question", id)
-    return _shown(caller, await decisions.answer(service.worker, id, body.value, caller.by, wait=body.wait))
+    return await decisions.answer(service.worker, id, value, caller.by, wait=wait)
 
 
 @routes.post("/effects/{id}/resolve", response_model=Run)

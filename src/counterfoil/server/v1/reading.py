@@ -55,6 +55,8 @@ class Listing(BaseModel):
 
 class RunListing(Listing):
     status: RunStatus | None = None
+    graph: Name | None = None
+    search: Name | None = Field(None, description="Part of a thread, a requester or a request id, or an id's start.")
 
 
 class ApprovalListing(Listing):
@@ -67,6 +69,7 @@ class QuestionListing(Listing):
 
 class EffectListing(Listing):
     status: EffectStatus | None = None
+    search: Name | None = Field(None, description="Part of a thread, a name or either key, or an id's start.")
 
 
 class Me(BaseModel):
@@ -98,13 +101,13 @@ def _position(cursor: str | None) -> tuple[float, str] | None:
         raise InvalidInput("cursor: It must be the `next` of an earlier page.") from None
 
 
-async def _page(
+async def page(
     service: Service,
     caller: Caller,
     kind: records.Kind,
-    query: Listing,
-    status: str | None,
+    query: RunListing | ApprovalListing | QuestionListing | EffectListing,
     show: Callable[[Tx, Row], Any],
+    **options: Any,
 ) -> Json:
     """A handler's filter can leave a page short, or empty, with more to come."""
     granted: Grant | None = None
@@ -115,7 +118,7 @@ async def _page(
     except (Forbidden, Refused):
         if kind != "approval":
             raise
-    options: dict[str, Any] = {"status": status, "thread": query.thread, "prefix": query.id_prefix}
+    options |= {"status": query.status, "thread": query.thread, "prefix": query.id_prefix}
 
     def is_shown(row: Row) -> bool:
         return rules.is_theirs_to_decide(caller, kind, row) or bool(granted and granted.fits(row.thread_metadata))
@@ -159,7 +162,7 @@ async def list_v1_runs(service: Served, caller: Calling, query: Annotated[RunLis
     def show(tx: Tx, row: Row) -> Run:
         return rules.as_shown(caller, views.run_of(RunRows.read(tx, row.id), service.graphs, service.db, None))
 
-    return await _page(service, caller, "run", query, query.status, show)
+    return await page(service, caller, "run", query, show, search=query.search, graph=query.graph)
 
 
 @routes.get("/runs/{id}", response_model=Run)
@@ -176,7 +179,7 @@ async def require_readable(service: Service, caller: Caller, run_id: str) -> Non
 @routes.get("/approvals", response_model=Page[Approval])
 async def list_approvals(service: Served, caller: Calling, query: Annotated[ApprovalListing, Query()]) -> Json:
     """Those of the caller's threads, and those that need one of the caller's roles."""
-    return await _page(service, caller, "approval", query, query.status, lambda _, row: views.approval_of(row))
+    return await page(service, caller, "approval", query, lambda _, row: views.approval_of(row))
 
 
 @routes.get("/approvals/{id}", response_model=Approval)
@@ -186,7 +189,7 @@ async def get_approval(service: Served, caller: Calling, id: Name) -> Json:
 
 @routes.get("/questions", response_model=Page[Question])
 async def list_questions(service: Served, caller: Calling, query: Annotated[QuestionListing, Query()]) -> Json:
-    return await _page(service, caller, "question", query, query.status, lambda _, row: views.question_of(row))
+    return await page(service, caller, "question", query, lambda _, row: views.question_of(row))
 
 
 @routes.get("/questions/{id}", response_model=Question)
@@ -196,8 +199,10 @@ async def get_question(service: Served, caller: Calling, id: Name) -> Json:
 
 @routes.get("/effects", response_model=Page[Effect])
 async def list_effects(service: Served, caller: Calling, query: Annotated[EffectListing, Query()]) -> Json:
-    catalog = service.graphs.catalog
-    return await _page(service, caller, "effect", query, query.status, lambda _, row: views.effect_of(row, catalog))
+    def show(_: Tx, row: Row) -> Effect:
+        return views.effect_of(row, service.graphs.catalog)
+
+    return await page(service, caller, "effect", query, show, search=query.search)
 
 
 @routes.get("/effects/{id}", response_model=Effect)
@@ -258,8 +263,14 @@ async def follow_events(
 
 @histories.get("/checkpoints", response_model=Page[Checkpoint])
 async def list_checkpoints(
-    service: Served, caller: Calling, thread: Name, cursor: Name | None = None, limit: Limit = 100
+    service: Served,
+    caller: Calling,
+    thread: Name,
+    cursor: Name | None = None,
+    limit: Limit = 100,
+    run: Name | None = None,
 ) -> Json:
     row = await rules.thread(service, caller, "read", thread)
-    found = await service.loops.run(lambda: states.history(service.worker, row, cursor, limit + 1, caller.user_fields))
+    user = caller.user_fields
+    found = await service.loops.run(lambda: states.history(service.worker, row, cursor, limit + 1, user, run))
     return Json({"items": found[:limit], "next": found[limit - 1].id if len(found) > limit else None})

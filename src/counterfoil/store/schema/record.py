@@ -18,6 +18,7 @@ from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus
 from counterfoil.core.run import LIVE, MOVING, SERVED, QuestionStatus, RunStatus
 from counterfoil.store.schema.columns import (
+    Bytewise,
     Json,
     Serial,
     among,
@@ -80,6 +81,8 @@ runs = Table(
     Column("settings", LargeBinary, nullable=False),
     Column("leg_id", Text),  # The latest of its legs, if they are on record.
     Column("ticket", Text),  # The workflow with which it is waiting in the workers' queue.
+    Column("traceparent", Bytewise),  # Its caller's. Without one, its trace has the run's own id.
+    Column("exported_seq", BigInteger),  # The stop up to which its spans have been exported.
     Column("recoveries", Integer, nullable=False),
     Column("claimed_at_seq", BigInteger),
     # Keyless effects that the thread sent in this range of checkpoints may be reached again by this run.
@@ -99,6 +102,7 @@ runs = Table(
     partial_index("cf_runs_moving", "updated_at", statuses=MOVING),
     index_where("cf_runs_served", "updated_at", condition=f"shape = '{SERVED}' AND {among(LIVE)}"),
     index_where("cf_runs_unqueued", "updated_at", condition=f"{among(MOVING)} AND ticket IS NULL"),
+    index_where("cf_runs_traced", "tenant", "traceparent", condition="traceparent IS NOT NULL"),
     Index("cf_runs_recent", "tenant", "created_at"),
     Index("cf_runs_thread", "thread_id"),
 )
@@ -166,6 +170,7 @@ effects = Table(
     CheckConstraint("(ending IS NOT NULL) = (status IN ('failed', 'abandoned'))", name="cf_effects_ending"),
     partial_index("cf_effects_one_per_key", "identity", statuses=HOLDS_KEY, unique=True),
     partial_index("cf_effects_open", "due_at", statuses=OPEN),
+    partial_index("cf_effects_unknown", "tenant", "created_at", statuses=[EffectStatus.UNKNOWN]),
     Index("cf_effects_identity", "identity"),
     Index("cf_effects_run", "run_id", "status"),
     Index("cf_effects_thread", "thread_id", "checkpoint_seq"),
@@ -224,6 +229,7 @@ approvals = Table(
     CheckConstraint("(effect_id IS NULL) != (budget IS NULL)", name="cf_approvals_subject"),
     partial_index("cf_approvals_one_per_effect", "effect_id", statuses=(*STANDING, ApprovalStatus.USED), unique=True),
     partial_index("cf_approvals_expiring", "expires_at", statuses=[ApprovalStatus.PENDING]),
+    partial_index("cf_approvals_pending", "tenant", "created_at", statuses=[ApprovalStatus.PENDING]),
     Index("cf_approvals_run", "run_id"),
     Index("cf_approvals_thread", "thread_id"),
     Index("cf_approvals_recent", "tenant", "created_at"),
@@ -253,6 +259,7 @@ questions = Table(
     Column("created_at", Double, nullable=False),
     CheckConstraint(among(QuestionStatus), name="cf_questions_status"),
     CheckConstraint("status != 'answered' OR answer IS NOT NULL", name="cf_questions_answer"),
+    partial_index("cf_questions_pending", "tenant", "created_at", statuses=[QuestionStatus.PENDING]),
     Index("cf_questions_run", "run_id"),
     Index("cf_questions_thread", "thread_id"),
     Index("cf_questions_recent", "tenant", "created_at"),
@@ -281,4 +288,17 @@ tokens = Table(
     Column("at", Double, nullable=False),
     Index("cf_tokens_thread", "thread_id", "id"),
     sqlite_autoincrement=True,  # Followers keep a cursor, so an id must not come back after a purge.
+)
+
+spans = Table(
+    "cf_spans",
+    metadata,
+    Column("id", Serial, primary_key=True),
+    thread_id(),
+    Column("run_id", Text, nullable=False),
+    Column("seq", BigInteger, nullable=False),  # Of the thread's next event.
+    Column("data", Json, nullable=False),
+    Column("at", Double, nullable=False),
+    Index("cf_spans_run", "thread_id", "run_id"),
+    Index("cf_spans_age", "at"),
 )

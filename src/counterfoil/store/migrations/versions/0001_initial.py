@@ -217,6 +217,8 @@ def upgrade() -> None:
         sa.Column("settings", sa.LargeBinary(), nullable=False),
         sa.Column("leg_id", sa.Text(), nullable=True),
         sa.Column("ticket", sa.Text(), nullable=True),
+        sa.Column("traceparent", BYTEWISE, nullable=True),
+        sa.Column("exported_seq", sa.BigInteger(), nullable=True),
         sa.Column("recoveries", sa.Integer(), nullable=False),
         sa.Column("claimed_at_seq", sa.BigInteger(), nullable=True),
         sa.Column("redo_from", sa.BigInteger(), nullable=True),
@@ -245,6 +247,7 @@ def upgrade() -> None:
     _partial_index(
         "cf_runs_served", "cf_runs", ["updated_at"], "shape = 'served' AND status IN ('queued', 'running', 'waiting')"
     )
+    _partial_index("cf_runs_traced", "cf_runs", ["tenant", "traceparent"], "traceparent IS NOT NULL")
     op.create_index("cf_runs_thread", "cf_runs", ["thread_id"])
     op.create_table(
         "cf_tokens",
@@ -328,6 +331,7 @@ def upgrade() -> None:
         unique=True,
     )
     _partial_index("cf_effects_open", "cf_effects", ["due_at"], "status IN ('started', 'unknown')")
+    _partial_index("cf_effects_unknown", "cf_effects", ["tenant", "created_at"], "status IN ('unknown')")
     op.create_index("cf_effects_recent", "cf_effects", ["tenant", "created_at"])
     op.create_index("cf_effects_run", "cf_effects", ["run_id", "status"])
     op.create_index("cf_effects_thread", "cf_effects", ["thread_id", "checkpoint_seq"])
@@ -387,6 +391,7 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
+    _partial_index("cf_questions_pending", "cf_questions", ["tenant", "created_at"], "status IN ('pending')")
     op.create_index("cf_questions_recent", "cf_questions", ["tenant", "created_at"])
     op.create_index("cf_questions_run", "cf_questions", ["run_id"])
     op.create_index("cf_questions_thread", "cf_questions", ["thread_id"])
@@ -435,6 +440,7 @@ def upgrade() -> None:
         "status IN ('pending', 'approved', 'used')",
         unique=True,
     )
+    _partial_index("cf_approvals_pending", "cf_approvals", ["tenant", "created_at"], "status IN ('pending')")
     op.create_index("cf_approvals_recent", "cf_approvals", ["tenant", "created_at"])
     op.create_index("cf_approvals_run", "cf_approvals", ["run_id"])
     op.create_index("cf_approvals_thread", "cf_approvals", ["thread_id"])
@@ -469,3 +475,16 @@ def upgrade() -> None:
         sa.Column("alive_until", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_table(
+        "cf_spans",
+        sa.Column("id", SERIAL, nullable=False),
+        sa.Column("thread_id", SERIAL, nullable=False),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
+        sa.Column("data", sa.Text(), nullable=False),
+        sa.Column("at", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("cf_spans_age", "cf_spans", ["at"])
+    op.create_index("cf_spans_run", "cf_spans", ["thread_id", "run_id"])

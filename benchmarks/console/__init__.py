@@ -1,0 +1,1 @@
+"""The console's lists, with many runs stored."""

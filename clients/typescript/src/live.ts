@@ -1,0 +1,213 @@
+import type { Accepted, LivePush, LiveReply, LiveRequest, NewRun } from "./generated/live.js";
+import { Refused } from "./http.js";
+import { parseExactly } from "./json.js";
+
+export type LiveState = "connecting" | "open" | "unauthenticated" | "closed";
+
+export interface LiveOptions {
+  /** A function is called for each connection and each heartbeat, so it can renew a token that expires. */
+  token?: string | (() => string | Promise<string>);
+  onState?: (state: LiveState) => void;
+  /** For Node before version 22. */
+  WebSocket?: typeof WebSocket;
+}
+
+interface Subscription<Push> {
+  cursor: number;
+  after_token: number;
+  /** Until the server has confirmed it, whatever arrives for its thread belongs to an earlier one. */
+  isConfirmed: boolean;
+  onMessage: (message: Push) => void;
+  onRefused?: (refusal: Refused) => void;
+}
+
+type Pending = { resolve: (reply: LiveReply) => void; reject: (refusal: Refused) => void };
+
+const HEARTBEAT_MS = 25_000;
+const LONGEST_WAIT_MS = 5_000;
+const UNAUTHENTICATED = 4401;
+const lost = () => new Refused(0, "connection_lost", "The connection was lost before the reply came.");
+
+/** One WebSocket, which reconnects and takes each subscription up at its cursor. */
+export class Live<Push extends { action: string } = LivePush> {
+  state: LiveState = "connecting";
+  #socket?: WebSocket;
+  #threads = new Map<string, Subscription<Push>>();
+  #pending = new Map<string, Pending>();
+  #waiting: (() => void)[] = [];
+  #onInbox?: () => void;
+  #timer?: ReturnType<typeof setTimeout>;
+  #refs = 0;
+  #failures = 0;
+
+  constructor(
+    private readonly url: string,
+    private readonly options: LiveOptions = {},
+  ) {
+    this.#connect();
+  }
+
+  /** Each of the thread's events past `cursor`, once and in order, with tokens. Returns the way to stop. */
+  subscribe(
+    thread: string,
+    onMessage: (message: Push) => void,
+    { cursor = 0, onRefused }: { cursor?: number; onRefused?: (refusal: Refused) => void } = {},
+  ): () => void {
+    if (this.#threads.has(thread)) throw new Error(`This connection already follows the thread ${thread}.`);
+    const subscription = { cursor, after_token: 0, isConfirmed: false, onMessage, onRefused };
+    this.#threads.set(thread, subscription);
+    if (this.state === "open") this.#follow(thread, subscription);
+    return () => {
+      if (this.#threads.get(thread) !== subscription) return;
+      this.#threads.delete(thread);
+      if (this.state === "open") this.#send({ action: "unsubscribe", payload: { thread } }).catch(() => {});
+    };
+  }
+
+  /** Called on each connection, and whenever what waits for this user changes. */
+  watchInbox(onChange: () => void): void {
+    this.#onInbox = onChange;
+    if (this.state === "open") this.#watch();
+  }
+
+  /** Sent again after a lost connection, under the same `request_id`. */
+  async start(run: NewRun): Promise<Accepted["payload"]> {
+    const payload = { ...run, request_id: run.request_id ?? crypto.getRandomValues(new Uint32Array(4)).join("-") };
+    for (;;) {
+      try {
+        return await this.#move({ action: "start", payload });
+      } catch (error) {
+        if (!(error instanceof Refused && error.code === "connection_lost")) throw error;
+      }
+    }
+  }
+
+  approve(id: string, reason?: string) {
+    return this.#move({ action: "approve", payload: { id, reason } });
+  }
+
+  reject(id: string, reason?: string) {
+    return this.#move({ action: "reject", payload: { id, reason } });
+  }
+
+  answer(id: string, value: unknown) {
+    return this.#move({ action: "answer", payload: { id, value } });
+  }
+
+  cancel(id: string) {
+    return this.#move({ action: "cancel", payload: { id } });
+  }
+
+  close(): void {
+    this.#drop("closed");
+  }
+
+  async #move(request: LiveRequest): Promise<Accepted["payload"]> {
+    while (this.state === "connecting") await new Promise<void>((resolve) => this.#waiting.push(resolve));
+    if (this.state !== "open") throw new Refused(0, this.state, `The connection is ${this.state}.`);
+    return ((await this.#send(request)) as Accepted).payload;
+  }
+
+  #send(request: LiveRequest): Promise<LiveReply> {
+    const ref = String(++this.#refs);
+    return new Promise((resolve, reject) => {
+      this.#socket?.send(JSON.stringify({ ...request, ref }));
+      this.#pending.set(ref, { resolve, reject });
+    });
+  }
+
+  #enter(state: LiveState): void {
+    if (state === this.state) return;
+    this.state = state;
+    this.options.onState?.(state);
+    this.#waiting.splice(0).forEach((wake) => wake());
+  }
+
+  #connect(): void {
+    const address = `${this.url.replace(/^http/, "ws").replace(/\/$/, "")}/v1/ws`;
+    const socket = (this.#socket = new (this.options.WebSocket ?? WebSocket)(address));
+    this.#after(HEARTBEAT_MS, () => this.#drop("connecting"));
+    socket.onopen = () => void this.#greet(socket);
+    socket.onmessage = ({ data }) => this.#take(parseExactly(data) as LiveReply | LivePush);
+    socket.onerror = () => {};
+    socket.onclose = ({ code }) => this.#drop(code === UNAUTHENTICATED ? "unauthenticated" : "connecting");
+  }
+
+  /** Also the heartbeat: a page is not told when its network goes away. */
+  async #greet(socket: WebSocket): Promise<void> {
+    this.#after(HEARTBEAT_MS, () => this.#drop("connecting"));
+    try {
+      const { token } = this.options;
+      const payload = { token: typeof token === "function" ? await token() : token };
+      if (socket === this.#socket) await this.#send({ action: "hello", payload });
+    } catch (error) {
+      const isFinal = error instanceof Refused && [401, 403, 422].includes(error.status);
+      if (socket === this.#socket) this.#drop(isFinal ? "unauthenticated" : "connecting");
+    }
+    if (socket !== this.#socket) return;
+    this.#after(HEARTBEAT_MS, () => void this.#greet(socket));
+    if (this.state === "open") return;
+    this.#threads.forEach((subscription, thread) => this.#follow(thread, subscription));
+    if (this.#onInbox) this.#watch();
+    this.#failures = 0;
+    this.#enter("open");
+  }
+
+  #after(milliseconds: number, work: () => void): void {
+    clearTimeout(this.#timer);
+    this.#timer = setTimeout(work, milliseconds);
+  }
+
+  #drop(next: Exclude<LiveState, "open">): void {
+    const socket = this.#socket;
+    this.#socket = undefined;
+    if (socket) socket.onopen = socket.onmessage = socket.onclose = null;
+    socket?.close();
+    clearTimeout(this.#timer);
+    this.#threads.forEach((subscription) => (subscription.isConfirmed = false));
+    this.#pending.forEach(({ reject }) => reject(lost()));
+    this.#pending.clear();
+    const wait = Math.min(250 * 2 ** this.#failures++, LONGEST_WAIT_MS) * (0.5 + Math.random() / 2);
+    if (next === "connecting") this.#after(wait, () => this.#connect());
+    this.#enter(next);
+  }
+
+  #watch(): void {
+    this.#send({ action: "watch_inbox" }).catch((refusal) => this.#retryIfPassing(refusal));
+  }
+
+  #retryIfPassing({ status }: Refused): boolean {
+    if (status === 429 || status >= 500) {
+      this.#failures = Infinity;
+      this.#drop("connecting");
+    }
+    return status === 0 || status === 429 || status >= 500;
+  }
+
+  #follow(thread: string, subscription: Subscription<Push>): void {
+    const { cursor, after_token } = subscription;
+    this.#send({ action: "subscribe", payload: { thread, cursor, after_token } }).catch((refusal: Refused) => {
+      if (this.#retryIfPassing(refusal) || this.#threads.get(thread) !== subscription) return;
+      this.#threads.delete(thread);
+      subscription.onRefused?.(refusal);
+    });
+    // Not by the promise: several messages can be handled before it is looked at.
+    this.#pending.get(String(this.#refs))!.resolve = () => (subscription.isConfirmed = true);
+  }
+
+  #take(message: LiveReply | LivePush): void {
+    if (message.action === "inbox_changed") return this.#onInbox?.();
+    if ("ref" in message) {
+      const pending = this.#pending.get(message.ref ?? "");
+      this.#pending.delete(message.ref ?? "");
+      if (message.action !== "refused") return pending?.resolve(message);
+      return pending?.reject(new Refused(message.payload.status, message.payload.code, message.payload.detail));
+    }
+    const push = message as Exclude<LivePush, { action: "inbox_changed" }>;
+    const subscription = this.#threads.get(push.payload.thread);
+    if (!subscription?.isConfirmed) return;
+    subscription.cursor = push.payload.seq;
+    if (push.action === "token") subscription.after_token = push.payload.number;
+    subscription.onMessage(push as { action: string } as Push);
+  }
+}

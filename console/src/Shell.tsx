@@ -1,0 +1,71 @@
+import { useEffect, useRef } from "react";
+import { Link, Redirect, Route, Switch, useLocation } from "wouter";
+import { Inbox, useInbox } from "./inbox/Inbox";
+import { EffectPage, Ledger } from "./Ledger";
+import { Playground } from "./Playground";
+import { RunPage } from "./runs/RunPage";
+import { Runs } from "./runs/Runs";
+import { useSession } from "./session";
+import { Boundary, Empty } from "./ui/states";
+import { Text } from "./ui/text";
+
+const PAGES = ["Inbox", "Runs", "Ledger", "Playground"];
+const CONNECTION = { open: "Live", connecting: "Reconnecting…", unauthenticated: "Not live", closed: "Not live" };
+
+export function Shell() {
+  const { me, state, signOut } = useSession();
+  const section = useLocation()[0].split("/")[1];
+  const { entries, hasMore } = useInbox();
+  const main = useRef<HTMLElement>(null);
+  useEffect(() => void scrollTo(0, 0), [section]);
+  return (
+    <>
+      <button className="skip" onClick={() => main.current?.focus()}>
+        Skip to the content
+      </button>
+      <header className="top">
+        <span className="brand">
+          <img src="icon.svg" alt="" /> Counterfoil
+        </span>
+        <nav aria-label="Pages">
+          {PAGES.map((name) => (
+            <Link key={name} to={`/${name.toLowerCase()}`} aria-current={section === name.toLowerCase() && "page"}>
+              {name}
+              {name === "Inbox" && !!entries?.length && (
+                <span className="count">
+                  {entries.length}
+                  {hasMore && "+"}
+                </span>
+              )}
+            </Link>
+          ))}
+        </nav>
+        <div className="who">
+          <span role="status" className={`connection ${state}`}>
+            {CONNECTION[state]}
+          </span>
+          <span className="name" title={me.roles?.join(", ") ?? "Every role"}>
+            <Text>{me.tenant === "default" ? me.id : `${me.id} (${me.tenant})`}</Text>
+          </span>
+          {signOut && <button onClick={signOut}>Sign out</button>}
+        </div>
+      </header>
+      <main ref={main} tabIndex={-1}>
+        <Boundary key={section}>
+          <Switch>
+            <Route path="/inbox/:kind?/:id?">{({ kind, id }) => <Inbox kind={kind} id={id} />}</Route>
+            <Route path="/runs" component={Runs} />
+            <Route path="/runs/:id/:tab?">{({ id, tab }) => <RunPage key={id} id={id} tab={tab} />}</Route>
+            <Route path="/ledger" component={Ledger} />
+            <Route path="/ledger/:id">{({ id }) => <EffectPage id={id} />}</Route>
+            <Route path="/playground" component={Playground} />
+            <Route path="/">
+              <Redirect to="/inbox" replace />
+            </Route>
+            <Empty title="There is no such page">Check the link, or choose a page above.</Empty>
+          </Switch>
+        </Boundary>
+      </main>
+    </>
+  );
+}

@@ -1,0 +1,135 @@
+import type { Schemas } from "@counterfoil/client";
+import { useState } from "react";
+import { Events, useEvents } from "../runs/Timeline";
+import { byId, hasRole, useMove, useRead, useSession } from "../session";
+import { Copyable, Facts, JsonField, RunLink, Status, When, jsonIn, submitting } from "../ui/parts";
+import { Failure, Loaded } from "../ui/states";
+import { Exact, Text, Value } from "../ui/text";
+
+type Effect = Schemas["Effect"];
+type Outcome = Schemas["Resolution"]["outcome"];
+
+const OUTCOMES: Record<Outcome, [string, string]> = {
+  applied: ["It happened", "The run goes on with the result that you give."],
+  never_applied: ["It did not happen: send it again", "Only if the first request can no longer arrive."],
+  declined: ["It did not happen: do not send it", "The agent is told your reason."],
+};
+
+export function EffectCard({ id }: { id: string }) {
+  const query = useRead(["effect", id], (api) => api.GET("/v1/effects/{id}", byId(id)));
+  return (
+    <Loaded query={query}>
+      {(it) => (
+        <article className="card cheque" aria-label={`Effect ${it.name}`}>
+          <div className="stub">
+            <Facts
+              of={{
+                Proposed: <When at={it.created_at} />,
+                Attempts: String(it.attempts),
+                "Approved by": it.approved_by.length > 0 && <Text>{it.approved_by.join(", ")}</Text>,
+                Key: it.key !== null && <Exact>{it.key}</Exact>,
+                Amount: it.amount !== null && <Value of={it.amount} />,
+                Run: <RunLink id={it.run_id} />,
+                Policy: <span className="id">{it.policy_hash.slice(0, 12)}</span>,
+              }}
+            />
+          </div>
+          <div className="stack">
+            <header className="line">
+              <h2>
+                <Exact>{it.name}</Exact>
+              </h2>
+              <span role="status">
+                <Status of={it.status} />
+              </span>
+            </header>
+            {it.status === "unknown" && (
+              <p>It was sent, and no answer says whether it happened. Check with the service.</p>
+            )}
+            <section className="arguments" aria-label="The exact arguments">
+              <Value of={it.arguments} />
+            </section>
+            <Facts
+              of={{
+                "Key to search for at the service": it.idempotency_key && <Copyable>{it.idempotency_key}</Copyable>,
+                Result: it.status === "committed" && <Value of={it.result} />,
+                Error: it.error && it.status !== "unknown" && <Text>{it.error.message}</Text>,
+              }}
+            />
+            <Settle effect={it} />
+            <History effect={it} />
+          </div>
+        </article>
+      )}
+    </Loaded>
+  );
+}
+
+function History({ effect }: { effect: Effect }) {
+  const events = useEvents(effect.thread, effect.run_id);
+  const { me } = useSession();
+  const [wantsPolicy, setWantsPolicy] = useState(false);
+  const policy = useRead(
+    ["policy", effect.policy_hash],
+    (api) => api.GET("/v1/policies/{hash}", { params: { path: { hash: effect.policy_hash } } }),
+    { enabled: wantsPolicy },
+  );
+  return (
+    <section className="stack led">
+      <h3>What is known</h3>
+      <Loaded query={events}>
+        {(all) => {
+          const approvals = all.filter((it) => it.data.effect === effect.id).map((it) => it.data.approval);
+          const isOurs = ({ data }: Schemas["Event"]) =>
+            data.effect === effect.id || (data.approval && approvals.includes(data.approval));
+          return <Events of={all.filter(isOurs)} />;
+        }}
+      </Loaded>
+      {hasRole(me, "operator") && (
+        <details onToggle={() => setWantsPolicy(true)}>
+          <summary>The policy that it was decided under</summary>
+          {wantsPolicy && <Loaded query={policy}>{(it) => <Value of={jsonIn(it.text)} />}</Loaded>}
+        </details>
+      )}
+    </section>
+  );
+}
+
+function Settle({ effect }: { effect: Effect }) {
+  const { me } = useSession();
+  const [outcome, setOutcome] = useState<Outcome>();
+  const settle = useMove((api, form: FormData) =>
+    api.POST("/v1/effects/{id}/resolve", {
+      ...byId(effect.id),
+      body: { outcome: outcome!, result: jsonIn(form.get("result")), reason: String(form.get("reason")) },
+    }),
+  );
+  if (effect.status !== "unknown") return <Failure error={settle.error} />;
+  if (!hasRole(me, "operator")) return <p className="notice">Someone with the role operator has to settle this.</p>;
+  return (
+    <form className="stack" onSubmit={submitting(settle.mutate)}>
+      <fieldset>
+        <legend>What did you find?</legend>
+        {Object.entries(OUTCOMES).map(([value, [title, hint]]) => (
+          <label key={value} className="choice">
+            <input type="radio" name="outcome" required onChange={() => setOutcome(value as Outcome)} />
+            <span>
+              {title} <small>{hint}</small>
+            </span>
+          </label>
+        ))}
+      </fieldset>
+      {outcome === "applied" && <JsonField label='Its result, as JSON, such as "sent"' name="result" />}
+      <label>
+        How do you know?
+        <textarea name="reason" rows={1} required maxLength={2000} />
+      </label>
+      <Failure error={settle.error} />
+      <div className="buttons">
+        <button className="primary" disabled={settle.isPending}>
+          Settle
+        </button>
+      </div>
+    </form>
+  );
+}

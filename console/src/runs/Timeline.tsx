@@ -1,0 +1,72 @@
+import type { Schemas } from "@counterfoil/client";
+import { Link } from "wouter";
+import { usePages } from "../session";
+import { When, toneOf } from "../ui/parts";
+import { Brief, Exact, Text } from "../ui/text";
+
+type Event = Schemas["Event"];
+
+export const useEvents = (thread: string, run: string) =>
+  usePages(["events", run], (api, cursor) =>
+    api.GET("/v1/events", { params: { query: { thread, run, limit: 1000, cursor: Number(cursor ?? 0) } } }),
+  );
+
+const WORDS: Record<string, string> = {
+  "run.recovered": "Taken over from a process that had died",
+  "approval.signed": "Approved by one of several",
+  "approval.void": "Approval withdrawn",
+  "effect.started": "Effect sent",
+  "effect.unknown": "Outcome unknown",
+  "effect.repeated": "Already done, so not sent again",
+  "effect.conflict": "Already done with other arguments",
+  "effect.not_applied": "Found not to have happened",
+};
+
+function wordsFor(kind: string) {
+  const words = WORDS[kind] ?? kind.replace(/[._]/g, " ");
+  return words[0].toUpperCase() + words.slice(1);
+}
+
+function Subject({ of: { kind, data } }: { of: Event }) {
+  const name = data.name ?? data.contract ?? data.node;
+  if (typeof name !== "string") return;
+  const [topic] = kind.split(".");
+  const to = topic === "effect" ? `/ledger/${data.effect}` : `/inbox/${topic}/${data[topic]}`;
+  return data[topic] && topic !== "step" ? (
+    <Link to={to}>
+      <Exact>{name}</Exact>
+    </Link>
+  ) : (
+    <Exact>{name}</Exact>
+  );
+}
+
+export const Events = ({ of }: { of: Event[] }) => (
+  <ol className="timeline">
+    {of.map((event) => {
+      const { kind, data } = event;
+      const remark = data.reason ?? data.message ?? data.why;
+      const tone = kind === "approval.requested" ? "warn" : toneOf(kind.split(".")[1]);
+      return (
+        <li key={event.seq} className={tone}>
+          <When at={event.at} isBrief />
+          <div>
+            {wordsFor(kind)} <Subject of={event} />
+            {typeof data.by === "string" && (
+              <>
+                {" "}
+                by <Text>{data.by}</Text>
+              </>
+            )}
+            {typeof remark === "string" && (
+              <p className="quiet">
+                <Text>{remark}</Text>
+              </p>
+            )}
+            {(data.value ?? data.errors) !== undefined && <Brief of={data.value ?? data.errors} />}
+          </div>
+        </li>
+      );
+    })}
+  </ol>
+);

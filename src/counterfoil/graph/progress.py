@@ -1,0 +1,52 @@
+"""What a node tells those who follow its thread."""
+
+from typing import Any
+
+from langchain_core.runnables.config import var_child_runnable_config
+from pydantic import BaseModel, ConfigDict
+
+from counterfoil.core import limits
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.values import as_json
+from counterfoil.gate.leg import Leg, active
+from counterfoil.graph.hosted import node_names
+
+declared: dict[str, type["Progress"]] = {}
+
+
+class Progress(BaseModel):
+    """The base of a message type. Each subclass joins the server's AsyncAPI document, under its own name."""
+
+    model_config = ConfigDict(json_schema_serialization_defaults_required=True)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        earlier = declared.get(cls.__name__, cls)
+        if (earlier.__module__, earlier.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise InvalidInput(
+                f"{earlier.__module__} already has a Progress type named {cls.__name__!r}. Clients tell them apart "
+                "by name, so give this one another."
+            )
+        declared[cls.__name__] = cls
+
+
+class Note(Progress):
+    """What `progress` makes of plain text."""
+
+    text: str
+
+
+def progress(message: Progress | str, /) -> None:
+    """Add a `progress` event to the thread's record, from any node, tool or subgraph. Outside a run it does nothing.
+
+    A step that runs again, after a pause or a crash, sends its messages again.
+    """
+    message = Note(text=message) if isinstance(message, str) else message
+    if not isinstance(message, Progress) or type(message) is Progress:
+        raise InvalidInput(f"progress takes text, or an instance of a subclass of Progress. Got {message!r:.80}.")
+    value = as_json(message.model_dump(mode="json", by_alias=True), "The message", limits.PROGRESS_BYTES)
+    if isinstance(leg := active.get(), Leg) and leg.closure is None:
+        ns = (var_child_runnable_config.get() or {}).get("metadata", {}).get("langgraph_checkpoint_ns", "")
+        data = {"type": type(message).__name__, "node": "/".join(node_names(ns)), "value": value}
+        with leg.journal.adding() as batch:
+            batch.events.append(("progress", data))

@@ -1,0 +1,36 @@
+"""What is set in the environment: reading it, and the settings for traces."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.values import typed_seconds
+
+PREFIX = "COUNTERFOIL_"
+
+Seconds = Annotated[float, BeforeValidator(typed_seconds)]
+
+
+class Environment(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True)
+
+    @classmethod
+    def from_environment(cls, **flags: Any) -> Self:
+        try:
+            return cls(**{name: value for name, value in flags.items() if value is not None})
+        except ValidationError as error:
+            first = error.errors()[0]
+            why = first["msg"].removeprefix("Value error, ")
+            name = str(first["loc"][0])
+            where = f"${PREFIX}{name.upper()}" if flags.get(name) is None else f"--{name}"
+            raise InvalidInput(f"{where} cannot be used. {why}") from None
+
+
+class Tracing(Environment):
+    trace_export: Literal["off", "file", "otlp", "both"] = "off"
+    trace_file: Path = Path("counterfoil-traces.jsonl")
+    trace_content: bool = False
+    trace_keep: Seconds = 7 * 86400

@@ -1,0 +1,202 @@
+"""One connection. Each message is authenticated and counted like a request, and does what its route under `/v1` does.
+
+Messages are handled one at a time, so replies come in order, and a flood waits in its sender's socket.
+"""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
+from typing import Any, cast
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
+from starlette.requests import HTTPConnection
+from starlette.websockets import WebSocketDisconnect
+
+from counterfoil.core import limits
+from counterfoil.core.errors import CounterfoilError, Forbidden, InvalidInput
+from counterfoil.core.run import Run
+from counterfoil.graph import wire
+from counterfoil.server import problems
+from counterfoil.server.identity import Caller
+from counterfoil.server.live import feeds, messages
+from counterfoil.server.live.library import AsyncJsonWebsocketConsumer, BaseMessage, channel, current_ref, ws_handler
+from counterfoil.server.live.messages import Accepted, Done, Refusal, Welcome
+from counterfoil.server.routing import Door, parsed, traced
+from counterfoil.server.v1 import moving, reading, rules
+
+log = logging.getLogger("counterfoil")
+
+# For a connection to show who it is.
+_HELLO_SECONDS = 10.0
+# Each one polls the database twice a second.
+_SUBSCRIPTIONS = 100
+_INBOX = ""  # No thread has this name.
+_UNAUTHENTICATED, _TRY_AGAIN = 4401, 1013
+
+
+@channel(name="live", description="Follow threads, start runs and decide what they wait for.")
+class LiveConsumer(AsyncJsonWebsocketConsumer):
+    channel_layer_alias = ""  # The database carries events between processes.
+    camelize, send_completion, log_websocket_message = False, False, False
+
+    def __init__(self, door: Door) -> None:
+        super().__init__()
+        self._door, self._service = door, door.service
+        self._token: str | None = None
+        self._caller: Caller | None = None
+        self._feeds: dict[str, asyncio.Task[None]] = {}
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        deadline = asyncio.create_task(self._close_unless_known())
+        try:
+            with suppress(WebSocketDisconnect):
+                await super().__call__(scope, receive, send)
+        finally:
+            for task in (deadline, *self._feeds.values()):
+                task.cancel()
+
+    async def _close_unless_known(self) -> None:
+        await asyncio.sleep(_HELLO_SECONDS)
+        if self._caller is None:
+            await self._close(_UNAUTHENTICATED)
+
+    async def _close(self, code: int) -> None:
+        with suppress(WebSocketDisconnect, RuntimeError):  # It has been closed already.
+            await self.close(code)
+
+    async def websocket_disconnect(self, message: Any) -> None:
+        raise WebSocketDisconnect  # chanx's own would print a line for each.
+
+    async def send_message(self, message: BaseMessage, *, validate: bool = False) -> None:
+        if isinstance(message, messages.Reply):
+            message.ref = current_ref.get()
+        with suppress(RuntimeError):  # It has been closed.
+            await self.send(text_data=wire.dumps(dict(message)).decode())
+
+    async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None, **_: Any) -> None:
+        current_ref.set(None)
+        try:
+            if text_data is None:
+                raise InvalidInput("Send JSON as a text frame.", code="not_json")
+            content = await parsed(text_data.encode())
+            if isinstance(ref := content.get("ref") if isinstance(content, dict) else None, str):
+                current_ref.set(ref[: limits.NAME_LENGTH])
+        except CounterfoilError as error:
+            await self._refuse(error)
+        else:
+            await self.handle_json(content)
+
+    async def receive_message(self, message: BaseMessage) -> None:
+        token = message.payload.token if isinstance(message, messages.Hello) else self._token
+        caller = await self._door.admit(self._connection_with(token))
+        if self._caller is not None and (caller.by.id, caller.by.tenant) != (self._by.by.id, self._by.by.tenant):
+            raise Forbidden("A connection belongs to one user. Open another for this one.", code="other_user")
+        self._caller, self._token = caller, token
+        await super().receive_message(message)
+
+    def _connection_with(self, token: str | None) -> HTTPConnection:
+        given = {b"x-api-key": token.encode(), b"authorization": f"Bearer {token}".encode()} if token else {}
+        others = (header for header in self.scope["headers"] if header[0] not in given)
+        return HTTPConnection({**self.scope, "method": "GET", "headers": [*others, *given.items()]})
+
+    @property
+    def _by(self) -> Caller:
+        assert self._caller is not None
+        return self._caller
+
+    async def _refuse(self, error: Exception) -> None:
+        if isinstance(error, WebSocketDisconnect):
+            raise error
+        problem = problems.details_of(error)
+        if problem.status == 500:
+            log.error("A message could not be handled", exc_info=error)
+        await self.send_message(Refusal(payload=problem))
+        if problem.status == 401:
+            await self._close(_UNAUTHENTICATED)
+
+    async def handle_validation_error(self, error: ValidationError) -> None:
+        found = [{**it, "loc": it["loc"] or ("message",)} for it in error.errors()]
+        await self._refuse(RequestValidationError(found))
+
+    async def handle_json_processing_error(self, error: Exception) -> None:
+        await self._refuse(error)
+
+    async def handle_message_handler_error(self, error: Exception, action: str, message: BaseMessage) -> None:
+        await self._refuse(error)
+
+    async def _begin(self, name: str, feed: AsyncIterator[BaseMessage]) -> None:
+        """The reply goes ahead of anything that the feed has."""
+        self._end(name)
+        if len(self._feeds) >= _SUBSCRIPTIONS:
+            raise InvalidInput(f"A connection can follow {_SUBSCRIPTIONS} threads. Unsubscribe from one.")
+        await self.send_message(Done())
+        self._feeds[name] = asyncio.create_task(self._pass_on(feed))
+
+    def _end(self, name: str) -> None:
+        if task := self._feeds.pop(name, None):
+            task.cancel()
+
+    async def _pass_on(self, feed: AsyncIterator[BaseMessage]) -> None:
+        """If it fails the connection is closed, so that its client comes back from its cursor."""
+        current_ref.set(None)
+        with suppress(WebSocketDisconnect):
+            try:
+                async with aclosing(cast(Any, feed)):
+                    async for message in feed:
+                        await self.send_message(message)
+            except Exception as error:
+                await self._refuse(error)
+            await self._close(_TRY_AGAIN)
+
+    @ws_handler(action="hello", summary="Authenticate, or renew a token")
+    async def hello(self, message: messages.Hello) -> Welcome | Refusal:
+        return Welcome(payload=await reading.get_me(self._by))
+
+    @ws_handler(action="subscribe", summary="Follow a thread from a cursor", output_type=Done | Refusal)
+    async def subscribe(self, message: messages.Subscribe) -> None:
+        thread = await rules.thread(self._service, self._by, "read", message.payload.thread)
+        await self._begin(thread.name, feeds.of_thread(self._service, self._by, thread, message.payload))
+
+    @ws_handler(action="unsubscribe", summary="Stop following a thread")
+    async def unsubscribe(self, message: messages.Unsubscribe) -> Done | Refusal:
+        self._end(message.payload.thread)
+        return Done()
+
+    @ws_handler(action="watch_inbox", summary="Hear when what waits for a person changes", output_type=Done | Refusal)
+    async def watch_inbox(self, message: messages.WatchInbox) -> None:
+        await self._begin(_INBOX, feeds.of_inbox(self._service, self._by))
+
+    @ws_handler(action="start", summary="Begin a run")
+    async def start(self, message: messages.StartRun) -> Accepted | Refusal:
+        body = message.payload
+        if self._service.hosting.http.disable_runs:
+            raise Forbidden("langgraph.json has disabled starting runs.", code="no_route")
+        with traced({"traceparent": body.traceparent or ""}):
+            run_id = await moving.start(self._service, self._by, body, body.request_id, is_followed=True)
+        return _accepted(await self._service.worker.outcome(run_id, wait=False))
+
+    @ws_handler(action="approve", summary="Let one effect go ahead")
+    async def approve(self, message: messages.Approve) -> Accepted | Refusal:
+        it = message.payload
+        return _accepted(await moving.decide(self._service, self._by, it.id, it.reason, approve=True))
+
+    @ws_handler(action="reject", summary="Refuse an effect")
+    async def reject(self, message: messages.Reject) -> Accepted | Refusal:
+        it = message.payload
+        return _accepted(await moving.decide(self._service, self._by, it.id, it.reason, approve=False))
+
+    @ws_handler(action="answer", summary="Answer the graph's own question")
+    async def answer(self, message: messages.AnswerQuestion) -> Accepted | Refusal:
+        return _accepted(await moving.give_answer(self._service, self._by, message.payload.id, message.payload.value))
+
+    @ws_handler(action="cancel", summary="End a run")
+    async def cancel(self, message: messages.Cancel) -> Accepted | Refusal:
+        return _accepted(await moving.cancel(self._service, self._by, message.payload.id))
+
+
+def _accepted(run: Run) -> Accepted:
+    return Accepted(
+        payload=messages.RunState(run_id=run.id, thread=run.thread, status=run.status, trace_id=run.trace_id)
+    )

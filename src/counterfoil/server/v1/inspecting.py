@@ -1,0 +1,148 @@
+"""What a person wants to see around a run or an approval: its graph, its budget, and what led to it."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
+from pydantic import BaseModel, Field
+
+from counterfoil.core.approval import Approval
+from counterfoil.core.errors import InvalidInput, describe
+from counterfoil.graph import travel
+from counterfoil.graph.hosted import Hosted
+from counterfoil.policy.source import restored
+from counterfoil.runtime import views
+from counterfoil.server.routing import Calling, Json, Name, Served, router
+from counterfoil.server.service import Service
+from counterfoil.server.v1 import rules
+from counterfoil.store import events, policies, records, spending
+from counterfoil.store.database import off_loop
+from counterfoil.store.transaction import Row, Tx
+
+routes = router("v1", "/v1")
+
+# An approver needs the request and the last few turns, not the whole conversation.
+_SAID, _SAID_LENGTH, _STEPS = 12, 4000, 50
+
+
+class GraphName(BaseModel):
+    name: str
+
+
+class Edge(BaseModel):
+    source: str
+    target: str
+    is_conditional: bool
+
+
+class Drawing(BaseModel):
+    nodes: list[str]
+    edges: list[Edge]
+
+
+class Allowance(BaseModel):
+    name: str = Field(description="Its key under `budget` in the policy.")
+    used: Decimal = Field(description="By this run and those that it was forked from.")
+    limit: Decimal | None
+
+
+class Said(BaseModel):
+    role: str
+    name: str | None
+    text: str
+    calls: list[str] = Field(description="The names of the tools that it calls.")
+    is_cut: bool
+
+
+class Background(BaseModel):
+    messages: list[Said] = Field(description="The last request in the state's `messages`, and the latest since then.")
+    steps: list[str]
+    replaced: Approval | None
+
+
+@routes.get("/graphs")
+async def list_graphs(service: Served, caller: Calling) -> list[GraphName]:
+    return [GraphName(name=name) for name in service.graphs.sources]
+
+
+async def _graph_of(service: Service, run: Row) -> Hosted | None:
+    await service.make_graph_of(run.id)
+    return service.graphs.of(run)
+
+
+@routes.get("/runs/{id}/graph")
+async def get_run_graph(service: Served, caller: Calling, id: Name) -> Drawing:
+    """As this server's code has it."""
+    run = await rules.record(service, caller, "read", "run", id)
+    if (hosted := await _graph_of(service, run)) is None:
+        raise InvalidInput(f"This server does not have the graph {run.graph!r}.", code="not_drawable")
+    try:
+        drawn = await off_loop(hosted.graph.get_graph)
+    except Exception as error:
+        raise InvalidInput(f"This graph cannot be drawn: {describe(error)}", code="not_drawable") from error
+    edges = [Edge(source=it.source, target=it.target, is_conditional=it.conditional) for it in drawn.edges]
+    return Drawing(nodes=list(drawn.nodes), edges=edges)
+
+
+@routes.get("/runs/{id}/budget")
+async def get_run_budget(service: Served, caller: Calling, id: Name) -> list[Allowance]:
+    run = await rules.record(service, caller, "read", "run", id)
+
+    def read(tx: Tx) -> list[Allowance]:
+        stated = restored(policies.of_run(tx, run))._ours.budget
+        account = spending.Account(tx, run.tenant, run.lineage, lock=False)
+        usages = spending.usage_in(run.usage), spending.usage_in(run.carried)
+        counted = ("cost", "model_calls", "tool_calls", "steps", "active_time")
+        used = {
+            **{name: account.used(name) for name in ("amount", "effects")},
+            "tokens": Decimal(sum(it.input_tokens + it.output_tokens for it in usages)),
+            **{name: sum((Decimal(str(getattr(it, name))) for it in usages), Decimal(0)) for name in counted},
+        }
+        return [
+            Allowance(name=name, used=it, limit=account.limit(name, getattr(stated, name))) for name, it in used.items()
+        ]
+
+    return await service.read(read)
+
+
+@routes.get("/approvals/{id}/background", response_model=Background)
+async def get_background(service: Served, caller: Calling, id: Name) -> Json:
+    """For whoever may read the approval, though they may not be able to read its thread."""
+    approval = await rules.record(service, caller, "read", "approval", id)
+
+    def read(tx: Tx) -> tuple[Row, list[str], Approval | None]:
+        steps = []
+        for event in events.after(tx, approval.thread_id, 0, run_id=approval.run_id):
+            if event.data.get("approval") == approval.id:
+                break
+            steps += [event.data["node"]] if event.kind == "step" else []
+        replaced = records.get(tx, "approval", approval.replaces) if approval.replaces else None
+        return (
+            records.get(tx, "run", approval.run_id),
+            steps[-_STEPS:],
+            views.approval_of(replaced) if replaced else None,
+        )
+
+    run, steps, replaced = await service.read(read)
+    state, hosted = None, await _graph_of(service, run)
+    if hosted is not None and (approval.shown_at or approval.status == "pending"):
+        state = await off_loop(travel.output_at, hosted, service.db, run.thread_id, run.thread, approval.shown_at)
+    return Json(Background(messages=_said_in(state), steps=steps, replaced=replaced))
+
+
+def _said_in(state: Any) -> list[Said]:
+    found = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", None)
+    messages = [it for it in found if isinstance(it, BaseMessage)] if isinstance(found, list) else []
+    asked = max((at for at, it in enumerate(messages) if isinstance(it, HumanMessage)), default=0)
+    shown = [it for it in messages[asked:] if not isinstance(it, SystemMessage)]
+    return [
+        Said(
+            role=it.type,
+            name=it.name,
+            text=it.text[:_SAID_LENGTH].encode(errors="replace").decode(),
+            calls=[call["name"] for call in getattr(it, "tool_calls", ())],
+            is_cut=len(it.text) > _SAID_LENGTH,
+        )
+        for it in [*shown[:1], *shown[1:][1 - _SAID :]]
+    ]

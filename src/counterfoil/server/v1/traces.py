@@ -1,0 +1,70 @@
+"""Traces, for whoever may read their runs."""
+
+import re
+from contextlib import suppress
+from datetime import datetime
+from typing import Annotated
+
+from fastapi import Query
+from pydantic import BaseModel
+
+from counterfoil.core.errors import Forbidden, NotFound
+from counterfoil.core.run import LIVE, RunStatus
+from counterfoil.core.trace import Trace, trace_id_of
+from counterfoil.core.values import moment
+from counterfoil.runtime import traces
+from counterfoil.server.problems import Refused
+from counterfoil.server.routing import Calling, Json, Name, Served, router
+from counterfoil.server.v1 import rules
+from counterfoil.server.v1.reading import Page, RunListing, page
+from counterfoil.store import traces as stored
+from counterfoil.store.transaction import Row, Tx
+
+routes = router("v1", "/v1")
+
+
+class TraceSummary(BaseModel):
+    trace_id: str
+    run_id: str
+    graph: str
+    thread: str
+    status: RunStatus
+    start: datetime
+    end: datetime | None
+
+
+@routes.get("/traces", response_model=Page[TraceSummary])
+async def list_traces(service: Served, caller: Calling, query: Annotated[RunListing, Query()]) -> Json:
+    """One for each run. Runs that were begun under the same `traceparent` have the same `trace_id`."""
+
+    def show(_: Tx, run: Row) -> TraceSummary:
+        return TraceSummary(
+            trace_id=trace_id_of(run.id, run.traceparent),
+            run_id=run.id,
+            graph=run.graph,
+            thread=run.thread,
+            status=run.status,
+            start=moment(run.created_at),
+            end=None if run.status in LIVE else moment(run.updated_at),
+        )
+
+    since = await service.read(lambda tx: tx.now) - service.worker.tracing.trace_keep
+    return await page(service, caller, "run", query, show, search=query.search, graph=query.graph, since=since)
+
+
+@routes.get("/traces/{id}", response_model=Trace)
+async def get_trace(service: Served, caller: Calling, id: Name) -> Json:
+    """By its `trace_id` or, for the spans of one run, by that run's id."""
+    joined = await service.read(lambda tx: stored.runs_in(tx, caller.by.tenant, id)) if _ID.fullmatch(id) else []
+    runs: list[Row] = []
+    for run_id in (id, *joined):
+        with suppress(*((NotFound, Forbidden, Refused) if joined else (NotFound,))):
+            runs.append(await rules.record(service, caller, "read", "run", run_id))
+    since = await service.read(lambda tx: tx.now) - service.worker.tracing.trace_keep
+    if not (runs := [run for run in runs if run.updated_at >= since or run.status in LIVE]):
+        raise NotFound(f"There is no trace {id!r}. It may be older than traces are kept.")
+    spans = await service.read(lambda tx: traces.read(tx, [run.id for run in runs]))
+    return Json(Trace(trace_id_of(runs[0].id, runs[0].traceparent), spans))
+
+
+_ID = re.compile(r"[0-9a-f]{32}")

@@ -1,0 +1,61 @@
+"""The two documents, and the TypeScript that is made from them."""
+
+import json
+import shutil
+import subprocess
+
+import openapi_spec_validator
+import pytest
+
+from tests.cli.command import Project
+
+GRAPH = """
+from counterfoil import Progress
+from tests.support.agents import agent
+
+
+class Approval(Progress):  # One of ours has this name too.
+    {field}: int
+
+
+graph = agent([])
+"""
+FRONT_END = """
+import { Live } from "./index.js";
+
+new Live("").subscribe("", (it) => it.action === "progress.Approval" && it.payload.value.found.toFixed());
+"""
+
+
+@pytest.fixture
+def project(tmp_path, node_modules):
+    project = Project(tmp_path)
+    project.configure()
+    project.write("graph.py", GRAPH.format(field="found"))
+    shutil.copytree(
+        node_modules.parent / "clients/typescript", tmp_path / "web", ignore=lambda *_: ["dist", "contracts"]
+    )
+    (tmp_path / "node_modules").symlink_to(node_modules)
+    return project
+
+
+def node(project, *arguments):
+    return subprocess.run(["node", *arguments], cwd=project.root / "web", capture_output=True, text=True, timeout=120)
+
+
+def test_both_documents_are_valid_and_a_renamed_field_breaks_the_build(project):
+    def build():
+        project("contracts", "export", "web/contracts").exits(0)
+        assert node(project, "generate.js", "contracts", "src/generated").stderr == ""
+        return node(project, "../node_modules/typescript/bin/tsc", "--noEmit").stdout
+
+    project.write("web/src/front.ts", FRONT_END)
+    assert build() == ""
+    openapi_spec_validator.validate(json.loads((project.root / "web/contracts/openapi.json").read_text()))
+    checked = node(project, "test/validate.js", "contracts/asyncapi.json")
+    assert (checked.returncode, checked.stderr) == (0, "")
+
+    project.write("graph.py", GRAPH.format(field="matches"))
+
+    assert project("contracts", "export", "web/contracts", "--check", "--json").json(1)["stale"] == ["asyncapi.json"]
+    assert "Property 'found' does not exist" in build()
