@@ -5,10 +5,12 @@ from sqlalchemy import Text, cast, func, literal, select, true
 from counterfoil.store import schema
 from counterfoil.store.transaction import Tx
 
-_TABLES = ("threads", "runs", "effects", "approvals", "calls", "checkpoints", "events", "blobs", "writes", "spans")
+LISTED = ("threads", "runs", "effects", "approvals", "calls")
+"""All that any list reads."""
+_WHOLE = (*LISTED, "checkpoints", "events", "blobs", "writes", "spans")
 
 
-def copy_thread(tx: Tx, thread_id: int, count: int, first: int) -> None:
+def copy_thread(tx: Tx, thread_id: int, count: int, first: int, tables: tuple[str, ...] = _WHOLE) -> None:
     """The copies are numbered from `first`. Their own ids end in that number."""
     numbers = select(literal(first).label("n")).cte(recursive=True)
     numbers = numbers.union_all(select(numbers.c.n + 1).where(numbers.c.n < first + count - 1))
@@ -25,7 +27,7 @@ def copy_thread(tx: Tx, thread_id: int, count: int, first: int) -> None:
             return literal("copy-").concat(cast(n, Text))
         return column - n * 0.001 if column.name == "created_at" else column
 
-    for table in (getattr(schema, name) for name in _TABLES):
+    for table in (getattr(schema, name) for name in tables):
         ours = table.c.get("thread_id", table.c.get("id")) == thread_id
         rows = select(*(own(table, it) for it in table.c)).select_from(table.join(numbers, true())).where(ours)
         tx.execute(table.insert().from_select(list(table.c), rows))

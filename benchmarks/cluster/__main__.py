@@ -102,7 +102,8 @@ def writes(new_rig: NewRig) -> tuple[bool, str]:
 
 
 def main() -> int:
-    every = {it.__name__: it for it in (takeover, scaling, latency, size, writes)}
+    # The counters that `writes` reads are the whole server's, and `size` leaves it a lot to vacuum.
+    every = {it.__name__: it for it in (takeover, scaling, latency, writes, size)}
     missed = 0
     with Postgres() as postgres, tempfile.TemporaryDirectory() as folder:
         for name in sys.argv[1:] or every:

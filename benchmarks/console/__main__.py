@@ -11,7 +11,7 @@ from statistics import median
 from playwright.sync_api import Browser, sync_playwright
 
 from benchmarks.cluster.rig import graph, said
-from benchmarks.copies import copy_thread
+from benchmarks.copies import LISTED, copy_thread
 from counterfoil import App
 from tests.support.postgres import Postgres
 from tests.support.server import Server
@@ -34,8 +34,8 @@ def _measure(browser: Browser, folder: Path, db: str) -> dict[str, float]:
         app.start(said("refund"))
     with Server(folder, db, graph) as server:
         server.kill()
-        server.write(partial(copy_thread, thread_id=1, count=_FINISHED - 1, first=1_000_000))
-        server.write(partial(copy_thread, thread_id=2, count=_WAITING - 1, first=2_000_000))
+        server.write(partial(copy_thread, thread_id=1, count=_FINISHED - 1, first=1_000_000, tables=LISTED))
+        server.write(partial(copy_thread, thread_id=2, count=_WAITING - 1, first=2_000_000, tables=LISTED))
         if db.startswith("postgres"):  # As autovacuum would have.
             server.write(lambda tx: tx.connection.exec_driver_sql("ANALYZE"))
         server.start()

@@ -103,12 +103,12 @@ def test_a_run_that_a_worker_had_dequeued_but_not_claimed_is_queued_again(start_
         return {"agent": make}
 
     app = app_of(agent=pipeline(("note", lambda _: None)))
-    runs = [app.start(EMPTY, wait=False) for _ in range(2)]  # More than it has room for, so they are queued.
+    runs = [app.start(EMPTY, wait=False) for _ in range(3)]  # More than it has room for, so they are queued.
     first = start_worker(build, "--lease", "2", "--concurrency", "1")
     assert first.process.exit_code(60) is not None
     start_worker(build)
 
-    assert [ended(app, run).output for run in runs] == [{"log": ["ran"]}] * 2
+    assert [ended(app, run).output for run in runs] == [{"log": ["ran"]}] * 3
 
 
 def test_a_run_does_not_wait_in_a_full_worker_while_another_has_room(start_worker, app_of, service, postgres_db):

@@ -35,8 +35,10 @@ _OVER = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
 _AT_ONCE = 200
 # Hints wake a queue sooner. This is for the ones that are lost.
 _POLL_SECONDS = 0.25
-# DBOS frees a slot once it has recorded the workflow's end, and does not say when that is.
-_FREED_AFTER = (0.005, 0.02, 0.06)
+# Dequeued beyond a worker's slots, so that a freed slot need not wait for the queue.
+_AHEAD = 1
+# DBOS has room again once it has recorded a workflow's end, and does not say when that is.
+_FREED_AFTER = 0.03
 # Its transactions are as short as ours.
 _CONNECTIONS = 5
 
@@ -91,7 +93,7 @@ class QueuedDispatcher(Dispatcher):
             application_name=_APPLICATION,
         )
         for name in self._queues:
-            slots = service.options.concurrency
+            slots = service.options.concurrency + _AHEAD
             self._client.register_queue(
                 name, worker_concurrency=slots, partition_worker_concurrency=slots, polling_interval_sec=_POLL_SECONDS
             )
@@ -187,8 +189,7 @@ class QueuedDispatcher(Dispatcher):
         finally:
             self._ours.discard(ticket)
             self._service.bell.ring(WORK)
-            for delay in _FREED_AFTER:
-                asyncio.get_running_loop().call_later(delay, self._wake)
+            asyncio.get_running_loop().call_later(_FREED_AFTER, self._wake)
 
     async def _sweep_once(self) -> None:
         await super()._sweep_once()
@@ -200,7 +201,7 @@ class QueuedDispatcher(Dispatcher):
         pending = listed(status="PENDING")
         # Read second, so that it has any worker that has just begun.
         alive, loads = self._service.db.read(lambda tx: (workers.alive(tx), workers.loads(tx) if pending else {}))
-        # A queue knows nothing of a worker's other runs, so it can give one more than it has room for.
+        # What a full worker has dequeued and not begun goes to this one, which has room.
         full = {id for id, worker in alive.items() if loads.get(id, 0) >= worker.concurrency} if self._room > 0 else ()
         if held := [it.workflow_id for it in pending if it.executor_id in full and it.queue_name in self._queues]:
             self._service.db.write(partial(tickets.withdraw, tickets=held))

@@ -96,18 +96,21 @@ def listing(
 ) -> Sequence[Row]:
     """Newest first: what is the caller's own, or theirs to decide. `after` is the time and id of a row."""
     table = _TABLES[kind]
-    query = _SELECTS[kind].where(table.c.tenant == by.tenant, _visible(kind, by))
+    query = _SELECTS[kind].where(_visible(kind, by))
+    if thread is not None and (live := run_store.find_thread(tx, by.tenant, thread)):
+        query = query.where(table.c.thread_id == live.id)
+    else:  # A deleted thread's rows stay on record, and are found the slow way.
+        query = query.where(table.c.tenant == by.tenant, true() if thread is None else threads.c.name == thread)
     if status is not None:
         query = query.where(status_in(table, [status]) if status == AWAITING.get(kind) else table.c.status == status)
     if search is not None:
-        among = (column.icontains(search, autoescape=True) for column in _SEARCHED[kind])
+        is_sqlite = tx.connection.dialect.name == "sqlite"  # Its LIKE ignores case, and `lower` would triple the time.
+        among = ((it.contains if is_sqlite else it.icontains)(search, autoescape=True) for it in _SEARCHED[kind])
         query = query.where(or_(table.c.id.startswith(search.lower(), autoescape=True), *among))
     if graph is not None:
         query = query.where(runs.c.graph == graph)
     if since is not None:
         query = query.where(table.c.updated_at >= since)
-    if thread is not None:
-        query = query.where(threads.c.tenant == by.tenant, threads.c.name == thread)
     if after is not None:
         at, id = after
         query = query.where(table.c.created_at <= at, or_(table.c.created_at < at, table.c.id > id))

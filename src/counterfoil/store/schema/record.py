@@ -29,6 +29,9 @@ from counterfoil.store.schema.columns import (
     thread_id,
 )
 
+# With the status among its columns, SQLite prefers a partial index to the one that has all of a tenant's rows.
+_INBOX = ("tenant", "status", "created_at")
+
 # Every write to a thread locks this row first. It holds the lease and the counters.
 threads = Table(
     "cf_threads",
@@ -170,7 +173,7 @@ effects = Table(
     CheckConstraint("(ending IS NOT NULL) = (status IN ('failed', 'abandoned'))", name="cf_effects_ending"),
     partial_index("cf_effects_one_per_key", "identity", statuses=HOLDS_KEY, unique=True),
     partial_index("cf_effects_open", "due_at", statuses=OPEN),
-    partial_index("cf_effects_unknown", "tenant", "created_at", statuses=[EffectStatus.UNKNOWN]),
+    partial_index("cf_effects_unknown", *_INBOX, statuses=[EffectStatus.UNKNOWN]),
     Index("cf_effects_identity", "identity"),
     Index("cf_effects_run", "run_id", "status"),
     Index("cf_effects_thread", "thread_id", "checkpoint_seq"),
@@ -229,7 +232,7 @@ approvals = Table(
     CheckConstraint("(effect_id IS NULL) != (budget IS NULL)", name="cf_approvals_subject"),
     partial_index("cf_approvals_one_per_effect", "effect_id", statuses=(*STANDING, ApprovalStatus.USED), unique=True),
     partial_index("cf_approvals_expiring", "expires_at", statuses=[ApprovalStatus.PENDING]),
-    partial_index("cf_approvals_pending", "tenant", "created_at", statuses=[ApprovalStatus.PENDING]),
+    partial_index("cf_approvals_pending", *_INBOX, statuses=[ApprovalStatus.PENDING]),
     Index("cf_approvals_run", "run_id"),
     Index("cf_approvals_thread", "thread_id"),
     Index("cf_approvals_recent", "tenant", "created_at"),
@@ -259,7 +262,7 @@ questions = Table(
     Column("created_at", Double, nullable=False),
     CheckConstraint(among(QuestionStatus), name="cf_questions_status"),
     CheckConstraint("status != 'answered' OR answer IS NOT NULL", name="cf_questions_answer"),
-    partial_index("cf_questions_pending", "tenant", "created_at", statuses=[QuestionStatus.PENDING]),
+    partial_index("cf_questions_pending", *_INBOX, statuses=[QuestionStatus.PENDING]),
     Index("cf_questions_run", "run_id"),
     Index("cf_questions_thread", "thread_id"),
     Index("cf_questions_recent", "tenant", "created_at"),

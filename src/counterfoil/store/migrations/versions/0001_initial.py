@@ -331,7 +331,7 @@ def upgrade() -> None:
         unique=True,
     )
     _partial_index("cf_effects_open", "cf_effects", ["due_at"], "status IN ('started', 'unknown')")
-    _partial_index("cf_effects_unknown", "cf_effects", ["tenant", "created_at"], "status IN ('unknown')")
+    _partial_index("cf_effects_unknown", "cf_effects", ["tenant", "status", "created_at"], "status IN ('unknown')")
     op.create_index("cf_effects_recent", "cf_effects", ["tenant", "created_at"])
     op.create_index("cf_effects_run", "cf_effects", ["run_id", "status"])
     op.create_index("cf_effects_thread", "cf_effects", ["thread_id", "checkpoint_seq"])
@@ -391,7 +391,7 @@ def upgrade() -> None:
         sa.ForeignKeyConstraint(["thread_id"], ["cf_threads.id"]),
         sa.PrimaryKeyConstraint("id"),
     )
-    _partial_index("cf_questions_pending", "cf_questions", ["tenant", "created_at"], "status IN ('pending')")
+    _partial_index("cf_questions_pending", "cf_questions", ["tenant", "status", "created_at"], "status IN ('pending')")
     op.create_index("cf_questions_recent", "cf_questions", ["tenant", "created_at"])
     op.create_index("cf_questions_run", "cf_questions", ["run_id"])
     op.create_index("cf_questions_thread", "cf_questions", ["thread_id"])
@@ -440,7 +440,7 @@ def upgrade() -> None:
         "status IN ('pending', 'approved', 'used')",
         unique=True,
     )
-    _partial_index("cf_approvals_pending", "cf_approvals", ["tenant", "created_at"], "status IN ('pending')")
+    _partial_index("cf_approvals_pending", "cf_approvals", ["tenant", "status", "created_at"], "status IN ('pending')")
     op.create_index("cf_approvals_recent", "cf_approvals", ["tenant", "created_at"])
     op.create_index("cf_approvals_run", "cf_approvals", ["run_id"])
     op.create_index("cf_approvals_thread", "cf_approvals", ["thread_id"])
