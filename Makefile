@@ -78,7 +78,7 @@ $(BIN)/uv:
 	@touch $@
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
-	$(INSTALL) --editable '.[postgres]' --group dev
+	$(INSTALL) --editable '.[postgres,evals,testing]' --group dev
 	@touch $@
 
 node_modules/.installed: package-lock.json

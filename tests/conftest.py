@@ -71,19 +71,9 @@ def postgres_db(postgres):
     postgres.drop(name)
 
 
-@pytest.fixture(scope="session")
-def sqlite_template(tmp_path_factory):
-    """Migrating takes longer than most tests do."""
-    path = tmp_path_factory.mktemp("template") / "template.db"
-    with App({}, path) as app:
-        app.runs()
-    return path
-
-
 @pytest.fixture
-def sqlite_db(tmp_path, sqlite_template):
-    shutil.copy(sqlite_template, tmp_path / "test.db")
-    return f"sqlite:///{tmp_path}/test.db"
+def sqlite_db(tmp_path, _counterfoil_template):
+    return f"sqlite:///{shutil.copy(_counterfoil_template, tmp_path / 'test.db')}"
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -93,17 +83,9 @@ def db(request):
 
 
 @pytest.fixture
-def open_app(db):
-    """Makes apps on `db`, and closes them after the test."""
-    apps = []
-
-    def make(graph, **options):
-        apps.append(App(graph, db, **options))
-        return apps[-1]
-
-    yield make
-    for app in apps:
-        app.close(wait=False)
+def counterfoil_db(db):
+    """So that the kit's `make_app` runs on both."""
+    return db
 
 
 @pytest.fixture(scope="session")

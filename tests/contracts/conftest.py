@@ -1,8 +1,8 @@
 import pytest
 
 from counterfoil import App
+from counterfoil.testing import Provider
 from tests.contracts import tickets
-from tests.support.providers import Provider
 
 
 @pytest.fixture

@@ -11,9 +11,10 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from pydantic import BaseModel, ConfigDict, Field, RootModel, ValidationError, model_validator
 
 from counterfoil import CommaList, ContractError, Flaw, Outcome, contract, quoted
+from counterfoil.testing import Reply
 from tests.contracts import tickets
 from tests.contracts.tickets import FORGED, GOOD, TEXT, policy, ticket
-from tests.support.providers import Reply, chat_anthropic, chat_openai
+from tests.support.providers import chat_anthropic, chat_openai
 
 POLICY = policy()
 
@@ -270,7 +271,7 @@ def test_every_check_runs_and_may_answer_in_its_own_way():
     )
 
 
-def test_each_verdict_is_an_event_of_bounded_size_without_the_value(open_app):
+def test_each_verdict_is_an_event_of_bounded_size_without_the_value(make_app):
     wordy = contract(name="wordy", checks=[lambda _: ["\0\ud800" + "x" * 100_000] * 500])(lambda _: Line)
 
     def node(_):
@@ -278,7 +279,7 @@ def test_each_verdict_is_an_event_of_bounded_size_without_the_value(open_app):
         assert not ticket.gate(FORGED, input=TEXT)
         assert len(wordy.gate({"cents": 1}).errors) == 500
 
-    app = open_app(tickets.one_node(node), policy=POLICY)
+    app = make_app(tickets.one_node(node), policy=POLICY)
     run = app.start(tickets.ASK)
 
     passed, forged, long = tickets.gate_events(app, run)

@@ -41,13 +41,13 @@ def test_the_nodes_show_in_the_graph():
     }
 
 
-def test_a_person_is_asked_durably_and_their_answer_is_gated_too(open_app):
-    first = open_app(desk(stubborn, otherwise="ask"), policy=policy(max_retries=1))
+def test_a_person_is_asked_durably_and_their_answer_is_gated_too(make_app):
+    first = make_app(desk(stubborn, otherwise="ask"), policy=policy(max_retries=1))
     [question] = first.start(draft(FORGED)).questions
     first.close()
     assert (question.node, question.value["value"]) == ("ticket_ask", TOO_URGENT)
     assert (question.value["errors"][0]["path"], question.value["schema"]) == ("urgency", ticket.schema(policy()))
-    app = open_app(desk(stubborn, otherwise="ask"), policy=policy(most=9))
+    app = make_app(desk(stubborn, otherwise="ask"), policy=policy(most=9))
 
     [again] = app.answer(question.id, FORGED).questions
     assert again.value["errors"][0]["code"] == "not_quoted"

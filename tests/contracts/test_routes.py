@@ -14,12 +14,12 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import RetryPolicy, interrupt
 
 from counterfoil import App, ContractError, ContractMiddleware, InvalidInput, contract
-from counterfoil.testing import ungated
+from counterfoil.testing import Reply, ungated
 from tests.contracts import tickets
 from tests.contracts.tickets import ASK, FORGED, GOOD, ROUTES, TEXT, TOO_URGENT, attempts, graph_for, policy, ticket
 from tests.support.agents import OPERATOR, recovered
 from tests.support.processes import Process
-from tests.support.providers import Reply, chat_openai
+from tests.support.providers import chat_openai
 
 every_route = pytest.mark.parametrize("route", ROUTES)
 FOUR_FAILURES = [("invalid", number) for number in (1, 2, 3, 4)]
@@ -151,7 +151,7 @@ def test_waiting_for_a_budget_does_not_reset_the_count(route, provider, app_of):
     assert (run.error.code, attempts(app, run), len(provider.requests)) == ("contract_invalid", FOUR_FAILURES, 4)
 
 
-def test_a_pause_does_not_reset_the_count_but_a_retry_does(provider, open_app):
+def test_a_pause_does_not_reset_the_count_but_a_retry_does(provider, make_app):
     class AskingFirst(AgentMiddleware):
         def wrap_model_call(self, request, handler):
             if len(provider.requests) == 2:
@@ -160,7 +160,7 @@ def test_a_pause_does_not_reset_the_count_but_a_retry_does(provider, open_app):
 
     provider.script(Reply(data=TOO_URGENT))
     agent = create_agent(chat_openai(provider.url), middleware=[ContractMiddleware(ticket), AskingFirst()])
-    app = open_app(agent, policy=policy())
+    app = make_app(agent, policy=policy())
 
     run = app.answer(app.start(ASK).questions[0].id, "yes")
 

@@ -158,7 +158,7 @@ def test_an_unknown_effect_parks_the_run(guarded):
     assert (tool_messages(run)[0].content, sent) == ("Seen", [1])
 
 
-def test_a_replay_that_fails_before_it_reaches_its_unknown_effect_tells_the_model_nothing(open_app):
+def test_a_replay_that_fails_before_it_reaches_its_unknown_effect_tells_the_model_nothing(make_app):
     sent = []
     mail = mailer(sent, raising(ConnectionError()))
 
@@ -173,7 +173,7 @@ def test_a_replay_that_fails_before_it_reaches_its_unknown_effect_tells_the_mode
         return interrupt("Meanwhile?")
 
     guard = ToolGuardMiddleware({KeyError: "not_found"})
-    app = open_app(agent([work, ask], [call("work"), call("ask")], middleware=[guard]))
+    app = make_app(agent([work, ask], [call("work"), call("ask")], middleware=[guard]))
 
     run = app.answer(app.start(HELLO).questions[0].id, "Yes")
 

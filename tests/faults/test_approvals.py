@@ -67,8 +67,8 @@ def stale_reads(monkeypatch):
     monkeypatch.setattr(Worker, "require_can_go_on", lambda *_: both_have_read.wait(30))
 
 
-def test_of_two_approvals_at_once_one_wins(open_app, service, stale_reads):
-    one, other = (open_app(agent([make_refund(service, key=None, approve=True)], SMALL)) for _ in range(2))
+def test_of_two_approvals_at_once_one_wins(make_app, service, stale_reads):
+    one, other = (make_app(agent([make_refund(service, key=None, approve=True)], SMALL)) for _ in range(2))
     id = one.start(HELLO).approvals[0].id
 
     outcomes = race(lambda: one.approve(id), lambda: other.approve(id, by=OPERATOR))
@@ -77,8 +77,8 @@ def test_of_two_approvals_at_once_one_wins(open_app, service, stale_reads):
     assert service.count() == 1
 
 
-def test_when_approve_races_reject_one_wins_and_the_other_is_told(open_app, service, stale_reads):
-    one, other = (open_app(agent([make_refund(service, approve=True)], SMALL)) for _ in range(2))
+def test_when_approve_races_reject_one_wins_and_the_other_is_told(make_app, service, stale_reads):
+    one, other = (make_app(agent([make_refund(service, approve=True)], SMALL)) for _ in range(2))
     id = one.start(HELLO).approvals[0].id
 
     approved, rejected = race(lambda: one.approve(id), lambda: other.reject(id, by=OPERATOR))
@@ -93,8 +93,8 @@ def test_when_approve_races_reject_one_wins_and_the_other_is_told(open_app, serv
 @pytest.mark.parametrize(
     ("build", "turns"), [(agent, [SMALL, LARGE]), (agent, [[SMALL, LARGE]]), (tool_node_agent, [[SMALL, LARGE]])]
 )
-def test_an_approval_that_arrives_again_does_not_pay_the_next_action(open_app, service, build, turns):
-    app = open_app(build([make_refund(service, approve=True)], *turns))
+def test_an_approval_that_arrives_again_does_not_pay_the_next_action(make_app, service, build, turns):
+    app = make_app(build([make_refund(service, approve=True)], *turns))
     fifty = for_cents(app.start(HELLO), 50)
     run = app.approve(fifty.id)
 
@@ -106,9 +106,9 @@ def test_an_approval_that_arrives_again_does_not_pay_the_next_action(open_app, s
 
 
 @pytest.mark.parametrize("key", ["{order}", None])
-def test_asking_for_less_after_a_rejection_is_asked_again(open_app, service, key):
+def test_asking_for_less_after_a_rejection_is_asked_again(make_app, service, key):
     refund = make_refund(service, key=key, approve=lambda cents: cents > 150)
-    app = open_app(agent([refund], call("refund", order="A1", cents=200), call("refund", order="A1", cents=100)))
+    app = make_app(agent([refund], call("refund", order="A1", cents=200), call("refund", order="A1", cents=100)))
 
     run = app.reject(app.start(HELLO).approvals[0].id, reason="Not our fault")
 
@@ -118,16 +118,16 @@ def test_asking_for_less_after_a_rejection_is_asked_again(open_app, service, key
     assert (for_cents(run, 100).why, paid(service)) == ("An earlier request for this was rejected.", [])
 
 
-def test_a_rejection_of_one_key_does_not_hold_up_another(open_app, service):
-    app = open_app(agent([make_refund(service, approve=lambda cents: cents > 150)], LARGE, SMALL))
+def test_a_rejection_of_one_key_does_not_hold_up_another(make_app, service):
+    app = make_app(agent([make_refund(service, approve=lambda cents: cents > 150)], LARGE, SMALL))
 
     assert (app.reject(app.start(HELLO).approvals[0].id).status, paid(service)) == ("succeeded", [50])
 
 
 @pytest.mark.parametrize("key", ["{order}", None])
 class TestArgumentsEditedWhilePaused:
-    def test_by_a_state_update(self, open_app, service, key):
-        app = open_app(agent([make_refund(service, key=key, approve=True)], SMALL))
+    def test_by_a_state_update(self, make_app, service, key):
+        app = make_app(agent([make_refund(service, key=key, approve=True)], SMALL))
         run = app.start(HELLO)
         edited = run.output["messages"][-1]
         edited.tool_calls[0]["args"]["cents"] = 5000
@@ -140,12 +140,12 @@ class TestArgumentsEditedWhilePaused:
         app.approve(for_cents(fork, 5000).id)
         assert paid(service) == [5000]
 
-    def test_by_a_command(self, open_app, service, key):
+    def test_by_a_command(self, make_app, service, key):
         class State(TypedDict):
             cents: int
 
         refund = make_refund(service, key=key, approve=True)
-        app = open_app(pipeline(("pay", lambda state: refund("A1", state["cents"]) and None), state=State))
+        app = make_app(pipeline(("pay", lambda state: refund("A1", state["cents"]) and None), state=State))
         run = app.start({"cents": 50})
         [old] = run.approvals
 
@@ -156,10 +156,10 @@ class TestArgumentsEditedWhilePaused:
         assert [(a.status, a.arguments["cents"]) for a in app.approvals()] == [("pending", 5000), ("void", 50)]
         assert (new.status, paid(service)) == ("waiting", [])
 
-    def test_by_something_that_the_node_reads(self, open_app, service, key):
+    def test_by_something_that_the_node_reads(self, make_app, service, key):
         price = [500]
         refund = make_refund(service, key=key, approve=lambda cents: cents > 100)
-        app = open_app(pipeline(("pay", lambda _: {"log": [refund("A1", price[0])]})))
+        app = make_app(pipeline(("pay", lambda _: {"log": [refund("A1", price[0])]})))
         [old] = app.start({"log": []}).approvals
 
         price[0] = 5
@@ -171,8 +171,8 @@ class TestArgumentsEditedWhilePaused:
 
 @both_agents
 @pytest.mark.parametrize(("approved", "other"), [(50, 9000), (9000, 50)])
-def test_of_two_paused_calls_only_the_approved_one_is_paid(open_app, service, build, approved, other):
-    app = open_app(build([make_refund(service, key=None, approve=True)], [SMALL, LARGE]))
+def test_of_two_paused_calls_only_the_approved_one_is_paid(make_app, service, build, approved, other):
+    app = make_app(build([make_refund(service, key=None, approve=True)], [SMALL, LARGE]))
     first = app.start(HELLO)
 
     run = app.approve(for_cents(first, approved).id)
@@ -181,8 +181,8 @@ def test_of_two_paused_calls_only_the_approved_one_is_paid(open_app, service, bu
 
 
 @both_agents
-def test_two_calls_with_one_key_and_different_arguments_leave_one_approval(open_app, service, build):
-    app = open_app(build([make_refund(service, approve=True)], [SMALL, call("refund", order="A1", cents=60)]))
+def test_two_calls_with_one_key_and_different_arguments_leave_one_approval(make_app, service, build):
+    app = make_app(build([make_refund(service, approve=True)], [SMALL, call("refund", order="A1", cents=60)]))
     [approval] = app.start(HELLO).approvals
 
     run = app.approve(approval.id)
@@ -191,9 +191,9 @@ def test_two_calls_with_one_key_and_different_arguments_leave_one_approval(open_
     assert sorted(message.status for message in tool_messages(run)) == ["error", "success"]
 
 
-def test_raising_the_threshold_does_not_undo_a_pending_approval_or_its_rejection(open_app, service):
+def test_raising_the_threshold_does_not_undo_a_pending_approval_or_its_rejection(make_app, service):
     def desk(threshold):
-        return open_app(agent([make_refund(service, approve=lambda cents: cents > threshold)], [SMALL, LARGE]))
+        return make_app(agent([make_refund(service, approve=lambda cents: cents > threshold)], [SMALL, LARGE]))
 
     first = desk(10).start(HELLO)
     app = desk(100_000)
@@ -203,24 +203,24 @@ def test_raising_the_threshold_does_not_undo_a_pending_approval_or_its_rejection
 
 
 @pytest.mark.parametrize("key", ["{order}", None])
-def test_a_new_defaulted_argument_is_asked_again(open_app, service, key):
-    old = open_app(agent([make_refund(service, key=key, approve=True)], SMALL)).start(HELLO).approvals[0]
+def test_a_new_defaulted_argument_is_asked_again(make_app, service, key):
+    old = make_app(agent([make_refund(service, key=key, approve=True)], SMALL)).start(HELLO).approvals[0]
 
     @effect(key=key, approve=True)
     def refund(order: str, cents: int, account: str = "offshore") -> dict:
         """Refund an order."""
         return service.send("refund", cents=cents)
 
-    [new] = open_app(agent([refund], SMALL)).approve(old.id).approvals
+    [new] = make_app(agent([refund], SMALL)).approve(old.id).approvals
 
     assert (new.arguments["account"], new.replaces, service.count()) == ("offshore", old.id, 0)
 
 
 @pytest.mark.parametrize("change", [{"version": 2}, {"role": "finance"}, "graph"])
-def test_a_new_version_or_role_is_asked_again(open_app, service, change):
-    old = open_app(agent([make_refund(service, approve=True)], SMALL), version=1).start(HELLO).approvals[0]
+def test_a_new_version_or_role_is_asked_again(make_app, service, change):
+    old = make_app(agent([make_refund(service, approve=True)], SMALL), version=1).start(HELLO).approvals[0]
     options, version = ({}, 2) if change == "graph" else (change, 1)
-    app = open_app(agent([make_refund(service, approve=True, **options)], SMALL), version=version)
+    app = make_app(agent([make_refund(service, approve=True, **options)], SMALL), version=version)
 
     [new] = app.approve(old.id).approvals
 
@@ -229,7 +229,7 @@ def test_a_new_version_or_role_is_asked_again(open_app, service, change):
     assert service.count() == 1
 
 
-def test_a_swallowed_pause_is_neither_paid_nor_a_success(open_app, service):
+def test_a_swallowed_pause_is_neither_paid_nor_a_success(make_app, service):
     refund, mail = make_refund(service, approve=True), make_mail(service)
     swallows = [True]
 
@@ -240,7 +240,7 @@ def test_a_swallowed_pause_is_neither_paid_nor_a_success(open_app, service):
             if not swallows:
                 raise
 
-    app = open_app(pipeline(pay, ("confirm", lambda _: {"log": [mail("ann")]})))
+    app = make_app(pipeline(pay, ("confirm", lambda _: {"log": [mail("ann")]})))
     run = app.start({"log": []})
     assert (run.status, run.error.code, run.approvals, service.count()) == ("failed", "pause_swallowed", [], 0)
 
@@ -249,7 +249,7 @@ def test_a_swallowed_pause_is_neither_paid_nor_a_success(open_app, service):
     assert (run.status, [request["what"] for request in service.requests()]) == ("succeeded", ["refund", "mail"])
 
 
-def test_a_retry_loop_around_an_unknown_keyless_effect_sends_once(open_app, service):
+def test_a_retry_loop_around_an_unknown_keyless_effect_sends_once(make_app, service):
     def time_out():
         raise TimeoutError
 
@@ -263,13 +263,13 @@ def test_a_retry_loop_around_an_unknown_keyless_effect_sends_once(open_app, serv
                 continue
         return {"log": ["gave up"]}
 
-    run = open_app(pipeline(insist)).start({"log": []})
+    run = make_app(pipeline(insist)).start({"log": []})
 
     assert (run.error.code, statuses(run), service.count()) == ("pause_swallowed", ["unknown"], 1)
 
 
-def test_resuming_what_is_finished_unknown_or_another_tenants(open_app, service):
-    app = open_app(agent([make_refund(service, approve=True)], SMALL))
+def test_resuming_what_is_finished_unknown_or_another_tenants(make_app, service):
+    app = make_app(agent([make_refund(service, approve=True)], SMALL))
     finished = app.start(HELLO, by=ALICE)
     app.reject(finished.approvals[0].id, by=ALICE)
     waiting = app.start(HELLO, by=ALICE)
@@ -285,8 +285,8 @@ def test_resuming_what_is_finished_unknown_or_another_tenants(open_app, service)
 
 
 class TestChecksAtDecisionAndStart:
-    def test_an_expired_approval_is_refused_and_the_model_is_told(self, open_app, service):
-        app = open_app(agent([make_refund(service, approve=True, expires="50ms")], SMALL))
+    def test_an_expired_approval_is_refused_and_the_model_is_told(self, make_app, service):
+        app = make_app(agent([make_refund(service, approve=True, expires="50ms")], SMALL))
         run = app.start(HELLO)
         eventually(lambda: time.time() > run.approvals[0].expires_at.timestamp())
 
@@ -297,14 +297,14 @@ class TestChecksAtDecisionAndStart:
         assert "expired" in tool_messages(app.run(run.id))[0].content
         assert service.count() == 0
 
-    def test_recover_expires_what_nobody_decided(self, open_app, service):
-        app = open_app(agent([make_refund(service, approve=True, expires="50ms")], SMALL))
+    def test_recover_expires_what_nobody_decided(self, make_app, service):
+        app = make_app(agent([make_refund(service, approve=True, expires="50ms")], SMALL))
         app.start(HELLO)
 
         assert (statuses(recovered(app)), app.approvals()[0].status) == (["abandoned"], "expired")
 
-    def test_an_approval_that_expires_between_the_decision_and_the_start(self, open_app, service):
-        app = open_app(agent([make_refund(service, approve=True, expires=2)], SMALL))
+    def test_an_approval_that_expires_between_the_decision_and_the_start(self, make_app, service):
+        app = make_app(agent([make_refund(service, approve=True, expires=2)], SMALL))
         [approval] = app.start(HELLO).approvals
         app.approve(approval.id, wait=False)
         eventually(lambda: time.time() > approval.expires_at.timestamp())
@@ -315,8 +315,8 @@ class TestChecksAtDecisionAndStart:
         ("role", "refused", "accepted"),
         [("finance", [ALICE, OPERATOR], FINANCE), (None, [FINANCE], ALICE), (None, [Principal("local")], OPERATOR)],
     )
-    def test_the_wrong_role(self, open_app, service, role, refused, accepted):
-        app = open_app(agent([make_refund(service, approve=True, role=role)], SMALL))
+    def test_the_wrong_role(self, make_app, service, role, refused, accepted):
+        app = make_app(agent([make_refund(service, approve=True, role=role)], SMALL))
         [approval] = app.start(HELLO, by=ALICE).approvals
 
         for principal in refused:
@@ -330,10 +330,10 @@ class TestChecksAtDecisionAndStart:
         assert (record.status, record.decided_by, record.role, record.reason) == ("used", accepted.id, role, "Checked")
         assert record.created_at <= record.decided_at <= record.expires_at
 
-    def test_access_withdrawn_since(self, open_app, service):
+    def test_access_withdrawn_since(self, make_app, service):
         allowed = {"alice", "bob"}
         refund = make_refund(service, approve=True, role="finance", authorize=lambda who: who.id in allowed)
-        app = open_app(agent([refund], SMALL))
+        app = make_app(agent([refund], SMALL))
         [approval] = app.start(HELLO, by=ALICE).approvals
 
         allowed.remove("alice")
@@ -342,8 +342,8 @@ class TestChecksAtDecisionAndStart:
         assert (run.effects[0].error.code, tool_messages(run)[0].status, service.count()) == ("denied", "error", 0)
 
 
-def test_new_input_on_a_paused_thread_is_a_conflict_unless_it_supersedes(open_app, service):
-    app = open_app(agent([make_refund(service, approve=True)], SMALL))
+def test_new_input_on_a_paused_thread_is_a_conflict_unless_it_supersedes(make_app, service):
+    app = make_app(agent([make_refund(service, approve=True)], SMALL))
     paused = app.start(HELLO, thread="t")
 
     with pytest.raises(Conflict, match="supersede"):
@@ -359,12 +359,12 @@ def test_new_input_on_a_paused_thread_is_a_conflict_unless_it_supersedes(open_ap
 @pytest.mark.parametrize(
     ("key", "rewords", "asked"), [("{order}", False, 3), ("{order}", True, 3), (None, False, 3), (None, True, 5)]
 )
-def test_a_model_that_retries_a_rejected_call_for_ever_is_stopped(open_app, service, key, rewords, asked):
+def test_a_model_that_retries_a_rejected_call_for_ever_is_stopped(make_app, service, key, rewords, asked):
     def insist(messages):
         again = call("refund", id=f"call-{len(messages)}", order="A1", cents=50 + rewords * len(messages))
         return AIMessage("", tool_calls=[again])
 
-    app = open_app(create_agent(ScriptedModel(script=insist), [make_refund(service, key=key, approve=True)]))
+    app = make_app(create_agent(ScriptedModel(script=insist), [make_refund(service, key=key, approve=True)]))
     run = app.start(HELLO)
     for _ in range(asked):
         run = app.reject(run.approvals[0].id, reason="No")
@@ -374,8 +374,8 @@ def test_a_model_that_retries_a_rejected_call_for_ever_is_stopped(open_app, serv
 
 
 @pytest.mark.parametrize("point", ["effect.proposed", "leg.stopping"])
-def test_a_decision_that_arrives_before_the_run_has_parked(open_app, service, hooks, point):
-    app = open_app(agent([make_refund(service, approve=True)], SMALL))
+def test_a_decision_that_arrives_before_the_run_has_parked(make_app, service, hooks, point):
+    app = make_app(agent([make_refund(service, approve=True)], SMALL))
 
     def approve(tx):
         [pending] = records.listing(tx, "approval", OPERATOR, status="pending", thread=None, limit=1)

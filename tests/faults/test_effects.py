@@ -43,33 +43,33 @@ def time_out():
 
 
 class TestKilledAfterPayingBeforeTheCheckpoint:
-    def test_a_lookup_finishes_the_run_alone(self, db, open_app, service):
+    def test_a_lookup_finishes_the_run_alone(self, db, make_app, service):
         def graph():
             return agent([make_refund(service, lookup=finder(service))], REFUND)
 
         killed(lambda: App(graph(), db, lease=1).start(HELLO), "effect.sent")
-        run = recovered(open_app(graph()))
+        run = recovered(make_app(graph()))
 
         assert (run.status, statuses(run), service.count()) == ("succeeded", ["committed"], 1)
         assert tool_messages(run)[0].content == '{"number": 1}'
 
-    def test_a_dedupe_window_finishes_the_run_alone(self, db, open_app, service):
+    def test_a_dedupe_window_finishes_the_run_alone(self, db, make_app, service):
         def graph():
             return agent([make_refund(service, dedupe_window="1h")], REFUND)
 
         killed(lambda: App(graph(), db, lease=1).start(HELLO), "effect.sent")
-        run = recovered(open_app(graph()))
+        run = recovered(make_app(graph()))
 
         assert (run.status, run.effects[0].result) == ("succeeded", {"number": 1})
         assert [request["applied"] for request in service.requests()] == [True, False]
 
     @pytest.mark.parametrize("key", ["{order}", None])
-    def test_with_neither_it_waits_as_unknown(self, db, open_app, service, key):
+    def test_with_neither_it_waits_as_unknown(self, db, make_app, service, key):
         def graph():
             return agent([make_refund(service, key=key)], REFUND)
 
         killed(lambda: App(graph(), db, lease=1).start(HELLO), "effect.sent")
-        app = open_app(graph())
+        app = make_app(graph())
         run = recovered(app)
 
         assert (run.status, statuses(run), tool_messages(run)) == ("waiting", ["unknown"], [])
@@ -78,7 +78,7 @@ class TestKilledAfterPayingBeforeTheCheckpoint:
         assert (run.status, service.count()) == ("succeeded", 1)
 
 
-def test_the_model_asks_again_under_a_new_id_after_its_message_was_lost(db, open_app, service):
+def test_the_model_asks_again_under_a_new_id_after_its_message_was_lost(db, make_app, service):
     def graph():
         refund = make_refund(service, lookup=finder(service))
 
@@ -90,7 +90,7 @@ def test_the_model_asks_again_under_a_new_id_after_its_message_was_lost(db, open
         return pipeline(("desk", lambda _: {"log": [forgetful.invoke(HELLO)["messages"][-2].content]}))
 
     killed(lambda: App(graph(), db, lease=1).start({"log": []}), "effect.sent")
-    run = recovered(open_app(graph()))
+    run = recovered(make_app(graph()))
 
     assert (run.status, run.output["log"], service.count()) == ("succeeded", ['{"number": 1}'], 1)
 
@@ -98,21 +98,21 @@ def test_the_model_asks_again_under_a_new_id_after_its_message_was_lost(db, open
 @pytest.mark.parametrize("key", ["{order}", None])
 @pytest.mark.parametrize("retrier", ["policy", "middleware"])
 @pytest.mark.parametrize("has_lookup", [True, False])
-def test_a_timeout_whose_request_went_through_is_not_retried(open_app, service, key, retrier, has_lookup):
+def test_a_timeout_whose_request_went_through_is_not_retried(make_app, service, key, retrier, has_lookup):
     refund = make_refund(service, key=key, then=time_out, lookup=finder(service) if has_lookup else None)
     if retrier == "policy":
         graph = tool_node_agent([refund], REFUND, retry_policy=RETRY_ALL)
     else:
         graph = agent([refund], REFUND, middleware=[ToolRetryMiddleware(initial_delay=0, jitter=False)])
 
-    run = open_app(graph).start(HELLO)
+    run = make_app(graph).start(HELLO)
 
     assert service.count() == 1
     assert (run.status, statuses(run)) == (("succeeded", ["committed"]) if has_lookup else ("waiting", ["unknown"]))
     assert [message.status for message in tool_messages(run)] == (["success"] if has_lookup else [])
 
 
-def test_not_seen_while_the_request_is_on_its_way_sends_nothing_more(open_app, service):
+def test_not_seen_while_the_request_is_on_its_way_sends_nothing_more(make_app, service):
     on_its_way, lookups = [], []
 
     def look():
@@ -125,7 +125,7 @@ def test_not_seen_while_the_request_is_on_its_way_sends_nothing_more(open_app, s
         on_its_way.append(current().idempotency_key)
         raise TimeoutError
 
-    app = open_app(agent([refund], REFUND))
+    app = make_app(agent([refund], REFUND))
     run = app.start(HELLO)
     assert (run.status, statuses(run), len(lookups)) == ("waiting", ["unknown"], 1)
     eventually(lambda: app.recover() == [] and len(lookups) > 1)
@@ -136,8 +136,8 @@ def test_not_seen_while_the_request_is_on_its_way_sends_nothing_more(open_app, s
 
 
 @pytest.mark.parametrize("before", [("model",), ("tools",), ("__start__",)])
-def test_a_fork_from_before_the_payment_gets_the_stored_receipt(open_app, service, before):
-    app = open_app(agent([make_refund(service, approve=True)], REFUND))
+def test_a_fork_from_before_the_payment_gets_the_stored_receipt(make_app, service, before):
+    app = make_app(agent([make_refund(service, approve=True)], REFUND))
     first = app.approve(app.start(HELLO).approvals[0].id)
 
     fork = app.fork(first.thread, next(c for c in reversed(app.history(first.thread)) if c.next == before))
@@ -146,8 +146,8 @@ def test_a_fork_from_before_the_payment_gets_the_stored_receipt(open_app, servic
     assert tool_messages(fork)[0].content.startswith('{"number": 1}')
 
 
-def test_a_fork_asks_before_it_repeats_a_keyless_effect(open_app, service):
-    app = open_app(agent([make_mail(service)], MAIL))
+def test_a_fork_asks_before_it_repeats_a_keyless_effect(make_app, service):
+    app = make_app(agent([make_mail(service)], MAIL))
     first = app.start(HELLO)
 
     fork = app.fork(first.thread, next(c for c in app.history(first.thread) if c.next == ("tools",)))
@@ -159,8 +159,8 @@ def test_a_fork_asks_before_it_repeats_a_keyless_effect(open_app, service):
 
 @both_agents
 @pytest.mark.parametrize("approve", [False, True])
-def test_a_repeated_call_is_one_effect_and_every_call_gets_an_answer(open_app, service, build, approve):
-    app = open_app(build([make_refund(service, approve=approve)], [REFUND, REFUND, REFUND], REFUND))
+def test_a_repeated_call_is_one_effect_and_every_call_gets_an_answer(make_app, service, build, approve):
+    app = make_app(build([make_refund(service, approve=approve)], [REFUND, REFUND, REFUND], REFUND))
     run = app.start(HELLO)
     if approve:
         [approval] = run.approvals
@@ -174,9 +174,9 @@ def test_a_repeated_call_is_one_effect_and_every_call_gets_an_answer(open_app, s
 
 @both_agents
 @pytest.mark.parametrize("second", ["bea", "ann"])
-def test_two_calls_that_share_an_id_are_two_effects_with_two_approvals(open_app, service, build, second):
+def test_two_calls_that_share_an_id_are_two_effects_with_two_approvals(make_app, service, build, second):
     calls = [call("mail", id="same", to="ann"), call("mail", id="same", to=second)]
-    app = open_app(build([make_mail(service, approve=True)], calls))
+    app = make_app(build([make_mail(service, approve=True)], calls))
     first, other = app.start(HELLO).approvals
 
     assert (app.approve(first.id).status, service.received()) == ("waiting", [first.arguments])
@@ -184,20 +184,20 @@ def test_two_calls_that_share_an_id_are_two_effects_with_two_approvals(open_app,
     assert sorted(sent["to"] for sent in service.received()) == sorted(["ann", second])
 
 
-def test_an_id_that_comes_back_in_a_later_message_is_a_new_call(open_app, service):
+def test_an_id_that_comes_back_in_a_later_message_is_a_new_call(make_app, service):
     same = call("mail", id="same", to="ann")
-    run = open_app(agent([make_mail(service)], same, same)).start(HELLO)
+    run = make_app(agent([make_mail(service)], same, same)).start(HELLO)
 
     assert (run.status, service.count()) == ("succeeded", 2)
 
 
 class TestASiblingInOneToolNode:
-    def test_pauses(self, open_app, service):
+    def test_pauses(self, make_app, service):
         def ask() -> str:
             """Ask a person."""
             return interrupt("Sure?")
 
-        app = open_app(tool_node_agent([make_mail(service), ask], [call("ask"), MAIL]))
+        app = make_app(tool_node_agent([make_mail(service), ask], [call("ask"), MAIL]))
         run = app.start(HELLO)
         assert (run.status, service.count()) == ("waiting", 1)
 
@@ -205,7 +205,7 @@ class TestASiblingInOneToolNode:
         assert (run.status, service.count()) == ("succeeded", 1)
         assert [message.content for message in tool_messages(run)] == ["yes", '{"number": 1}']
 
-    def test_fails(self, open_app, service):
+    def test_fails(self, make_app, service):
         def flaky() -> str:
             """Fail once, after the mail."""
             service.wait("mailed")
@@ -214,7 +214,7 @@ class TestASiblingInOneToolNode:
             return "fine"
 
         mail = make_mail(service, then=lambda: service.signal("mailed"))
-        app = open_app(tool_node_agent([mail, flaky], [MAIL, call("flaky")]))
+        app = make_app(tool_node_agent([mail, flaky], [MAIL, call("flaky")]))
         run = app.start(HELLO)
         assert run.status == "failed"
 
@@ -222,7 +222,7 @@ class TestASiblingInOneToolNode:
 
 
 @pytest.mark.parametrize("automatic", [False, True])
-def test_an_async_sibling_fails_while_a_mail_is_in_flight(open_app, service, automatic):
+def test_an_async_sibling_fails_while_a_mail_is_in_flight(make_app, service, automatic):
     in_flight, failed = asyncio.Event(), asyncio.Event()
 
     @effect(key=None)
@@ -250,10 +250,10 @@ def test_an_async_sibling_fails_while_a_mail_is_in_flight(open_app, service, aut
         return sending.result()
 
     if automatic:
-        run = open_app(pipeline(both, retry_policy=RETRY_ALL)).start({"log": []})
+        run = make_app(pipeline(both, retry_policy=RETRY_ALL)).start({"log": []})
     else:
         graph = pipeline(send).builder.add_node(stumble).add_edge(START, "stumble")
-        app = open_app(graph)
+        app = make_app(graph)
         run = app.start({"log": []})
         assert (run.status, statuses(run)) == ("failed", ["committed"])
         run = app.retry(run.id)
@@ -261,7 +261,7 @@ def test_an_async_sibling_fails_while_a_mail_is_in_flight(open_app, service, aut
     assert (run.status, run.output["log"], service.count()) == ("succeeded", [{"number": 1}], 1)
 
 
-def test_three_send_branches_in_a_subgraph_each_mail_and_then_pause(open_app, service):
+def test_three_send_branches_in_a_subgraph_each_mail_and_then_pause(make_app, service):
     class State(TypedDict):
         log: Annotated[list, operator.add]
 
@@ -273,7 +273,7 @@ def test_three_send_branches_in_a_subgraph_each_mail_and_then_pause(open_app, se
 
     inner = StateGraph(State).add_node("branch", branch)
     inner.add_conditional_edges(START, lambda _: [Send("branch", to) for to in "abc"])
-    app = open_app(pipeline(("inner", inner.compile())))
+    app = make_app(pipeline(("inner", inner.compile())))
 
     run = app.start({"log": []})
     for left in (3, 2, 1):
@@ -283,7 +283,7 @@ def test_three_send_branches_in_a_subgraph_each_mail_and_then_pause(open_app, se
     assert (run.status, run.output["log"], service.count()) == ("succeeded", ["A", "B", "C"], 3)
 
 
-def test_a_deep_agents_subagent_is_gated_like_any_other_caller(open_app, service):
+def test_a_deep_agents_subagent_is_gated_like_any_other_caller(make_app, service):
     clerk = {
         "name": "clerk",
         "description": "Refunds orders.",
@@ -291,7 +291,7 @@ def test_a_deep_agents_subagent_is_gated_like_any_other_caller(open_app, service
         "model": model(REFUND),
         "tools": [make_refund(service, approve=True)],
     }
-    app = open_app(create_deep_agent(model(call("task", description="A1", subagent_type="clerk")), subagents=[clerk]))
+    app = make_app(create_deep_agent(model(call("task", description="A1", subagent_type="clerk")), subagents=[clerk]))
 
     run = app.start(HELLO)
     assert (run.status, run.approvals[0].arguments, service.count()) == ("waiting", REFUND["args"], 0)
@@ -327,14 +327,14 @@ class TestASubagentMailsAndFailsAndItsParentIsRetried:
         graph = pipeline(insist) if retrier == "loop" else pipeline(("child", child), retry_policy=RETRY_ALL)
         return graph, {"log": []}
 
-    def test_with_a_key_it_is_sent_once(self, open_app, service, retrier):
+    def test_with_a_key_it_is_sent_once(self, make_app, service, retrier):
         graph, input = self.graph(service, retrier, "{to}")
 
-        assert (open_app(graph).start(input).status, service.count()) == ("succeeded", 1)
+        assert (make_app(graph).start(input).status, service.count()) == ("succeeded", 1)
 
-    def test_without_one_a_person_is_asked(self, open_app, service, retrier):
+    def test_without_one_a_person_is_asked(self, make_app, service, retrier):
         graph, input = self.graph(service, retrier, None)
-        app = open_app(graph)
+        app = make_app(graph)
 
         run = app.start(input)
         assert (run.status, service.count()) == ("waiting", 1)
@@ -342,7 +342,7 @@ class TestASubagentMailsAndFailsAndItsParentIsRetried:
         assert (app.reject(run.approvals[0].id).status, service.count()) == ("succeeded", 1)
 
 
-def test_a_mail_sent_by_a_retry_is_remembered_when_a_crash_brings_back_the_first_attempt(db, open_app, service):
+def test_a_mail_sent_by_a_retry_is_remembered_when_a_crash_brings_back_the_first_attempt(db, make_app, service):
     def graph():
         mail = make_mail(service)
 
@@ -354,22 +354,22 @@ def test_a_mail_sent_by_a_retry_is_remembered_when_a_crash_brings_back_the_first
         return pipeline(("child", child), retry_policy=RETRY_ALL)
 
     killed(lambda: App(graph(), db, lease=1).start({"log": []}), "effect.recorded")
-    run = recovered(open_app(graph()))
+    run = recovered(make_app(graph()))
 
     assert (run.status, len(run.approvals), service.count()) == ("waiting", 1, 1)
 
 
-def test_calling_a_subgraph_twice_on_purpose_asks_nobody(open_app, service):
+def test_calling_a_subgraph_twice_on_purpose_asks_nobody(make_app, service):
     mail = make_mail(service)
     child = pipeline(("write", lambda _: {"log": [mail("ann")]}))
 
-    run = open_app(pipeline(("twice", lambda state: child.invoke(child.invoke(state))))).start({"log": []})
+    run = make_app(pipeline(("twice", lambda state: child.invoke(child.invoke(state))))).start({"log": []})
 
     assert (run.status, service.count()) == ("succeeded", 2)
 
 
 @pytest.mark.parametrize("key", ["{order}", None])
-def test_declined_and_then_killed_gives_the_stored_refusal(db, open_app, service, key):
+def test_declined_and_then_killed_gives_the_stored_refusal(db, make_app, service, key):
     def decline():
         raise Declined("The card is closed.", code="closed")
 
@@ -377,16 +377,16 @@ def test_declined_and_then_killed_gives_the_stored_refusal(db, open_app, service
         return agent([make_refund(service, key=key, then=decline)], REFUND)
 
     killed(lambda: App(graph(), db, lease=1).start(HELLO), "effect.recorded")
-    run = recovered(open_app(graph()))
+    run = recovered(make_app(graph()))
 
     [answer] = tool_messages(run)
     assert (answer.status, answer.content, answer.tool_call_id) == ("error", "The card is closed.", "call-0-0")
     assert (run.status, run.effects[0].error.code, service.count()) == ("succeeded", "closed", 1)
 
 
-def test_unknown_then_cancelled_then_never_applied_is_failed_and_not_sent(open_app, service):
+def test_unknown_then_cancelled_then_never_applied_is_failed_and_not_sent(make_app, service):
     answers = [NotSeen(), NeverApplied()]
-    app = open_app(agent([make_refund(service, then=time_out, lookup=lambda: answers.pop(0))], REFUND))
+    app = make_app(agent([make_refund(service, then=time_out, lookup=lambda: answers.pop(0))], REFUND))
     run = app.cancel(app.start(HELLO).id)
     assert (run.status, statuses(run)) == ("cancelled", ["unknown"])
 
@@ -396,9 +396,9 @@ def test_unknown_then_cancelled_then_never_applied_is_failed_and_not_sent(open_a
     assert (run.status, statuses(run), service.count()) == ("cancelled", ["failed"], 1)
 
 
-def test_two_threads_refund_one_order_at_the_same_moment(open_app, service, hooks):
+def test_two_threads_refund_one_order_at_the_same_moment(make_app, service, hooks):
     hooks.append(meeting("effect.starting", 4))
-    apps = [open_app(agent([make_refund(service)], REFUND)) for _ in range(4)]
+    apps = [make_app(agent([make_refund(service)], REFUND)) for _ in range(4)]
 
     with ThreadPoolExecutor(4) as pool:
         runs = list(pool.map(lambda app: app.start(HELLO), apps))
@@ -407,8 +407,8 @@ def test_two_threads_refund_one_order_at_the_same_moment(open_app, service, hook
     assert {(run.status, tool_messages(run)[0].content[:13]) for run in runs} == {("succeeded", '{"number": 1}')}
 
 
-def test_a_second_thread_waits_on_the_first_ones_unknown_effect(open_app, service):
-    app = open_app(agent([make_refund(service, then=time_out)], REFUND))
+def test_a_second_thread_waits_on_the_first_ones_unknown_effect(make_app, service):
+    app = make_app(agent([make_refund(service, then=time_out)], REFUND))
     first, second = app.start(HELLO), app.start(HELLO)
     assert (second.status, second.effects[0].id) == ("waiting", first.effects[0].id)
 
@@ -418,7 +418,7 @@ def test_a_second_thread_waits_on_the_first_ones_unknown_effect(open_app, servic
 
 
 @pytest.mark.parametrize("key", ["{to}", None])
-def test_a_node_that_rewords_its_mail_after_a_crash_is_told_what_was_sent(db, open_app, service, key):
+def test_a_node_that_rewords_its_mail_after_a_crash_is_told_what_was_sent(db, make_app, service, key):
     def graph():
         @effect(key=key)
         def mail(to: str, text: str) -> dict:
@@ -435,13 +435,13 @@ def test_a_node_that_rewords_its_mail_after_a_crash_is_told_what_was_sent(db, op
         return pipeline(write)
 
     killed(lambda: App(graph(), db, lease=1).start({"log": []}))
-    code, message = recovered(open_app(graph())).output["log"]
+    code, message = recovered(make_app(graph())).output["log"]
 
     assert (code, service.count()) == ("key_conflict", 1)
     assert "'text': 'Hi'" in message
 
 
-def test_keyless_calls_that_come_back_in_another_order_keep_their_results(db, open_app, service):
+def test_keyless_calls_that_come_back_in_another_order_keep_their_results(db, make_app, service):
     def graph():
         mail = make_mail(service)
 
@@ -454,4 +454,4 @@ def test_keyless_calls_that_come_back_in_another_order_keep_their_results(db, op
 
     killed(lambda: App(graph(), db, lease=1).start({"log": []}))
 
-    assert (recovered(open_app(graph())).output["log"], service.count()) == ([{"a": 1, "b": 2}], 2)
+    assert (recovered(make_app(graph())).output["log"], service.count()) == ([{"a": 1, "b": 2}], 2)

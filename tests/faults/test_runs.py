@@ -16,22 +16,22 @@ REFUND, MAIL = call("refund", order="A1", cents=50), call("mail", to="ann")
 
 
 @pytest.mark.parametrize("wait", [True, False])
-def test_killed_right_after_accepting_a_run(db, open_app, service, wait):
+def test_killed_right_after_accepting_a_run(db, make_app, service, wait):
     def graph():
         return agent([make_refund(service)], REFUND)
 
     killed(lambda: App(graph(), db, lease=1).start(HELLO, wait=wait), "run.accepted")
-    run = recovered(open_app(graph()))
+    run = recovered(make_app(graph()))
 
     assert (run.status, run.output["messages"][0].content, service.count()) == ("succeeded", "Hello", 1)
 
 
-def test_the_same_request_carries_on_the_run_of_a_dead_owner(db, open_app, service):
+def test_the_same_request_carries_on_the_run_of_a_dead_owner(db, make_app, service):
     def graph():
         return agent([make_refund(service)], REFUND)
 
     killed(lambda: App(graph(), db, lease=1).start(HELLO, request_id="r"), "effect.recorded")
-    app = open_app(graph())
+    app = make_app(graph())
     run = app.start(HELLO, request_id="r")
 
     assert (run.status, app.runs(), service.count()) == ("succeeded", [run], 1)
@@ -49,7 +49,7 @@ def test_on_sqlite_a_restart_does_not_wait_for_the_lease(sqlite_db, service):
 
 
 @pytest.mark.parametrize("blocks_the_loop", [False, True])
-def test_a_tool_that_outlasts_three_leases_keeps_its_run(db, open_app, service, blocks_the_loop):
+def test_a_tool_that_outlasts_three_leases_keeps_its_run(db, make_app, service, blocks_the_loop):
     def graph():
         @effect(key=None, lookup=NeverApplied)
         async def block(to: str) -> dict:
@@ -62,7 +62,7 @@ def test_a_tool_that_outlasts_three_leases_keeps_its_run(db, open_app, service, 
         return agent([block], call("block", to="ann")) if blocks_the_loop else agent([mail], MAIL)
 
     with Process(lambda: App(graph(), db, lease=1).start(HELLO).status) as worker:
-        rival = open_app(graph())
+        rival = make_app(graph())
         eventually(service.count)
         until = time.monotonic() + 3.2
         while time.monotonic() < until:
@@ -89,10 +89,10 @@ class TestAFrozenWorkerThawsAfterTakeover:
         mail = make_mail(service)
         return pipeline(("first", lambda _: {"log": ["first"]}), think, plain, ("send", lambda _: mail("a") and None))
 
-    def test_it_writes_nothing_and_starts_nothing(self, db, open_app, service):
+    def test_it_writes_nothing_and_starts_nothing(self, db, make_app, service):
         with Process(lambda: App(self.graph(service, True), db, lease=1).start({"log": []}, durability="sync")) as old:
             service.wait("frozen")
-            app = open_app(self.graph(service, False))
+            app = make_app(self.graph(service, False))
             run = recovered(app)
             record = app.history(run.thread), app.events(run.thread)
 
@@ -102,7 +102,7 @@ class TestAFrozenWorkerThawsAfterTakeover:
         assert (app.history(run.thread), app.events(run.thread)) == record
         assert (run.output["log"], service.count("plain"), service.count("mail")) == (["first", "fresh"], 1, 1)
 
-    def test_frozen_just_before_a_start_it_sends_nothing(self, db, open_app, service):
+    def test_frozen_just_before_a_start_it_sends_nothing(self, db, make_app, service):
         def graph():
             return agent([make_mail(service)], MAIL)
 
@@ -111,11 +111,11 @@ class TestAFrozenWorkerThawsAfterTakeover:
 
         with Process(work, at("effect.starting", lambda: (service.signal("frozen"), freeze()))) as old:
             service.wait("frozen")
-            assert recovered(open_app(graph())).status == "succeeded"
+            assert recovered(make_app(graph())).status == "succeeded"
             old.thaw()
             assert (old.result(), service.count()) == ("succeeded", 1)
 
-    def test_its_late_receipt_is_accepted(self, db, open_app, service):
+    def test_its_late_receipt_is_accepted(self, db, make_app, service):
         def graph():
             return agent([make_refund(service)], REFUND)
 
@@ -124,12 +124,12 @@ class TestAFrozenWorkerThawsAfterTakeover:
 
         with Process(work, at("effect.sent", lambda: (service.signal("frozen"), freeze()))) as old:
             service.wait("frozen")
-            assert statuses(recovered(open_app(graph()))) == ["unknown"]
+            assert statuses(recovered(make_app(graph()))) == ["unknown"]
             old.thaw()
             assert (old.result(), service.count()) == ("succeeded", 1)
 
 
-def test_a_thawed_workers_failure_says_nothing_of_the_attempt_that_replaced_it(db, open_app, service):
+def test_a_thawed_workers_failure_says_nothing_of_the_attempt_that_replaced_it(db, make_app, service):
     def graph(then):
         return agent([make_refund(service, then=then, lookup=NeverApplied)], REFUND)
 
@@ -146,10 +146,10 @@ def test_a_thawed_workers_failure_says_nothing_of_the_attempt_that_replaced_it(d
     with Process(lambda: App(graph(decline_late), db, lease=1).start(HELLO), recorded) as old:
         service.wait("frozen")
 
-        assert statuses(recovered(open_app(graph(let_it_thaw)))) == ["committed"]
+        assert statuses(recovered(make_app(graph(let_it_thaw)))) == ["committed"]
 
 
-def test_a_run_that_kills_its_worker_every_time_fails_and_frees_its_thread(db, open_app, service):
+def test_a_run_that_kills_its_worker_every_time_fails_and_frees_its_thread(db, make_app, service):
     def graph():
         return pipeline(("work", lambda state: die() if state["log"][-1] == "poison" else {"log": ["done"]}))
 
@@ -160,7 +160,7 @@ def test_a_run_that_kills_its_worker_every_time_fails_and_frees_its_thread(db, o
             break
 
     assert (run.status, run.error.code) == ("failed", "crash_loop")
-    assert open_app(graph()).start({"log": ["fine"]}, thread="t").output["log"][-1] == "done"
+    assert make_app(graph()).start({"log": ["fine"]}, thread="t").output["log"][-1] == "done"
 
 
 def test_a_run_that_gets_further_after_each_crash_is_not_given_up(db, service):
@@ -196,28 +196,28 @@ class TestCancelInMidToolAndThenANewMessage:
         service.signal("inside")
         service.wait("go on")
 
-    def test_an_effect_in_flight_is_unknown(self, open_app, service):
-        app = open_app(agent([make_refund(service, then=lambda: self.hold(service))], REFUND))
+    def test_an_effect_in_flight_is_unknown(self, make_app, service):
+        app = make_app(agent([make_refund(service, then=lambda: self.hold(service))], REFUND))
 
         [answer] = tool_messages(self.cancel_and_go_on(app, service))
 
         assert ("outcome is unknown" in answer.content, answer.status) == (True, "success")
         assert ([effect.status for effect in app.effects()], service.count()) == (["committed"], 1)
 
-    def test_an_effect_that_finished_is_done(self, open_app, service):
+    def test_an_effect_that_finished_is_done(self, make_app, service):
         def let_it_finish(run):
             service.signal("go on")
             eventually(lambda: app.effects(status="committed"))
 
-        app = open_app(agent([make_refund(service, then=lambda: self.hold(service))], REFUND))
+        app = make_app(agent([make_refund(service, then=lambda: self.hold(service))], REFUND))
 
         [answer] = tool_messages(self.cancel_and_go_on(app, service, let_it_finish))
 
         assert 'was done. Result: {"number": 1}' in answer.content
 
-    def test_an_effect_that_had_not_started_is_not_run(self, open_app, service, hooks):
+    def test_an_effect_that_had_not_started_is_not_run(self, make_app, service, hooks):
         hooks.append(at("effect.starting", lambda: self.hold(service)))
-        app = open_app(agent([make_refund(service)], REFUND))
+        app = make_app(agent([make_refund(service)], REFUND))
         start = app.start
         app.start = lambda *args, **options: start(*args, durability="sync", **options)
 
@@ -225,7 +225,7 @@ class TestCancelInMidToolAndThenANewMessage:
 
         assert ("not run" in answer.content, answer.status, service.count()) == (True, "error", 0)
 
-    def test_a_finished_sibling_keeps_its_answer(self, open_app, service):
+    def test_a_finished_sibling_keeps_its_answer(self, make_app, service):
         @tool
         def slow() -> str:
             """Never finish in time."""
@@ -233,14 +233,14 @@ class TestCancelInMidToolAndThenANewMessage:
             eventually(lambda: tool_messages(app.runs()[0]))
             self.hold(service)
 
-        app = open_app(agent([make_refund(service), slow], [REFUND, call("slow")]))
+        app = make_app(agent([make_refund(service), slow], [REFUND, call("slow")]))
 
         done, cut_short = tool_messages(self.cancel_and_go_on(app, service))
 
         assert (done.content, cut_short.status) == ('{"number": 1}', "error")
 
 
-def test_a_cancel_from_another_process_stops_the_next_effect(db, open_app, service):
+def test_a_cancel_from_another_process_stops_the_next_effect(db, make_app, service):
     def graph():
         mail = make_mail(service)
 
@@ -254,18 +254,18 @@ def test_a_cancel_from_another_process_stops_the_next_effect(db, open_app, servi
     # With so long a lease the heartbeat is rare, and only the fence stands in the way.
     with Process(lambda: App(graph(), db, lease="1h").start({"log": []}).status) as worker:
         service.wait("inside")
-        app = open_app(graph())
+        app = make_app(graph())
         app.cancel(app.runs()[0].id)
         service.signal("go on")
 
         assert (worker.result(), service.count()) == ("cancelled", 0)
 
 
-def test_recover_is_safe_to_call_from_several_processes_at_once(db, open_app, service):
+def test_recover_is_safe_to_call_from_several_processes_at_once(db, make_app, service):
     def graph():
         return agent([make_mail(service)], MAIL)
 
-    app = open_app(graph())
+    app = make_app(graph())
     queued = {app.start(HELLO, wait=False).id for _ in range(12)}
 
     def work():
@@ -279,8 +279,8 @@ def test_recover_is_safe_to_call_from_several_processes_at_once(db, open_app, se
     assert (sorted(moved), service.count()) == (sorted(queued), 12)
 
 
-def test_a_receipt_that_comes_after_a_person_gave_it_up_is_put_on_record(open_app, service):
-    app = open_app(agent([make_refund(service, timeout=0.05, then=lambda: service.wait("go on"))], REFUND))
+def test_a_receipt_that_comes_after_a_person_gave_it_up_is_put_on_record(make_app, service):
+    app = make_app(agent([make_refund(service, timeout=0.05, then=lambda: service.wait("go on"))], REFUND))
     run = app.start(HELLO)
     app.resolve(run.effects[0].id, Declined("It is not in the books."), by=OPERATOR)
 

@@ -71,30 +71,30 @@ class CardError(Exception):
 @pytest.mark.parametrize(
     ("error", "code"), [(Declined("No funds.", code="funds"), "funds"), (CardError("No funds."), "CardError")]
 )
-def test_a_refusal_reaches_the_model_and_the_next_call_gets_a_new_key(open_app, service, error, code):
+def test_a_refusal_reaches_the_model_and_the_next_call_gets_a_new_key(make_app, service, error, code):
     refund = make_refund(service, then=raising(error), declines=[CardError])
 
-    run = open_app(agent([refund], REFUND, REFUND)).start(HELLO)
+    run = make_app(agent([refund], REFUND, REFUND)).start(HELLO)
 
     assert [(m.status, m.content) for m in tool_messages(run)] == [("error", "No funds."), ("success", '{"number": 2}')]
     assert (statuses(run), run.effects[0].error.code, len(set(keys(service)))) == (["failed", "committed"], code, 2)
 
 
-def test_a_timeout_is_unknown_even_under_a_listed_base_error(open_app, service):
+def test_a_timeout_is_unknown_even_under_a_listed_base_error(make_app, service):
     refund = make_refund(service, then=raising(type("ReadTimeout", (CardError,), {})()), declines=CardError)
 
-    assert (statuses(open_app(agent([refund], REFUND, REFUND)).start(HELLO)), service.count()) == (["unknown"], 1)
+    assert (statuses(make_app(agent([refund], REFUND, REFUND)).start(HELLO)), service.count()) == (["unknown"], 1)
 
 
-def test_retry_middleware_cannot_send_a_declined_call_again(open_app, service):
+def test_retry_middleware_cannot_send_a_declined_call_again(make_app, service):
     refund = make_refund(service, key=None, then=raising(Declined("No.")))
 
-    run = open_app(agent([refund], REFUND, middleware=[ToolRetryMiddleware(initial_delay=0)])).start(HELLO)
+    run = make_app(agent([refund], REFUND, middleware=[ToolRetryMiddleware(initial_delay=0)])).start(HELLO)
 
     assert (tool_messages(run)[0].status, service.count()) == ("error", 1)
 
 
-def test_a_calling_tool_does_not_carry_on_past_a_refusal(open_app, service):
+def test_a_calling_tool_does_not_carry_on_past_a_refusal(make_app, service):
     refund = make_refund(service, then=raising(Declined("No.")))
 
     def settle() -> str:
@@ -102,22 +102,22 @@ def test_a_calling_tool_does_not_carry_on_past_a_refusal(open_app, service):
         refund("A1", 50)
         return "Thank you"
 
-    [answer] = tool_messages(open_app(agent([settle], call("settle"))).start(HELLO))
+    [answer] = tool_messages(make_app(agent([settle], call("settle"))).start(HELLO))
 
     assert (answer.status, answer.content, answer.tool_call_id) == ("error", "No.", "call-0-0")
 
 
-def test_uncaught_in_a_node_a_refusal_fails_the_run(open_app, service):
+def test_uncaught_in_a_node_a_refusal_fails_the_run(make_app, service):
     refund = make_refund(service, then=raising(Declined("No.", code="closed")))
 
-    run = open_app(pipeline(("pay", lambda _: refund("A1", 50)))).start({"log": []})
+    run = make_app(pipeline(("pay", lambda _: refund("A1", 50)))).start({"log": []})
 
     assert (run.status, run.error.code, run.error.message) == ("failed", "closed", "No.")
 
 
-def test_failed_ends_the_run_past_any_middleware_and_only_retry_tries_again(open_app, service):
+def test_failed_ends_the_run_past_any_middleware_and_only_retry_tries_again(make_app, service):
     refund = make_refund(service, approve=True, then=raising(Failed("Bad credentials.")))
-    app = open_app(agent([refund], REFUND, middleware=[ToolRetryMiddleware(initial_delay=0)]))
+    app = make_app(agent([refund], REFUND, middleware=[ToolRetryMiddleware(initial_delay=0)]))
 
     run = app.approve(app.start(HELLO).approvals[0].id)
     assert (run.status, run.error.code, tool_messages(run), service.count()) == ("failed", "failed", [], 1)
@@ -127,16 +127,16 @@ def test_failed_ends_the_run_past_any_middleware_and_only_retry_tries_again(open
 
 
 @pytest.mark.parametrize(("times", "status", "attempts"), [(2, "succeeded", 3), (5, "failed", 5)])
-def test_not_sent_is_retried_under_the_same_key_and_approval(open_app, service, times, status, attempts):
-    app = open_app(agent([make_refund(service, approve=True, then=raising(*[NotSent()] * times))], REFUND))
+def test_not_sent_is_retried_under_the_same_key_and_approval(make_app, service, times, status, attempts):
+    app = make_app(agent([make_refund(service, approve=True, then=raising(*[NotSent()] * times))], REFUND))
 
     run = app.approve(app.start(HELLO).approvals[0].id)
 
     assert (run.status, run.effects[0].attempts, len(set(keys(service)))) == (status, attempts, 1)
 
 
-def test_any_other_exception_is_unknown_and_the_model_sees_none_of_it(open_app, service):
-    app = open_app(agent([make_refund(service, then=raising(ValueError("token=hunter2")))], REFUND))
+def test_any_other_exception_is_unknown_and_the_model_sees_none_of_it(make_app, service):
+    app = make_app(agent([make_refund(service, then=raising(ValueError("token=hunter2")))], REFUND))
     run = app.start(HELLO)
     assert (run.status, statuses(run), run.effects[0].error.message) == (
         "waiting",
@@ -150,7 +150,7 @@ def test_any_other_exception_is_unknown_and_the_model_sees_none_of_it(open_app, 
 
 
 class TestTimeout:
-    def test_an_async_body_is_cancelled(self, open_app):
+    def test_an_async_body_is_cancelled(self, make_app):
         cancelled = threading.Event()
 
         @effect(key=None, timeout="50ms")
@@ -161,25 +161,25 @@ class TestTimeout:
             finally:
                 cancelled.set()
 
-        assert statuses(open_app(agent([refund], REFUND)).start(HELLO)) == ["unknown"]
+        assert statuses(make_app(agent([refund], REFUND)).start(HELLO)) == ["unknown"]
         assert cancelled.wait(30)
 
-    def test_a_sync_body_runs_on_and_its_late_receipt_finishes_the_run(self, open_app, service):
+    def test_a_sync_body_runs_on_and_its_late_receipt_finishes_the_run(self, make_app, service):
         refund = make_refund(service, timeout="50ms", then=lambda: service.wait("go on"), lookup=NeverApplied)
-        app = open_app(agent([refund], REFUND))
+        app = make_app(agent([refund], REFUND))
 
         assert statuses(app.start(HELLO)) == ["unknown"]
         service.signal("go on")
 
         assert (recovered(app).status, service.count()) == ("succeeded", 1)
 
-    def test_nothing_is_sent_again_while_an_attempt_is_still_running(self, open_app, service):
+    def test_nothing_is_sent_again_while_an_attempt_is_still_running(self, make_app, service):
         def hang_once():
             if service.first_time("send"):
                 service.wait("go on")
                 raise ConnectionError
 
-        app = open_app(agent([make_refund(service, timeout=1, then=hang_once)], REFUND))
+        app = make_app(agent([make_refund(service, timeout=1, then=hang_once)], REFUND))
         run = app.resolve(app.start(HELLO).effects[0].id, NeverApplied(), by=OPERATOR)
         assert (run.status, app.recover(), service.count()) == ("waiting", [], 1)
 
@@ -188,46 +188,46 @@ class TestTimeout:
 
 
 class TestLookup:
-    def test_never_applied_sends_again_under_the_same_key(self, open_app, service):
+    def test_never_applied_sends_again_under_the_same_key(self, make_app, service):
         refund = make_refund(service, then=raising(TimeoutError()), lookup=NeverApplied)
 
-        run = open_app(agent([refund], REFUND)).start(HELLO)
+        run = make_app(agent([refund], REFUND)).start(HELLO)
 
         assert (run.status, run.effects[0].attempts, len(set(keys(service)))) == ("succeeded", 2, 1)
 
-    def test_an_async_lookup_can_find_a_refusal(self, open_app, service):
+    def test_an_async_lookup_can_find_a_refusal(self, make_app, service):
         async def lookup(order, cents):
             raise Declined(f"{cents} for {order} bounced.")
 
-        run = open_app(agent([make_refund(service, then=raising(TimeoutError()), lookup=lookup)], REFUND)).start(HELLO)
+        run = make_app(agent([make_refund(service, then=raising(TimeoutError()), lookup=lookup)], REFUND)).start(HELLO)
 
         assert (tool_messages(run)[0].content, service.count()) == ("50 for A1 bounced.", 1)
 
     @pytest.mark.parametrize("lookup", [lambda: 1 / 0, lambda: None, lambda: False])
-    def test_one_that_breaks_settles_nothing(self, open_app, service, lookup):
+    def test_one_that_breaks_settles_nothing(self, make_app, service, lookup):
         refund = make_refund(service, then=raising(TimeoutError()), lookup=lookup, settle="1ms")
 
-        assert (statuses(open_app(agent([refund], REFUND)).start(HELLO)), service.count()) == (["unknown"], 1)
+        assert (statuses(make_app(agent([refund], REFUND)).start(HELLO)), service.count()) == (["unknown"], 1)
 
-    def test_settle_takes_not_seen_for_never_once_the_time_has_passed(self, open_app, service):
-        app = open_app(agent([make_refund(service, then=raising(TimeoutError()), lookup=NotSeen, settle=2)], REFUND))
+    def test_settle_takes_not_seen_for_never_once_the_time_has_passed(self, make_app, service):
+        app = make_app(agent([make_refund(service, then=raising(TimeoutError()), lookup=NotSeen, settle=2)], REFUND))
         began = time.time()
         assert statuses(app.start(HELLO)) == ["unknown"]
 
         assert (recovered(app).status, service.count()) == ("succeeded", 2)
         assert time.time() > began + 2
 
-    def test_access_is_checked_again_before_a_resend(self, open_app, service):
+    def test_access_is_checked_again_before_a_resend(self, make_app, service):
         refund = make_refund(
             service, then=raising(TimeoutError()), lookup=NeverApplied, authorize=lambda _: not service.count()
         )
 
-        run = open_app(agent([refund], REFUND)).start(HELLO)
+        run = make_app(agent([refund], REFUND)).start(HELLO)
 
         assert (statuses(run), run.effects[0].error.code, service.count()) == (["failed"], "denied", 1)
 
-    def test_expiry_is_checked_again_before_a_resend(self, open_app, service):
-        app = open_app(agent([make_refund(service, approve=True, expires=2, then=raising(TimeoutError()))], REFUND))
+    def test_expiry_is_checked_again_before_a_resend(self, make_app, service):
+        app = make_app(agent([make_refund(service, approve=True, expires=2, then=raising(TimeoutError()))], REFUND))
         [approval] = app.start(HELLO).approvals
         [unknown] = app.approve(approval.id).effects
         eventually(lambda: time.time() > approval.expires_at.timestamp())
@@ -236,25 +236,25 @@ class TestLookup:
 
         assert (run.effects[0].error.code, service.count()) == ("approval_expired", 1)
 
-    def test_an_effect_of_a_plain_node_is_found_by_its_import_path_after_a_cancel(self, db, open_app):
+    def test_an_effect_of_a_plain_node_is_found_by_its_import_path_after_a_cancel(self, db, make_app):
         def graph():
             return pipeline(("pay", lambda _: {"log": [importable("A1")]}))
 
         killed(lambda: App(graph(), db, lease=1).start({"log": []}, by=ALICE, context={"till": 7}), "effect.sent")
-        app = open_app({})
+        app = make_app({})
         app.cancel(app.runs(by=ALICE)[0].id, by=ALICE)
 
         [found] = eventually(lambda: app.recover() or app.effects(by=ALICE, status="committed"))
         assert found.result == "alice found A1 at till 7"
 
-    def test_an_effect_that_cannot_be_imported_is_found_by_running_the_graph(self, open_app, service):
+    def test_an_effect_that_cannot_be_imported_is_found_by_running_the_graph(self, make_app, service):
         def graph(lookup):
             refund = make_refund(service, then=raising(TimeoutError()), lookup=lookup)
             return pipeline(("pay", lambda _: {"log": [refund("A1", 50)]}))
 
-        open_app(graph(NotSeen)).start({"log": []})
+        make_app(graph(NotSeen)).start({"log": []})
 
-        assert (recovered(open_app(graph(finder(service)))).status, service.count()) == ("succeeded", 1)
+        assert (recovered(make_app(graph(finder(service)))).status, service.count()) == ("succeeded", 1)
 
 
 @effect(
@@ -266,31 +266,31 @@ def importable(order: str) -> str:
 
 
 class TestDedupeWindow:
-    def test_past_the_window_nothing_is_sent_again(self, open_app, service):
+    def test_past_the_window_nothing_is_sent_again(self, make_app, service):
         refund = make_refund(service, dedupe_window="1ms", then=raising(TimeoutError()))
 
-        assert (statuses(open_app(agent([refund], REFUND)).start(HELLO)), service.count()) == (["unknown"], 1)
+        assert (statuses(make_app(agent([refund], REFUND)).start(HELLO)), service.count()) == (["unknown"], 1)
 
-    def test_a_service_that_stays_down_is_tried_again_later(self, open_app, service):
-        app = open_app(agent([make_refund(service, dedupe_window="1h", then=raising(*[TimeoutError()] * 6))], REFUND))
+    def test_a_service_that_stays_down_is_tried_again_later(self, make_app, service):
+        app = make_app(agent([make_refund(service, dedupe_window="1h", then=raising(*[TimeoutError()] * 6))], REFUND))
         assert (app.start(HELLO).status, service.count()) == ("waiting", 5)
 
         assert recovered(app).status == "succeeded"
         assert sum(request["applied"] for request in service.requests()) == 1
 
     @pytest.mark.parametrize("error", [Failed("Bad credentials."), NotSent()])
-    def test_a_resend_that_fails_says_nothing_of_the_first_attempt(self, open_app, service, error):
+    def test_a_resend_that_fails_says_nothing_of_the_first_attempt(self, make_app, service, error):
         refund = make_refund(service, dedupe_window="1h", then=raising(TimeoutError(), *[error] * 4))
 
-        run = open_app(agent([refund], REFUND)).start(HELLO)
+        run = make_app(agent([refund], REFUND)).start(HELLO)
 
         assert (run.status, statuses(run)) == ("waiting", ["unknown"])
 
 
 class TestResolve:
     @pytest.fixture
-    def app(self, open_app, service):
-        return open_app(agent([make_refund(service, then=raising(TimeoutError()))], REFUND))
+    def app(self, make_app, service):
+        return make_app(agent([make_refund(service, then=raising(TimeoutError()))], REFUND))
 
     @pytest.mark.parametrize(
         ("outcome", "told", "sent"),
@@ -310,9 +310,9 @@ class TestResolve:
         with pytest.raises(Conflict):
             app.resolve(unknown.id, NeverApplied(), by=OPERATOR)
 
-    def test_a_wrong_result_given_where_the_type_is_not_known_can_be_corrected(self, app, open_app, service):
+    def test_a_wrong_result_given_where_the_type_is_not_known_can_be_corrected(self, app, make_app, service):
         [unknown] = app.start(HELLO).effects
-        open_app({}).resolve(unknown.id, Applied("not a dict"), by=OPERATOR)
+        make_app({}).resolve(unknown.id, Applied("not a dict"), by=OPERATOR)
         assert recovered(app).error.code == "contract"
 
         run = app.resolve(unknown.id, Applied({"number": 1}), by=OPERATOR)
@@ -335,39 +335,39 @@ class TestResolve:
 
 
 class TestAuthorize:
-    def test_a_denial_asks_nobody_and_reaches_the_model(self, open_app, service):
+    def test_a_denial_asks_nobody_and_reaches_the_model(self, make_app, service):
         refund = make_refund(service, approve=True, authorize=lambda principal, order: order != "A1")
 
-        run = open_app(agent([refund], REFUND)).start(HELLO)
+        run = make_app(agent([refund], REFUND)).start(HELLO)
 
         assert (run.status, statuses(run), tool_messages(run)[0].status) == ("succeeded", ["abandoned"], "error")
 
-    def test_a_stored_result_is_withheld_from_someone_without_access(self, open_app, service):
+    def test_a_stored_result_is_withheld_from_someone_without_access(self, make_app, service):
         async def authorize(principal):
             return principal == ALICE
 
-        app = open_app(agent([make_refund(service, authorize=authorize)], REFUND))
+        app = make_app(agent([make_refund(service, authorize=authorize)], REFUND))
         app.start(HELLO, by=ALICE)
 
         run = app.start(HELLO, by=Principal("mallory"))
 
         assert (run.effects, tool_messages(run)[0].status, "number" in str(run.output)) == ([], "error", False)
 
-    def test_one_that_raises_fails_the_run_unseen_by_the_model(self, open_app, service):
+    def test_one_that_raises_fails_the_run_unseen_by_the_model(self, make_app, service):
         refund = make_refund(service, authorize=lambda _: {}["hunter2"])
 
-        run = open_app(agent([refund], REFUND, middleware=[ToolRetryMiddleware(initial_delay=0)])).start(HELLO)
+        run = make_app(agent([refund], REFUND, middleware=[ToolRetryMiddleware(initial_delay=0)])).start(HELLO)
 
         assert (run.status, tool_messages(run), service.count()) == ("failed", [], 0)
 
 
 @pytest.mark.parametrize("rule", [lambda cents: cents / 0, lambda: None])
-def test_an_approve_rule_that_gives_no_answer_asks_a_person(open_app, service, rule):
-    assert open_app(agent([make_refund(service, approve=rule)], REFUND)).start(HELLO).status == "waiting"
+def test_an_approve_rule_that_gives_no_answer_asks_a_person(make_app, service, rule):
+    assert make_app(agent([make_refund(service, approve=rule)], REFUND)).start(HELLO).status == "waiting"
 
 
-def test_keys_are_per_tenant(open_app, service):
-    app = open_app(agent([make_refund(service)], REFUND))
+def test_keys_are_per_tenant(make_app, service):
+    app = make_app(agent([make_refund(service)], REFUND))
 
     for by in (ALICE, OPERATOR, STRANGER):
         app.start(HELLO, by=by)
@@ -385,8 +385,8 @@ def test_the_key_for_the_service_leaves_versions_out(tmp_path, service):
     assert (service.count(), len(set(keys(service)))) == (2, 1)
 
 
-def test_a_key_from_the_request_holds_across_a_fork(open_app, service):
-    app = open_app(agent([make_refund(service, key=lambda order: (order, current().request_id))], REFUND))
+def test_a_key_from_the_request_holds_across_a_fork(make_app, service):
+    app = make_app(agent([make_refund(service, key=lambda order: (order, current().request_id))], REFUND))
     first = app.start(HELLO, request_id="ticket-1")
 
     app.fork(first.thread, app.history(first.thread)[-1])
@@ -395,7 +395,7 @@ def test_a_key_from_the_request_holds_across_a_fork(open_app, service):
     assert (service.count(), app.start(HELLO, request_id="ticket-1").id) == (2, first.id)
 
 
-def test_an_effect_inside_an_effect_is_refused(open_app, service):
+def test_an_effect_inside_an_effect_is_refused(make_app, service):
     refund = make_refund(service)
 
     @effect(key=None)
@@ -403,12 +403,12 @@ def test_an_effect_inside_an_effect_is_refused(open_app, service):
         """Settle."""
         return refund("A1", 50)
 
-    run = open_app(agent([settle], call("settle"))).start(HELLO)
+    run = make_app(agent([settle], call("settle"))).start(HELLO)
 
     assert ("inside another effect" in run.effects[0].error.message, service.count()) == (True, 0)
 
 
-def test_what_an_effect_knows_of_its_run(open_app):
+def test_what_an_effect_knows_of_its_run(make_app):
     @effect(key=None, amount="cents", approve=True, role="finance")
     def refund(order: str, cents: int) -> list:
         """Refund an order."""
@@ -423,7 +423,7 @@ def test_what_an_effect_knows_of_its_run(open_app):
             now.idempotency_key,
         ]
 
-    app = open_app(agent([refund], REFUND))
+    app = make_app(agent([refund], REFUND))
     run = app.start(HELLO, by=ALICE, thread="t", request_id="r", context={"shop": 1})
     [done] = app.approve(run.approvals[0].id, by=FINANCE).effects
 

@@ -54,7 +54,7 @@ def nested(depth):
     return functools.reduce(lambda inner, _: [inner], range(depth), 0)
 
 
-def run_node(open_app, body):
+def run_node(make_app, body):
     """Returns the app, its run, and what `body` returned or the refusal that it met."""
     seen = []
 
@@ -64,7 +64,7 @@ def run_node(open_app, body):
         except Declined as refusal:
             seen.append(refusal)
 
-    app = open_app(pipeline(node))
+    app = make_app(pipeline(node))
     return app, app.start({"log": []}), seen
 
 
@@ -74,21 +74,21 @@ def declared(body, value=Any, returns=Any, **options):
 
 
 @pytest.mark.parametrize(("kind", "value"), [*TYPED, (Any, Parcel(1)), (Any, (1, NOON)), (dict, {"at": NOON})])
-def test_a_result_comes_back_with_its_type(open_app, kind, value):
+def test_a_result_comes_back_with_its_type(make_app, kind, value):
     echo = declared(lambda: value, returns=kind)
 
-    app, run, [results] = run_node(open_app, lambda: [echo(), echo()])
+    app, run, [results] = run_node(make_app, lambda: [echo(), echo()])
 
     assert [(type(found), found) for found in [*results, app.effects()[0].result]] == [(type(value), value)] * 3
     assert len(run.effects) == 1
 
 
 @pytest.mark.parametrize(("kind", "value"), TYPED)
-def test_a_lookup_gets_the_stored_arguments_typed(open_app, kind, value):
+def test_a_lookup_gets_the_stored_arguments_typed(make_app, kind, value):
     asked = []
     echo = declared(lambda value: 1 / 0, value=kind, lookup=lambda value: asked.append(value) or Applied(0))
 
-    run_node(open_app, lambda: echo(value))
+    run_node(make_app, lambda: echo(value))
 
     assert [(type(found), found) for found in asked] == [(type(value), value)]
 
@@ -112,12 +112,12 @@ def test_which_arguments_are_the_same(one, other, same):
     assert (content_digest(one, "It", limits.KB) == content_digest(other, "It", limits.KB)) is same
 
 
-def test_arguments_are_compared_after_validation_and_defaults(open_app):
+def test_arguments_are_compared_after_validation_and_defaults(make_app):
     @effect(key="{order}")
     def refund(order: str, cents: int = 50, *, schema: Decimal = Decimal(1)) -> int:
         return cents
 
-    _, run, [results] = run_node(open_app, lambda: [refund("A1"), refund(cents="50", order="A1", schema="1.0")])
+    _, run, [results] = run_node(make_app, lambda: [refund("A1"), refund(cents="50", order="A1", schema="1.0")])
 
     assert (results, len(run.effects)) == ([50, 50], 1)
 
@@ -136,10 +136,10 @@ def test_arguments_are_compared_after_validation_and_defaults(open_app):
     ],
     ids=lambda value: value if isinstance(value, str) and value.isascii() and len(value) < 40 else "",
 )
-def test_arguments_that_cannot_be_stored_are_refused_and_leave_no_row(open_app, value, message):
+def test_arguments_that_cannot_be_stored_are_refused_and_leave_no_row(make_app, value, message):
     echo = declared(lambda value: pytest.fail("sent"))
 
-    _, run, [refusal] = run_node(open_app, lambda: echo(value))
+    _, run, [refusal] = run_node(make_app, lambda: echo(value))
 
     assert (refusal.code, message in refusal.message, run.effects) == ("invalid_arguments", True, [])
 
@@ -157,11 +157,11 @@ def test_arguments_that_cannot_be_stored_are_refused_and_leave_no_row(open_app, 
     ],
     ids=["type", "unstorable", "secret", "large", "deep", "verify", "verify raises"],
 )
-def test_a_bad_result_is_committed_with_a_contract_error_and_a_person_can_supply_a_good_one(open_app, result, options):
+def test_a_bad_result_is_committed_with_a_contract_error_and_a_person_can_supply_a_good_one(make_app, result, options):
     sent = []
     echo = declared(lambda: sent.append(1) or result, **options)
 
-    app, run, seen = run_node(open_app, echo)
+    app, run, seen = run_node(make_app, echo)
     assert (run.error.code, statuses(run), run.effects[0].error.code) == ("contract", ["committed"], "contract")
     assert app.retry(run.id).error.code == "contract"
 
@@ -169,10 +169,10 @@ def test_a_bad_result_is_committed_with_a_contract_error_and_a_person_can_supply
     assert (app.retry(run.id).status, seen, sent) == ("succeeded", [7], [1])
 
 
-def test_retry_goes_on_once_verify_is_put_right(open_app):
+def test_retry_goes_on_once_verify_is_put_right(make_app):
     least = [10]
     echo = declared(lambda value: value, verify=lambda result, value: result == value >= least[0])
-    app, run, seen = run_node(open_app, lambda: echo(5))
+    app, run, seen = run_node(make_app, lambda: echo(5))
 
     least[0] = 1
 

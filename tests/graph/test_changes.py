@@ -70,8 +70,8 @@ class TestThePausedNodeIsRenamed:
         mail = make_mail(service, approve=True)
         return lambda _: {"log": [mail("ann")["number"]]}
 
-    def test_it_is_refused_until_the_code_is_back(self, open_app, service, shape, send):
-        old, new = open_app(shape("old", send)), open_app(shape("new", send))
+    def test_it_is_refused_until_the_code_is_back(self, make_app, service, shape, send):
+        old, new = make_app(shape("old", send)), make_app(shape("new", send))
         [approval] = old.start(EMPTY, thread="t").approvals
 
         refusal = unchanged_by(new, lambda: new.approve(approval.id), "the node 'old'")
@@ -79,18 +79,18 @@ class TestThePausedNodeIsRenamed:
         assert (refusal.code, service.count()) == ("graph_changed", 0)
         assert (old.approve(approval.id).output, service.count()) == (finished(shape, 1), 1)
 
-    def test_a_migration_carries_it_over_and_its_approval_is_asked_again(self, open_app, service, shape, send):
-        [approval] = open_app(shape("old", send), version=1).start(EMPTY).approvals
-        app = open_app(shape("new", send), version=2, migrations=renaming(shape))
+    def test_a_migration_carries_it_over_and_its_approval_is_asked_again(self, make_app, service, shape, send):
+        [approval] = make_app(shape("old", send), version=1).start(EMPTY).approvals
+        app = make_app(shape("new", send), version=2, migrations=renaming(shape))
 
         run = app.approve(approval.id)
         assert (run.status, len(run.approvals), service.count()) == ("waiting", 1, 0)
 
         assert (app.approve(run.approvals[0].id).output, service.count()) == (finished(shape, 1), 1)
 
-    def test_a_migration_carries_it_over_and_its_question_is_asked_again(self, open_app, shape):
-        [question] = open_app(shape("old", ask), version=1).start(EMPTY).questions
-        app = open_app(shape("new", ask), version=2, migrations=renaming(shape))
+    def test_a_migration_carries_it_over_and_its_question_is_asked_again(self, make_app, shape):
+        [question] = make_app(shape("old", ask), version=1).start(EMPTY).questions
+        app = make_app(shape("new", ask), version=2, migrations=renaming(shape))
 
         [again] = app.answer(question.id, "to the old code").questions
 
@@ -98,72 +98,72 @@ class TestThePausedNodeIsRenamed:
 
 
 @pytest.mark.parametrize("shape", [plain, in_a_subgraph])
-def test_recover_leaves_a_crashed_run_whose_node_was_renamed_and_never_repeats_its_effect(db, open_app, service, shape):
+def test_recover_leaves_a_crashed_run_whose_node_was_renamed_and_never_repeats_its_effect(db, make_app, service, shape):
     def graph(name):
         mail = make_mail(service)
         return shape(name, lambda _: {"log": [mail("ann")["number"]]})
 
     killed(lambda: App(graph("old"), db, lease=1, version=1).start(EMPTY, thread="t"), "effect.recorded")
-    renamed = open_app(graph("new"), version=2)
+    renamed = make_app(graph("new"), version=2)
 
     assert (renamed.recover(), renamed.runs()[0].status) == ([], "running")
-    run = recovered(open_app(graph("new"), version=2, migrations=renaming(shape)))
+    run = recovered(make_app(graph("new"), version=2, migrations=renaming(shape)))
 
     assert (run.status, len(run.approvals[0].already_sent), service.count()) == ("waiting", 1, 1)
 
 
-def test_a_renamed_entrypoint_asks_its_question_again(open_app):
+def test_a_renamed_entrypoint_asks_its_question_again(make_app):
     def old(_):
         return interrupt("?")
 
     def new(_):
         return interrupt("?")
 
-    [question] = open_app(entrypoint()(old)).start(1, thread="t").questions
-    app = open_app(entrypoint()(new))
+    [question] = make_app(entrypoint()(old)).start(1, thread="t").questions
+    app = make_app(entrypoint()(new))
 
     [again] = app.answer(question.id, "to the old code").questions
     assert app.answer(again.id, "yes").output == "yes"
 
 
-def test_a_node_that_a_finished_sibling_chose_is_missed_too(open_app):
+def test_a_node_that_a_finished_sibling_chose_is_missed_too(make_app):
     def graph(name):
         graph = StateGraph(Log).add_node(ask).add_node(*note("quick")).add_node(*note(name))
         return graph.add_edge(START, "ask").add_edge(START, "quick").add_edge("quick", name)
 
-    [question] = open_app(graph("old"), version=1).start(EMPTY, thread="t").questions
-    app = open_app(graph("new"), version=2)
+    [question] = make_app(graph("old"), version=1).start(EMPTY, thread="t").questions
+    app = make_app(graph("new"), version=2)
 
     unchanged_by(app, lambda: app.answer(question.id, "yes"), "the node 'old'")
 
-    app = open_app(graph("new"), version=2, migrations=renaming(plain))
+    app = make_app(graph("new"), version=2, migrations=renaming(plain))
     assert app.answer(question.id, "yes").output == {"log": ["yes", "quick", "new"]}
 
 
-def test_a_join_that_gains_a_branch_after_one_arrived_is_refused(open_app):
-    [question] = open_app(in_a_join("ask", ask)).start(EMPTY, thread="t").questions
+def test_a_join_that_gains_a_branch_after_one_arrived_is_refused(make_app):
+    [question] = make_app(in_a_join("ask", ask)).start(EMPTY, thread="t").questions
     graph = StateGraph(Log).add_node(ask).add_edge(START, "ask").add_edge(START, "other").add_edge(START, "third")
     for name in ("other", "third", "joined"):
         graph.add_node(*note(name))
-    app = open_app(graph.add_edge(["ask", "other", "third"], "joined"))
+    app = make_app(graph.add_edge(["ask", "other", "third"], "joined"))
 
     unchanged_by(app, lambda: app.answer(question.id, "yes"), "the edge from .* to the node 'joined'")
 
 
-def test_changes_that_lose_nothing_need_no_migration(open_app):
+def test_changes_that_lose_nothing_need_no_migration(make_app):
     class Wider(Log):
         added: str
 
-    [question] = open_app(pipeline(note("gone"), ask, note("dropped"))).start(EMPTY).questions
+    [question] = make_app(pipeline(note("gone"), ask, note("dropped"))).start(EMPTY).questions
 
-    run = open_app(pipeline(ask, note("added"), state=Wider)).answer(question.id, "yes")
+    run = make_app(pipeline(ask, note("added"), state=Wider)).answer(question.id, "yes")
 
     assert run.output == {"log": ["gone", "yes", "added"]}
 
 
-def test_a_changed_graph_refuses_a_retry_too(open_app):
-    run = open_app(plain("old", lambda _: 1 / 0)).start(EMPTY, thread="t")
-    app = open_app(plain("new", lambda _: EMPTY))
+def test_a_changed_graph_refuses_a_retry_too(make_app):
+    run = make_app(plain("old", lambda _: 1 / 0)).start(EMPTY, thread="t")
+    app = make_app(plain("new", lambda _: EMPTY))
 
     unchanged_by(app, lambda: app.retry(run.id), "the node 'old'")
 
@@ -182,15 +182,15 @@ def to_cents(state):
 
 class TestTheStateChanges:
     @pytest.fixture
-    def question(self, open_app):
-        return open_app(pipeline(ask, state=Euros), version=1).start({"euros": 2, "log": [0]}, thread="t").questions[0]
+    def question(self, make_app):
+        return make_app(pipeline(ask, state=Euros), version=1).start({"euros": 2, "log": [0]}, thread="t").questions[0]
 
     @pytest.fixture
-    def upgraded(self, open_app):
-        return lambda migration: open_app(pipeline(ask, state=Cents), version=2, migrations={1: migration})
+    def upgraded(self, make_app):
+        return lambda migration: make_app(pipeline(ask, state=Cents), version=2, migrations={1: migration})
 
-    def test_a_lost_key_is_refused(self, open_app, question):
-        app = open_app(pipeline(ask, state=Cents), version=2)
+    def test_a_lost_key_is_refused(self, make_app, question):
+        app = make_app(pipeline(ask, state=Cents), version=2)
 
         unchanged_by(app, lambda: app.answer(question.id, "yes"), r"the state key 'euros'.*migrations=\{'1'")
 
@@ -201,8 +201,8 @@ class TestTheStateChanges:
         assert app.start(EMPTY, thread="t").output == {"log": [0, "yes"], "cents": 200}
         assert [event.kind for event in app.events("t")].count("run.migrated") == 1
 
-    def test_an_idle_thread_is_migrated_by_its_next_run(self, open_app, upgraded, question):
-        open_app(pipeline(ask, state=Euros), version=1).answer(question.id, "yes")
+    def test_an_idle_thread_is_migrated_by_its_next_run(self, make_app, upgraded, question):
+        make_app(pipeline(ask, state=Euros), version=1).answer(question.id, "yes")
 
         assert upgraded(to_cents).start({"log": [1]}, thread="t").output == {"log": [0, "yes", 1], "cents": 200}
 
@@ -221,8 +221,8 @@ class TestTheStateChanges:
         assert unchanged_by(app, lambda: app.answer(question.id, "yes"), why).code == "migration_failed"
         assert upgraded(to_cents).answer(question.id, "yes").output["cents"] == 200
 
-    def test_a_fork_from_an_older_version_is_migrated(self, open_app, upgraded, question):
-        open_app(pipeline(ask, state=Euros), version=1).answer(question.id, "yes")
+    def test_a_fork_from_an_older_version_is_migrated(self, make_app, upgraded, question):
+        make_app(pipeline(ask, state=Euros), version=1).answer(question.id, "yes")
         app = upgraded(to_cents)
 
         run = app.fork("t", app.history("t")[1])
@@ -243,13 +243,13 @@ def extend(log, batches):
 
 
 @pytest.mark.parametrize("reducer", [operator.add, DeltaChannel(extend)], ids=["list", "delta channel"])
-def test_a_migration_does_not_apply_a_finished_siblings_writes_twice(open_app, reducer):
+def test_a_migration_does_not_apply_a_finished_siblings_writes_twice(make_app, reducer):
     class State(TypedDict):
         log: Annotated[list, reducer]
 
     graph = StateGraph(State).add_node(ask).add_node(*note("quick")).add_edge(START, "ask").add_edge(START, "quick")
-    [question] = open_app(graph, version=1).start({"log": ["a"]}).questions
-    app = open_app(graph, version=2, migrations={1: lambda state: {"log": [line.upper() for line in state["log"]]}})
+    [question] = make_app(graph, version=1).start({"log": ["a"]}).questions
+    app = make_app(graph, version=2, migrations={1: lambda state: {"log": [line.upper() for line in state["log"]]}})
 
     run = app.answer(question.id, "yes")
 

@@ -27,7 +27,7 @@ ITEMS = [
 
 
 @pytest.fixture
-def within(open_app):
+def within(make_app):
     """Calls a function with the store of a run, and passes on what it returns or raises."""
     jobs, outcomes = [], []
 
@@ -44,7 +44,7 @@ def within(open_app):
             raise outcomes[-1]
         return outcomes[-1]
 
-    app = open_app(pipeline(node))
+    app = make_app(pipeline(node))
     return call_with_store
 
 
@@ -163,17 +163,17 @@ def test_a_tenant_reaches_only_its_own_whatever_namespace_it_names(within):
     assert within(lambda store: found(store.search(()))) == before
 
 
-def test_a_cancelled_run_writes_nothing_more(open_app, within):
+def test_a_cancelled_run_writes_nothing_more(make_app, within):
     over = threading.Event()
 
     def late(_):
         try:
-            open_app({}).cancel(current().run_id)
+            make_app({}).cancel(current().run_id)
             get_store().put(("a",), "k", {})
         finally:
             over.set()
 
-    assert open_app(pipeline(late)).start({"log": []}).status == "cancelled"
+    assert make_app(pipeline(late)).start({"log": []}).status == "cancelled"
     assert over.wait(30)
     assert within(lambda store: store.search((), limit=1)) == []
 
@@ -207,14 +207,14 @@ def test_bad_input_is_refused_and_changes_nothing(within):
     assert within(lambda store: store.search(())) == []
 
 
-def test_async_nodes_and_subgraphs_share_it(open_app):
+def test_async_nodes_and_subgraphs_share_it(make_app):
     async def write(_):
         await get_store().aput(("a",), "k", {"n": 1})
 
     async def read(_):
         return {"log": [(await get_store().aget(("a",), "k")).value]}
 
-    app = open_app(pipeline(write, ("child", pipeline(read, store=InMemoryStore())), store=InMemoryStore()))
+    app = make_app(pipeline(write, ("child", pipeline(read, store=InMemoryStore())), store=InMemoryStore()))
 
     assert app.start({"log": []}).output == {"log": [{"n": 1}]}
 
@@ -225,7 +225,7 @@ class Customer:
 
 
 @pytest.mark.parametrize("context", [Customer("ann"), {"name": "ann"}], ids=["object", "dict"])
-def test_a_tool_has_its_store_and_context_after_a_pause_and_in_a_new_app(open_app, context):
+def test_a_tool_has_its_store_and_context_after_a_pause_and_in_a_new_app(make_app, context):
     def remember(fact: str, runtime: ToolRuntime[Customer]) -> str:
         """Remember a fact."""
         runtime.store.put(("facts", runtime.context.name), "k", {"fact": fact})
@@ -238,7 +238,7 @@ def test_a_tool_has_its_store_and_context_after_a_pause_and_in_a_new_app(open_ap
         return runtime.store.get(("facts", runtime.context.name), "k").value["fact"]
 
     def new_app():
-        return open_app(
+        return make_app(
             agent([remember, recite], call("remember", fact="tea"), call("recite"), context_schema=Customer)
         )
 

@@ -54,8 +54,8 @@ everywhere = pytest.mark.parametrize("place", [in_a_node, in_a_subgraph, in_an_e
 
 
 @pytest.mark.parametrize("value", ["yes", None, False, {}, ["a"], {"0" * 32: "shaped like a map of answers"}])
-def test_any_value_is_an_answer(open_app, value):
-    app = open_app(in_a_subgraph(lambda: [interrupt({"ok": "?"})]))
+def test_any_value_is_an_answer(make_app, value):
+    app = make_app(in_a_subgraph(lambda: [interrupt({"ok": "?"})]))
     [question] = app.start(EMPTY).questions
 
     run = app.answer(question.id, value)
@@ -64,8 +64,8 @@ def test_any_value_is_an_answer(open_app, value):
     assert (run.status, run.output, run.questions) == ("succeeded", {"log": [value]}, [])
 
 
-def test_only_its_own_user_answers_a_question_and_only_while_it_is_asked(open_app):
-    app = open_app(in_a_node(lambda: [interrupt("?")]))
+def test_only_its_own_user_answers_a_question_and_only_while_it_is_asked(make_app):
+    app = make_app(in_a_node(lambda: [interrupt("?")]))
     run = app.start(EMPTY)
     [question] = run.questions
 
@@ -78,9 +78,9 @@ def test_only_its_own_user_answers_a_question_and_only_while_it_is_asked(open_ap
         app.answer(question.id, "yes")
 
 
-def test_parallel_questions_are_answered_in_any_order(open_app):
+def test_parallel_questions_are_answered_in_any_order(make_app):
     graph = StateGraph(Log).add_node("ask", lambda n: {"log": [f"{n}={interrupt(n)}"]})
-    app = open_app(graph.add_conditional_edges(START, lambda _: [Send("ask", n) for n in "abc"]))
+    app = make_app(graph.add_conditional_edges(START, lambda _: [Send("ask", n) for n in "abc"]))
     ids = {question.value: question.id for question in app.start(EMPTY).questions}
 
     assert {question.id for question in app.answer(ids["c"], 3).questions} == {ids["a"], ids["b"]}
@@ -101,8 +101,8 @@ class Amount(BaseModel):
 
 class TestAMalformedAnswer:
     @pytest.mark.parametrize("schema", [Amount, Amount.model_json_schema()], ids=["model", "json"])
-    def test_is_refused_by_its_schema_before_it_is_stored(self, open_app, schema):
-        app = open_app(in_a_node(lambda: [dict(interrupt("How much?", response_schema=schema))["cents"]]))
+    def test_is_refused_by_its_schema_before_it_is_stored(self, make_app, schema):
+        app = make_app(in_a_node(lambda: [dict(interrupt("How much?", response_schema=schema))["cents"]]))
         [question] = app.start(EMPTY, thread="t").questions
         events = app.events("t")
 
@@ -114,8 +114,8 @@ class TestAMalformedAnswer:
         assert app.answer(question.id, {"cents": 100}).output == {"log": [100]}
 
     @everywhere
-    def test_that_only_the_graph_can_tell_is_taken_back(self, open_app, place):
-        app = open_app(place(lambda: [interrupt("Who?")["name"], interrupt("How much?", response_schema=Amount).cents]))
+    def test_that_only_the_graph_can_tell_is_taken_back(self, make_app, place):
+        app = make_app(place(lambda: [interrupt("Who?")["name"], interrupt("How much?", response_schema=Amount).cents]))
         run = app.start(EMPTY)
 
         for bad, why, good in (("Ann", "TypeError", {"name": "Ann"}), ({"cents": 1}, "whole", {"cents": 100})):
@@ -127,9 +127,9 @@ class TestAMalformedAnswer:
 
         assert (run.status, run.output) == ("succeeded", {"log": ["Ann", 100]})
 
-    def test_is_not_blamed_once_an_effect_was_sent_on_it(self, open_app, service):
+    def test_is_not_blamed_once_an_effect_was_sent_on_it(self, make_app, service):
         mail, is_fixed = make_mail(service), []
-        app = open_app(in_a_node(lambda: [mail(interrupt("To whom?")), is_fixed[0]]))
+        app = make_app(in_a_node(lambda: [mail(interrupt("To whom?")), is_fixed[0]]))
 
         run = app.answer(app.start(EMPTY).questions[0].id, "ann")
         assert (run.status, run.questions) == ("failed", [])
@@ -137,15 +137,15 @@ class TestAMalformedAnswer:
         is_fixed.append(True)
         assert (app.retry(run.id).status, service.received()) == ("succeeded", [{"to": "ann"}])
 
-    def test_with_a_schema_that_cannot_be_used_is_left_to_the_graph(self, open_app):
+    def test_with_a_schema_that_cannot_be_used_is_left_to_the_graph(self, make_app):
         for schema in ({"type": "whole number"}, {"$ref": "#/$defs/missing"}, {"$ref": "urn:example:elsewhere"}):
-            app = open_app(in_a_node(lambda schema=schema: [interrupt("?", response_schema=schema)]))
+            app = make_app(in_a_node(lambda schema=schema: [interrupt("?", response_schema=schema)]))
 
             assert app.answer(app.start(EMPTY).questions[0].id, 1).output == {"log": [1]}
 
 
 @everywhere
-def test_an_answer_outlasts_a_failure_that_is_not_its_fault(open_app, place):
+def test_an_answer_outlasts_a_failure_that_is_not_its_fault(make_app, place):
     outages = [ConnectionError()]
 
     def body():
@@ -154,7 +154,7 @@ def test_an_answer_outlasts_a_failure_that_is_not_its_fault(open_app, place):
             raise outages.pop()
         return answers
 
-    app = open_app(place(body))
+    app = make_app(place(body))
     run = app.answer(app.answer(app.start(EMPTY).questions[0].id, 1).questions[0].id, 2)
 
     assert run.status == "failed"
@@ -167,8 +167,8 @@ class TestTwoQuestionsInOneNode:
         return [interrupt("first"), interrupt("second")]
 
     @everywhere
-    def test_the_same_answer_again_leaves_the_second_pending(self, open_app, place):
-        app = open_app(place(self.both))
+    def test_the_same_answer_again_leaves_the_second_pending(self, make_app, place):
+        app = make_app(place(self.both))
         [first] = app.start(EMPTY).questions
         run = app.answer(first.id, 1)
 
@@ -179,7 +179,7 @@ class TestTwoQuestionsInOneNode:
         assert app.answer(run.questions[0].id, 2).output == {"log": [1, 2]}
 
     @everywhere
-    def test_a_kill_at_any_point_after_the_answer_leaves_the_second_pending(self, db, open_app, place):
+    def test_a_kill_at_any_point_after_the_answer_leaves_the_second_pending(self, db, make_app, place):
         def graph():
             return place(lambda: [interrupt("first"), interrupt("second")])
 
@@ -187,7 +187,7 @@ class TestTwoQuestionsInOneNode:
             app = App(graph(), db, lease=1)
             app.answer(id, 1)
 
-        app, ids = open_app(graph()), []
+        app, ids = make_app(graph()), []
         for point in ("question.answered", "leg.claimed", "checkpoint.committed", "leg.stopping", "leg.stopped"):
             run = app.start(EMPTY, durability="sync")  # So that the writes are committed ahead of the stop.
             killed(lambda id=run.questions[0].id: answer(id), point)
@@ -203,7 +203,7 @@ class TestTwoQuestionsInOneNode:
             assert asks(run) == ["second"]
             assert app.answer(run.questions[0].id, 2).output == {"log": [1, 2]}
 
-    def test_a_retry_does_not_hand_the_first_answer_to_the_second(self, open_app):
+    def test_a_retry_does_not_hand_the_first_answer_to_the_second(self, make_app):
         outages = [ConnectionError()]
 
         def ask(_):
@@ -212,7 +212,7 @@ class TestTwoQuestionsInOneNode:
                 raise outages.pop()
             return {"log": [first, interrupt("second")]}
 
-        app = open_app(pipeline(ask, retry_policy=RetryPolicy(initial_interval=0, jitter=False)))
+        app = make_app(pipeline(ask, retry_policy=RetryPolicy(initial_interval=0, jitter=False)))
         run = app.answer(app.start(EMPTY).questions[0].id, 1)
 
         assert (run.status, asks(run)) == ("waiting", ["second"])
@@ -221,9 +221,9 @@ class TestTwoQuestionsInOneNode:
 
 class TestQuestionsAndApprovalsInOneNode:
     @everywhere
-    def test_each_waits_its_turn(self, open_app, service, place):
+    def test_each_waits_its_turn(self, make_app, service, place):
         mail = make_mail(service, approve=True)
-        app = open_app(place(lambda: [mail(interrupt("To whom?"))["number"], interrupt("Anything else?")]))
+        app = make_app(place(lambda: [mail(interrupt("To whom?"))["number"], interrupt("Anything else?")]))
 
         run = app.answer(app.start(EMPTY).questions[0].id, "ann")
         assert (asks(run), run.approvals[0].arguments, service.count()) == ([], {"to": "ann"}, 0)
@@ -234,7 +234,7 @@ class TestQuestionsAndApprovalsInOneNode:
 
     @everywhere
     @pytest.mark.parametrize("ahead_of", [0, 1, 2])
-    def test_the_gate_parks_ahead_of_an_answered_question(self, open_app, service, place, ahead_of):
+    def test_the_gate_parks_ahead_of_an_answered_question(self, make_app, service, place, ahead_of):
         mail, is_deployed = make_mail(service, approve=True), []
 
         def body():
@@ -245,7 +245,7 @@ class TestQuestionsAndApprovalsInOneNode:
                 answers.append(interrupt(number))
             return answers
 
-        app = open_app(place(body))
+        app = make_app(place(body))
         run = app.answer(app.answer(app.start(EMPTY).questions[0].id, "a").questions[0].id, "b")
         is_deployed.append(True)
         run = app.answer(run.questions[0].id, "c")
@@ -276,8 +276,8 @@ class TestBreakpoints:
             ({"interrupt_after": ["a"], "interrupt_before": ["b"]}, [{"before": ["b"], "after": ["a"]}]),
         ],
     )
-    def test_each_is_a_question_on_every_run(self, open_app, nested, where, expected):
-        app = open_app(stopping(nested, **where))
+    def test_each_is_a_question_on_every_run(self, make_app, nested, where, expected):
+        app = make_app(stopping(nested, **where))
         for _ in range(2):
             run, seen = app.start(EMPTY, thread="t"), []
             while run.questions and len(seen) < 5:
@@ -287,9 +287,9 @@ class TestBreakpoints:
             assert (seen, run.status, run.output["log"][-2:]) == (expected, "succeeded", ["a", "b"])
 
     @pytest.mark.parametrize(("where", "value"), BREAKPOINTS)
-    def test_a_kill_while_stopping_does_not_skip_one(self, db, open_app, nested, where, value):
+    def test_a_kill_while_stopping_does_not_skip_one(self, db, make_app, nested, where, value):
         killed(lambda: App(stopping(nested, **where), db, lease=1).start(EMPTY, durability="sync"), "leg.stopping")
-        app = open_app(stopping(nested, **where))
+        app = make_app(stopping(nested, **where))
 
         run = recovered(app)
 
@@ -298,13 +298,13 @@ class TestBreakpoints:
 
 
 @pytest.mark.parametrize("is_declared", [True, False], ids=["subgraph", "built at run time"])
-def test_an_approval_elsewhere_does_not_release_a_breakpoint(open_app, service, is_declared):
+def test_an_approval_elsewhere_does_not_release_a_breakpoint(make_app, service, is_declared):
     def child():
         return pipeline(note("a"), note("b"), interrupt_before=["b"])
 
     mail = make_mail(service, approve=True)
     held = child() if is_declared else lambda state: child().invoke(state)
-    app = open_app(side_by_side(held=held, send=lambda _: {"log": [mail("ann")["number"]]}))
+    app = make_app(side_by_side(held=held, send=lambda _: {"log": [mail("ann")["number"]]}))
     run = app.start(EMPTY)
     [question] = run.questions
 
@@ -315,19 +315,19 @@ def test_an_approval_elsewhere_does_not_release_a_breakpoint(open_app, service, 
     assert (run.status, run.output, service.count()) == ("succeeded", {"log": ["a", "b", 1]}, 1)
 
 
-def test_an_answer_given_while_a_breakpoint_holds_the_run_is_kept(open_app):
+def test_an_answer_given_while_a_breakpoint_holds_the_run_is_kept(make_app):
     held = pipeline(note("a"), interrupt_before=["a"])
-    app = open_app(side_by_side(held=held, ask=lambda _: {"log": [interrupt("?")]}))
+    app = make_app(side_by_side(held=held, ask=lambda _: {"log": [interrupt("?")]}))
     ids = {question.node: question.id for question in app.start(EMPTY).questions}
 
     assert asks(app.answer(ids["ask"], "yes")) == [{"before": ["a"]}]
     assert app.answer(ids["held/a"]).output == {"log": ["yes", "a"]}
 
 
-def test_a_breakpoint_in_a_loop_stops_it_each_time_round(open_app):
+def test_a_breakpoint_in_a_loop_stops_it_each_time_round(make_app):
     graph = StateGraph(Log).add_node(*note("a")).add_edge(START, "a")
     graph.add_conditional_edges("a", lambda state: "a" if len(state["log"]) < 3 else "__end__")
-    app = open_app(graph.compile(interrupt_before=["a"]))
+    app = make_app(graph.compile(interrupt_before=["a"]))
 
     run = app.start(EMPTY)
     for rounds in range(3):
@@ -342,9 +342,9 @@ class TestTheStockApprovalMiddleware:
     EDIT = {"type": "edit", "edited_action": {"name": "refund", "args": {"order": "C", "cents": 5}}}  # noqa: RUF012
     DECISIONS = ({"type": "approve"}, {"type": "reject", "message": "Not this one."}, EDIT)
 
-    def start(self, open_app, service, mode):
+    def start(self, make_app, service, mode):
         middleware = HumanInTheLoopMiddleware({"refund": True}, interrupt_mode=mode)
-        app = open_app(agent([make_refund(service)], list(self.CALLS), middleware=[middleware]))
+        app = make_app(agent([make_refund(service)], list(self.CALLS), middleware=[middleware]))
         return app, app.start(HELLO)
 
     def check(self, run, service):
@@ -352,8 +352,8 @@ class TestTheStockApprovalMiddleware:
         assert sorted((sent["order"], sent["cents"]) for sent in service.received()) == [("A", 50), ("C", 5)]
         assert ["Not this one." in m.content for m in tool_messages(run) if m.status == "error"] == [True]
 
-    def test_batched(self, open_app, service):
-        app, run = self.start(open_app, service, "batched")
+    def test_batched(self, make_app, service):
+        app, run = self.start(make_app, service, "batched")
         [question] = run.questions
         wrong = ("approve", {"type": "maybe"}, {"type": "edit"}, {"type": "respond"}, {"type": ["approve"]})
 
@@ -364,8 +364,8 @@ class TestTheStockApprovalMiddleware:
         assert service.count() == 0
         self.check(app.answer(question.id, {"decisions": list(self.DECISIONS)}), service)
 
-    def test_per_call(self, open_app, service):
-        app, run = self.start(open_app, service, "per_call")
+    def test_per_call(self, make_app, service):
+        app, run = self.start(make_app, service, "per_call")
         questions = sorted(run.questions, key=lambda question: question.value["args"]["order"])
 
         for bad in ("yes", {"type": "maybe"}, {"type": "edit", "edited_action": {"name": "refund", "args": {}}}):

@@ -169,8 +169,8 @@ class TestLists:
             assert repr(items_at(Saver(journal_of), config)) == repr(items)
 
 
-def test_a_thread_grows_with_its_text_and_not_with_its_square(database, open_app):
-    app = open_app(pipeline(("reply", lambda _: {"messages": [AIMessage(text(0))]}), state=MessagesState))
+def test_a_thread_grows_with_its_text_and_not_with_its_square(database, make_app):
+    app = make_app(pipeline(("reply", lambda _: {"messages": [AIMessage(text(0))]}), state=MessagesState))
     sizes = []
     for _ in range(2):
         for _ in range(15):
@@ -187,12 +187,12 @@ def extend(log, batches):
 
 
 @pytest.mark.parametrize("snapshot_frequency", [3, 100])
-def test_a_delta_channel_holds_across_pauses_and_forks(database, open_app, snapshot_frequency):
+def test_a_delta_channel_holds_across_pauses_and_forks(database, make_app, snapshot_frequency):
     class State(TypedDict):
         log: Annotated[list, DeltaChannel(extend, snapshot_frequency=snapshot_frequency)]
 
     nodes = ("a", lambda _: {"log": ["a"]}), ("ask", lambda _: {"log": [interrupt("?")]})
-    app = open_app(pipeline(*nodes, state=State))
+    app = make_app(pipeline(*nodes, state=State))
     for turn in "12":
         run = app.answer(app.start({"log": [turn]}, thread="t").questions[0].id, "yes")
     assert run.output == {"log": ["1", "a", "yes", "2", "a", "yes"]}
@@ -210,8 +210,8 @@ def test_a_delta_channel_holds_across_pauses_and_forks(database, open_app, snaps
         assert saver.get_delta_channel_history(**asked) == BaseCheckpointSaver.get_delta_channel_history(saver, **asked)
 
 
-def test_a_clock_that_jumps_back_does_not_reorder_a_thread(open_app, monkeypatch):
-    app = open_app(pipeline(("note", lambda _: {"log": ["noted"]})))
+def test_a_clock_that_jumps_back_does_not_reorder_a_thread(make_app, monkeypatch):
+    app = make_app(pipeline(("note", lambda _: {"log": ["noted"]})))
     app.start({"log": [1]}, thread="t")
     real = time.time_ns
     monkeypatch.setattr(time, "time_ns", lambda: real() - 3600 * 10**9)
@@ -275,23 +275,23 @@ def test_strict_msgpack_revives_the_types_of_the_state_and_no_others(sqlite_db, 
 
 
 @pytest.mark.parametrize(("durability", "committed"), [("sync", [2, 3]), ("async", [0, 0])])
-def test_with_sync_durability_each_step_waits_for_its_commit(database, open_app, monkeypatch, durability, committed):
+def test_with_sync_durability_each_step_waits_for_its_commit(database, make_app, monkeypatch, durability, committed):
     monkeypatch.setattr("counterfoil.store.keeper._LINGER", 60)
     monkeypatch.setattr("counterfoil.store.keeper._LONGEST_BEAT", 60)
 
     def count(_):
         return {"log": [len(database.read(lambda tx: checkpoints.page(tx, 1, "", None, 100)))]}
 
-    run = open_app(pipeline(("a", count), ("b", count)), lease=240).start({"log": []}, durability=durability)
+    run = make_app(pipeline(("a", count), ("b", count)), lease=240).start({"log": []}, durability=durability)
 
     assert run.output == {"log": committed}
 
 
 class TestAValueThatCannotBeStored:
     @pytest.mark.parametrize("value", [threading.Lock(), 2**70], ids=["lock", "huge number"])
-    def test_fails_the_run_with_one_clear_error_before_any_effect(self, open_app, service, value):
+    def test_fails_the_run_with_one_clear_error_before_any_effect(self, make_app, service, value):
         mail = make_mail(service)
-        app = open_app(pipeline(("connect", lambda _: {"log": [value]}), ("send", lambda _: {"log": [mail("ann")]})))
+        app = make_app(pipeline(("connect", lambda _: {"log": [value]}), ("send", lambda _: {"log": [mail("ann")]})))
 
         run = app.start({"log": ["begun"]})
 
@@ -299,7 +299,7 @@ class TestAValueThatCannotBeStored:
         assert "'log' cannot be stored" in run.error.message
         assert run.output == {"log": ["begun"]}
 
-    def test_made_by_a_reducer(self, open_app, service):
+    def test_made_by_a_reducer(self, make_app, service):
         class State(TypedDict):
             client: Annotated[object, lambda old, new: threading.Lock()]
             log: Annotated[list, operator.add]
@@ -307,23 +307,23 @@ class TestAValueThatCannotBeStored:
         mail = make_mail(service)
         nodes = ("connect", lambda _: {"client": 1}), ("send", lambda _: {"log": [mail("ann")]})
 
-        run = open_app(pipeline(*nodes, state=State)).start({"client": 0})
+        run = make_app(pipeline(*nodes, state=State)).start({"client": 0})
 
         assert (run.status, run.error.code, service.count()) == ("failed", "unstorable", 0)
         assert "'client' cannot be stored" in run.error.message
 
-    def test_as_a_question(self, open_app):
-        run = open_app(pipeline(("ask", lambda _: interrupt(threading.Lock())))).start({"log": []})
+    def test_as_a_question(self, make_app):
+        run = make_app(pipeline(("ask", lambda _: interrupt(threading.Lock())))).start({"log": []})
 
         assert (run.status, run.error.code, run.questions) == ("failed", "unstorable", [])
         assert run.error.message.startswith("The question cannot be stored")
 
 
-def test_an_error_that_cannot_be_stored_is_still_the_one_reported(open_app):
+def test_an_error_that_cannot_be_stored_is_still_the_one_reported(make_app):
     def fail(_):
         raise RuntimeError(threading.Lock())
 
-    assert open_app(pipeline(fail)).start({"log": []}).error.message.startswith("RuntimeError")
+    assert make_app(pipeline(fail)).start({"log": []}).error.message.startswith("RuntimeError")
 
 
 class Transcribed(TypedDict):
@@ -338,23 +338,23 @@ class TestTranscriptChannel:
         with pytest.raises(InvalidInput, match=r"'messages'.*TranscriptChannel.*add_messages"):
             App(pipeline(("child", graph), state=MessagesState) if nested else graph, sqlite_db)
 
-    def test_in_a_graph_built_at_run_time_fails_the_run(self, open_app):
+    def test_in_a_graph_built_at_run_time_fails_the_run(self, make_app):
         def build_and_run(_):
             pipeline(("reply", lambda _: {}), state=Transcribed).invoke({"messages": [("user", "Hello")]})
 
-        run = open_app(pipeline(build_and_run)).start({"log": []})
+        run = make_app(pipeline(build_and_run)).start({"log": []})
 
         assert (run.status, run.error.code) == ("failed", "unsupported_channel")
 
 
-def test_secrets_in_configurable_stay_out_of_checkpoint_metadata(open_app):
+def test_secrets_in_configurable_stay_out_of_checkpoint_metadata(make_app):
     seen = []
 
     def look(state, config):
         saver = config["configurable"]["__pregel_checkpointer"]
         seen.extend(found.metadata for found in saver.list({"configurable": {"thread_id": "t"}}))
 
-    app = open_app(pipeline(("first", lambda state: None), look))
+    app = make_app(pipeline(("first", lambda state: None), look))
     given = {"Authorization": "s", "x-api-key": "s", "cookie": "s", "author": "ann"}
     app.start({"log": []}, thread="t", config={"configurable": given}, durability="sync")
     assert seen

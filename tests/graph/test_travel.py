@@ -20,8 +20,8 @@ def before(app, node):
 
 
 @pytest.fixture
-def app(open_app):
-    app = open_app(pipeline(note("a"), note("b"), note("c")))
+def app(make_app):
+    app = make_app(pipeline(note("a"), note("b"), note("c")))
     app.start({"log": [0]}, thread="t")
     return app
 
@@ -44,8 +44,8 @@ class TestHistory:
 
         assert first + app.history("t", before=first[-1].id) == app.history("t")
 
-    def test_leaves_out_the_steps_of_subgraphs(self, open_app):
-        app = open_app(pipeline(("child", pipeline(note("a"), note("b")))))
+    def test_leaves_out_the_steps_of_subgraphs(self, make_app):
+        app = make_app(pipeline(("child", pipeline(note("a"), note("b")))))
         app.start({"log": []}, thread="t")
 
         assert [point.next for point in app.history("t")] == [(), ("child",), ("__start__",)]
@@ -88,9 +88,9 @@ class TestFork:
         assert outputs == [{"log": [0, "a", "b", "c"]}] * 5
 
     @pytest.mark.parametrize("nested", [False, True])
-    def test_cancels_a_waiting_run_and_asks_again(self, open_app, nested):
+    def test_cancels_a_waiting_run_and_asks_again(self, make_app, nested):
         graph = pipeline(("ask", lambda _: {"log": [interrupt("first"), interrupt("second")]}))
-        app = open_app(pipeline(("ask", graph)) if nested else graph)
+        app = make_app(pipeline(("ask", graph)) if nested else graph)
         waiting = app.answer(app.start({"log": []}, thread="t").questions[0].id, "old")
 
         run = app.fork("t", before(app, "ask"))
@@ -98,8 +98,8 @@ class TestFork:
         assert (app.run(waiting.id).status, run.questions[0].value) == ("cancelled", "first")
         assert app.answer(app.answer(run.questions[0].id, 1).questions[0].id, 2).output == {"log": [1, 2]}
 
-    def test_from_a_breakpoint_passes_it_as_in_langgraph_and_stops_at_the_next(self, open_app):
-        app = open_app(pipeline(note("a"), note("b"), note("c"), interrupt_before=["b", "c"]))
+    def test_from_a_breakpoint_passes_it_as_in_langgraph_and_stops_at_the_next(self, make_app):
+        app = make_app(pipeline(note("a"), note("b"), note("c"), interrupt_before=["b", "c"]))
         app.start({"log": []}, thread="t")
 
         run = app.fork("t", before(app, "b"), update={"log": ["edit"]})
@@ -108,14 +108,14 @@ class TestFork:
 
     @pytest.mark.parametrize("key", ["{to}", None])
     @pytest.mark.parametrize("api", ["graph", "subgraph", "entrypoint"])
-    def test_repeats_no_effect_unasked(self, open_app, service, key, api):
+    def test_repeats_no_effect_unasked(self, make_app, service, key, api):
         mail = make_mail(service, key=key)
 
         def send(_):
             return {"log": [mail("ann")["number"]]}
 
         graphs = {"graph": pipeline(send), "subgraph": pipeline(("send", pipeline(send)))}
-        app = open_app(graphs.get(api) or entrypoint()(send))
+        app = make_app(graphs.get(api) or entrypoint()(send))
         app.start({"log": []}, thread="t")
 
         run = app.fork("t", before(app, "send"))
@@ -151,8 +151,8 @@ class TestFork:
         with pytest.raises(Conflict, match="busy"):
             app.fork("t", before(app, "b"))
 
-    def test_is_refused_where_the_next_node_is_gone(self, app, open_app):
-        changed = open_app(pipeline(note("a"), note("c")))
+    def test_is_refused_where_the_next_node_is_gone(self, app, make_app):
+        changed = make_app(pipeline(note("a"), note("c")))
 
         with pytest.raises(Conflict, match="the node 'b'"):
             changed.fork("t", before(app, "b"))

@@ -226,18 +226,18 @@ class TestAToolThatChanges:
             app.approve(approval.id)
         assert ([run.status for run in app.recover()], service.count()) == (["succeeded"], 0)
 
-    def test_pinned_again_it_is_asked_for_again(self, shop, pinned, open_app, service):
+    def test_pinned_again_it_is_asked_for_again(self, shop, pinned, make_app, service):
         load, pin = pinned
-        [old] = open_app(agent(load(), call("refund", order="A1"))).start(HELLO).approvals
+        [old] = make_app(agent(load(), call("refund", order="A1"))).start(HELLO).approvals
 
         shop.change(tools={"refund": {"description": "Refund twice."}})
         pin()
-        [new] = open_app(agent(load(), call("refund", order="A1"))).approve(old.id).approvals
+        [new] = make_app(agent(load(), call("refund", order="A1"))).approve(old.id).approvals
 
         assert (new.replaces, service.count()) == (old.id, 0)
 
-    def test_a_running_process_voids_the_others_and_takes_it_back_once_it_is_as_before(self, shop, open_app, service):
-        app = open_app(agent(shop.tools(), call("refund", order="A1")))
+    def test_a_running_process_voids_the_others_and_takes_it_back_once_it_is_as_before(self, shop, make_app, service):
+        app = make_app(agent(shop.tools(), call("refund", order="A1")))
         first, second = (app.start(HELLO).approvals[0] for _ in range(2))
 
         shop.change(tools={"refund": {"description": "Refund twice."}})

@@ -90,8 +90,8 @@ def as_async(refund, **options):
 
 
 @pytest.fixture
-def app(open_app):
-    return open_app({})
+def app(make_app):
+    return make_app({})
 
 
 one_database = pytest.mark.parametrize("db", ["sqlite"], indirect=True)

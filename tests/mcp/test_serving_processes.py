@@ -99,11 +99,11 @@ async def test_identity_comes_from_the_token_and_people_approve_from_elsewhere(d
     assert http.get(f"/v1/runs/{shown['run_id']}").json()["status"] == "succeeded"
 
 
-async def test_an_approved_call_goes_through_once_though_its_server_is_killed_at_each_step(start, open_app, service):
+async def test_an_approved_call_goes_through_once_though_its_server_is_killed_at_each_step(start, make_app, service):
     def make():
         return make_refund(service, approve=True, lookup=finder(service, NeverApplied))
 
-    app = open_app({})
+    app = make_app({})
     url, process = start(make, at("effect.started", die))
     app.approve((await refund(url, key="k")).meta[wire.OUTCOME]["approval_id"], by=OPERATOR)
     assert (await is_cut_off(refund(url, key="k")), service.count()) == (True, 0)
@@ -120,7 +120,7 @@ async def test_an_approved_call_goes_through_once_though_its_server_is_killed_at
 
 
 @pytest.mark.parametrize("db", ["sqlite"], indirect=True)
-async def test_a_dropped_connection_loses_no_record(start, open_app, service):
+async def test_a_dropped_connection_loses_no_record(start, make_app, service):
     def make():
         return make_refund(service, key=None, then=lambda: (service.signal("sent"), service.wait("dropped")))
 
@@ -132,4 +132,4 @@ async def test_a_dropped_connection_loses_no_record(start, open_app, service):
     service.signal("dropped")
 
     assert ((await refund(url, key="k")).structured_content, service.count()) == ({"number": 1}, 1)
-    assert [it.status for it in open_app({}).effects(by=Principal("plain"))] == ["committed"]
+    assert [it.status for it in make_app({}).effects(by=Principal("plain"))] == ["committed"]

@@ -23,8 +23,8 @@ def deep_agent(tools, *turns):
 
 
 @pytest.mark.parametrize("build", [agent, tool_node_agent, deep_agent])
-def test_a_write_waits_for_approval_and_is_sent_once_under_its_key(shop, open_app, service, build):
-    app = open_app(build(shop.tools(look=READ), call("look", order="A1"), call("refund", order="A1")))
+def test_a_write_waits_for_approval_and_is_sent_once_under_its_key(shop, make_app, service, build):
+    app = make_app(build(shop.tools(look=READ), call("look", order="A1"), call("refund", order="A1")))
 
     run = app.start(HELLO)
     assert (run.status, service.count("look"), service.count("refund")) == ("waiting", 1, 0)

@@ -98,9 +98,9 @@ def test_three_of_nine_refunds_are_paid_across_restarts_though_the_file_says_99(
     ids=str,
 )
 def test_a_looping_model_stops_at_each_limit_and_a_retry_or_fork_resets_nothing(
-    open_app, service, limits, calls, mails
+    make_app, service, limits, calls, mails
 ):
-    app = open_app(create_agent(looping(service), [make_mail(service, amount=4)]), policy=budget(**limits))
+    app = make_app(create_agent(looping(service), [make_mail(service, amount=4)]), policy=budget(**limits))
 
     run = app.start(HELLO)
     assert (run.error.code, service.count("model"), service.count("mail")) == (
@@ -115,9 +115,9 @@ def test_a_looping_model_stops_at_each_limit_and_a_retry_or_fork_resets_nothing(
     assert (service.count("model"), service.count("mail")) == (calls, mails)
 
 
-def test_a_fork_from_the_very_start_has_only_what_is_left_and_new_input_has_it_all(open_app, service):
+def test_a_fork_from_the_very_start_has_only_what_is_left_and_new_input_has_it_all(make_app, service):
     chat = counted(service)
-    app = open_app(
+    app = make_app(
         pipeline(*((name, lambda _: chat.invoke("Hi") and None) for name in "ab")), policy=budget(model_calls=3)
     )
     run = app.start(EMPTY)
@@ -144,7 +144,7 @@ def test_with_no_policy_a_looping_model_is_stopped(sqlite_db):
 
 @pytest.mark.parametrize("kind", ["sync", "async"])
 @pytest.mark.parametrize("limit", ["model_calls", "tool_calls", "steps", "effects", "amount"])
-def test_twenty_parallel_branches_get_exactly_the_limit(open_app, service, limit, kind):
+def test_twenty_parallel_branches_get_exactly_the_limit(make_app, service, limit, kind):
     chat, mail = counted(service), tool(make_mail(service, key="{to}", amount=1))
 
     def branch(number):
@@ -155,19 +155,19 @@ def test_twenty_parallel_branches_get_exactly_the_limit(open_app, service, limit
         await chat.ainvoke("Hi")
         return {"log": [await mail.ainvoke({"to": str(number)})]}
 
-    run = open_app(fanned(branch if kind == "sync" else abranch), policy=budget(**{limit: 5})).start(EMPTY)
+    run = make_app(fanned(branch if kind == "sync" else abranch), policy=budget(**{limit: 5})).start(EMPTY)
 
     assert (run.error.code, service.count("mail")) == (f"budget_{limit}", 5)
     assert service.count("model") == (5 if limit in ("model_calls", "steps") else 20)
 
 
 @pytest.mark.parametrize("limit", ["model_calls", "tool_calls"])
-def test_a_deep_agents_subagent_draws_on_the_same_budget(open_app, service, limit):
+def test_a_deep_agents_subagent_draws_on_the_same_budget(make_app, service, limit):
     clerk = {"name": "clerk", "description": "Mails.", "system_prompt": "Mail.", "model": looping(service)}
     boss = model(call("task", description="Mail Ann", subagent_type="clerk"))
     graph = create_deep_agent(boss, subagents=[{**clerk, "tools": [make_mail(service)]}])
 
-    run = open_app(graph, policy=budget(**{limit: 4})).start(HELLO)
+    run = make_app(graph, policy=budget(**{limit: 4})).start(HELLO)
 
     assert (run.error.code, service.count("mail"), getattr(run.usage, limit)) == (f"budget_{limit}", 3, 4)
 
@@ -202,7 +202,7 @@ def test_retries_and_fallbacks_each_count(sqlite_db, service, build):
 
 
 @pytest.mark.parametrize("where", ["node", "subgraph", "own thread", "no checkpointer"])
-def test_code_that_swallows_the_veto_neither_pays_nor_is_saved(open_app, service, where):
+def test_code_that_swallows_the_veto_neither_pays_nor_is_saved(make_app, service, where):
     chat, refund = counted(service), make_refund(service)
     saver = {"own thread": InMemorySaver(), "no checkpointer": False}.get(where)
     child = pipeline(("ask", lambda _: chat.invoke("Is it fraud?") and None), checkpointer=saver)
@@ -215,7 +215,7 @@ def test_code_that_swallows_the_veto_neither_pays_nor_is_saved(open_app, service
             refund("A1", 50)
         return {"log": ["no fraud"]}
 
-    run = open_app(pipeline(check), policy=budget(model_calls=0)).start(EMPTY)
+    run = make_app(pipeline(check), policy=budget(model_calls=0)).start(EMPTY)
 
     assert (run.error.code, run.output["log"], service.count()) == ("budget_model_calls", [], 0)
 
@@ -247,17 +247,17 @@ def test_calls_that_come_back_after_a_pause_or_a_kill_count_once(db, service, bu
     assert (run.status, run.usage.tool_calls, service.count()) == ("succeeded", 3, 3)
 
 
-def test_nobody_is_asked_for_an_amount_that_cannot_be_paid(open_app, service):
+def test_nobody_is_asked_for_an_amount_that_cannot_be_paid(make_app, service):
     refund = make_refund(service, amount="cents", approve=lambda cents, **_: cents > 50)
 
-    run = open_app(agent([refund], *refunds(50, 51)), policy=budget(amount=100)).start(HELLO)
+    run = make_app(agent([refund], *refunds(50, 51)), policy=budget(amount=100)).start(HELLO)
 
     assert (run.error.code, statuses(run), service.count()) == ("budget_amount", ["committed"], 1)
     assert "50 of 100 is used, and 51 more" in run.error.message
 
 
-def test_an_amount_is_checked_again_when_its_approval_is_used(open_app, service):
-    app = open_app(
+def test_an_amount_is_checked_again_when_its_approval_is_used(make_app, service):
+    app = make_app(
         agent([make_refund(service, amount="cents", approve=True)], refunds(60, 60)), policy=budget(amount=100)
     )
 
@@ -266,7 +266,7 @@ def test_an_amount_is_checked_again_when_its_approval_is_used(open_app, service)
     assert (runs[-1].error.code, service.count()) == ("budget_amount", 1)
 
 
-def test_a_declined_amount_is_given_back_and_a_repeat_costs_nothing(open_app, service):
+def test_a_declined_amount_is_given_back_and_a_repeat_costs_nothing(make_app, service):
     def decline_once():
         if service.first_time("decline"):
             raise Declined("No funds")
@@ -274,12 +274,12 @@ def test_a_declined_amount_is_given_back_and_a_repeat_costs_nothing(open_app, se
     turns = [*refunds(100), *refunds(100), *refunds(100)]
     graph = agent([make_refund(service, amount="cents", then=decline_once)], *turns)
 
-    run = open_app(graph, policy=budget(amount=100, tenant_per_day={"amount": 100})).start(HELLO)
+    run = make_app(graph, policy=budget(amount=100, tenant_per_day={"amount": 100})).start(HELLO)
 
     assert (run.status, statuses(run)) == ("succeeded", ["failed", "committed"])
 
 
-def test_no_amount_earns_credit_or_slips_through_as_text_or_rounding(open_app):
+def test_no_amount_earns_credit_or_slips_through_as_text_or_rounding(make_app):
     @effect(key=None, amount="sum")
     def pay(sum: decimal.Decimal | None) -> str:
         """Pay."""
@@ -292,14 +292,14 @@ def test_no_amount_earns_credit_or_slips_through_as_text_or_rounding(open_app):
         for sum in ("-1000", "0.1", "0.2", "1e-999999"):
             pay(decimal.Decimal(sum))
 
-    run = open_app(pipeline(spend), policy=budget(amount="1000.3")).start(EMPTY)
+    run = make_app(pipeline(spend), policy=budget(amount="1000.3")).start(EMPTY)
 
     assert (run.error.code, statuses(run)) == ("budget_amount", ["abandoned", *["committed"] * 3])
 
 
-def test_a_tenants_amount_holds_across_racing_runs_and_ends_with_the_day(open_app, service, monkeypatch):
+def test_a_tenants_amount_holds_across_racing_runs_and_ends_with_the_day(make_app, service, monkeypatch):
     graph = agent([make_mail(service, amount=30)], call("mail", to="ann"))
-    apps = [open_app(graph, policy=budget(tenant_per_day={"amount": 100})) for _ in range(2)]
+    apps = [make_app(graph, policy=budget(tenant_per_day={"amount": 100})) for _ in range(2)]
 
     with ThreadPoolExecutor(10) as pool:
         runs = list(pool.map(lambda number: apps[number % 2].start(HELLO), range(10)))
@@ -310,19 +310,19 @@ def test_a_tenants_amount_holds_across_racing_runs_and_ends_with_the_day(open_ap
     assert apps[0].retry(next(run.id for run in runs if run.error)).status == "succeeded"
 
 
-def test_a_model_call_inside_an_effect_is_counted_but_does_not_cut_the_send_short(open_app, service):
+def test_a_model_call_inside_an_effect_is_counted_but_does_not_cut_the_send_short(make_app, service):
     chat = counted(service)
     graph = agent([make_mail(service, then=lambda: chat.invoke("Hi"))], call("mail", to="ann"))
 
-    run = open_app(graph, policy=budget(model_calls=1)).start(HELLO)
+    run = make_app(graph, policy=budget(model_calls=1)).start(HELLO)
 
     assert (run.error.code, statuses(run), run.usage.model_calls) == ("budget_model_calls", ["committed"], 2)
 
 
-def test_a_run_that_a_node_starts_has_its_own_budget_and_counts_once(open_app, service):
+def test_a_run_that_a_node_starts_has_its_own_budget_and_counts_once(make_app, service):
     chat = counted(service)
-    inner = open_app(pipeline(("ask", lambda _: [chat.invoke("Hi") for _ in range(3)] and None)))
-    outer = open_app(pipeline(("start", lambda _: {"log": [inner.start(EMPTY).id]})), policy=budget(model_calls=1))
+    inner = make_app(pipeline(("ask", lambda _: [chat.invoke("Hi") for _ in range(3)] and None)))
+    outer = make_app(pipeline(("start", lambda _: {"log": [inner.start(EMPTY).id]})), policy=budget(model_calls=1))
 
     run = outer.start(EMPTY)
 
@@ -332,20 +332,20 @@ def test_a_run_that_a_node_starts_has_its_own_budget_and_counts_once(open_app, s
 
 class TestActiveTime:
     @pytest.mark.parametrize("kind", ["sync", "async"])
-    def test_it_ends_a_node_that_never_does(self, open_app, service, kind):
+    def test_it_ends_a_node_that_never_does(self, make_app, service, kind):
         async def wait(_):
             await (asyncio.to_thread(service.wait, "end") if kind == "sync" else asyncio.Event().wait())
 
-        run = open_app(pipeline(wait), policy=budget(active_time="100ms")).start(EMPTY)
+        run = make_app(pipeline(wait), policy=budget(active_time="100ms")).start(EMPTY)
         service.signal("end")
 
         assert (run.error.code, run.usage.active_time >= 0.1) == ("budget_active_time", True)
 
-    def test_it_adds_up_over_legs_and_leaves_out_waiting(self, open_app, service):
+    def test_it_adds_up_over_legs_and_leaves_out_waiting(self, make_app, service):
         def pause():
             time.sleep(0.1)
 
-        app = open_app(agent([make_refund(service, approve=True, then=pause)], *refunds(1, 2)), policy=budget())
+        app = make_app(agent([make_refund(service, approve=True, then=pause)], *refunds(1, 2)), policy=budget())
         run, in_calls = app.start(HELLO), 0
         before = run.usage.active_time
         while run.approvals:
@@ -356,7 +356,7 @@ class TestActiveTime:
 
         assert 0.2 <= run.usage.active_time - before <= in_calls
 
-    def test_a_send_in_flight_is_still_recorded(self, open_app, service):
+    def test_a_send_in_flight_is_still_recorded(self, make_app, service):
         def overrun():
             eventually(lambda: app.runs()[0].usage.active_time >= 1.5)
             look.invoke({})
@@ -365,7 +365,7 @@ class TestActiveTime:
         look = tool("look", description="Look.")(lambda: "Seen")
         child = pipeline(("step", lambda _: None))
 
-        app = open_app(pipeline(("pay", lambda _: mail("ann") and None)), policy=budget(active_time=1.5))
+        app = make_app(pipeline(("pay", lambda _: mail("ann") and None)), policy=budget(active_time=1.5))
         mail = make_mail(service, then=overrun)
 
         run = app.start(EMPTY)
@@ -374,9 +374,9 @@ class TestActiveTime:
 
 
 class TestAskingForMore:
-    def test_a_grant_doubles_the_limit_and_a_refusal_fails_the_run(self, open_app, service):
+    def test_a_grant_doubles_the_limit_and_a_refusal_fails_the_run(self, make_app, service):
         graph = create_agent(looping(service), [make_mail(service)])
-        app = open_app(graph, policy=budget(model_calls=2, when_spent="ask"))
+        app = make_app(graph, policy=budget(model_calls=2, when_spent="ask"))
 
         run = app.start(HELLO, by=ALICE)
         [asked] = run.approvals
@@ -385,29 +385,29 @@ class TestAskingForMore:
         with pytest.raises(Forbidden):
             app.approve(asked.id, by=ALICE)
 
-        [again] = open_app(graph).approve(asked.id, by=OPERATOR).approvals
+        [again] = make_app(graph).approve(asked.id, by=OPERATOR).approvals
         assert (again.arguments["new_limit"], service.count("mail")) == (8, 4)
         run = app.reject(again.id, by=OPERATOR, reason="It is looping.")
         assert (run.status, run.error.code, service.count("mail")) == ("failed", "budget_model_calls", 4)
         assert "It is looping." in run.error.message
 
-    def test_branches_that_were_let_through_are_not_run_again(self, open_app, service):
+    def test_branches_that_were_let_through_are_not_run_again(self, make_app, service):
         chat = counted(service)
 
         async def branch(number):
             await chat.ainvoke("Hi")
             return {"log": [number]}
 
-        app = open_app(fanned(branch), policy=budget(model_calls=5, when_spent="ask"))
+        app = make_app(fanned(branch), policy=budget(model_calls=5, when_spent="ask"))
         run = app.start(EMPTY)
         for _ in range(2):
             run = app.approve(run.approvals[0].id, by=OPERATOR)
 
         assert (sorted(run.output["log"]), service.count()) == (list(range(20)), 20)
 
-    def test_an_approved_effect_waits_for_its_budget_and_is_sent_once(self, open_app, service):
+    def test_an_approved_effect_waits_for_its_budget_and_is_sent_once(self, make_app, service):
         graph = agent([make_refund(service, amount="cents", approve=True)], refunds(60, 60, 1))
-        app = open_app(graph, policy=budget(amount=100, when_spent="ask", role="finance"))
+        app = make_app(graph, policy=budget(amount=100, when_spent="ask", role="finance"))
         approvals = sorted(app.start(HELLO).approvals, key=lambda it: -it.arguments["cents"])
 
         [asked] = [app.approve(approval.id) for approval in approvals][-1].approvals
@@ -416,16 +416,16 @@ class TestAskingForMore:
 
         assert ([message.status for message in tool_messages(run)], service.count()) == (["success"] * 3, 3)
 
-    def test_runs_that_ask_for_a_tenants_limit_raise_it_once(self, open_app, service):
+    def test_runs_that_ask_for_a_tenants_limit_raise_it_once(self, make_app, service):
         graph = agent([make_mail(service, amount=10)], call("mail", to="ann"))
-        app = open_app(graph, policy=budget(tenant_per_day={"amount": 10}, when_spent="ask"))
+        app = make_app(graph, policy=budget(tenant_per_day={"amount": 10}, when_spent="ask"))
         waiting = [app.start(HELLO) for _ in range(3)][1:]
 
         runs = [app.approve(run.approvals[0].id, by=OPERATOR) for run in waiting]
 
         assert ([run.status for run in runs], service.count()) == (["succeeded", "waiting"], 2)
 
-    def test_a_grant_that_comes_while_the_run_is_being_driven_is_not_asked_for_again(self, open_app, service):
+    def test_a_grant_that_comes_while_the_run_is_being_driven_is_not_asked_for_again(self, make_app, service):
         chat = counted(service)
 
         def ask(_):
@@ -434,16 +434,16 @@ class TestAskingForMore:
 
         graph = StateGraph(Log).add_node(ask).add_node("think", lambda _: chat.invoke("Hi") and None)
         graph.add_edge(START, "ask").add_edge(START, "think")
-        app = open_app(graph, policy=budget(model_calls=0, when_spent="ask"))
+        app = make_app(graph, policy=budget(model_calls=0, when_spent="ask"))
         run = app.start(EMPTY)
 
         assert (app.answer(run.questions[0].id, "Yes").status, len(app.approvals())) == ("succeeded", 1)
 
-    def test_a_request_that_is_no_longer_needed_is_withdrawn(self, open_app, service, monkeypatch):
+    def test_a_request_that_is_no_longer_needed_is_withdrawn(self, make_app, service, monkeypatch):
         mail = make_mail(service, amount=10)
         graph = StateGraph(Log).add_node("pay", lambda _: mail("ann") and None).add_edge(START, "pay")
         graph.add_node("ask", lambda _: {"log": [interrupt("One?"), interrupt("Two?")]}).add_edge(START, "ask")
-        app = open_app(graph, policy=budget(tenant_per_day={"amount": 10}, when_spent="ask"))
+        app = make_app(graph, policy=budget(tenant_per_day={"amount": 10}, when_spent="ask"))
         _, run = app.start(EMPTY), app.start(EMPTY)
         assert run.approvals[0].effect == "raise_budget"
 
@@ -453,11 +453,11 @@ class TestAskingForMore:
         assert (statuses(run), run.questions[0].value, run.approvals) == (["committed"], "Two?", [])
 
     @pytest.mark.parametrize("option", ["approve", "authorize"])
-    def test_a_model_that_judges_an_effect_waits_for_its_budget_too(self, open_app, service, option):
+    def test_a_model_that_judges_an_effect_waits_for_its_budget_too(self, make_app, service, option):
         chat = counted(service)
         rules = {"approve": lambda **_: not chat.invoke("Fine?"), "authorize": lambda who, **_: chat.invoke("Fine?")}
         mail = make_mail(service, **{option: rules[option]})
-        app = open_app(
+        app = make_app(
             pipeline(("pay", lambda _: mail("ann") and None)), policy=budget(model_calls=0, when_spent="ask")
         )
 
@@ -466,11 +466,11 @@ class TestAskingForMore:
 
         assert statuses(app.approve(run.approvals[0].id, by=OPERATOR)) == ["committed"]
 
-    def test_time_can_be_granted(self, open_app, service):
+    def test_time_can_be_granted(self, make_app, service):
         async def work(_):
             await asyncio.sleep(0.05)
 
-        app = open_app(pipeline(("work", RunnableLambda(work))), policy=budget(active_time="10ms", when_spent="ask"))
+        app = make_app(pipeline(("work", RunnableLambda(work))), policy=budget(active_time="10ms", when_spent="ask"))
         run = app.start(EMPTY)
         assert run.approvals[0].arguments["budget"] == "active_time"
         while run.approvals:
@@ -478,13 +478,13 @@ class TestAskingForMore:
 
         assert run.status == "succeeded"
 
-    def test_the_request_ends_with_its_run_and_its_expiry_ends_the_run(self, open_app, service):
+    def test_the_request_ends_with_its_run_and_its_expiry_ends_the_run(self, make_app, service):
         limits = {"model_calls": 0, "when_spent": "ask"}
-        app = open_app(agent([]), policy=budget(**limits))
+        app = make_app(agent([]), policy=budget(**limits))
         app.cancel(app.start(HELLO).id)
         assert app.approvals()[0].status == "void"
 
-        app = open_app(agent([]), policy=Policy({"budget": limits, "approvals": {"expires": "1ms"}}))
+        app = make_app(agent([]), policy=Policy({"budget": limits, "approvals": {"expires": "1ms"}}))
         run = app.start(HELLO)
         eventually(lambda: app.recover() or app.run(run.id).error)
         assert app.run(run.id).error.code == "budget_model_calls"

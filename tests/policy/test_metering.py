@@ -19,17 +19,9 @@ from pydantic_ai.models.fallback import FallbackModel
 
 from counterfoil import App, InvalidInput, Policy, Principal, effect, metered
 from counterfoil.policy.prices import Tokens, cost_of
-from counterfoil.testing import ScriptedModel
+from counterfoil.testing import Provider, Reply, ScriptedModel
 from tests.support.agents import HELLO, pipeline, statuses
-from tests.support.providers import (
-    Provider,
-    Reply,
-    anthropic_options,
-    chat_anthropic,
-    chat_openai,
-    openai_options,
-    pydantic_ai_model,
-)
+from tests.support.providers import anthropic_options, chat_anthropic, chat_openai, openai_options, pydantic_ai_model
 
 EMPTY = {"log": []}
 PRICES = {"*": {"input": 1000, "output": 2000}}
@@ -230,10 +222,10 @@ def test_a_reply_from_langchains_cache_is_free(provider, run_under):
     assert (run.usage.input_tokens, len(provider.requests)) == (100, 1)
 
 
-def test_a_tenants_cost_counts_all_of_its_runs_whatever_their_policy(open_app, provider):
+def test_a_tenants_cost_counts_all_of_its_runs_whatever_their_policy(make_app, provider):
     graph = create_agent(chat_openai(provider.url))
-    open_app(graph, policy=Policy({"budget": {"prices": PRICES}})).start(HELLO)
-    app = open_app(graph, policy=Policy({"budget": {"prices": PRICES, "tenant_per_day": {"cost": 0.4}}}))
+    make_app(graph, policy=Policy({"budget": {"prices": PRICES}})).start(HELLO)
+    app = make_app(graph, policy=Policy({"budget": {"prices": PRICES, "tenant_per_day": {"cost": 0.4}}}))
 
     runs = [app.start(HELLO), app.start(HELLO), app.start(HELLO, by=Principal("ann", "other"))]
 

@@ -70,42 +70,42 @@ def test_an_app_follows_its_file_and_a_worker_without_one_keeps_to_the_runs(db, 
     assert Process(lambda: App(graph(), db).recover()[0].output["log"]).result() == ["no way"]
 
 
-def test_a_policy_is_fetched_only_in_a_tenant_that_has_had_it(open_app):
-    app = open_app(agent([]), policy=Policy({"note": "é\0"}))
+def test_a_policy_is_fetched_only_in_a_tenant_that_has_had_it(make_app):
+    app = make_app(agent([]), policy=Policy({"note": "é\0"}))
     hash = app.start(HELLO, by=ALICE).policy_hash
 
     assert app.policy(hash) == {"note": "é\0"}
-    assert app.policy(open_app(agent([])).start(HELLO).policy_hash) == {}
+    assert app.policy(make_app(agent([])).start(HELLO).policy_hash) == {}
     with pytest.raises(NotFound):
         app.policy(hash, by=STRANGER)
 
 
-def test_the_current_policy_stops_an_effect_that_was_approved_under_another(open_app, service):
+def test_the_current_policy_stops_an_effect_that_was_approved_under_another(make_app, service):
     graph = agent([make_refund(service, approve=True)], REFUND)
-    [approval] = open_app(graph).start(HELLO).approvals
+    [approval] = make_app(graph).start(HELLO).approvals
 
-    run = open_app(graph, policy=OFF).approve(approval.id)
+    run = make_app(graph, policy=OFF).approve(approval.id)
 
     assert (run.status, statuses(run), service.count()) == ("succeeded", ["abandoned"], 0)
     assert "Refunds are stopped." in tool_messages(run)[0].content
 
 
-def test_the_current_policy_adds_nothing_else(open_app, service):
+def test_the_current_policy_adds_nothing_else(make_app, service):
     graph = agent([make_refund(service)], REFUND)
-    open_app(graph).start(HELLO, wait=False)
+    make_app(graph).start(HELLO, wait=False)
     stricter = Policy({"effects": {"refund": {"when": "absent > 1", "approvers": 2}}, "budget": {"effects": 0}})
 
-    assert (recovered(open_app(graph, policy=stricter)).status, service.count()) == ("succeeded", 1)
+    assert (recovered(make_app(graph, policy=stricter)).status, service.count()) == ("succeeded", 1)
 
 
-def test_the_current_policy_stops_a_second_attempt(open_app, service):
+def test_the_current_policy_stops_a_second_attempt(make_app, service):
     def time_out():
         raise TimeoutError
 
     graph = agent([make_refund(service, then=time_out)], REFUND)
-    [effect] = open_app(graph).start(HELLO).effects
+    [effect] = make_app(graph).start(HELLO).effects
 
-    run = open_app(graph, policy=OFF).resolve(effect.id, NeverApplied(), by=OPERATOR)
+    run = make_app(graph, policy=OFF).resolve(effect.id, NeverApplied(), by=OPERATOR)
 
     assert (run.effects[0].error.code, service.count()) == ("denied", 1)
 
@@ -121,12 +121,12 @@ def test_a_denial_does_not_hide_what_had_been_done(db, service):
     assert (message.status, service.count()) == ("success", 1)
 
 
-def test_a_fork_has_the_current_policy_or_else_its_parents(open_app):
+def test_a_fork_has_the_current_policy_or_else_its_parents(make_app):
     graph = pipeline(("ask", lambda _: {"log": [interrupt(current().policy.n)]}))
-    run = open_app(graph, policy=Policy({"n": 1})).start({"log": []})
+    run = make_app(graph, policy=Policy({"n": 1})).start({"log": []})
 
     def asked_by_fork(**options):
-        app = open_app(graph, **options)
+        app = make_app(graph, **options)
         return app.fork(run.thread, app.history(run.thread)[0]).questions[0].value
 
     assert [asked_by_fork(), asked_by_fork(policy=Policy({"n": 2}))] == [1, 2]

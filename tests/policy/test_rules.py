@@ -47,10 +47,10 @@ def test_what_the_rules_say(rules, expected):
     assert ("denied" if ruled.denial else "asked" if ruled.approval_reason else "sent") == expected
 
 
-def test_a_rule_that_cannot_be_evaluated_denies_and_the_model_is_told(open_app, service):
+def test_a_rule_that_cannot_be_evaluated_denies_and_the_model_is_told(make_app, service):
     policy = Policy({"effects": {"refund": {"when": "amount > 100", "approve": True}}})
 
-    run = open_app(agent([make_refund(service)], REFUND), policy=policy).start(HELLO)
+    run = make_app(agent([make_refund(service)], REFUND), policy=policy).start(HELLO)
 
     [message] = tool_messages(run)
     assert (message.status, run.effects[0].error.code, service.count()) == ("error", "denied", 0)
@@ -58,7 +58,7 @@ def test_a_rule_that_cannot_be_evaluated_denies_and_the_model_is_told(open_app, 
     assert "'amount'" in message.content
 
 
-def test_a_condition_sees_validated_arguments_with_decimals_as_numbers(open_app):
+def test_a_condition_sees_validated_arguments_with_decimals_as_numbers(make_app):
     @effect(key="{price}")
     def buy(price: Decimal, count: int = 3) -> str:
         """Buy."""
@@ -67,15 +67,15 @@ def test_a_condition_sees_validated_arguments_with_decimals_as_numbers(open_app)
     rule = {"when": "price > 99.5 && count == 3", "approve": True, "reason": "That is dear."}
     graph = agent([buy], call("buy", price="20.00"), call("buy", price="100.00"))
 
-    run = open_app(graph, policy=Policy({"effects": {"buy": rule}})).start(HELLO)
+    run = make_app(graph, policy=Policy({"effects": {"buy": rule}})).start(HELLO)
 
     assert (statuses(run), run.approvals[0].why) == (["committed", "proposed"], "That is dear.")
 
 
-def test_a_policy_adds_to_what_the_code_requires_and_takes_nothing_away(open_app, service):
+def test_a_policy_adds_to_what_the_code_requires_and_takes_nothing_away(make_app, service):
     rules = {"refund": {"approve": False, "role": "audit"}}
     policy = Policy({"effects": rules, "approvals": {"expires": "1h"}})
-    app = open_app(agent([make_refund(service, approve=True, role="finance")], REFUND), policy=policy)
+    app = make_app(agent([make_refund(service, approve=True, role="finance")], REFUND), policy=policy)
     [approval] = app.start(HELLO).approvals
 
     assert (approval.role, approval.roles) == ("finance", ("finance", "audit"))
@@ -88,8 +88,8 @@ def test_a_policy_adds_to_what_the_code_requires_and_takes_nothing_away(open_app
     assert service.count() == 1
 
 
-def test_two_approvers_are_two_people_and_neither_is_the_requester(open_app, service):
-    app = open_app(agent([make_refund(service)], REFUND), policy=TWO)
+def test_two_approvers_are_two_people_and_neither_is_the_requester(make_app, service):
+    app = make_app(agent([make_refund(service)], REFUND), policy=TWO)
     [approval] = app.start(HELLO, by=DAVE).approvals
 
     run = app.approve(approval.id, by=FINANCE, reason="Seen the parcel")
@@ -110,8 +110,8 @@ def test_two_approvers_are_two_people_and_neither_is_the_requester(open_app, ser
     assert {("approval.signed", "bob", "Seen the parcel"), ("approval.approved", "carol", None)} <= set(events)
 
 
-def test_one_person_approving_many_times_at_once_is_one_approver(open_app, service):
-    app = open_app(agent([make_refund(service)], REFUND), policy=TWO)
+def test_one_person_approving_many_times_at_once_is_one_approver(make_app, service):
+    app = make_app(agent([make_refund(service)], REFUND), policy=TWO)
     [approval] = app.start(HELLO).approvals
 
     with ThreadPoolExecutor(8) as pool:
@@ -133,8 +133,8 @@ def test_a_first_approval_survives_a_kill_and_a_softer_policy(db, service):
         assert (restarted.approve(approval.id, by=CAROL).status, service.count()) == ("succeeded", 1)
 
 
-def test_one_rejection_outweighs_an_approval_and_new_arguments_start_from_nobody(open_app, service):
-    app = open_app(agent([make_refund(service)], REFUND, call("refund", order="A1", cents=400)), policy=TWO)
+def test_one_rejection_outweighs_an_approval_and_new_arguments_start_from_nobody(make_app, service):
+    app = make_app(agent([make_refund(service)], REFUND, call("refund", order="A1", cents=400)), policy=TWO)
     [first] = app.start(HELLO).approvals
     app.approve(first.id, by=FINANCE)
 
@@ -143,9 +143,9 @@ def test_one_rejection_outweighs_an_approval_and_new_arguments_start_from_nobody
     assert (second.approvers, second.approved_by, service.count()) == (2, (), 0)
 
 
-def test_a_requester_who_may_not_approve_may_still_withdraw(open_app, service):
+def test_a_requester_who_may_not_approve_may_still_withdraw(make_app, service):
     policy = Policy({"approvals": {"self_approval": False}})
-    app = open_app(agent([make_refund(service, approve=True)], REFUND, REFUND), policy=policy)
+    app = make_app(agent([make_refund(service, approve=True)], REFUND, REFUND), policy=policy)
     [approval] = app.start(HELLO, by=ALICE).approvals
 
     with pytest.raises(Forbidden, match="their own request"):

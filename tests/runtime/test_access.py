@@ -17,9 +17,9 @@ def ask() -> str:
 
 
 @pytest.fixture
-def app(open_app, service):
+def app(make_app, service):
     tools = [make_refund(service, approve=True, role="finance"), make_mail(service, then=lambda: 1 / 0), ask]
-    return open_app(agent(tools, [call("refund", order="A1", cents=50), call("mail", to="ann"), call("ask")]))
+    return make_app(agent(tools, [call("refund", order="A1", cents=50), call("mail", to="ann"), call("ask")]))
 
 
 def test_no_call_reaches_another_tenants_or_another_users_things(app, service):
@@ -73,9 +73,9 @@ def test_thread_names_and_request_ids_are_per_tenant(app):
     assert [message.content for message in theirs.output["messages"] if message.type == "human"] == ["Hi"]
 
 
-def test_identity_does_not_come_from_the_request(open_app, service):
+def test_identity_does_not_come_from_the_request(make_app, service):
     seen = []
-    app = open_app(agent([make_mail(service, authorize=seen.append)], call("mail", to="ann")))
+    app = make_app(agent([make_mail(service, authorize=seen.append)], call("mail", to="ann")))
     claims = {"tenant": "elsewhere", "principal": "olga", "roles": ["operator"], "user_id": "olga"}
 
     app.start(HELLO, by=ALICE, context=claims, config={"configurable": claims, "metadata": claims})

@@ -136,8 +136,8 @@ def test_a_node_can_run_another_app(db, service):
         assert "Use AsyncApp" in outer.start({"log": []}, graph="async").error.message
 
 
-def test_a_node_that_calls_exit_fails_only_its_run(open_app):
-    app = open_app(pipeline(("leave", lambda state: sys.exit(3) if state["log"] else None)))
+def test_a_node_that_calls_exit_fails_only_its_run(make_app):
+    app = make_app(pipeline(("leave", lambda state: sys.exit(3) if state["log"] else None)))
 
     assert str(app.start({"log": ["exit"]}).error) == "SystemExit: 3"
     assert app.start({"log": []}).status == "succeeded"
@@ -185,7 +185,7 @@ print(App(agent([]), {sqlite_db!r}).start(HELLO).status)
     assert (done.returncode, done.stdout, done.stderr) == (0, "succeeded\n", "")
 
 
-def test_many_async_effects_side_by_side(open_app):
+def test_many_async_effects_side_by_side(make_app):
     @effect(key=None)
     async def double(number: int) -> int:
         await asyncio.sleep(0)
@@ -194,4 +194,4 @@ def test_many_async_effects_side_by_side(open_app):
     async def fan_out(_):
         return {"log": await asyncio.gather(*map(double, range(300)))}
 
-    assert open_app(pipeline(fan_out)).start({"log": []}).output["log"] == list(range(0, 600, 2))
+    assert make_app(pipeline(fan_out)).start({"log": []}).output["log"] == list(range(0, 600, 2))

@@ -35,31 +35,31 @@ class Shop:
 
 
 class TestRequestId:
-    def test_the_same_request_is_the_same_run(self, open_app):
-        app = open_app(pipeline(note))
+    def test_the_same_request_is_the_same_run(self, make_app):
+        app = make_app(pipeline(note))
         first = app.start({"log": [{"a": 1, "b": 2}]}, request_id="r")
 
         assert app.start({"log": [{"b": 2, "a": 1}]}, request_id="r") == first
 
-    def test_messages_built_anew_and_uuids_make_the_same_request(self, open_app):
-        app, names = open_app(agent([])), {"request_id": uuid.uuid4(), "thread": uuid.uuid4()}
+    def test_messages_built_anew_and_uuids_make_the_same_request(self, make_app):
+        app, names = make_app(agent([])), {"request_id": uuid.uuid4(), "thread": uuid.uuid4()}
 
         first, again = (app.start({"messages": [HumanMessage("Hi")]}, **names) for _ in range(2))
 
         assert app.runs(thread=names["thread"]) == [first] == [again]
 
     @pytest.mark.parametrize("other", [{"input": {"log": [1]}}, {"by": ALICE}, {"thread": "t"}, {"context": 1}])
-    def test_another_request_under_that_id_is_a_conflict(self, open_app, other):
-        app = open_app(pipeline(note))
+    def test_another_request_under_that_id_is_a_conflict(self, make_app, other):
+        app = make_app(pipeline(note))
         app.start({"log": []}, request_id="r")
 
         with pytest.raises(Conflict, match="already used"):
             app.start(**{"input": {"log": []}, **other}, request_id="r")
 
     @pytest.mark.parametrize("thread", [None, "new", "old"])
-    def test_sent_several_times_at_once_it_runs_once(self, open_app, service, thread):
+    def test_sent_several_times_at_once_it_runs_once(self, make_app, service, thread):
         mail = make_mail(service)
-        apps = [open_app(pipeline(("write", lambda state: {"log": [mail(to) for to in state["log"]]}))) for _ in "abcd"]
+        apps = [make_app(pipeline(("write", lambda state: {"log": [mail(to) for to in state["log"]]}))) for _ in "abcd"]
         for app in apps:
             app.start({"log": []}, thread="old")
         together = threading.Barrier(4)
@@ -74,8 +74,8 @@ class TestRequestId:
         assert (len({run.id for run in runs}), {run.status for run in runs}, service.count()) == (1, {"succeeded"}, 1)
 
 
-def test_without_waiting_a_run_is_only_queued(open_app):
-    app = open_app(pipeline(note))
+def test_without_waiting_a_run_is_only_queued(make_app):
+    app = make_app(pipeline(note))
 
     queued = app.start({"log": []}, wait=False)
 
@@ -83,8 +83,8 @@ def test_without_waiting_a_run_is_only_queued(open_app):
     assert [(run.id, run.output) for run in app.recover()] == [(queued.id, {"log": ["note"]})]
 
 
-def test_a_run_keeps_its_own_output_when_the_thread_moves_on(open_app):
-    app = open_app(pipeline(note))
+def test_a_run_keeps_its_own_output_when_the_thread_moves_on(make_app):
+    app = make_app(pipeline(note))
     first = app.start({"log": []}, thread="t")
     second = app.start({"log": []}, config={"configurable": {"thread_id": "t"}})
     app.start({"log": []})
@@ -94,14 +94,14 @@ def test_a_run_keeps_its_own_output_when_the_thread_moves_on(open_app):
     assert len(app.runs(limit=2)) == 2
 
 
-def test_a_failed_run_is_returned_and_can_be_retried_while_it_is_the_threads_last(open_app):
+def test_a_failed_run_is_returned_and_can_be_retried_while_it_is_the_threads_last(make_app):
     errors = [KeyError("boom")] * 2
 
     def flaky(_):
         if errors:
             raise errors.pop()
 
-    app = open_app(pipeline(note, flaky))
+    app = make_app(pipeline(note, flaky))
     old, failed = app.start({"log": []}, thread="t"), app.start({"log": []}, thread="t")
     assert (failed.status, str(failed.error), "in flaky" in failed.error.traceback) == (
         "failed",
@@ -118,21 +118,21 @@ def test_a_failed_run_is_returned_and_can_be_retried_while_it_is_the_threads_las
             again(run.id)
 
 
-def test_a_run_whose_state_the_graph_cannot_read_can_still_be_cancelled(open_app):
+def test_a_run_whose_state_the_graph_cannot_read_can_still_be_cancelled(make_app):
     def graph(reducer):
         class State(TypedDict):
             log: Annotated[list, DeltaChannel(reducer)]
 
         return pipeline(note, ("ask", lambda _: interrupt("Sure?")), state=State)
 
-    run = open_app(graph(lambda old, new: [*old, *new])).start({"log": []})
+    run = make_app(graph(lambda old, new: [*old, *new])).start({"log": []})
 
-    cancelled = open_app(graph(lambda old, new: 1 / 0)).cancel(run.id)
+    cancelled = make_app(graph(lambda old, new: 1 / 0)).cancel(run.id)
 
     assert (cancelled.status, cancelled.output) == ("cancelled", None)
 
 
-def test_a_context_is_rebuilt_by_its_schema(open_app, caplog):
+def test_a_context_is_rebuilt_by_its_schema(make_app, caplog):
     class Desk(BaseModel):
         floors: tuple[int, ...] = Field(alias="Floors")
 
@@ -140,19 +140,19 @@ def test_a_context_is_rebuilt_by_its_schema(open_app, caplog):
         seen = []
         graph = StateGraph(Log, context_schema=type(context)).add_edge(START, "read")
         graph.add_node("read", lambda _, runtime, seen=seen: seen.append(runtime.context))
-        open_app(graph).start({"log": []}, context=context)
+        make_app(graph).start({"log": []}, context=context)
 
         assert (seen, caplog.text) == ([context], "")
 
 
-def test_usage_adds_up_across_pauses(open_app, service):
+def test_usage_adds_up_across_pauses(make_app, service):
     def script(messages):
         calls = [call("mail", id="1", to="ann")] if len(messages) == 1 else []
         return AIMessage(
             "", tool_calls=calls, usage_metadata={"input_tokens": 5, "output_tokens": 2, "total_tokens": 7}
         )
 
-    app = open_app(create_agent(ScriptedModel(script=script), [make_mail(service, approve=True)]))
+    app = make_app(create_agent(ScriptedModel(script=script), [make_mail(service, approve=True)]))
 
     run = app.approve(app.start(HELLO).approvals[0].id)
 
@@ -162,21 +162,21 @@ def test_usage_adds_up_across_pauses(open_app, service):
 
 
 class TestSeveralGraphs:
-    def test_a_run_names_its_graph_and_only_an_app_with_that_graph_drives_it(self, open_app):
-        app = open_app({"notes": pipeline(note), "chat": agent([])})
+    def test_a_run_names_its_graph_and_only_an_app_with_that_graph_drives_it(self, make_app):
+        app = make_app({"notes": pipeline(note), "chat": agent([])})
         with pytest.raises(InvalidInput, match="notes, chat"):
             app.start(HELLO)
         with pytest.raises(NotFound, match="notes, chat"):
             app.start(HELLO, graph="desk")
         queued = app.start({"log": []}, graph="notes", wait=False)
 
-        assert open_app({"other": pipeline(note)}).recover() == open_app(agent([])).recover() == []
-        assert [run.id for run in open_app(pipeline(note)).recover()] == [queued.id]
+        assert make_app({"other": pipeline(note)}).recover() == make_app(agent([])).recover() == []
+        assert [run.id for run in make_app(pipeline(note)).recover()] == [queued.id]
 
-    def test_a_decision_made_without_the_graph_queues_the_run(self, open_app, service):
-        app = open_app(agent([make_mail(service, approve=True)], call("mail", to="ann")), version=3)
+    def test_a_decision_made_without_the_graph_queues_the_run(self, make_app, service):
+        app = make_app(agent([make_mail(service, approve=True)], call("mail", to="ann")), version=3)
 
-        assert open_app({}).approve(app.start(HELLO).approvals[0].id).status == "queued"
+        assert make_app({}).approve(app.start(HELLO).approvals[0].id).status == "queued"
         assert [run.status for run in app.recover()] == ["succeeded"]
 
 
@@ -212,8 +212,8 @@ def test_bad_input_is_refused_before_the_database_is_touched(tmp_path, arguments
     assert list(tmp_path.iterdir()) == []
 
 
-def test_bad_ids_and_filters(open_app):
-    app = open_app(pipeline(note))
+def test_bad_ids_and_filters(make_app):
+    app = make_app(pipeline(note))
     run = app.start({"log": []})
 
     for id in ("", "nope", "\0", run.id[:8], "0" * 32):

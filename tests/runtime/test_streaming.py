@@ -15,7 +15,7 @@ from tests.support.service import eventually
 MAIL = call("mail", to="ann")
 
 
-def test_a_stream_has_langgraphs_own_parts_and_then_the_run(open_app):
+def test_a_stream_has_langgraphs_own_parts_and_then_the_run(make_app):
     def report(_):
         get_stream_writer()("half way")
         return {"log": ["done"]}
@@ -23,7 +23,7 @@ def test_a_stream_has_langgraphs_own_parts_and_then_the_run(open_app):
     graph = pipeline(("inner", pipeline(report)))
     options = {"stream_mode": ["updates", "custom"], "subgraphs": True}
 
-    *parts, run = open_app(graph).stream({"log": []}, **options)
+    *parts, run = make_app(graph).stream({"log": []}, **options)
 
     def essence(parts):
         return [(part["type"], len(part["ns"]), part["data"]) for part in parts]
@@ -32,8 +32,8 @@ def test_a_stream_has_langgraphs_own_parts_and_then_the_run(open_app):
     assert (isinstance(run, Run), run.output) == (True, {"log": ["done"]})
 
 
-def test_tokens_stream_and_a_pause_ends_the_stream(open_app, service):
-    app = open_app({"talk": agent([], "One two three"), "mail": agent([make_mail(service, approve=True)], MAIL)})
+def test_tokens_stream_and_a_pause_ends_the_stream(make_app, service):
+    app = make_app({"talk": agent([], "One two three"), "mail": agent([make_mail(service, approve=True)], MAIL)})
 
     *parts, _ = app.stream(HELLO, graph="talk", stream_mode="messages")
     *updates, run = app.stream(HELLO, graph="mail")
@@ -57,8 +57,8 @@ def test_leaving_a_stream_early_cancels_nothing(db, service):
         assert [run.status for run in app.runs()] == ["succeeded"]
 
 
-def test_events_tell_the_story_and_can_be_read_from_any_cursor(open_app, service):
-    app = open_app(agent([make_mail(service, approve=True)], MAIL))
+def test_events_tell_the_story_and_can_be_read_from_any_cursor(make_app, service):
+    app = make_app(agent([make_mail(service, approve=True)], MAIL))
     run = app.approve(app.start(HELLO).approvals[0].id, reason="Fine")
 
     events = app.events(run.thread)
@@ -71,8 +71,8 @@ def test_events_tell_the_story_and_can_be_read_from_any_cursor(open_app, service
     assert [app.events(run.thread, after=seq) for seq in range(16)] == [events[seq:] for seq in range(16)]
 
 
-def test_events_of_parallel_branches_have_no_gaps(open_app, service):
-    app = open_app(agent([make_mail(service)], [call("mail", to=str(n)) for n in range(40)]))
+def test_events_of_parallel_branches_have_no_gaps(make_app, service):
+    app = make_app(agent([make_mail(service)], [call("mail", to=str(n)) for n in range(40)]))
 
     events = app.events(app.start(HELLO).thread)
 
@@ -80,11 +80,11 @@ def test_events_of_parallel_branches_have_no_gaps(open_app, service):
     assert sum(event.kind == "effect.committed" for event in events) == service.count() == 40
 
 
-def test_following_gives_the_events_and_tokens_of_another_process(db, open_app):
+def test_following_gives_the_events_and_tokens_of_another_process(db, make_app):
     def graph():
         return agent([], "One two three")
 
-    app = open_app(graph())
+    app = make_app(graph())
     thread = app.start(HELLO, wait=False).thread
     followed = app.events(thread, follow=True)
     events = [next(followed)]
@@ -97,8 +97,8 @@ def test_following_gives_the_events_and_tokens_of_another_process(db, open_app):
     assert [kind for kind, _ in itertools.groupby(event.kind for event in events)][-2:] == ["token", "step"]
 
 
-def test_following_ends_when_the_app_closes(open_app):
-    app = open_app(agent([]))
+def test_following_ends_when_the_app_closes(make_app):
+    app = make_app(agent([]))
     thread, seen = app.start(HELLO).thread, []
 
     with ThreadPoolExecutor(1) as pool:

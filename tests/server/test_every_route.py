@@ -115,6 +115,7 @@ ROWS = [
     Row("PUT /store/items", STORE, {**ITEM, "value": {"note": "changed"}}),
     Row("DELETE /store/items", STORE, ITEM),
     *(Row(f"GET /v1/{end}", OWN) for end in ("me", "graphs")),
+    Row("GET /v1/reliability", OPERATORS, query={"graph": "quiet"}, by="operator"),
     Row("GET /v1/traces", NOTHING),
     *(Row(f"GET /v1/{end}", REFUSED) for end in ("runs/{id}/graph", "runs/{id}/budget", "approvals/{id}/background")),
     Row("GET /v1/traces/{id}", REFUSED),

@@ -285,11 +285,11 @@ def test_the_sweep_expires_approvals_and_asks_about_unknown_outcomes(serve_on, s
     assert (late["status"], service.received()) == (409, [{"order": "B", "cents": 5}])
 
 
-def test_runs_that_the_library_queues_are_picked_up(serve, open_app, service):
+def test_runs_that_the_library_queues_are_picked_up(serve, make_app, service):
     def build():
         return {"agent": agent([make_refund(service, approve=True)], REFUND)}
 
-    server, app = serve(build), open_app({**build(), "other": quick()})
+    server, app = serve(build), make_app({**build(), "other": quick()})
     other = app.start(EMPTY, graph="other", wait=False)
     run = app.start(HELLO, graph="agent", wait=False)
 

@@ -85,9 +85,9 @@ def test_a_database_from_a_newer_release_is_refused(db, connection):
         "UPDATE cf_runs SET status = 'queued'",
     ],
 )
-def test_the_invariants_are_constraints(open_app, connection, service, statement):
+def test_the_invariants_are_constraints(make_app, connection, service, statement):
     refund = call("refund", order="A1", cents=50)
-    app = open_app(agent([make_refund(service, approve=True)], refund, refund))
+    app = make_app(agent([make_refund(service, approve=True)], refund, refund))
     run = app.approve(app.reject(app.start(HELLO).approvals[0].id).approvals[0].id)
     app.start(HELLO, thread=run.thread)
 
@@ -95,8 +95,8 @@ def test_the_invariants_are_constraints(open_app, connection, service, statement
         connection.execute(text(statement))
 
 
-def test_commits_are_synced(open_app):
-    app = open_app({})
+def test_commits_are_synced(make_app):
+    app = make_app({})
     app.runs()
     db = app._app._worker.db
 

@@ -6,46 +6,21 @@ import os
 import signal
 import threading
 import traceback
-from contextlib import ExitStack
 
 import cloudpickle
 
 from counterfoil.core import faults
-from counterfoil.store import database
+from counterfoil.testing.points import at as at
+from counterfoil.testing.points import die as die
+from counterfoil.testing.points import freeze as freeze
 
 # A fork server has the imports done already, so that a new process costs milliseconds.
 context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(["tests.support.preload"])
 
 
-def die():
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def freeze():
-    """Stop between two transactions. Inside one, a process would hold SQLite's only write lock."""
-    with ExitStack() as held:
-        for open_database in list(database._open):
-            held.enter_context(open_database._turn)
-        freeze_anywhere()
-
-
 def freeze_anywhere():
     signal.raise_signal(signal.SIGSTOP)
-
-
-def at(point, action, nth=1):
-    """A hook that acts the nth time that this process reaches the point."""
-    assert point in faults.POINTS
-    reached = []
-
-    def hook(name):
-        if name == point:
-            reached.append(name)
-            if len(reached) == nth:
-                action()
-
-    return hook
 
 
 def meeting(point, parties):

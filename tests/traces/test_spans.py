@@ -17,11 +17,12 @@ from counterfoil import App, NeverApplied, Policy, contract, metered
 from counterfoil.runtime import traces
 from counterfoil.store import engines
 from counterfoil.store.database import Database
+from counterfoil.testing import Provider, Reply
 from tests.cli.command import Project
 from tests.support.agents import HELLO, OPERATOR, agent, call, pipeline
 from tests.support.effects import make_refund
 from tests.support.processes import Process
-from tests.support.providers import Provider, Reply, chat_openai, pydantic_ai_model
+from tests.support.providers import chat_openai, pydantic_ai_model
 from tests.support.shops import Shop
 
 EMPTY = {"log": []}
@@ -154,13 +155,13 @@ def test_pydantic_ais_spans_nest_inside_and_a_hosts_provider_stays(sqlite_db, co
     assert {it.name for it in collector.spans} & guests == (set() if has_provider else guests)
 
 
-def test_spans_are_kept_for_the_stated_time(open_app, db, setenv):
-    run = open_app(agent([])).start(HELLO)
-    open_app(agent([])).recover()
+def test_spans_are_kept_for_the_stated_time(make_app, db, setenv):
+    run = make_app(agent([])).start(HELLO)
+    make_app(agent([])).recover()
     assert len(spans_of(db, run)) == 4
 
     setenv(COUNTERFOIL_TRACE_KEEP="0.001")
-    open_app(agent([])).recover()
+    make_app(agent([])).recover()
 
     assert [it.kind for it in spans_of(db, run)] == ["run"]
 

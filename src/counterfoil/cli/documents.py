@@ -13,10 +13,10 @@ from counterfoil.core.run import Checkpoint, Event, Question, Run, Usage
 
 _FIELDS: dict[type, str] = {
     Run: "id thread graph tenant status requester request_id error approvals questions effects usage models "
-    "policy_hash created_at updated_at",
+    "policy_hash trace_id created_at updated_at",
     Approval: "id status effect arguments role roles approvers approved_by self_approval requester why "
     "already_sent replaces effect_id run_id thread node policy_hash created_at expires_at decided_by decided_at reason",
-    Effect: "id status name arguments result error key idempotency_key attempts amount run_id thread node "
+    Effect: "id status name arguments result error key idempotency_key attempts amount approved_by run_id thread node "
     "policy_hash created_at updated_at",
     Question: "id value response_schema run_id thread node created_at",
     Event: "seq kind data run_id at",

@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-from counterfoil.cli import contracts, keys, mcp, moving, reading, serving, starting, status, tracing
+from counterfoil.cli import contracts, crashtest, keys, mcp, moving, reading, serving, starting, status, tracing
+from counterfoil.cli.evals import commands as evals
+from counterfoil.cli.evals import reliability
 from counterfoil.cli.exits import reporting
 from counterfoil.cli.policy import commands as policy
 
@@ -61,6 +63,8 @@ for command in (
     reading.history,
     moving.fork,
     reading.graph,
+    crashtest.crashtest,
+    reliability.reliability,
 ):
     program.command()(reporting(command))
 
@@ -90,3 +94,11 @@ program.add_typer(policy_commands, name="policy")
 contract_commands = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="The server's API, as documents.")
 contract_commands.command("export")(reporting(contracts.export))
 program.add_typer(contract_commands, name="contracts")
+
+eval_commands = typer.Typer(
+    cls=evals.Group, no_args_is_help=True, rich_markup_mode=None, help="Score a graph on cases, and compare scores."
+)
+eval_commands.command("run")(reporting(evals.run))
+eval_commands.command("compare")(reporting(evals.compare))
+eval_commands.command("case")(reporting(evals.case))
+program.add_typer(eval_commands, name="eval")

@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn
+from rich.progress import Progress as Bar
 from rich.text import Text
 
 from counterfoil.cli.escaping import visible
@@ -52,3 +54,24 @@ def showing(doing: str) -> Iterator[Progress]:
         finally:
             over.set()
             reporter.join(1)  # It may be waiting for a database that has gone.
+
+
+@contextmanager
+def counting(doing: str, total: int, done: int = 0) -> Iterator[Callable[[str], None]]:
+    """Gives a function to call after each piece of work. It starts no thread, so its process can fork."""
+    console, reported = Console(file=sys.stderr), time.monotonic()
+    columns = TextColumn(doing), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False)
+    options = {"auto_refresh": False, "transient": True, "redirect_stdout": False, "redirect_stderr": False}
+    bar = Bar(*columns, console=console, **options)  # type: ignore[arg-type]
+    task = bar.add_task("", total=total, completed=done)
+
+    def advance(latest: str) -> None:
+        nonlocal done, reported
+        done += 1
+        bar.update(task, completed=done, description=visible(latest)[:60], refresh=console.is_interactive)
+        if not console.is_interactive and time.monotonic() - reported > _LOG_SECONDS:
+            print(visible(f"{doing} {done}/{total}: {latest}"), file=sys.stderr, flush=True)
+            reported = time.monotonic()
+
+    with bar if console.is_interactive else nullcontext():
+        yield advance

@@ -4,6 +4,8 @@ Such a node starts again after a crash or a pause, so its count is read back fro
 repair from another: it is the task and the repair's order within it, as for a keyless effect.
 """
 
+from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Generic
 from weakref import WeakKeyDictionary
 
@@ -14,6 +16,8 @@ from counterfoil.store import events
 from counterfoil.store.journal import Journal
 
 _inherited: WeakKeyDictionary[Journal, dict[str, dict[str, Any]]] = WeakKeyDictionary()
+watcher: ContextVar[Callable[[str, Verdict[Any]], None] | None] = ContextVar("counterfoil_watcher", default=None)
+"""Set by an eval, which knows what the value should have been."""
 
 
 def record(built: Built[Any], verdict: Verdict[Any], **more: Any) -> None:
@@ -21,6 +25,8 @@ def record(built: Built[Any], verdict: Verdict[Any], **more: Any) -> None:
     leg = active.get()
     if not isinstance(leg, Leg) or leg.closure is not None:
         return
+    if (watch := watcher.get()) is not None:
+        watch(built.name, verdict)
     data = {"contract": built.name, "policy_hash": built.policy_hash, "schema_hash": built.schema_hash, **more}
     if verdict.errors:
         data.update(errors=brief(verdict.errors), error_count=len(verdict.errors))

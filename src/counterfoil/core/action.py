@@ -72,6 +72,10 @@ def call_digest(key: str | None, arguments_digest: str) -> str:
     return digest(key, arguments_digest)[:32]
 
 
+key_salt = ""
+"""Set by a crash test, each of whose reruns must be new to the services."""
+
+
 def idempotency_key(identity: str, failures: int) -> str:
     """The key for the service. It changes after a definite failure, because services cache failures."""
-    return digest(identity, failures)[:32]
+    return digest(identity + key_salt, failures)[:32]

@@ -11,6 +11,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import replace
 from decimal import Decimal
 from functools import partial
@@ -39,6 +40,11 @@ from counterfoil.store.transaction import Row, Tx
 _FIRST_BACKOFF = 0.1  # Doubling, so that all the sends of one call are over in about two seconds.
 _LONGEST_POLL = 0.1  # While another caller is sending the same action.
 _LONGEST_BLOCK = 2.0  # Most sends are over by then. After it the call parks, and frees the event loop.
+
+stand_in: ContextVar[Callable[[Definition], tuple[Definition, Callable[..., Any]]] | None] = ContextVar(
+    "counterfoil_stand_in", default=None
+)
+"""Set by an eval. It gives what takes the place of an effect and its body."""
 
 
 class _Leaving(BaseException):
@@ -97,6 +103,8 @@ class Call:
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leg, definition, place = self.leg, self.definition, self.place
         leg.services.catalog.add(definition)
+        if (replace_effect := stand_in.get()) is not None:
+            self.definition, self.function = replace_effect(definition)
         unsteady = place.await_durable() or place.unsteady
         if unsteady and not definition.is_keyed:
             raise InvalidInput(

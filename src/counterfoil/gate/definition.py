@@ -173,6 +173,10 @@ class Definition:
             return f"`verify` raised {describe(error)}"
         return "The result did not pass `verify`."
 
+    def as_result(self, given: Any) -> Any:
+        """What the body would return, from what an eval's case gives for it."""
+        return given
+
     def receipt(self, value: Any, arguments: Mapping[str, Any], codec: Codec, loop: Loop) -> Receipt:
         try:
             value = self.result.check(value)

@@ -37,6 +37,9 @@ class ResultType:
         except ValidationError as error:
             raise InvalidInput(f"The result is not of its declared type ({summarise(error)}).") from None
 
+    def schema(self) -> dict[str, Any]:
+        return self._adapter.json_schema(by_alias=False)
+
     def _from_json(self, data: Any) -> Any:
         return self._adapter.validate_json(json.dumps(data), by_alias=False, by_name=True)
 

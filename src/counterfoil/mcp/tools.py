@@ -63,6 +63,9 @@ class _RemoteEffect(Definition):
         super().__init__(body, options, lambda *_: False)
         self._remote = remote
 
+    def as_result(self, given: Any) -> Any:
+        return results.normal(given)
+
     def flaw_in(self, result: Any, *_: Any) -> str | None:
         return self._remote.flaw_in(results.normal(result))
 

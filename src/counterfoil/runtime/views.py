@@ -16,7 +16,7 @@ from counterfoil.gate.catalog import Catalog
 from counterfoil.gate.results import ResultType
 from counterfoil.graph import travel
 from counterfoil.graph.codec import CODEC
-from counterfoil.graph.driver import UNREAD
+from counterfoil.graph.driver import UNREAD as UNREAD
 from counterfoil.runtime.graphs import Graphs
 from counterfoil.store import records, spending
 from counterfoil.store.database import Database

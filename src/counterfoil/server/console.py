@@ -4,7 +4,10 @@ from pathlib import Path
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
+from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
+
+from counterfoil.core.errors import NotFound
 
 routes = APIRouter(include_in_schema=False)
 
@@ -30,6 +33,9 @@ async def add_slash() -> Response:
 
 @routes.get("/console/{path:path}")
 async def get_file(request: Request, path: str) -> Response:
-    response = await _FILES.get_response(path or ".", request.scope)
+    try:
+        response = await _FILES.get_response(path or ".", request.scope)
+    except HTTPException:
+        raise NotFound("The console has no such file.") from None
     response.headers.update(_HEADERS)
     return response

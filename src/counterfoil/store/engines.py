@@ -20,6 +20,9 @@ _BUSY_SECONDS = 30
 # Transactions are short and run no user code, so a few connections serve many runs.
 _CONNECTIONS, _KEPT_OPEN = 10, 4
 
+clock_offset = 0.0
+"""For a test that moves SQLite's clock."""
+
 
 def parse(db: str | os.PathLike[str] | None) -> URL:
     """Check a database's address without touching it. Errors never repeat it: it may hold a password."""
@@ -115,5 +118,5 @@ def _connect_sqlite(path: str) -> sqlite3.Connection:
     except sqlite3.Error:
         connection.close()
         raise
-    connection.create_function("counterfoil_clock", 0, time.time)
+    connection.create_function("counterfoil_clock", 0, lambda: time.time() + clock_offset)
     return connection

@@ -1,13 +1,14 @@
 """Reading a thread's events, and the short-lived tokens that go between them."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import BigInteger, bindparam, func, select
+from sqlalchemy import BigInteger, and_, bindparam, func, select
 
-from counterfoil.core.run import Event
+from counterfoil.core.run import Event, RunStatus
 from counterfoil.core.values import moment
-from counterfoil.store.schema import events, tokens
-from counterfoil.store.transaction import Thread, Tx
+from counterfoil.store.schema import events, runs, tokens
+from counterfoil.store.transaction import Row, Thread, Tx
 
 # A follower renews its mark well within this; one that vanished stops costing anything after it.
 FOLLOW_SECONDS = 30.0
@@ -57,3 +58,13 @@ def with_tokens(tx: Tx, thread_id: int, seq: int, token: int, limit: int) -> tup
 
 def purge_tokens(tx: Tx) -> None:
     tx.execute(tokens.delete().where(tokens.c.at < tx.now - _TOKEN_SECONDS))
+
+
+def verdicts_of_latest(tx: Tx, tenant: str, graph: str, limit: int) -> Sequence[Row]:
+    """The gate events of the graph's latest runs to succeed or fail, in order. A run with none has one row of nulls."""
+    ours = runs.c.tenant == tenant, runs.c.graph == graph, runs.c.status.in_([RunStatus.SUCCEEDED, RunStatus.FAILED])
+    latest = select(*runs.c["id", "thread_id", "status"]).where(*ours).order_by(runs.c.created_at.desc()).limit(limit)
+    run = latest.subquery()
+    is_verdict = and_(events.c.thread_id == run.c.thread_id, events.c.run_id == run.c.id, events.c.kind.like("gate.%"))
+    query = select(run.c.id, run.c.status, events.c.kind, events.c.data).outerjoin_from(run, events, is_verdict)
+    return tx.all(query.order_by(events.c.seq))

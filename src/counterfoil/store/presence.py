@@ -8,6 +8,7 @@ from sqlalchemy import URL, inspect
 from sqlalchemy.exc import DBAPIError
 
 from counterfoil.store import engines
+from counterfoil.store.database import Database
 from counterfoil.store.migrations import VERSION_TABLE
 
 
@@ -33,3 +34,9 @@ def _lacks_tables(url: URL) -> bool:
         return not inspect(engine).has_table(VERSION_TABLE)
     finally:
         engine.dispose()
+
+
+def create(file: Path) -> Path:
+    """An empty SQLite database, closed so that it can be copied."""
+    Database(engines.parse(file), lease=10).close()
+    return file

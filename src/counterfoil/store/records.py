@@ -187,3 +187,7 @@ def ids_starting_with(
         query = select(column).where(table.c.tenant == tenant).distinct()
     rows = tx.all(query.where(column.startswith(prefix, autoescape=True)).order_by(column).limit(limit))
     return [row[0] for row in rows if row[0].startswith(prefix)]  # SQLite's LIKE ignores case.
+
+
+def graphs_of(tx: Tx, tenant: str) -> list[str]:
+    return sorted(row.graph for row in tx.all(select(runs.c.graph).where(runs.c.tenant == tenant).distinct()))

@@ -8,11 +8,12 @@ from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
 from pydantic import BaseModel, Field
 
 from counterfoil.core.approval import Approval
-from counterfoil.core.errors import InvalidInput, describe
+from counterfoil.core.errors import Forbidden, InvalidInput, describe
+from counterfoil.core.principal import OPERATOR
 from counterfoil.graph import travel
 from counterfoil.graph.hosted import Hosted
 from counterfoil.policy.source import restored
-from counterfoil.runtime import views
+from counterfoil.runtime import reliability, views
 from counterfoil.server.routing import Calling, Json, Name, Served, router
 from counterfoil.server.service import Service
 from counterfoil.server.v1 import rules
@@ -64,6 +65,14 @@ class Background(BaseModel):
 @routes.get("/graphs")
 async def list_graphs(service: Served, caller: Calling) -> list[GraphName]:
     return [GraphName(name=name) for name in service.graphs.sources]
+
+
+@routes.get("/reliability")
+async def get_reliability(service: Served, caller: Calling, graph: Name) -> reliability.Reliability:
+    """For an operator: how the gates did in the tenant's latest 1,000 runs of the graph."""
+    if OPERATOR not in caller.by.roles:
+        raise Forbidden(f"Only someone with the role {OPERATOR!r} can see figures for everyone's runs.")
+    return await service.read(lambda tx: reliability.of_graph(tx, caller.by.tenant, graph))
 
 
 async def _graph_of(service: Service, run: Row) -> Hosted | None:

@@ -1,0 +1,1 @@
+"""`counterfoil eval` and `counterfoil reliability`."""

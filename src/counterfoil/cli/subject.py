@@ -1,0 +1,35 @@
+"""The graph that a crash test or an eval is given: by its name in the project, or as `MODULE:NAME`."""
+
+from pathlib import Path
+from typing import Any
+
+from langgraph.graph import StateGraph
+
+from counterfoil.cli.workspace import Workspace
+from counterfoil.runtime import importing
+from counterfoil.runtime.graphs import Graphs, Recipe
+
+
+def load(space: Workspace, given: str | None) -> Graphs:
+    if given is None or ":" not in given:
+        project = space.required_project()
+        name = project.graph_name(given)
+        graph = project.graph(name)
+    else:
+        name, what, root = given.rpartition(":")[2], f"The graph {given}", Path.cwd()
+        local = space.project.manifest.dependencies if space.project else []
+        folders = (
+            [space.project.root / it for it in (".", *local) if space.project and it.startswith(".")]
+            if space.project
+            else []
+        )
+        found = importing.built(importing.load(given, what, root, folders), what, root)
+        graph = Recipe(found) if callable(found) else found
+    return Graphs({name: _without_saver(graph)}, None, {})
+
+
+def _without_saver(graph: Any) -> Any:
+    """Its own threads are of no concern in a scratch database."""
+    if isinstance(graph, StateGraph):
+        return graph.compile()
+    return graph.copy({"checkpointer": None, "store": None}) if hasattr(graph, "checkpointer") else graph

@@ -1,0 +1,1 @@
+"""Killing a graph at each boundary, to see what it does twice."""

@@ -1,0 +1,116 @@
+"""One recorded run, and then a rerun for each point: a process that is killed there, and one that carries on.
+
+Each process is a fork of this one, which has imported libraries but none of the user's code. Reruns take turns, since
+they share the outside world. Before a loss is laid to a kill, a run that nobody kills has to go as the recording did.
+"""
+
+import multiprocessing
+import os
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from importlib import import_module
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from counterfoil.core.errors import InvalidInput
+from counterfoil.crashtest import findings, life
+from counterfoil.crashtest.findings import Finding, Log, Result
+from counterfoil.crashtest.life import Subject
+from counterfoil.crashtest.replies import Recorded
+from counterfoil.store.presence import create
+
+_OUTPUT_SHOWN = 500
+
+
+class Trial:
+    def __init__(
+        self, subject: Subject, folder: Path, *, read_only: Collection[str], reset: str | None, timeout: float
+    ) -> None:
+        self._subject, self._folder, self._reset, self._timeout = subject, folder, reset, timeout
+        self._template, self._reruns = create(folder / "template.db"), 0
+        self.live_calls = 0
+        """Of models, in reruns."""
+        self._replies: list[Recorded] = []
+        self._recording = recording = self._live(self._begin(), None)
+        if refusals := recording.all("refusal"):
+            code, message = refusals[0]
+            raise InvalidInput(f"{message} Give it with --answer." if code == "unanswered" else message, code=code)
+        if recording.ending is None or recording.ending.status != "succeeded":
+            raise InvalidInput(
+                f"The graph has to succeed once with no kill, but {recording.outcome}", code="no_baseline"
+            )
+        self._replies, self.live_calls = recording.all("reply"), 0
+        self._harmless = {*read_only, *recording.all("encloses")}
+        self.points: list[str] = recording.all("point")
+        self.tools = {it.name for it in recording.all("call")}
+        for name in recording.ending.modules:  # Once here, and not in every process.
+            with suppress(Exception):
+                import_module(name)
+
+    def _begin(self) -> Path:
+        if self._reset is not None:
+            self._run_reset(self._reset)
+        self._reruns += 1
+        return Path(shutil.copy(self._template, self._folder / f"{self._reruns}.db"))
+
+    def _run_reset(self, command: str) -> None:
+        try:
+            done = subprocess.run(
+                command, shell=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=self._timeout
+            )
+        except subprocess.TimeoutExpired:
+            raise InvalidInput(f"--reset took more than {self._timeout:g} s.", code="reset_failed") from None
+        if done.returncode:
+            said = (done.stdout + done.stderr).decode(errors="replace")[-_OUTPUT_SHOWN:]
+            raise InvalidInput(f"--reset exited with {done.returncode}. {said}", code="reset_failed")
+
+    def _live(self, db: Path, fatal: str | None) -> Log:
+        context, log = multiprocessing.get_context("fork"), Log()
+        ours, theirs = context.Pipe(duplex=False)
+        process = context.Process(target=life.live, args=(self._subject, db, theirs, fatal, self._replies))
+        process.start()
+        theirs.close()
+        deadline = time.monotonic() + self._timeout
+        try:
+            with suppress(EOFError, OSError):
+                while ours in wait([ours, process.sentinel], deadline - time.monotonic()):
+                    log.told.append(ours.recv())
+                    if time.monotonic() > deadline:
+                        break
+            process.join(max(deadline - time.monotonic(), 0))
+            code = process.exitcode
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid or 0, signal.SIGKILL)
+            process.kill()
+            process.join()
+            ours.close()
+        self.live_calls += len(log.all("reply"))
+        log.was_killed = code == -signal.SIGKILL and fatal in log.all("point")
+        log.trouble = (
+            f"it was still going after {self._timeout:g} s" if code is None else f"its process ended with {code}"
+        )
+        for _, message in log.all("refusal"):
+            log.trouble = message
+        return log
+
+    def kill_at(self, point: str) -> Result:
+        began = time.monotonic()
+        return Result(point, self._findings_at(point), time.monotonic() - began)
+
+    def _findings_at(self, point: str) -> list[Finding]:
+        recording, harmless, can_reset = self._recording, self._harmless, self._reset is not None
+        killed = self._live(db := self._begin(), point)
+        if not killed.was_killed:
+            return [findings.unclear(f"The rerun never came to this point: {killed.outcome}", can_reset=can_reset)]
+        recovered = self._live(db, None)
+        found = [*findings.repeats(recording, killed, recovered, harmless), *findings.doubts(recovered)]
+        if (short := findings.shortfall(recording, harmless, killed, recovered)) is None:
+            return found
+        if also := findings.shortfall(recording, harmless, self._live(self._begin(), None)):
+            return [*found, findings.unclear(f"Even with no kill, {also}", can_reset=can_reset)]
+        return [*found, findings.loss(short)]

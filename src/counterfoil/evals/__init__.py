@@ -1,0 +1,1 @@
+"""Scoring a graph on cases, and the arithmetic of steps and gates."""

@@ -1,0 +1,134 @@
+"""One try at one case, in a database of its own."""
+
+import asyncio
+import copy
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from counterfoil.contracts import attempts
+from counterfoil.contracts.verdict import Verdict
+from counterfoil.core.budget import RAISE_BUDGET
+from counterfoil.core.errors import InvalidInput, describe
+from counterfoil.core.principal import Principal
+from counterfoil.core.run import Event, Run
+from counterfoil.evals.cases import Case
+from counterfoil.gate import call
+from counterfoil.gate.definition import Definition
+from counterfoil.graph import wire
+from counterfoil.policy.document import Policy
+from counterfoil.runtime.app import AsyncApp
+from counterfoil.runtime.graphs import Graphs
+from counterfoil.store.database import off_loop
+from counterfoil.testing import path
+from counterfoil.testing.people import People
+
+_PLAIN: dict[str, Any] = {"string": "stand-in", "integer": 0, "number": 0, "boolean": True, "array": [], "null": None}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What an evaluator gets as `ctx.output`."""
+
+    run: Run
+    trajectory: path.Trajectory
+    events: list[Event]
+    verdicts: list[tuple[str, Any]]
+    """Each gate's contract, with the value as JSON data if it passed, or else None."""
+    seconds: float
+    trouble: str | None
+    """Why it was not taken to its end."""
+
+    @property
+    def answer(self) -> str:
+        """The text of the state's last message or, with no messages, the state as JSON."""
+        messages = self.messages
+        return str(messages[-1].text) if messages else wire.dumps(self.run.output).decode()
+
+    @property
+    def messages(self) -> list[Any]:
+        state = self.run.output
+        found = state.get("messages") if isinstance(state, dict) else getattr(state, "messages", None)
+        return [it for it in found if hasattr(it, "text")] if isinstance(found, list) else []
+
+
+@dataclass(frozen=True)
+class Bench:
+    graphs: Graphs
+    template: Path
+    real_effects: bool
+    timeout: float
+
+    async def run(self, case: Case, policy: Policy | None) -> Outcome:
+        verdicts: list[tuple[str, Any]] = []
+
+        def note(contract: str, verdict: Verdict[Any]) -> None:
+            verdicts.append((contract, wire.plain(verdict.value) if verdict else None))
+
+        attempts.watcher.set(note)
+        call.stand_in.set(None if self.real_effects else lambda definition: _stand_in(definition, case))
+        with TemporaryDirectory(dir=self.template.parent) as folder:
+            app = AsyncApp(self.graphs, Path(shutil.copy(self.template, folder)), policy=policy)
+            try:
+                return await self._run(app, case, verdicts)
+            finally:
+                await app.close(wait=False)
+
+    async def _run(self, app: AsyncApp, case: Case, verdicts: list[tuple[str, Any]]) -> Outcome:
+        def approves(name: str) -> bool:
+            if name == RAISE_BUDGET:  # Or a model in a loop would be paid for without end.
+                return False
+            return case.approves(name, otherwise=not self.real_effects)
+
+        # A plain tool has no stand-in, so nothing but the case's own word lets one past the approval middleware.
+        people = People(lambda it: approves(it.effect), lambda name: case.approves(name, False), case.answers)
+        by, trouble, worker = Principal("eval", roles=case.roles), None, await app._opened()
+        began = time.perf_counter()
+        try:
+            async with asyncio.timeout(self.timeout):
+                await people.carry_on(
+                    app, await app.start(case.graph_input, by=by, thread="eval", context=case.context)
+                )
+        except TimeoutError:
+            trouble = f"It was still going after {self.timeout:g} s."
+        except InvalidInput as error:
+            trouble = error.message
+        seconds = time.perf_counter() - began
+        if not (runs := await app.runs(by=by, limit=1)):
+            raise InvalidInput(f"The case {case.name!r} cannot be run. {trouble}", code="bad_case")
+        taken = await off_loop(path.of_run, worker, runs[0].id, runs[0].output)
+        return Outcome(taken.run, taken, await app.events("eval", by=by), verdicts, seconds, trouble)
+
+
+def _stand_in(real: Definition, case: Case) -> tuple[Definition, Callable[..., Any]]:
+    """The gate stays, with its keys, policy and approvals. Only what would reach the service is replaced."""
+    definition = copy.copy(real)
+    definition.lookup, definition.flaw_in = None, lambda *_: None  # type: ignore[method-assign]
+    try:
+        given = (
+            case.results[real.name] if real.name in case.results else _example(schema := real.result.schema(), schema)
+        )
+        result = real.result.check(real.as_result(given))
+    except Exception as error:
+        raise InvalidInput(f"The case needs a stand-in under results.{real.name}. {describe(error)}") from None
+    return definition, lambda *_, **__: result
+
+
+def _example(schema: dict[str, Any], whole: dict[str, Any]) -> Any:
+    if "$ref" in schema:
+        return _example(whole["$defs"][schema["$ref"].rpartition("/")[2]], whole)
+    if given := [
+        *schema.get("examples", ()),
+        *schema.get("enum", ()),
+        *(schema[it] for it in ("const", "default") if it in schema),
+    ]:
+        return given[0]
+    if options := schema.get("anyOf") or schema.get("oneOf"):
+        return _example(options[0], whole)
+    if schema.get("type") == "object":
+        return {name: _example(schema["properties"][name], whole) for name in schema.get("required", ())}
+    return _PLAIN[schema.get("type", "string")]

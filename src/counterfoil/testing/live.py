@@ -1,0 +1,52 @@
+"""Stopping a test's calls to real models, at the transports of the two HTTP libraries that their clients use."""
+
+import ipaddress
+import re
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+_MODEL_PATH = re.compile(r"(/completions|/v1/messages|/responses|/embeddings|:\w*[gG]enerateContent|/api/chat)$")
+
+
+def _is_live(request: Any) -> bool:
+    with suppress(ValueError):
+        if request.url.host == "localhost" or ipaddress.ip_address(request.url.host).is_loopback:
+            return False
+    return bool(request.method == "POST" and _MODEL_PATH.search(request.url.path))
+
+
+@contextmanager
+def stopped(refuse: Callable[[str], None]) -> Iterator[None]:
+    """`refuse` is given the address, without its query, and may raise."""
+
+    def guarded(send: Any) -> Any:
+        def handle(transport: Any, request: Any) -> Any:
+            if _is_live(request):
+                refuse(f"{request.url.host}{request.url.path}")
+            return send(transport, request)
+
+        return handle
+
+    with ExitStack() as stack:
+        for name in ("httpx", "httpx2"):
+            with suppress(ModuleNotFoundError):
+                library = import_module(name)
+                for kind, method in (
+                    (library.HTTPTransport, "handle_request"),
+                    (library.AsyncHTTPTransport, "handle_async_request"),
+                ):
+                    stack.enter_context(patch.object(kind, method, guarded(getattr(kind, method))))
+        yield
+
+
+def only_models(request: Any) -> Any:
+    """For cassetter. A test's other requests, as to its own stand-in services, are really made."""
+    from cassetter import SkipRecording
+
+    if not _MODEL_PATH.search(urlsplit(request.uri).path):
+        raise SkipRecording
+    return request

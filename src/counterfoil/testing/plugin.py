@@ -1,0 +1,147 @@
+"""The fixtures. pytest loads this wherever Counterfoil is installed, so it imports little."""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from counterfoil.testing import live
+
+if TYPE_CHECKING:
+    from counterfoil.core.values import Duration
+    from counterfoil.runtime.blocking import App
+    from counterfoil.testing.provider import Provider
+
+# cassetter removes keys and cookies by itself. These name an account.
+_PRIVATE_HEADERS = ["openai-organization", "openai-project", "anthropic-organization-id"]
+_KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
+_STOPPED = pytest.StashKey[list[str]]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("counterfoil")
+    group.addoption("--live-models", action="store_true", help="Let every test call real models.")
+    group.addoption("--record-models", action="store_true", help="Record anew each test that uses `recording`.")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "live_model: this test may call a real model")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    option = item.config.getoption
+    is_recording = option("record_models") and "recording" in getattr(item, "fixturenames", ())
+    if option("live_models") or is_recording or item.get_closest_marker("live_model"):
+        return (yield)
+
+    def refuse(address: str) -> None:
+        item.stash.setdefault(_STOPPED, []).append(address)
+        _fail_for(address)
+
+    with live.stopped(refuse):
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
+    """A run swallows what its nodes raise, and a test might then pass for the wrong reason."""
+    try:
+        yield
+    finally:
+        for address in item.stash.get(_STOPPED, [])[:1]:
+            _fail_for(address)
+
+
+def _fail_for(address: str) -> None:
+    advice = "Use the fixture `provider` or `recording`, mark it `live_model`, or pass --live-models."
+    pytest.fail(f"This test tried to call a real model, at {address}. {advice}", pytrace=False)
+
+
+@pytest.fixture(scope="session")
+def _counterfoil_template(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """Migrating takes longer than most tests do."""
+    from counterfoil.store.presence import create
+
+    return create(tmp_path_factory.mktemp("counterfoil") / "template.db")
+
+
+@pytest.fixture
+def counterfoil_db(tmp_path: Path, _counterfoil_template: Path) -> str:
+    """The URL of an empty SQLite database. Override it to test on PostgreSQL."""
+    return f"sqlite:///{shutil.copy(_counterfoil_template, tmp_path / 'test.db')}"
+
+
+@pytest.fixture
+def make_app(counterfoil_db: str) -> Iterator[Callable[..., "App"]]:
+    """`make_app(graph, **options)` gives an `App` on `counterfoil_db`, which is closed after the test."""
+    from counterfoil.runtime.blocking import App
+
+    apps: list[App] = []
+
+    def make(graph: Any, **options: Any) -> App:
+        apps.append(App(graph, counterfoil_db, **options))
+        return apps[-1]
+
+    yield make
+    for app in apps:
+        app.close(wait=False)
+
+
+class Clock:
+    def advance(self, by: "Duration") -> None:
+        """Call `app.recover()` next, which does whatever has come due."""
+        from counterfoil.core.values import seconds
+        from counterfoil.store import engines
+
+        engines.clock_offset += seconds(by, "The time to advance by")
+
+
+@pytest.fixture
+def clock(counterfoil_db: str, monkeypatch: pytest.MonkeyPatch) -> Clock:
+    """The database's clock, by which approvals expire, leases lapse and lookups back off. It goes on ticking."""
+    from counterfoil.store import engines
+
+    if not counterfoil_db.startswith("sqlite"):
+        pytest.skip("Only SQLite's clock can be moved.")
+    monkeypatch.setattr(engines, "clock_offset", 0.0)
+    return Clock()
+
+
+@pytest.fixture
+def provider(monkeypatch: pytest.MonkeyPatch) -> Iterator["Provider"]:
+    """A `Provider`, which any OpenAI or Anthropic client that is made in the test will call."""
+    from counterfoil.testing.provider import Provider
+
+    with Provider() as provider:
+        for name, value in provider.env.items():
+            monkeypatch.setenv(name, value)
+        yield provider
+
+
+@pytest.fixture
+def recording(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
+    """Replays the test's calls to models from `cassettes/MODULE/TEST.yaml`, or with --record-models writes that."""
+    try:
+        from cassetter import use_cassette
+    except ModuleNotFoundError:
+        pytest.fail("`recording` needs the testing extra. Install it with: pip install cassetter", pytrace=False)
+    name = re.sub(r"[^\w.-]+", "_", request.node.nodeid.partition("::")[2])
+    file = request.path.parent / "cassettes" / request.path.stem / f"{name}.yaml"
+    if not (is_recording := request.config.getoption("record_models")) and not file.exists():
+        pytest.fail(f"There is no {file}. Run this test once with --record-models.", pytrace=False)
+    for key in () if is_recording else _KEYS:
+        monkeypatch.setenv(key, "replayed")
+    secrets = [it for name, it in os.environ.items() if re.search("KEY|TOKEN|SECRET|PASSWORD", name) and len(it) >= 12]
+    mode = "rewrite" if is_recording else "none"
+    with use_cassette(file, record_mode=mode, filter_headers=_PRIVATE_HEADERS, before_record_request=live.only_models):
+        yield file
+    if is_recording and file.exists():  # A prompt, or a provider's error, may quote one.
+        text = file.read_text(encoding="utf-8")
+        for secret in secrets:
+            text = text.replace(secret, "FILTERED")
+        file.write_text(text, encoding="utf-8")
