@@ -5,6 +5,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/pyth
 
 # Outside data for the conformance checks, which the product and its tests do not need.
 AIRLINE ?= ../shared/data/airline
+BANKING77 ?= ../shared/data/banking77
 LOCAL_MODEL ?= ../shared/local-model/serve
 
 export LANGSMITH_TRACING := false
@@ -52,6 +53,9 @@ conformance: .venv/.dev
 	$(BIN)/python -m conformance.chaos
 	$(BIN)/python -m conformance.chaos --runs 120 --faults 20 --without fence
 	$(BIN)/python -m conformance.chaos --runs 300 --faults 50 --without ledger
+	$(BIN)/python -m conformance.reliability
+	$(INSTALL) --group embeddings
+	$(BIN)/python -m conformance.banking77 $(BANKING77)
 	$(BIN)/python conformance/install.py
 	$(BIN)/python conformance/local_model.py $(LOCAL_MODEL)
 
@@ -67,7 +71,7 @@ conformance-short: .venv/.dev
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate \
-		--all-extras --group dev pyproject.toml --output-file constraints.txt
+		--all-extras --group dev --group embeddings pyproject.toml --output-file constraints.txt
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv

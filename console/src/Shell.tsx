@@ -3,13 +3,14 @@ import { Link, Redirect, Route, Switch, useLocation } from "wouter";
 import { Inbox, useInbox } from "./inbox/Inbox";
 import { EffectPage, Ledger } from "./Ledger";
 import { Playground } from "./Playground";
+import { Reliability } from "./Reliability";
 import { RunPage } from "./runs/RunPage";
 import { Runs } from "./runs/Runs";
-import { useSession } from "./session";
+import { hasRole, useSession } from "./session";
 import { Boundary, Empty } from "./ui/states";
 import { Text } from "./ui/text";
 
-const PAGES = ["Inbox", "Runs", "Ledger", "Playground"];
+const PAGES = ["Inbox", "Runs", "Ledger", "Playground", "Reliability"];
 const CONNECTION = { open: "Live", connecting: "Reconnecting…", unauthenticated: "Not live", closed: "Not live" };
 
 export function Shell() {
@@ -28,7 +29,7 @@ export function Shell() {
           <img src="icon.svg" alt="" /> Counterfoil
         </span>
         <nav aria-label="Pages">
-          {PAGES.map((name) => (
+          {PAGES.filter((name) => name !== "Reliability" || hasRole(me, "operator")).map((name) => (
             <Link key={name} to={`/${name.toLowerCase()}`} aria-current={section === name.toLowerCase() && "page"}>
               {name}
               {name === "Inbox" && !!entries?.length && (
@@ -59,6 +60,7 @@ export function Shell() {
             <Route path="/ledger" component={Ledger} />
             <Route path="/ledger/:id">{({ id }) => <EffectPage id={id} />}</Route>
             <Route path="/playground" component={Playground} />
+            <Route path="/reliability" component={Reliability} />
             <Route path="/">
               <Redirect to="/inbox" replace />
             </Route>

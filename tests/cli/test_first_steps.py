@@ -1,6 +1,7 @@
 """What a newcomer types: `--help`, `demo` and `init`."""
 
 import re
+import shlex
 import signal
 import zipfile
 from pathlib import Path
@@ -54,10 +55,23 @@ def test_following_the_printed_advice_from_init_to_a_refund(empty):
     assert counted == {"refunds": 1, "refunded_cents": 12_000, "mails": 1}
 
 
-def test_the_desk_passes_its_own_tests(empty):
+def test_the_desk_passes_its_own_tests_and_the_manuals(empty, request):
+    page = (ROOT / "docs" / "testing.md").read_text()
     empty("init", ".").exits(0)
-    tested = run_module("pytest", "-q", cwd=empty.root, env={"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"})
-    assert re.search(r"^\d+ passed in", tested.exits(0).out, re.MULTILINE)
+    empty.write("tests/test_layers.py", "\n".join(re.findall(r"```python pytest\n(.*?)```", page, re.DOTALL)))
+    plugin, env = ("-p", "counterfoil.testing.plugin"), {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+    tested = run_module("pytest", "-v", *plugin, cwd=empty.root, env=env).exits(0)
+
+    assert len(re.findall(r"test_layers.py::\w+ PASSED", tested.out)) == page.count("def test_") > 0
+    commands = [shlex.split(line) for line in re.findall(r"^counterfoil ((?:crashtest|eval) .*)", page, re.MULTILINE)]
+    commands[0] += [] if request.config.getoption("--full") else ["--point", "effect.sent:refund#1"]
+    shown = [empty(*command).exits(0).out for command in commands]
+    assert [
+        "Nothing was seen" in shown[0],
+        "Passed 100.0%" in " ".join(shown[1].split()),
+        "no evidence" in shown[3],
+    ] == [True] * 3
 
 
 def test_init_writes_everything_or_nothing(empty):

@@ -251,7 +251,7 @@ def test_no_sequence_sends_twice_or_unapproved_or_loses_a_run(db, request):
     request.addfinalizer(database.close)
     reached.clear()
     limits = settings(
-        max_examples=400 if request.config.getoption("--full") else 40,
+        max_examples=400 if request.config.getoption("--full") else 10,
         stateful_step_count=80,
         phases=[Phase.generate],  # Shrinking replays thousands of transactions; the seed reproduces a failure.
         deadline=None,

@@ -70,6 +70,7 @@ def crashtest(
             for name in points:
                 results.append(trial.kill_at(name))
                 advance(name)
+        trial.reset()
     if junit is not None:
         files.write(junit, _as_junit(target, results))
     if as_json:

@@ -80,13 +80,15 @@ def repeats(recording: Log, killed: Log, recovered: Log, harmless: Collection[st
         yield Finding("ran twice", f"{name} ran twice, with {call.arguments[:200]}", fix)
 
 
-def doubts(recovered: Log) -> Iterator[Finding]:
+def doubts(recovered: Log, *, can_reset: bool) -> Iterator[Finding]:
     for name, has_lookup in (recovered.ending.unknown if recovered.ending else {}).items():
         fix = (
             f'Its lookup could not tell. If the service\'s "not found" becomes final, give {name} `settle`.'
             if has_lookup
             else f"To need no person, give {name} a `lookup`, or a `dedupe_window` if the service drops repeats."
         )
+        if has_lookup and not can_reset:
+            fix += " Or the service refused it because of an earlier rerun, which --reset would rule out."
         yield Finding("unknown", f"{name} ended unknown, and waits for a person", fix)
 
 

@@ -4,8 +4,10 @@ What this cannot see: anything that a node does other than through a LangChain t
 """
 
 import asyncio
+import gc
 import os
 import sys
+import sysconfig
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -40,6 +42,7 @@ _POINTS = {
     *("run.accepted", "checkpoint.queued", "checkpoint.committed", "approval.decided", "question.answered"),
     *("effect.proposed", "effect.started", "effect.sent", "effect.recorded"),
 }
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
 
 
 @dataclass(frozen=True)
@@ -132,6 +135,7 @@ class _Witness(BaseCallbackHandler):
 
 def live(subject: Subject, db: Path, pipe: Connection, fatal: str | None, replies: Sequence[Recorded]) -> None:
     """Start the run or carry it on. Every rerun has a database, and so idempotency keys, of its own."""
+    gc.freeze()  # Or a collection would walk, and so copy, all that its parent had loaded.
     os.setsid()  # So that its parent can end whatever it leaves running.
     os.dup2(os.open(db.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
     os.dup2(1, 2)
@@ -168,5 +172,5 @@ async def _run(subject: Subject, app: AsyncApp, witness: _Witness, before: set[s
         definition = worker.graphs.catalog.find(worker.db.read(partial(ledger.get, effect_id=effect.id)))
         unknown[effect.name] = bool(definition and definition.lookup)
     new = (name for name in sys.modules.keys() - before if not name.startswith("_"))
-    modules = [name for name in new if "site-packages" in str(getattr(sys.modules[name], "__file__", ""))]
+    modules = [name for name in new if str(getattr(sys.modules[name], "__file__", "")).startswith(_LIBRARIES)]
     witness.tell("ending", Ending(run.status, run.error.message if run.error else None, unknown, sorted(modules)))

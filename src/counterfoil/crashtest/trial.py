@@ -52,12 +52,13 @@ class Trial:
                 import_module(name)
 
     def _begin(self) -> Path:
-        if self._reset is not None:
-            self._run_reset(self._reset)
+        self.reset()
         self._reruns += 1
         return Path(shutil.copy(self._template, self._folder / f"{self._reruns}.db"))
 
-    def _run_reset(self, command: str) -> None:
+    def reset(self) -> None:
+        if (command := self._reset) is None:
+            return
         try:
             done = subprocess.run(
                 command, shell=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=self._timeout
@@ -108,7 +109,10 @@ class Trial:
         if not killed.was_killed:
             return [findings.unclear(f"The rerun never came to this point: {killed.outcome}", can_reset=can_reset)]
         recovered = self._live(db, None)
-        found = [*findings.repeats(recording, killed, recovered, harmless), *findings.doubts(recovered)]
+        found = [
+            *findings.repeats(recording, killed, recovered, harmless),
+            *findings.doubts(recovered, can_reset=can_reset),
+        ]
         if (short := findings.shortfall(recording, harmless, killed, recovered)) is None:
             return found
         if also := findings.shortfall(recording, harmless, self._live(self._begin(), None)):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 from desk import agent, scripted, standin
 
-from counterfoil import App, Policy
+from counterfoil import Policy
 
 POLICY = Path(__file__).parents[1] / "policy.yaml"
 
@@ -21,7 +21,5 @@ def mode():
 
 
 @pytest.fixture
-def app(tmp_path, mode):
-    policy = Policy.load(POLICY, mode)
-    with App(agent.build(scripted.model()), db=tmp_path / "counterfoil.db", policy=policy) as app:
-        yield app
+def app(make_app, mode):
+    return make_app(agent.build(scripted.model()), policy=Policy.load(POLICY, mode))

@@ -4,7 +4,7 @@ import pytest
 from desk import agent, scripted, shop
 
 from counterfoil import Applied, Forbidden, Principal
-from counterfoil.testing import ungated
+from counterfoil.testing import crash, trajectory, ungated
 
 FINANCE = Principal("approver", roles={"finance"})
 OPERATOR = Principal("on-call", roles={"operator"})
@@ -38,7 +38,8 @@ def test_a_question_changes_nothing(app):
 
 
 def test_a_small_refund_needs_nobody(app):
-    assert ask(app, "Refund order A2").status == "succeeded"
+    path = trajectory(app, ask(app, "Refund order A2"))
+    path.ended("succeeded").called("look_up_order", "refund", "mail_customer").sent_once("refund")
     assert shop.counts() == {"refunds": 1, "refunded_cents": 2_400, "mails": 1}
 
 
@@ -96,6 +97,12 @@ def test_asking_again_in_another_ticket_pays_once(app):
 def test_a_refund_in_doubt_is_looked_up(app, monkeypatch):
     lose_the_answer(monkeypatch, "refund")
     assert ask(app, "Refund 10 on order A1").status == "succeeded"
+    assert shop.counts() == {"refunds": 1, "refunded_cents": 1_000, "mails": 1}
+
+
+def test_a_crash_just_after_paying_pays_once(app):
+    crash(lambda: ask(app, "Refund 10 on order A1"), at="effect.sent")
+    assert [run.status for run in app.recover()] == ["succeeded"]
     assert shop.counts() == {"refunds": 1, "refunded_cents": 1_000, "mails": 1}
 
 

@@ -1,0 +1,120 @@
+"""`counterfoil crashtest`, on graphs whose tools write to a file."""
+
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.cli.command import Project
+
+GRAPH = '''
+from pathlib import Path
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langgraph.types import interrupt
+from counterfoil import NeverApplied, current, effect
+from counterfoil.testing import ScriptedModel
+from tests.support.agents import agent, call, model, pipeline
+
+
+def note(name, text="x"):
+    with open(name, "a") as file:
+        file.write(text + "\\n")
+
+
+def look(order: str) -> str:
+    """Look."""
+    return "Found"
+
+
+def refund(order: str) -> str:
+    """Refund."""
+    note("refunds")
+    return "Refunded"
+
+
+def script(messages):
+    note("model")
+    return model(call("look", order="A1"), call("refund", order="A1")).script(messages)
+
+
+approval = HumanInTheLoopMiddleware({"refund": True})
+plain = create_agent(ScriptedModel(script=script), [look, refund], middleware=[approval])
+
+
+def governed(**options):
+    @effect(key="{order}", **options)
+    def refund(order: str) -> str:
+        """Refund."""
+        note("keys", current().idempotency_key)
+        return "Refunded"
+
+    return agent([refund], call("refund", order="A1"))
+
+
+bare, deduplicated = lambda: governed(), lambda: governed(dedupe_window="1h")
+lying = lambda: governed(lookup=lambda: NeverApplied())
+cache = {}
+forgetful = pipeline(("load", lambda _: cache.update(order="A1")), ("use", lambda _: {"log": [cache["order"]]}))
+spoilt = pipeline(("take", lambda _: None), ("use", lambda _: Path("used").touch(exist_ok=False)))
+asking = pipeline(("ask", lambda _: {"log": [interrupt("Which?")]}))
+'''
+
+
+@pytest.fixture
+def project(tmp_path):
+    project = Project(tmp_path)
+    project.write("graph.py", GRAPH)
+    project.write("input.json", '\ufeff{"messages": ["Hi"], "log": []}\r\n')
+    return project
+
+
+def crashtest(project, graph, *arguments):
+    return project("crashtest", f"graph:{graph}", "--input", "input.json", "--yes", *arguments)
+
+
+def kinds(result, code):
+    return {it["point"]: [one["kind"] for one in it["findings"]] for it in result.json(code)["points"]}
+
+
+def test_a_plain_refund_is_reported_at_the_point_where_it_pays_twice(project):
+    found = kinds(crashtest(project, "plain", "--read-only", "look", "--json", "--junit", "out.xml"), 1)
+
+    assert {point for point, findings in found.items() if findings} == {"tool.after:refund#1"}
+    assert {"tool.before:refund#1", "tool.after:look#1", "question.answered#1", "checkpoint.committed#3"} < set(found)
+    lines = {name: len((project.root / name).read_text().split()) for name in ("model", "refunds")}
+    assert lines == {"model": 3, "refunds": 1 + len(found) + 1}
+    [failed] = ElementTree.parse(project.root / "out.xml").findall("testcase[failure]")
+    assert (failed.get("name"), "@effect" in failed[0].text) == ("tool.after:refund#1", True)
+
+    alone = crashtest(project, "plain", "--point", "tool.after:look#1").exits(1).out
+    assert "look ran twice" in alone
+    assert "pass --read-only look" in alone
+
+
+@pytest.mark.parametrize(
+    ("graph", "code", "findings", "sends"),
+    [("bare", 0, ["unknown"], 1), ("deduplicated", 0, [], 2), ("lying", 1, ["ran twice"], 2)],
+)
+def test_an_effect_that_is_killed_as_it_is_sent(project, graph, code, findings, sends):
+    point = "effect.sent:refund#1"
+
+    assert kinds(crashtest(project, graph, "--point", point, "--json"), code) == {point: findings}
+    recorded, *rerun = (project.root / "keys").read_text().split()
+    assert (len(rerun), len(set(rerun)), recorded in rerun) == (sends, 1, False)
+
+
+def test_a_loss_is_the_agents_only_if_a_run_with_no_kill_goes_well(project):
+    point = ("--point", "checkpoint.committed#3", "--json")
+
+    assert [*kinds(crashtest(project, "forgetful", *point), 1).values()] == [["lost"]]
+    assert [*kinds(crashtest(project, "spoilt", *point), 3).values()] == [["inconclusive"]]
+    assert [*kinds(crashtest(project, "spoilt", *point, "--reset", "rm -f used"), 0).values()] == [[]]
+
+
+def test_what_it_cannot_do_is_refused_and_it_calls_nothing_unasked(project):
+    project("crashtest", "graph:plain", "--input", "input.json").refuses(2, "really calls")
+    crashtest(project, "plain", "--reset", "exit 7").refuses(2, "--reset exited with 7")
+    crashtest(project, "missing").refuses(2, "defines no 'missing'")
+    assert not (project.root / "refunds").exists()
+    crashtest(project, "asking").refuses(2, "--answer")
+    crashtest(project, "asking", "--answer", '"A1"', "--point", "nowhere").refuses(2, "question.answered#1")
