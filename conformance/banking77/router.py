@@ -23,8 +23,9 @@ def _router(examples_each: int):
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    tokenizer = Tokenizer.from_file(hf_hub_download(_MODEL, "tokenizer.json"))
-    tokenizer.no_padding()
+    described = Tokenizer.from_file(hf_hub_download(_MODEL, "tokenizer.json"))
+    described.padding = None
+    tokenizer = described.compile()
     session = onnxruntime.InferenceSession(hf_hub_download(_MODEL, "onnx/model.onnx"), options)
 
     def embed(*texts: str):

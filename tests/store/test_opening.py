@@ -1,14 +1,18 @@
 """Addresses, the schema, and databases that cannot be used."""
 
+from contextlib import closing
+
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from sqlalchemy import create_engine, inspect, text
+from sqlalchemy import create_engine, inspect, select, text
+from sqlalchemy.engine.default import CACHE_HIT
 from sqlalchemy.exc import IntegrityError
 
 from counterfoil import App, Conflict, InvalidInput, Unavailable
 from counterfoil.store import engines, migrations, schema
+from counterfoil.store.database import Database
 from tests.support.agents import HELLO, agent, call
 from tests.support.effects import make_refund
 from tests.support.postgres import free_port
@@ -147,3 +151,15 @@ def test_the_default_database_comes_from_the_environment_or_the_folder(tmp_path,
     assert engines.parse(None).database == str(tmp_path / "counterfoil.db")
     monkeypatch.setenv("COUNTERFOIL_DB", "sqlite:///other.db")
     assert engines.parse(None).database == str(tmp_path / "other.db")
+
+
+def test_a_second_database_uses_the_statements_that_the_first_compiled(db):
+    def was_compiled(tx):
+        return tx.connection.execute(select(schema.workers.c.pid + 1)).context.cache_hit is not CACHE_HIT
+
+    found = []
+    for _ in range(2):
+        with closing(Database(engines.parse(db), 10)) as database:
+            found.append(database.read(was_compiled))
+
+    assert found == [True, False]

@@ -19,8 +19,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sqlalchemy import URL, select
+from sqlalchemy import URL, Dialect, select
 from sqlalchemy.exc import DBAPIError, IntegrityError, OperationalError
+from sqlalchemy.util import LRUCache
 
 from counterfoil.core.errors import Unavailable
 from counterfoil.store import engines, migrations
@@ -33,6 +34,9 @@ T = TypeVar("T")
 PATIENCE = 30.0
 # The loser of a race for a unique key sees the winner's row on its next try. More tries would hide a bug.
 _RACES = 3
+_STATEMENTS = 1000
+
+_compiled: dict[object, tuple[Dialect, LRUCache[Any, Any]]] = {}
 
 
 class Database:
@@ -54,6 +58,11 @@ class Database:
             self.close()
             raise
         self._established = True
+        # Compiling our statements takes longer than a short run, and an eval opens a database for each case.
+        # A compiled one belongs to its dialect, which by now knows its server.
+        server = url.drivername, url.host, url.port
+        self._engine.dialect, statements = _compiled.setdefault(server, (self._engine.dialect, LRUCache(_STATEMENTS)))
+        self._engine.update_execution_options(compiled_cache=statements)
 
     def close(self) -> None:
         with self._turn:
