@@ -50,6 +50,8 @@ def _drive(cluster: Cluster, api: customer.Api, diary: service.Service, orders: 
 
 def main() -> int:
     options, began = _parser().parse_args(), time.monotonic()
+    if not 0 < options.faults <= options.runs:
+        _parser().error("--faults must be from 1 to the number of runs")
     process, port = service.launch()
     payments, mail, diary = (service.Service(port) for _ in range(3))
     orders, totals = [f"order-{number}" for number in range(options.runs)], Counter()

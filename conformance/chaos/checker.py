@@ -33,5 +33,7 @@ def findings(api, payments, mail, diary, orders, totals: Counter) -> Iterator[st
         totals.update({"takeovers": kinds.count("run.recovered"), "events streamed": len(seen)})
         if [seq for seq, _ in record] != list(range(1, len(record) + 1)) or seen != record[: len(seen)]:
             yield f"{order} has a gap or a repeat in its stream"
+        elif seen != record and f"run.{run['status']}" not in [kind for _, kind in seen[-1:]]:
+            yield f"{order} is {run['status']}, and its stream stopped short of that"
         if "run.succeeded" in kinds[:-1]:
             yield f"{order} went on after its end: {kinds[kinds.index('run.succeeded') :]}"

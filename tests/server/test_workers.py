@@ -1,9 +1,12 @@
 """Workers on DBOS and PostgreSQL, as real processes beside an API that drives nothing."""
 
 import itertools
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -11,8 +14,10 @@ import typer
 import yaml
 from langgraph.config import get_stream_writer
 
+from conformance.chaos import checker
 from counterfoil import App, Principal, current
 from counterfoil.cli.program import program
+from counterfoil.store import engines
 from tests.cli.command import Project
 from tests.support.agents import HELLO, agent, call, pipeline
 from tests.support.effects import finder, make_refund
@@ -111,30 +116,49 @@ def test_a_run_that_a_worker_had_dequeued_but_not_claimed_is_queued_again(start_
     assert [ended(app, run).output for run in runs] == [{"log": ["ran"]}] * 3
 
 
-def test_a_run_does_not_wait_in_a_full_worker_while_another_has_room(start_worker, app_of, service, postgres_db):
-    def build():
-        def work(state):
-            service.send("run")
-            if state["log"]:
-                service.wait("go")
+def slow_if_asked(service):
+    def work(state):
+        service.send("run")
+        if state["log"]:
+            service.wait("go")
 
-        return pipeline(work)
+    return pipeline(work)
 
+
+def test_a_worker_with_room_takes_what_waits_in_a_full_one_ahead_of_the_queue(
+    start_worker, app_of, service, postgres_db
+):
+    build = partial(slow_if_asked, service)
     start_worker(build, "--concurrency", "1")
     app = app_of(agent=build())
     slow = app.start({"log": ["slow"]}, wait=False)
     eventually(service.count)
-    quick = app.start(EMPTY, wait=False)
+    quick = [app.start(EMPTY, wait=False) for _ in range(3)]
     with psycopg.connect(postgres_db, autocommit=True) as connection:
-        eventually(
-            lambda: connection.execute("SELECT 1 FROM cf_dbos.workflow_status WHERE status = 'PENDING'").fetchall()
-        )
-    assert app.run(quick.id).status == "queued"
-    start_worker(build, "--concurrency", "1")
+        statuses = "SELECT status FROM cf_dbos.workflow_status ORDER BY status"
+        eventually(lambda: connection.execute(statuses).fetchall() == [("ENQUEUED",), ("PENDING",), ("PENDING",)])
+        with connection.transaction():
+            connection.execute("LOCK cf_dbos.workflow_status IN SHARE MODE")  # The queue stands still.
+            start_worker(build, "--concurrency", "1")
+            eventually(lambda: [app.run(run.id).status for run in quick].count("succeeded") == 2)
 
-    assert (ended(app, quick).status, app.run(slow.id).status) == ("succeeded", "running")
+    assert ({ended(app, run).status for run in quick}, app.run(slow.id).status) == ({"succeeded"}, "running")
     service.signal("go")
-    assert (ended(app, slow).status, service.count()) == ("succeeded", 2)
+    assert (ended(app, slow).status, service.count()) == ("succeeded", 4)
+
+
+def test_runs_that_keep_dying_go_one_at_a_time_and_hold_up_no_other(start_worker, app_of, service, postgres_db):
+    build = partial(slow_if_asked, service)
+    app = app_of(agent=build())
+    suspects = [app.start({"log": ["slow"]}, wait=False) for _ in range(4)]
+    with psycopg.connect(postgres_db) as connection:
+        connection.execute("UPDATE cf_runs SET recoveries = 2")
+    start_worker(build, "--concurrency", "2")
+    eventually(service.count)
+
+    assert (ended(app, app.start(EMPTY, wait=False)).status, service.count()) == ("succeeded", 2)
+    service.signal("go")
+    assert [ended(app, run).status for run in suspects] == ["succeeded"] * 4
 
 
 def test_a_worker_takes_only_its_graphs_and_no_tenant_waits_behind_anothers_backlog(start_worker, app_of, service):
@@ -185,7 +209,8 @@ def test_behind_pgbouncer_in_transaction_mode_polling_is_enough(serve_on, postgr
             resume = {"resume": {interrupt["id"]: APPROVE}}
             return list(sdk.runs.stream(thread, "agent", command=resume))[-1].data["messages"][-1]["content"]
 
-        with Worker(tmp_path / "worker", pooled, build) as worker, ThreadPoolExecutor(8) as pool:
+        few_slots = ["--concurrency", "1"]  # So that runs go through the queue.
+        with Worker(tmp_path / "worker", pooled, build, arguments=few_slots) as worker, ThreadPoolExecutor(8) as pool:
             assert (list(pool.map(refund, [api.sdk()] * 8)), service.count()) == (["Done"] * 8, 8)
         api.kill()
         with ExitStack() as stack:  # An open transaction on each of the pooler's sessions.
@@ -207,6 +232,28 @@ def test_a_worker_outlives_a_restart_of_postgresql(start_worker, app_of, postgre
     postgres.start()
 
     assert ended(app, app.start(HELLO, wait=False)).status == "succeeded"
+
+
+def test_dboss_engine_waits_for_the_database_and_does_not_fail(postgres, postgres_db, monkeypatch):
+    allow = f"ALTER DATABASE {postgres_db.rpartition('/')[2]} ALLOW_CONNECTIONS "
+    postgres.execute(allow + "false")
+    monkeypatch.setattr(engines, "time", SimpleNamespace(sleep=lambda _: postgres.execute(allow + "true")))
+    engines.wait_out_outages(engine := engines.create(engines.parse(postgres_db), 10))
+
+    assert engines.look_for_schema(engine, "cf_dbos") == (False, True)
+    engine.dispose()
+
+
+@pytest.mark.parametrize(("streamed", "count"), [(2, 0), (1, 1), (0, 1)])
+def test_the_chaos_checker_finds_a_stream_that_stopped_short(streamed, count):
+    events = [{"seq": 1, "kind": "run.accepted"}, {"seq": 2, "kind": "run.succeeded"}]
+    items = {"/runs": [{"id": "r", "status": "succeeded", "effects": []}], "/events": events}
+    followed = {"order": "A1", "run": "r", "events": [list(it.values()) for it in events[:streamed]]}
+    api = SimpleNamespace(call=lambda _, path, params: {"items": items[path]})
+    mail = SimpleNamespace(received=lambda: [{"order": "A1"}])
+    diary = SimpleNamespace(received={"approved": [], "followed": [followed]}.get)
+
+    assert len(list(checker.findings(api, SimpleNamespace(requests=list), mail, diary, ["A1"], Counter()))) == count
 
 
 @pytest.mark.parametrize(

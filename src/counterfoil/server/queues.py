@@ -12,7 +12,6 @@ import contextvars
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import nullcontext
 from functools import partial
 
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
@@ -70,7 +69,7 @@ class QueuedDispatcher(Dispatcher):
         super().__init__(service)
         self._queues = [_queue_of(name) for name in service.graphs.sources]
         # A queue's limit is for one graph, and is that of the last worker to start. This is the process's own.
-        self._slots, self._suspects = asyncio.Semaphore(service.options.concurrency), asyncio.Lock()
+        self._slots = asyncio.Semaphore(service.options.concurrency)
         self._ours: set[str] = set()
         self._unheard_of: set[str] = set()
         self._stopping: Future[None] | None = None
@@ -86,6 +85,8 @@ class QueuedDispatcher(Dispatcher):
         address = service.db.url.render_as_string(hide_password=False)
         logging.getLogger("dbos").addHandler(logging.NullHandler())  # Or it would log to the console by itself.
         _migrate(engine, address)
+        # DBOS doubles its rest after each failure, so the queues would stand still for up to 90 s after an outage.
+        engines.wait_out_outages(engine)
         self._client = DBOSClient(
             system_database_engine=engine,
             dbos_system_schema=_SCHEMA,
@@ -152,7 +153,12 @@ class QueuedDispatcher(Dispatcher):
             return backlog.ready_threads(tx), due, bool(due) and tickets.is_any_queued(tx, graphs)
 
         ready, due, others_wait = await service.read(read)
-        if others_wait or len(due) > self._room or any(run.recoveries >= SUSPECT for run in due):
+        # These are never queued: waiting there for each other, they would fill the slots.
+        suspect = next((run for run in due if run.recoveries >= SUSPECT), None)
+        if suspect is not None and all(run.recoveries < SUSPECT for run in self._driving.values()):
+            self._begin(suspect)
+        due = [run for run in due if run.recoveries < SUSPECT and run.id not in self._driving]
+        if others_wait or len(due) > self._room:
             for start in range(0, len(due), _AT_ONCE):
                 await service.write(partial(self._enqueue, due=due[start : start + _AT_ONCE]))
         else:
@@ -179,7 +185,7 @@ class QueuedDispatcher(Dispatcher):
             tx.hints.add(QUEUED)
 
     async def _take_turn(self, run: Row) -> None:
-        async with self._slots, self._suspects if run.recoveries >= SUSPECT else nullcontext():
+        async with self._slots:
             await super()._take_turn(run)
 
     async def _take(self, run_id: str, ticket: str) -> None:
@@ -193,18 +199,21 @@ class QueuedDispatcher(Dispatcher):
 
     async def _sweep_once(self) -> None:
         await super()._sweep_once()
-        await off_loop(self._tidy)
+        for run in await off_loop(self._tidy):
+            if self._room > 0 and run.id not in self._driving:
+                self._begin(run)  # Queued again, it would lose its place.
 
-    def _tidy(self) -> None:
-        """Forget the workflows that are over or lost. Any run that one of them did not claim is queued again."""
+    def _tidy(self) -> Sequence[Row]:
+        """Forget the workflows that are over or lost. Any run that one of them did not claim is queued again.
+
+        Returns the runs that full workers have dequeued and not begun, if this one has room.
+        """
         listed = partial(self._client.list_workflows, load_input=False, load_output=False)
         pending = listed(status="PENDING")
         # Read second, so that it has any worker that has just begun.
         alive, loads = self._service.db.read(lambda tx: (workers.alive(tx), workers.loads(tx) if pending else {}))
-        # What a full worker has dequeued and not begun goes to this one, which has room.
         full = {id for id, worker in alive.items() if loads.get(id, 0) >= worker.concurrency} if self._room > 0 else ()
-        if held := [it.workflow_id for it in pending if it.executor_id in full and it.queue_name in self._queues]:
-            self._service.db.write(partial(tickets.withdraw, tickets=held))
+        held = [it.workflow_id for it in pending if it.executor_id in full and it.queue_name in self._queues]
         unheard_of = {it.workflow_id for it in pending if it.executor_id == self._worker.owner.id} - self._ours
         lost = [it.workflow_id for it in pending if it.executor_id not in alive]
         lost += unheard_of & self._unheard_of  # One that has just been dequeued is heard of by the next sweep.
@@ -213,3 +222,4 @@ class QueuedDispatcher(Dispatcher):
             self._service.db.write(partial(tickets.withdraw, tickets=done))
             self._client.delete_workflows(done)
             self._service.bell.ring(WORK)
+        return self._service.db.read(partial(tickets.unclaimed, tickets=held)) if held else ()

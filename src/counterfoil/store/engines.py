@@ -19,6 +19,9 @@ DEFAULT_URL = "sqlite:///counterfoil.db"
 _BUSY_SECONDS = 30
 # Transactions are short and run no user code, so a few connections serve many runs.
 _CONNECTIONS, _KEPT_OPEN = 10, 4
+# Without these, a host that vanishes holds a caller for as long as the kernel cares to retry.
+_PATIENCE = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
+_RECONNECT_SECONDS = 0.5
 
 clock_offset = 0.0
 """For a test that moves SQLite's clock."""
@@ -61,10 +64,8 @@ def create(url: URL, lease: float, connections: int = _CONNECTIONS) -> Engine:
         return create_engine(
             url, creator=lambda: _connect_sqlite(path), poolclass=QueuePool, pool_size=1, hide_parameters=True
         )
-    # Without these, a host that vanishes holds a caller for as long as the kernel cares to retry.
-    patience = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
     engine = create_engine(
-        url.update_query_dict({name: value for name, value in patience.items() if name not in url.query}),
+        with_timeouts(url),
         pool_size=_KEPT_OPEN,
         max_overflow=connections - _KEPT_OPEN,
         pool_timeout=None,
@@ -95,6 +96,22 @@ def create(url: URL, lease: float, connections: int = _CONNECTIONS) -> Engine:
             connection.exec_driver_sql(settings("true"))
 
     return engine
+
+
+def with_timeouts(url: URL) -> URL:
+    return url.update_query_dict({name: value for name, value in _PATIENCE.items() if name not in url.query})
+
+
+def wait_out_outages(engine: Engine) -> None:
+    """From now on, connecting does not fail: it lasts until the server is back."""
+
+    @event.listens_for(engine, "do_connect")
+    def connect(dialect: Any, record: Any, arguments: Any, options: Any) -> Any:
+        while True:
+            try:
+                return dialect.connect(*arguments, **options)
+            except dialect.loaded_dbapi.OperationalError:
+                time.sleep(_RECONNECT_SECONDS)
 
 
 def is_pooled(connection: Any) -> bool:

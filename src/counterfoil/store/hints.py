@@ -62,7 +62,7 @@ class Hints:
     def _listen(self) -> None:
         import psycopg
 
-        address = self._db.url.set(drivername="postgresql").render_as_string(hide_password=False)
+        address = engines.with_timeouts(self._db.url).set(drivername="postgresql").render_as_string(hide_password=False)
         while not self._closed.is_set():
             with suppress(psycopg.Error), psycopg.connect(address, autocommit=True) as connection:
                 if engines.is_pooled(connection):  # Which would give the hints to whoever next has the session.

@@ -6,7 +6,7 @@ it. A claim takes the ticket away. So a new run, a woken one and one whose lease
 
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import bindparam, or_, select
+from sqlalchemy import ColumnElement, bindparam, or_, select
 
 from counterfoil.core.run import MOVING
 from counterfoil.store.runs import new_id
@@ -14,9 +14,9 @@ from counterfoil.store.schema import runs, status_in, threads
 from counterfoil.store.transaction import Row, Tx
 
 _IS_DUE = (status_in(runs, MOVING), runs.c.ticket.is_(None))
+_RUNS = select(*runs.c["id", "tenant", "graph", "shape", "recoveries", "updated_at"])
 _DUE = (
-    select(*runs.c["id", "tenant", "graph", "shape", "recoveries", "updated_at"])
-    .join_from(runs, threads)
+    _RUNS.join_from(runs, threads)
     .where(*_IS_DUE, or_(threads.c.holder.is_(None), threads.c.lease_until <= bindparam("now")))
     .order_by(runs.c.updated_at)
 )
@@ -52,7 +52,15 @@ def issue(tx: Tx, seen: Sequence[Row]) -> dict[str, str]:
     return issued
 
 
+def _holds_one_of(tickets: Collection[str]) -> ColumnElement[bool]:
+    return runs.c.id.in_([ticket.partition("-")[0] for ticket in tickets]) & runs.c.ticket.in_(tickets)
+
+
+def unclaimed(tx: Tx, tickets: Collection[str]) -> Sequence[Row]:
+    """The runs that still wait with one of these, oldest first."""
+    return tx.all(_RUNS.where(_holds_one_of(tickets), status_in(runs, MOVING)).order_by(runs.c.updated_at))
+
+
 def withdraw(tx: Tx, tickets: Collection[str]) -> None:
     """For workflows that are over or lost. A run that still holds one of these was not claimed, and is due again."""
-    of_runs = runs.c.id.in_([ticket.partition("-")[0] for ticket in tickets])
-    tx.execute(runs.update().where(of_runs, runs.c.ticket.in_(tickets)).values(ticket=None))
+    tx.execute(runs.update().where(_holds_one_of(tickets)).values(ticket=None))
