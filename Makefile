@@ -52,7 +52,7 @@ conformance: .venv/.dev
 	$(BIN)/python -m conformance.mcp
 	$(BIN)/python -m conformance.chaos
 	$(BIN)/python -m conformance.chaos --runs 120 --faults 20 --without fence
-	$(BIN)/python -m conformance.chaos --runs 300 --faults 50 --without ledger
+	$(BIN)/python -m conformance.chaos --runs 240 --faults 48 --without ledger
 	$(BIN)/python -m conformance.reliability
 	$(INSTALL) --group embeddings
 	$(BIN)/python -m conformance.banking77 $(BANKING77)

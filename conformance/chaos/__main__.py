@@ -68,7 +68,9 @@ def main() -> int:
     print(dict(totals), *found[:10], f"{len(found)} findings", sep="\n")
     if found and not options.without:
         print(*(f"{count} x {line}" for line, count in errors.most_common(30)), sep="\n")
-    return int(bool(found) != bool(options.without))
+    # Without the fence, a replaced worker may also just go on writing.
+    signs = {"ledger": ("mailed",), "fence": ("mailed", "went on")}.get(options.without)
+    return int(bool(found) if signs is None else not any(f"{sign} " in it for sign in signs for it in found))
 
 
 if __name__ == "__main__":
