@@ -63,8 +63,10 @@ def test_a_collector_that_never_answers_holds_up_no_run_and_no_file(sqlite_db, c
         assert [app.start(HELLO).status for _ in range(3)] == ["succeeded"] * 3
         written = [json.loads(line) for line in file.read_text().splitlines()]
         assert ([it["context"]["trace_id"] for it in written], collector.spans) == ([f"0x{first.trace_id}"] * 4, [])
+        file.unlink()
         collector.answering.set()
         eventually(lambda: len(collector.named("invoke_agent desk")) == 4)
+        assert file.stat().st_mode & 0o777 == 0o600
 
 
 def test_what_the_caller_did_not_sample_is_not_exported(sqlite_db, collector, setenv):

@@ -6,6 +6,9 @@ from contextlib import closing
 
 import pytest
 from langchain.agents import create_agent
+from langchain_core.messages import ChatMessage
+from langchain_core.tools import tool
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 from opentelemetry import trace
 from opentelemetry.sdk.trace import TracerProvider
@@ -22,7 +25,7 @@ from tests.cli.command import Project
 from tests.support.agents import HELLO, OPERATOR, agent, call, pipeline
 from tests.support.effects import make_refund
 from tests.support.processes import Process
-from tests.support.providers import chat_openai, pydantic_ai_model
+from tests.support.providers import chat_openai, openai_options, pydantic_ai_model
 from tests.support.shops import Shop
 
 EMPTY = {"log": []}
@@ -127,7 +130,11 @@ def test_pydantic_ais_spans_nest_inside_and_a_hosts_provider_stays(sqlite_db, co
         from pydantic_ai.capabilities import Instrumentation
 
         os.environ.update(env)
-        provider, kept = TracerProvider(), InMemorySpanExporter()
+
+        class Unhashable(TracerProvider):  # As Logfire's is.
+            __hash__ = None
+
+        provider, kept = Unhashable(shutdown_on_exit=False), InMemorySpanExporter()
         provider.add_span_processor(SimpleSpanProcessor(kept))
         if has_provider:
             trace.set_tracer_provider(provider)
@@ -153,6 +160,62 @@ def test_pydantic_ais_spans_nest_inside_and_a_hosts_provider_stays(sqlite_db, co
     assert "s3cret" not in repr(spans)
     assert theirs == dict.fromkeys({"request", *(guests if has_provider else ())}, run.trace_id)
     assert {it.name for it in collector.spans} & guests == (set() if has_provider else guests)
+
+
+def test_a_guests_failed_call_has_its_error(sqlite_db):
+    import instructor
+    import openai
+    from pydantic_ai import Agent
+
+    def extract(_):
+        client = metered(instructor.from_openai(openai.OpenAI(**openai_options(provider.url))))
+        client.create(model="gpt-4o-mini", response_model=int, messages=[{"role": "user", "content": "Hi"}])
+
+    async def think(_):
+        await Agent(pydantic_ai_model(provider.url), capabilities=[metered()]).run("Hi")
+
+    graphs = {"extract": pipeline(extract), "think": pipeline(think)}
+    with Provider(Reply(status=400), Reply(status=400)) as provider, App(graphs, sqlite_db) as app:
+        spans = [span for name in graphs for span in spans_of(sqlite_db, app.start(EMPTY, graph=name))]
+
+    assert [it.error for it in spans if it.kind == "model"] == ["BadRequestError", "ModelRequestRejectedError"]
+
+
+def test_keeping_content_uses_up_no_iterator(sqlite_db, setenv):
+    @tool
+    def rows() -> object:
+        """Read them."""
+        return {"rows": iter("ab")}
+
+    setenv(COUNTERFOIL_TRACE_CONTENT=True)
+    with App(pipeline(("read", lambda _: {"log": list(rows.invoke({})["rows"])})), sqlite_db) as app:
+        assert app.start(EMPTY).output["log"] == ["a", "b"]
+
+
+def test_only_an_operator_is_served_content_and_hosts(serve_on, sqlite_db, service):
+    def build():
+        def look() -> str:
+            """Look."""
+            return "Half an emoji: \ud83d"
+
+        def brief(_):
+            tool(look).invoke({})
+            return {"messages": [ChatMessage("s3cret-rules", role="system")]}
+
+        desk = agent([make_refund(service, approve=True, role="finance")], call("refund", order="A1", cents=5))
+        return StateGraph(MessagesState).add_sequence([brief, ("desk", desk)]).add_edge(START, "brief").compile()
+
+    server = serve_on(sqlite_db, build, env={"COUNTERFOIL_TRACE_CONTENT": "true"})
+    alice, bob, olga = (server.http(server.key(*it)) for it in (["alice"], ["bob", "finance"], ["olga", "operator"]))
+    run = alice.post("/v1/runs", json={"input": {"messages": ["Hi"]}, "wait": True}).json()
+
+    hers, his, whole = (it.get(f"/v1/traces/{run['id']}") for it in (alice, bob, olga))
+
+    assert (his.status_code, len(hers.json()["spans"])) == (403, len(whole.json()["spans"]))
+    for private in ("s3cret-rules", "host.name", "Half an emoji: ?"):
+        assert (private in hers.text, private in whole.text) == (False, True)
+    background = bob.get(f"/v1/approvals/{run['approvals'][0]['id']}/background").json()
+    assert [it["text"] for it in background["messages"]] == ["Hi"]
 
 
 def test_spans_are_kept_for_the_stated_time(make_app, db, setenv):

@@ -25,7 +25,19 @@ from counterfoil.store.transaction import Row
 # Of one prompt, reply, set of arguments or result. A thread's whole history at every call would grow as its square.
 _CONTENT_LENGTH = 32_000
 
+# Attributes that say what was done, and quote nobody.
+_PLAIN = (
+    *("gen_ai.operation.", "gen_ai.provider.", "gen_ai.request.", "gen_ai.response.", "gen_ai.usage."),
+    *("gen_ai.agent.name", "gen_ai.conversation.id", "gen_ai.tool.name", "gen_ai.tool.call.id"),
+    *("counterfoil.", "mcp.method.", "user.id"),
+)
+
 _running: ContextVar["Span | None"] = ContextVar("counterfoil_span", default=None)
+
+
+def is_plain(attribute: str) -> bool:
+    """Whether it has neither content nor the name of a machine."""
+    return attribute == "gen_ai.system" or attribute.startswith(_PLAIN)
 
 
 def inherited() -> str | None:
@@ -98,8 +110,8 @@ class Span(NonRecordingSpan):
 
     def add_content(self, name: str, value: Any) -> None:
         if self.tracer.has_content:
-            with suppress(ValueError):  # A cycle, or text that is not Unicode.
-                text = value if isinstance(value, str) else to_json(value, fallback=_unprintable).decode()
+            with suppress(ValueError, RecursionError):  # A cycle, or text that is not Unicode.
+                text = value if isinstance(value, str) else to_json(_at_rest(value), fallback=_unprintable).decode()
                 self.attributes[name] = text[:_CONTENT_LENGTH]
 
     def finish(self, error: BaseException | str | None = None) -> None:
@@ -115,6 +127,15 @@ class Span(NonRecordingSpan):
         parent = self.parent.id if self.parent else span_id_of(self.tracer.run_id)
         attributes = {name: value for name, value in self.attributes.copy().items() if value is not None}
         return [self.id, parent, self.kind, self.name, self._start, self._end, self._error, attributes]
+
+
+def _at_rest(value: Any) -> Any:
+    """To write out a generator or a file would use it up, and the run would get nothing."""
+    if isinstance(value, dict):
+        return {name: _at_rest(it) for name, it in value.items()}
+    if isinstance(value, list | tuple):
+        return [_at_rest(it) for it in value]
+    return _unprintable(value) if isinstance(value, Iterator) else value
 
 
 def _unprintable(value: Any) -> str:

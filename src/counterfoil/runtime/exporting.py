@@ -81,8 +81,7 @@ class _Replay(IdGenerator, SpanProcessor):
         attributes = {**span.attributes, "counterfoil.run.id": span.run_id, "counterfoil.kind": span.kind}
         attributes |= {"error.type": span.error} if span.error else {}
         kind = SpanKind.CLIENT if span.kind in ("model", "mcp") else SpanKind.INTERNAL
-        attributes = {name: _encodable(it) if isinstance(it, str) else it for name, it in attributes.items()}
-        made = self._tracer.start_span(_encodable(span.name), parent, kind, attributes, start_time=_nanos(span.start))
+        made = self._tracer.start_span(span.name, parent, kind, attributes, start_time=_nanos(span.start))
         if span.error:
             made.set_status(StatusCode.ERROR)
         made.end(_nanos(span.end or span.start))
@@ -90,11 +89,6 @@ class _Replay(IdGenerator, SpanProcessor):
 
 def _nanos(moment: datetime) -> int:
     return round(moment.timestamp() * 1e6) * 1000
-
-
-def _encodable(text: str) -> str:
-    """Half of a surrogate pair would cost the whole batch."""
-    return text.encode(errors="replace").decode()
 
 
 def _otlp() -> SpanExporter:
@@ -165,7 +159,8 @@ class Exporter:
                 material, [it for it, seq in material.spans() if seq and done < seq <= stop]
             )
         if self._file is not None:
-            with self._file.open("ab", buffering=0) as file:  # In one write, since processes may share it.
+            # Private even if it has been moved away meanwhile, and in one write, since processes may share it.
+            with open(self._file, "ab", buffering=0, opener=partial(os.open, mode=0o600)) as file:
                 file.write("".join(f"{span.to_json(indent=None)}\n" for span in spans).encode())
         if self._collector is not None:
             ours = [span for span in spans if "counterfoil.exported_by_host" not in (span.attributes or ())]

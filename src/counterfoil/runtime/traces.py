@@ -4,6 +4,7 @@ The run's own span, and each wait for a person or for an outcome, begin in one p
 process records them. They are worked out from the events.
 """
 
+import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +30,11 @@ _WAITS: dict[str, tuple[Kind, str, tuple[str, ...]]] = {
 
 Closed = tuple[Span, int | None]
 """A span, and the `seq` of the event by which it had ended."""
+
+
+def encodable(value: Any) -> Any:
+    """Stored JSON, with `?` for half of a surrogate pair, which would cost a whole trace, batch or message."""
+    return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
 
 
 @dataclass(frozen=True)
@@ -65,7 +71,8 @@ class Material:
         }
         ids = span_id_of(run.id), run.traceparent and run.traceparent.split("-")[2], run.id
         times = moment(run.created_at), last.at if last else None
-        span = Span(*ids, "run", f"invoke_agent {run.graph}", *times, run.error and run.error["code"], attributes)
+        error = run.error and encodable(run.error["code"])
+        span = Span(*ids, "run", f"invoke_agent {run.graph}", *times, error, attributes)
         return span, last.seq if last else None
 
     def _waits(self) -> Iterator[Closed]:
@@ -83,11 +90,11 @@ class Material:
                 name = f"{'unknown' if kind == 'doubt' else kind} {event.data.get('name') or event.data.get('node')}"
                 about = {f"counterfoil.{field}.id": key[1]}
                 ids = id, span_id_of(self.run.id), self.run.id
-                waiting[key] = Span(*ids, kind, name, event.at, None, None, about), endings
+                waiting[key] = Span(*ids, kind, encodable(name), event.at, None, None, about), endings
         yield from ((span, None) for span, _ in waiting.values())
 
     def _stored(self) -> Iterator[Closed]:
-        latest: dict[str, tuple[list[Any], int]] = {it[0]: (it, row.seq) for row in self.rows for it in row.data}
+        latest = {it[0]: (it, row.seq) for row in self.rows for it in encodable(row.data)}
         root, found = span_id_of(self.run.id), list[Span]()
         for (id, parent, kind, name, start, end, error, attributes), _ in latest.values():
             parent = parent if parent in latest else root  # Which may have been purged already.

@@ -23,6 +23,7 @@ def hooked(client: Any) -> Any:
         client._is_metered = True
         client.on("completion:kwargs", partial(_begin, getattr(client.provider, "value", None)))
         client.on("completion:response", _end)
+        client.on("completion:error", _fail)
     return client
 
 
@@ -55,3 +56,8 @@ def _end(response: Any) -> None:
     if (call := _call.get()) is not None:
         call.end(tokens_in(response), lambda: size_of_prompt(response))
         call.leave()
+
+
+def _fail(error: Exception, **_: Any) -> None:
+    if (call := _call.get()) is not None:
+        call.leave(error)

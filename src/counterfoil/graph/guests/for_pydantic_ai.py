@@ -2,8 +2,8 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncGenerator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,8 +49,9 @@ class _Metered(WrapperModel):
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
         call = await self._begin(messages, model_request_parameters)
-        response = await super().request(messages, model_settings, model_request_parameters)
-        _end(call, response)
+        with _leaving(call):
+            response = await super().request(messages, model_settings, model_request_parameters)
+            _end(call, response)
         return response
 
     @asynccontextmanager
@@ -62,11 +63,13 @@ class _Metered(WrapperModel):
         run_context: Any = None,
     ) -> AsyncGenerator[StreamedResponse]:
         call = await self._begin(messages, model_request_parameters)
-        async with super().request_stream(messages, model_settings, model_request_parameters, run_context) as stream:
-            try:
-                yield stream
-            finally:
-                _end(call, stream.get())
+        given = messages, model_settings, model_request_parameters, run_context
+        with _leaving(call):
+            async with super().request_stream(*given) as stream:
+                try:
+                    yield stream
+                finally:
+                    _end(call, stream.get())
 
     async def _begin(self, messages: list[ModelMessage], parameters: ModelRequestParameters) -> ModelCall | None:
         if not isinstance(leg := active.get(), Leg):
@@ -99,4 +102,16 @@ def _end(call: ModelCall | None, response: ModelResponse) -> None:
         used = response.usage
         tokens = Tokens(used.input_tokens, used.output_tokens, used.cache_read_tokens, used.cache_write_tokens)
         call.end(tokens, lambda: size_of_prompt(_contents([response])))
-        call.leave()
+
+
+@contextmanager
+def _leaving(call: ModelCall | None) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if call is not None:
+            call.leave(error)
+        raise
+    finally:
+        if call is not None:
+            call.leave()

@@ -6,7 +6,6 @@ processor. Only where there is none do we set our own, which does nothing for an
 
 import threading
 from typing import Any
-from weakref import WeakSet
 
 from opentelemetry import trace
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider, sampling
@@ -16,14 +15,10 @@ from counterfoil.core.trace import Kind
 from counterfoil.gate import tracing
 
 _SCOPE = "pydantic-ai"
-# Its other attributes hold prompts, arguments and results.
-_HARMLESS = (
-    *("gen_ai.operation.", "gen_ai.provider.", "gen_ai.system", "gen_ai.request.", "gen_ai.response."),
-    *("gen_ai.usage.", "gen_ai.agent.name", "gen_ai.tool.name", "gen_ai.tool.call.id", "server."),
-)
 _KINDS: dict[Any, Kind] = {"chat": "model", "execute_tool": "tool"}
 
-_joined: WeakSet[Any] = WeakSet()
+# Not a set, since Logfire's provider cannot be hashed.
+_joined: list[Any] = []
 _joining = threading.Lock()
 
 
@@ -33,9 +28,9 @@ def join() -> None:
         if not is_theirs:
             trace.set_tracer_provider(_Provider(sampling.ALWAYS_ON))
         provider = trace.get_tracer_provider()
-        if provider not in _joined and hasattr(provider, "add_span_processor"):
+        if not any(it is provider for it in _joined) and hasattr(provider, "add_span_processor"):
             provider.add_span_processor(_Keeper(is_theirs=is_theirs))
-            _joined.add(provider)
+            _joined.append(provider)
 
 
 class _Provider(TracerProvider):
@@ -58,7 +53,7 @@ class _Keeper(SpanProcessor):
         if (tracer := _tracer_of(span)) is None or (ours := tracer.guests.pop(span.context.span_id, None)) is None:
             return
         for name, value in (span.attributes or {}).items():
-            if name.startswith(_HARMLESS) and name != "gen_ai.system_instructions":
+            if tracing.is_plain(name) or name.startswith("server."):
                 ours.attributes[name] = value
             else:
                 ours.add_content(name, value)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from langchain_core.messages import BaseMessage, HumanMessage, SystemMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from pydantic import BaseModel, Field
 
 from counterfoil.core.approval import Approval
@@ -144,7 +144,7 @@ def _said_in(state: Any) -> list[Said]:
     found = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", None)
     messages = [it for it in found if isinstance(it, BaseMessage)] if isinstance(found, list) else []
     asked = max((at for at, it in enumerate(messages) if isinstance(it, HumanMessage)), default=0)
-    shown = [it for it in messages[asked:] if not isinstance(it, SystemMessage)]
+    shown = [it for it in messages[asked:] if isinstance(it, HumanMessage | AIMessage | ToolMessage)]
     return [
         Said(
             role=it.type,

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from typing import Annotated
 
@@ -9,9 +10,11 @@ from fastapi import Query
 from pydantic import BaseModel
 
 from counterfoil.core.errors import Forbidden, NotFound
+from counterfoil.core.principal import OPERATOR
 from counterfoil.core.run import LIVE, RunStatus
-from counterfoil.core.trace import Trace, trace_id_of
+from counterfoil.core.trace import Span, Trace, trace_id_of
 from counterfoil.core.values import moment
+from counterfoil.gate.tracing import is_plain
 from counterfoil.runtime import traces
 from counterfoil.server.problems import Refused
 from counterfoil.server.routing import Calling, Json, Name, Served, router
@@ -64,7 +67,14 @@ async def get_trace(service: Served, caller: Calling, id: Name) -> Json:
     if not (runs := [run for run in runs if run.updated_at >= since or run.status in LIVE]):
         raise NotFound(f"There is no trace {id!r}. It may be older than traces are kept.")
     spans = await service.read(lambda tx: traces.read(tx, [run.id for run in runs]))
+    if OPERATOR not in caller.by.roles:
+        spans = [_plain(span) for span in spans]
     return Json(Trace(trace_id_of(runs[0].id, runs[0].traceparent), spans))
+
+
+def _plain(span: Span) -> Span:
+    """Content includes system prompts and what subagents said, which the thread's own user cannot read elsewhere."""
+    return replace(span, attributes={name: it for name, it in span.attributes.items() if is_plain(name)})
 
 
 _ID = re.compile(r"[0-9a-f]{32}")
