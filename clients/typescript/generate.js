@@ -26,7 +26,7 @@ function tidy(schema) {
 async function liveTypes({ channels, operations, components }) {
   const all = Object.values(operations);
   const union = (title, pointers) => {
-    const names = new Set(pointers.map(({ $ref }) => $ref.split("/").at(-1)));
+    const names = new Set(pointers.map(({ $ref }) => decodeURIComponent($ref.split("/").at(-1))));
     return { title, oneOf: [...names].map((name) => channels.live.messages[name].payload) };
   };
   const messagesOf = (action) => all.filter((it) => it.action === action).flatMap((it) => it.messages);

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from typing import Generic, TypeVar
 
 import jsonschema
 import pytest
@@ -14,6 +15,7 @@ from counterfoil import App, InvalidInput, Progress, progress
 from tests.support.agents import agent, call, pipeline
 from tests.support.effects import make_refund
 
+T = TypeVar("T")
 HI = {"messages": ["Hi"]}
 
 
@@ -74,7 +76,17 @@ def desk(service):
         class Searching(Progress):
             query: str
 
+        class Page(Progress, Generic[T]):
+            first: T
+
+        class Opaque(Progress, arbitrary_types_allowed=True):
+            view: memoryview
+
+        def garble(_):
+            raise ValueError("No file \udcff")
+
         def search(_):
+            progress(Page[int](first=1))
             progress(Searching(query="lamps"))
             progress("Found one")
 
@@ -82,7 +94,8 @@ def desk(service):
         deep = pipeline(
             ("outer", pipeline(("inner", pipeline(search)))), ("ask", lambda _: {"log": [interrupt("Which?")]})
         )
-        return {"agent": agent([refund], call("refund", order="A1", cents=50), "It is on its way"), "deep": deep}
+        chat = agent([refund], call("refund", order="A1", cents=50), "It is on its way")
+        return {"agent": chat, "deep": deep, "garbled": pipeline(garble)}
 
     return build
 
@@ -125,6 +138,7 @@ def test_progress_from_a_subgraph_questions_rejections_and_the_inbox(serve_on, s
     report = client.until("progress.Searching")
     assert (report["node"], report["value"]) == ("outer/inner/search", {"query": "lamps"})
     assert client.until("progress.Note")["value"] == {"text": "Found one"}
+    assert client.until("progress.Page")["value"] == {"first": 1}
     client.until("inbox_changed")
     client.ask("answer", id=client.until("question")["question"]["id"], value="That one")
     client.until("run_ended", status="succeeded")
@@ -135,6 +149,10 @@ def test_progress_from_a_subgraph_questions_rejections_and_the_inbox(serve_on, s
         approval = client.until("approval", thread=run["thread"])["approval"]
         client.ask(verb, id=approval["id"] if verb == "reject" else run["run_id"])
         assert (client.until("run_ended", thread=run["thread"])["status"], service.count()) == (ending, 0)
+
+    client.ask("subscribe", thread=client.ask("start", graph="garbled", input={"log": []})["thread"])
+    assert client.until("run_ended", status="failed")["message"] == "ValueError: No file ?"
+    assert client.ask("subscribe", thread=run["thread"], cursor=1000)["code"] == "unknown_cursor"
 
 
 def test_a_malformed_message_gets_a_typed_error_and_the_connection_lives(serve_on, sqlite_db, service, join):
@@ -152,6 +170,7 @@ def test_a_malformed_message_gets_a_typed_error_and_the_connection_lives(serve_o
         reply = client.reply()
         assert (reply["action"], reply["payload"]["status"]) == ("refused", 422), frame[:80]
 
+    assert client.ask("start", graph="agent", input={"messages": ["Half an emoji: \ud83d"]})["status"] == 422
     assert client.ask("cancel", id="x" * 201)["errors"][0]["field"] == "payload.id"
     assert client.ask("subscribe", thread="nothing")["code"] == "not_found"
     with pytest.raises(ConnectionClosed):
@@ -186,7 +205,10 @@ def test_a_projects_auth_rules_it_and_no_other_origin_gets_to_use_its_cookies(se
         auth = Auth()
 
         @auth.authenticate
-        async def authenticate(headers):
+        async def authenticate(headers, request, path_params):
+            if headers[b"cookie"] == b"reader" and request.method != "GET":
+                seen = [request.url.path, path_params, await request.json()]
+                raise Auth.exceptions.HTTPException(403, json.dumps(seen))
             return headers[b"cookie"].decode()
 
         @auth.on.threads.read
@@ -206,6 +228,11 @@ def test_a_projects_auth_rules_it_and_no_other_origin_gets_to_use_its_cookies(se
             joined(origin, query)
     for client in map(joined, ("https://shop.example", server.url)):
         assert client.ask("subscribe", thread=client.ask("start", graph="agent", input=HI)["thread"])["status"] == 403
+    reader = join(server, prefix="/api", additional_headers={"Cookie": "reader"})
+    assert reader.ask("hello", token=None)["id"] == "reader"
+    assert reader.ask("start", graph="agent", input=HI)["status"] == 403
+    shown = json.loads(reader.ask("approve", id="a1", reason="Fine")["detail"])
+    assert shown == ["/api/v1/approvals/a1/approve", {"id": "a1"}, {"reason": "Fine"}]
 
 
 def test_a_server_with_no_keys_refuses_other_origins(serve_on, sqlite_db, service, join):

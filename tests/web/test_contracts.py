@@ -8,6 +8,7 @@ import openapi_spec_validator
 import pytest
 
 from tests.cli.command import Project
+from tests.support.agents import agent
 
 GRAPH = """
 from counterfoil import Progress
@@ -18,12 +19,29 @@ class Approval(Progress):  # One of ours has this name too.
     {field}: int
 
 
+class Größe(Progress):
+    metres: float
+
+
 graph = agent([])
 """
 FRONT_END = """
 import { Live } from "./index.js";
 
 new Live("").subscribe("", (it) => it.action === "progress.Approval" && it.payload.value.found.toFixed());
+"""
+CLIENT = """
+import { Live } from "./dist/index.js";
+
+const url = process.argv[2], states = [];
+const live = new Live(url, { onState: (it) => states.push(it) });
+const start = (text, thread) => live.start({ input: { messages: [text] }, thread });
+const refusals = [await start("x".repeat(11e6)).catch((it) => it), await start("\\ud83d").catch((it) => it)];
+const { thread } = await start("Hi");
+const remove = ({ action }) => action === "run_ended" && fetch(`${url}/threads/${thread}`, { method: "DELETE" });
+refusals.push(await new Promise((onRefused) => live.subscribe(thread, remove, { onRefused })));
+live.close();
+console.log(JSON.stringify([refusals.map((it) => it.status), states]));
 """
 
 
@@ -59,3 +77,13 @@ def test_both_documents_are_valid_and_a_renamed_field_breaks_the_build(project):
 
     assert project("contracts", "export", "web/contracts", "--check", "--json").json(1)["stale"] == ["asyncapi.json"]
     assert "Property 'found' does not exist" in build()
+
+
+def test_the_client_is_told_of_what_can_never_be_sent_and_of_a_deleted_thread(project, serve_on, sqlite_db):
+    server = serve_on(sqlite_db, lambda: agent([]))
+    project.write("web/client.js", CLIENT)
+    node(project, "../node_modules/typescript/bin/tsc", "--noCheck", "--declaration", "false")
+
+    ran = node(project, "--experimental-websocket", "client.js", server.url)
+
+    assert ran.stdout.strip() == '[[413,422,404],["open","closed"]]', ran.stderr

@@ -25,6 +25,7 @@ type Pending = { resolve: (reply: LiveReply) => void; reject: (refusal: Refused)
 
 const HEARTBEAT_MS = 25_000;
 const LONGEST_WAIT_MS = 5_000;
+const LARGEST_BYTES = 10 * 2 ** 20;
 const UNAUTHENTICATED = 4401;
 const lost = () => new Refused(0, "connection_lost", "The connection was lost before the reply came.");
 
@@ -57,11 +58,7 @@ export class Live<Push extends { action: string } = LivePush> {
     const subscription = { cursor, after_token: 0, isConfirmed: false, onMessage, onRefused };
     this.#threads.set(thread, subscription);
     if (this.state === "open") this.#follow(thread, subscription);
-    return () => {
-      if (this.#threads.get(thread) !== subscription) return;
-      this.#threads.delete(thread);
-      if (this.state === "open") this.#send({ action: "unsubscribe", payload: { thread } }).catch(() => {});
-    };
+    return () => this.#unfollow(thread, subscription);
   }
 
   /** Called on each connection, and whenever what waits for this user changes. */
@@ -108,11 +105,15 @@ export class Live<Push extends { action: string } = LivePush> {
     return ((await this.#send(request)) as Accepted).payload;
   }
 
-  #send(request: LiveRequest): Promise<LiveReply> {
+  #send(request: LiveRequest, onReply?: () => void): Promise<LiveReply> {
     const ref = String(++this.#refs);
     return new Promise((resolve, reject) => {
-      this.#socket?.send(JSON.stringify({ ...request, ref }));
-      this.#pending.set(ref, { resolve, reject });
+      const text = JSON.stringify({ ...request, ref });
+      // The server would close the connection, and `start` would send it again for ever.
+      if (new TextEncoder().encode(text).length > LARGEST_BYTES)
+        throw new Refused(413, "too_large", "The message is larger than 10 MB.");
+      this.#socket?.send(text);
+      this.#pending.set(ref, { resolve: onReply ?? resolve, reject });
     });
   }
 
@@ -141,8 +142,10 @@ export class Live<Push extends { action: string } = LivePush> {
       const payload = { token: typeof token === "function" ? await token() : token };
       if (socket === this.#socket) await this.#send({ action: "hello", payload });
     } catch (error) {
-      const isFinal = error instanceof Refused && [401, 403, 422].includes(error.status);
-      if (socket === this.#socket) this.#drop(isFinal ? "unauthenticated" : "connecting");
+      const status = error instanceof Refused ? error.status : 0;
+      const isAlive = status === 429 && this.state === "open";
+      if (socket === this.#socket && !isAlive)
+        this.#drop([401, 403, 422].includes(status) ? "unauthenticated" : "connecting");
     }
     if (socket !== this.#socket) return;
     this.#after(HEARTBEAT_MS, () => void this.#greet(socket));
@@ -186,13 +189,19 @@ export class Live<Push extends { action: string } = LivePush> {
 
   #follow(thread: string, subscription: Subscription<Push>): void {
     const { cursor, after_token } = subscription;
-    this.#send({ action: "subscribe", payload: { thread, cursor, after_token } }).catch((refusal: Refused) => {
+    // Not by the promise: several messages can be handled before it is looked at.
+    const confirm = () => (subscription.isConfirmed = true);
+    this.#send({ action: "subscribe", payload: { thread, cursor, after_token } }, confirm).catch((refusal: Refused) => {
       if (this.#retryIfPassing(refusal) || this.#threads.get(thread) !== subscription) return;
       this.#threads.delete(thread);
       subscription.onRefused?.(refusal);
     });
-    // Not by the promise: several messages can be handled before it is looked at.
-    this.#pending.get(String(this.#refs))!.resolve = () => (subscription.isConfirmed = true);
+  }
+
+  #unfollow(thread: string, subscription: Subscription<Push>): void {
+    if (this.#threads.get(thread) !== subscription) return;
+    this.#threads.delete(thread);
+    if (this.state === "open") this.#send({ action: "unsubscribe", payload: { thread } }).catch(() => {});
   }
 
   #take(message: LiveReply | LivePush): void {
@@ -208,6 +217,10 @@ export class Live<Push extends { action: string } = LivePush> {
     if (!subscription?.isConfirmed) return;
     subscription.cursor = push.payload.seq;
     if (push.action === "token") subscription.after_token = push.payload.number;
+    // Its name is free again, and this cursor would mean nothing in the next thread to have it.
+    const isDeleted = push.action === "event" && push.payload.kind === "thread.deleted";
+    if (isDeleted) this.#unfollow(push.payload.thread, subscription);
     subscription.onMessage(push as { action: string } as Push);
+    if (isDeleted) subscription.onRefused?.(new Refused(404, "not_found", "The thread has been deleted."));
   }
 }

@@ -21,6 +21,8 @@ class Progress(BaseModel):
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
+        if cls is not _declared_as(cls):
+            return
         earlier = declared.get(cls.__name__, cls)
         if (earlier.__module__, earlier.__qualname__) != (cls.__module__, cls.__qualname__):
             raise InvalidInput(
@@ -28,6 +30,11 @@ class Progress(BaseModel):
                 "by name, so give this one another."
             )
         declared[cls.__name__] = cls
+
+
+def _declared_as(kind: type[Progress]) -> type[BaseModel]:
+    """`Page[int]` goes by the name of `Page`: a process that never met it must have the same document."""
+    return kind.__pydantic_generic_metadata__["origin"] or kind
 
 
 class Note(Progress):
@@ -47,6 +54,6 @@ def progress(message: Progress | str, /) -> None:
     value = as_json(message.model_dump(mode="json", by_alias=True), "The message", limits.PROGRESS_BYTES)
     if isinstance(leg := active.get(), Leg) and leg.closure is None:
         ns = (var_child_runnable_config.get() or {}).get("metadata", {}).get("langgraph_checkpoint_ns", "")
-        data = {"type": type(message).__name__, "node": "/".join(node_names(ns)), "value": value}
+        data = {"type": _declared_as(type(message)).__name__, "node": "/".join(node_names(ns)), "value": value}
         with leg.journal.adding() as batch:
             batch.events.append(("progress", data))

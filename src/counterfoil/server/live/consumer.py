@@ -4,6 +4,7 @@ Messages are handled one at a time, so replies come in order, and a flood waits 
 """
 
 import asyncio
+import json
 import logging
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
@@ -11,16 +12,15 @@ from typing import Any, cast
 
 from fastapi.exceptions import RequestValidationError
 from pydantic import ValidationError
-from starlette.requests import HTTPConnection
 from starlette.websockets import WebSocketDisconnect
 
 from counterfoil.core import limits
-from counterfoil.core.errors import CounterfoilError, Forbidden, InvalidInput
+from counterfoil.core.errors import Conflict, CounterfoilError, Forbidden, InvalidInput
 from counterfoil.core.run import Run
 from counterfoil.graph import wire
 from counterfoil.server import problems
 from counterfoil.server.identity import Caller
-from counterfoil.server.live import feeds, messages
+from counterfoil.server.live import feeds, messages, standing
 from counterfoil.server.live.library import AsyncJsonWebsocketConsumer, BaseMessage, channel, current_ref, ws_handler
 from counterfoil.server.live.messages import Accepted, Done, Refusal, Welcome
 from counterfoil.server.routing import Door, parsed, traced
@@ -81,25 +81,22 @@ class LiveConsumer(AsyncJsonWebsocketConsumer):
             if text_data is None:
                 raise InvalidInput("Send JSON as a text frame.", code="not_json")
             content = await parsed(text_data.encode())
-            if isinstance(ref := content.get("ref") if isinstance(content, dict) else None, str):
-                current_ref.set(ref[: limits.NAME_LENGTH])
         except CounterfoilError as error:
+            with suppress(ValueError, RecursionError):  # JSON that cannot be stored still has a sender who waits.
+                current_ref.set(_ref_in(await asyncio.to_thread(json.loads, text_data or "")))
             await self._refuse(error)
         else:
+            current_ref.set(_ref_in(content))
             await self.handle_json(content)
 
     async def receive_message(self, message: BaseMessage) -> None:
         token = message.payload.token if isinstance(message, messages.Hello) else self._token
-        caller = await self._door.admit(self._connection_with(token))
+        with_body = self._door.identities.asks_for("body", "request", "scope")
+        caller = await self._door.admit(standing.request_for(message, self.scope, token, with_body=with_body))
         if self._caller is not None and (caller.by.id, caller.by.tenant) != (self._by.by.id, self._by.by.tenant):
             raise Forbidden("A connection belongs to one user. Open another for this one.", code="other_user")
         self._caller, self._token = caller, token
         await super().receive_message(message)
-
-    def _connection_with(self, token: str | None) -> HTTPConnection:
-        given = {b"x-api-key": token.encode(), b"authorization": f"Bearer {token}".encode()} if token else {}
-        others = (header for header in self.scope["headers"] if header[0] not in given)
-        return HTTPConnection({**self.scope, "method": "GET", "headers": [*others, *given.items()]})
 
     @property
     def _by(self) -> Caller:
@@ -157,6 +154,9 @@ class LiveConsumer(AsyncJsonWebsocketConsumer):
     @ws_handler(action="subscribe", summary="Follow a thread from a cursor", output_type=Done | Refusal)
     async def subscribe(self, message: messages.Subscribe) -> None:
         thread = await rules.thread(self._service, self._by, "read", message.payload.thread)
+        if message.payload.cursor > thread.event_seq:  # Or its events up to there would be passed over in silence.
+            why = f"Thread {thread.name!r} has had only {thread.event_seq} events. It may have been made anew."
+            raise Conflict(f"{why} Subscribe from 0.", code="unknown_cursor")
         await self._begin(thread.name, feeds.of_thread(self._service, self._by, thread, message.payload))
 
     @ws_handler(action="unsubscribe", summary="Stop following a thread")
@@ -194,6 +194,11 @@ class LiveConsumer(AsyncJsonWebsocketConsumer):
     @ws_handler(action="cancel", summary="End a run")
     async def cancel(self, message: messages.Cancel) -> Accepted | Refusal:
         return _accepted(await moving.cancel(self._service, self._by, message.payload.id))
+
+
+def _ref_in(content: Any) -> str | None:
+    ref = content.get("ref") if isinstance(content, dict) else None
+    return ref[: limits.NAME_LENGTH].encode(errors="replace").decode() if isinstance(ref, str) else None
 
 
 def _accepted(run: Run) -> Accepted:

@@ -6,6 +6,7 @@ So ours are made apart, which also lets a user's type have the name of one of ou
 
 from importlib.metadata import version
 from typing import Any
+from urllib.parse import quote
 
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
@@ -38,7 +39,7 @@ def asyncapi(path: str, host: str, *, is_secure: bool) -> dict[str, Any]:
         described[kind.model_fields["action"].default] = {"payload": refs[kind, mode], **correlation}
 
     def pointers(*kinds: type[BaseMessage]) -> list[dict[str, str]]:
-        return [{"$ref": _MESSAGES + kind.model_fields["action"].default} for kind in kinds]
+        return [{"$ref": _MESSAGES + quote(kind.model_fields["action"].default)} for kind in kinds]
 
     operations = document["operations"]
     for action, operation in operations.items():

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from pydantic import ValidationError
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 from counterfoil.core.run import Event
 from counterfoil.graph import progress, wire
 from counterfoil.runtime import following, views
-from counterfoil.runtime.traces import ENDS
+from counterfoil.runtime.traces import ENDS, encodable
 from counterfoil.server.identity import Caller
 from counterfoil.server.live import messages
 from counterfoil.server.live.library import BaseMessage
@@ -38,7 +39,8 @@ def _require_key(tx: Tx, caller: Caller) -> None:
 async def of_thread(service: Service, caller: Caller, thread: Row, at: messages.Position) -> AsyncIterator[BaseMessage]:
     with service.bell.listening(thread.id) as pause:
         check = lambda tx: _require_key(tx, caller)  # noqa: E731
-        async for event in following.follow(service.worker, thread.id, at.cursor, check, pause, at.after_token):
+        async for stored in following.follow(service.worker, thread.id, at.cursor, check, pause, at.after_token):
+            event = replace(stored, data=encodable(stored.data))
             where = {"thread": thread.name, "seq": event.seq, "run_id": event.run_id, "at": event.at}
             message = None
             with suppress(ValidationError):  # Written by other code than this, as during a deploy.

@@ -5,7 +5,7 @@ from datetime import datetime
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, PydanticUserError, create_model
 
 from counterfoil.core import limits
 from counterfoil.core.approval import Approval
@@ -253,7 +253,12 @@ class Reported(Happening):
 @cache
 def for_progress(kind: type[Progress]) -> type[BaseMessage]:
     action = f"progress.{kind.__name__}"
-    payload = create_model(f"{kind.__name__}Report", __base__=Reported, value=(kind, ...))
+    value: Any = kind
+    try:
+        kind.model_json_schema(mode="serialization")
+    except PydanticUserError:  # One type with no schema must not cost the whole document.
+        value = dict[str, Any]
+    payload = create_model(f"{kind.__name__}Report", __base__=Reported, value=(value, ...))
     fields: dict[str, Any] = {"action": (Literal[action], action), "payload": (payload, ...)}
     return create_model(f"{kind.__name__}Progress", __base__=BaseMessage, **fields)
 
