@@ -66,6 +66,7 @@ function Conversation({ thread }: { thread: string }) {
   const refresh = useRefresh();
   const [drafts, setDrafts] = useState<Record<string, string>>({});
   const [report, setReport] = useState<Messages.NoteReport | { value: unknown }>();
+  const [held, setHeld] = useState<Record<string, string | undefined>>({});
   const latest = useRead(["latest", thread], (api) => api.GET("/v1/runs", { params: { query: { thread, limit: 1 } } }));
   const id = latest.data?.items[0]?.id;
   const { data: fresh, error } = useRead(["run", id], (api) => api.GET("/v1/runs/{id}", byId(id!)), { enabled: !!id });
@@ -94,6 +95,10 @@ function Conversation({ thread }: { thread: string }) {
 
   if (latest.data?.items.length === 0) return <Empty title="There is no such thread" />;
   if (!run) return latest.error || error ? <Failure error={latest.error ?? error} retry={refresh} /> : <Loading />;
+  const approvals = new Set([
+    ...run.approvals.map((it) => it.id),
+    ...Object.keys(held).filter((it) => held[it] === run.id),
+  ]);
   return (
     <>
       <div className="chat" role="log" aria-label="Conversation" aria-busy={isMoving}>
@@ -111,8 +116,13 @@ function Conversation({ thread }: { thread: string }) {
           </div>
         ))}
       </div>
-      {run.approvals.map((it) => (
-        <ApprovalCard key={it.id} id={it.id} isInline />
+      {[...approvals].map((it) => (
+        <ApprovalCard
+          key={it}
+          id={it}
+          isInline
+          onHold={(isHeld) => setHeld((before) => ({ ...before, [it]: isHeld ? run.id : undefined }))}
+        />
       ))}
       {run.questions.map((it) => (
         <QuestionCard key={it.id} id={it.id} />

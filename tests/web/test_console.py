@@ -65,9 +65,17 @@ def test_chat_approve_reject_answer_and_fork(serve_on, sqlite_db, service, open_
     expect(log).to_contain_text("Refunded")
     expect(page.locator(".ending")).to_contain_text("succeeded")
     say(page, "And A2")
-    page.get_by_label("Reason").fill("Only one")
-    button(page, "Reject").click()
+    held = []
+    page.route("**/approve", lambda route: held.append(route))
+    second_press = "it => it.dispatchEvent(new MouseEvent('click', {bubbles: true, cancelable: true, detail: 2}))"
+    assert button(page, "Approve").evaluate(second_press) is False
+    button(page, "Approve").click()
+    other = open_page(server, server.key("olga", "operator"))
+    other.get_by_label("Reason").fill("Only one")
+    button(other, "Reject").click()
     expect(log).to_contain_text("Sorry")
+    held.pop().continue_()
+    expect(page.get_by_role("alert")).to_contain_text("Your decision was not recorded")
     expect(log).to_contain_text("Reason: Only one")
 
     link(page, "Ledger").click()

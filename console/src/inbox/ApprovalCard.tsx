@@ -10,7 +10,14 @@ type Approval = Schemas["Approval"];
 
 const SPEAKERS: Record<string, string> = { human: "Request", ai: "Agent", tool: "Result" };
 
-export function ApprovalCard({ id, isInline }: { id: string; isInline?: boolean }) {
+interface CardProps {
+  id: string;
+  isInline?: boolean;
+  /** True from when a decision is sent until it is known to be recorded. Till then the card has to stay on show. */
+  onHold?: (isHeld: boolean) => void;
+}
+
+export function ApprovalCard({ id, isInline, onHold }: CardProps) {
   const query = useRead(["approval", id], (api) => api.GET("/v1/approvals/{id}", byId(id)));
   const background = useRead(["background", id], (api) => api.GET("/v1/approvals/{id}/background", byId(id)));
   const replaced = background.data?.replaced;
@@ -60,7 +67,7 @@ export function ApprovalCard({ id, isInline }: { id: string; isInline?: boolean 
                 <Value of={it.already_sent} />
               </section>
             )}
-            <Decision of={it} />
+            <Decision of={it} onHold={onHold} />
             {!isInline && (
               <section className="stack led">
                 <h3>What led to it</h3>
@@ -84,7 +91,7 @@ function TimeLeft({ until }: { until: string }) {
   return <time dateTime={until}>{left >= 1000 ? duration(left) : "None"}</time>;
 }
 
-function Decision({ of }: { of: Approval }) {
+function Decision({ of, onHold }: { of: Approval } & Pick<CardProps, "onHold">) {
   const { me } = useSession();
   const decide = useMove((api, form: FormData) =>
     api.POST(form.get("verb") === "approve" ? "/v1/approvals/{id}/approve" : "/v1/approvals/{id}/reject", {
@@ -92,6 +99,7 @@ function Decision({ of }: { of: Approval }) {
       body: { reason: String(form.get("reason")).trim() || null },
     }),
   );
+  const send = (form: FormData) => (onHold?.(true), decide.mutate(form, { onSuccess: () => onHold?.(false) }));
   const missing = of.roles.filter((role) => !hasRole(me, role));
   const hasSigned = of.approved_by.includes(me.id);
   const isOwn = of.requester === me.id && !of.self_approval;
@@ -105,7 +113,7 @@ function Decision({ of }: { of: Approval }) {
         </p>
       )}
       {of.status === "pending" && !missing.length && (
-        <form className="stack" onSubmit={submitting(decide.mutate)}>
+        <form className="stack" onSubmit={submitting(send)}>
           {hasSigned && <p className="notice good">You have approved this. It waits for someone else.</p>}
           {isOwn && <p className="notice">You asked for this, so someone else has to approve it.</p>}
           <label>
@@ -113,7 +121,8 @@ function Decision({ of }: { of: Approval }) {
             {/* Not an input, in which Enter would press the first button. */}
             <textarea name="reason" rows={1} maxLength={2000} />
           </label>
-          <div className="buttons">
+          {/* The second press of a double click may have been meant for a card that has just gone. */}
+          <div className="buttons" onClick={(event) => event.detail > 1 && event.preventDefault()}>
             <button name="verb" value="approve" className="primary" disabled={decide.isPending || hasSigned || isOwn}>
               Approve
             </button>
