@@ -53,6 +53,9 @@ def check(source: str, folder: Path) -> None:
     if not Path(found.strip()).resolve().is_relative_to(environment.resolve()):
         sys.exit(f"FAILED: counterfoil was imported from {found}")
 
+    if not Path(found.strip()).with_name("server").joinpath("static", "console.js").is_file():
+        sys.exit(f"FAILED: the {source} has no console")
+
     began = time.monotonic()
     counted = json.loads(run(folder, environment / "bin" / "counterfoil", "demo", "--json"))
     seconds = time.monotonic() - began

@@ -270,3 +270,16 @@ def test_events_and_their_stream(server, alice):
         rest = list(islice(lines, 4))  # With no further event to prompt it.
         assert rest[1] == "event: error"
         assert (json.loads(rest[2].removeprefix("data: "))["error"], list(lines)) == ("unauthenticated", [])
+
+
+def test_an_approver_who_cannot_read_a_run_is_not_given_its_state(serve_on, sqlite_db, service):
+    def build():
+        return agent([make_refund(service, approve=True, role="finance")], call("refund", order="A1", cents=50))
+
+    server = serve_on(sqlite_db, build)
+    alice, bob = server.http(server.key("alice")), server.http(server.key("bob", "finance"))
+    [approval] = alice.post("/v1/runs", json={"input": {"messages": ["s3cret"]}, "wait": True}).json()["approvals"]
+
+    decided = bob.post(f"/v1/approvals/{approval['id']}/approve", json={"wait": True})
+
+    assert (decided.json()["status"], "s3cret" in decided.text) == ("succeeded", False)

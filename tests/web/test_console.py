@@ -214,6 +214,7 @@ def test_the_demos_pages_pass_axe_and_its_unknown_mail_is_settled(demo, open_pag
             (link(page, "State"), "Step 5"),
             (link(page, "Trace"), "execute_tool look_up_order"),
             (link(page, "ticket-102"), "I could not refund"),
+            (link(page, "Reliability"), "These runs met no gate"),
             (link(page, "Ledger"), "abandoned"),
             (link(page, "mail_customer"), "The mail service did not answer"),
         ):

@@ -127,7 +127,11 @@ def _parsed(body: bytes) -> Any:
 def traced(headers: Mapping[str, str]) -> Iterator[None]:
     """A run that is begun in here joins the trace of the `traceparent`, or of a span that the project's app began."""
     is_own = "traceparent" in headers and not trace.get_current_span().get_span_context().is_valid
-    token = context.attach(TraceContextTextMapPropagator().extract(headers)) if is_own else None
+    token = (
+        context.attach(TraceContextTextMapPropagator().extract({"traceparent": headers["traceparent"]}))
+        if is_own
+        else None
+    )
     try:
         yield
     finally:

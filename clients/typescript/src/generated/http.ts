@@ -1141,6 +1141,26 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/reliability": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Get Reliability
+         * @description For an operator: how the gates did in the tenant's latest 1,000 runs of the graph.
+         */
+        get: operations["get_reliability_v1_reliability_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/runs/{id}/graph": {
         parameters: {
             query?: never;
@@ -1964,6 +1984,17 @@ export interface components {
             /** As Node */
             as_node?: string | null;
         };
+        /** GateRecord */
+        GateRecord: {
+            /** Contract */
+            contract: string;
+            first_pass: components["schemas"]["Rate"];
+            repair: components["schemas"]["Rate"] | null;
+            /** Per Run */
+            per_run: number;
+            /** Gain */
+            gain: number;
+        };
         /** GraphName */
         GraphName: {
             /** Name */
@@ -2242,6 +2273,27 @@ export interface components {
          * @enum {string}
          */
         QuestionStatus: "pending" | "answered" | "void";
+        /** Rate */
+        Rate: {
+            /** Value */
+            value: number;
+            /** Low */
+            low: number;
+            /** High */
+            high: number;
+            /** Of */
+            of: number;
+        };
+        /** Reliability */
+        Reliability: {
+            /** Graph */
+            graph: string;
+            observed: components["schemas"]["Rate"] | null;
+            /** Predicted */
+            predicted: number | null;
+            /** Gates */
+            gates: components["schemas"]["GateRecord"][];
+        };
         /** Resolution */
         Resolution: {
             /**
@@ -5946,6 +5998,46 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["GraphName"][];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    get_reliability_v1_reliability_get: {
+        parameters: {
+            query: {
+                graph: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Reliability"];
                 };
             };
             /** @description The database cannot be reached, or the server is draining */

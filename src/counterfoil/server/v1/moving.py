@@ -8,13 +8,14 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from counterfoil.core import faults, limits
 from counterfoil.core.effect import Applied, Declined, NeverApplied
-from counterfoil.core.errors import InvalidInput
+from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
 from counterfoil.core.leg import Opening
 from counterfoil.core.run import Run
 from counterfoil.graph.settings import Settings
 from counterfoil.runtime import decisions, intake, states
 from counterfoil.server import places
 from counterfoil.server.identity import Caller
+from counterfoil.server.problems import Refused
 from counterfoil.server.routing import Calling, Json, Name, Served, router
 from counterfoil.server.sdk import assistants
 from counterfoil.server.sdk.bodies import Config, RunCreate
@@ -189,7 +190,12 @@ async def decide(
     service: Service, caller: Caller, id: str, reason: str | None, *, approve: bool, wait: bool = False
 ) -> Run:
     await _may_carry_on(service, caller, "approval", id)
-    return await decisions.decide(service.worker, id, caller.by, approve=approve, reason=reason, wait=wait)
+    run = await decisions.decide(service.worker, id, caller.by, approve=approve, reason=reason, wait=wait)
+    try:
+        await rules.record(service, caller, "read", "run", run.id)
+    except (Forbidden, NotFound, Refused):  # An approver's role opens the approval, and not the conversation.
+        return replace(run, output=None, questions=[])
+    return run
 
 
 @routes.post("/approvals/{id}/approve", response_model=Run)
