@@ -10,7 +10,7 @@ from langgraph.types import interrupt
 
 from counterfoil import InvalidInput, current
 from counterfoil.testing import Reply, call_node, crash, trajectory
-from tests.cli.command import run_module
+from tests.cli.command import python, run_module
 from tests.support.agents import HELLO, agent, call, pipeline
 from tests.support.effects import make_refund
 
@@ -104,10 +104,10 @@ def test_the_provider_serves_pydantic_ai(provider, name):
 
 
 THEIRS = """
-import os, httpx, openai, pytest
+import asyncio, os, httpcore, httpx, httpx2, openai, pytest
 
 def ask():
-    with openai.OpenAI(max_retries=0) as client:
+    with openai.OpenAI(max_retries=0, api_key="s3cret-in-no-variable") as client:
         said = [{"role": "user", "content": "My key is " + os.environ["SHOP_SECRET"]}]
         chunks = client.chat.completions.create(model="m", messages=said, stream=True)
         return "".join(choice.delta.content or "" for it in chunks for choice in it.choices)
@@ -120,14 +120,34 @@ def call_out():  # Through a proxy that is the test's own, so that nothing could
         return client.post("http://models.invalid/v1/chat/completions", json={}).status_code
 
 def test_swallowed():
+    from counterfoil import Principal
     try:
         call_out()
     except BaseException:
         pass
 
+def test_async():
+    from counterfoil import Principal
+    client = httpx2.AsyncClient(proxy=os.environ["OWN_PROXY"], trust_env=False)
+    asyncio.run(client.post("http://models.invalid/v1/messages", json={}))
+
+def test_mocked_below_the_transport(monkeypatch):
+    monkeypatch.setattr(httpcore.HTTPProxy, "handle_request", lambda *_: httpcore.Response(200, content=b""))
+    assert call_out() == 200
+
 @pytest.mark.live_model
 def test_asked_for():
     assert call_out() == 404
+
+@pytest.fixture(scope="module")
+def mock():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(httpx.HTTPTransport, "handle_request", lambda *_: httpx.Response(201))
+        yield
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_mocked_for_long(mock, n):
+    assert call_out() == 201
 """
 
 
@@ -147,9 +167,26 @@ def test_recordings_hold_no_secret_and_a_live_call_fails_unless_asked_for(tmp_pa
         }
 
     provider.script("A reply in several pieces")
-    assert outcomes("--record-models") == {"recorded": "PASSED", "swallowed": "FAILED", "asked_for": "PASSED"}
+    passed = ("recorded", "asked_for", "mocked_below_the_transport", "mocked_for_long")
+    assert outcomes("--record-models") == {"swallowed": "FAILED", "async": "FAILED", **dict.fromkeys(passed, "PASSED")}
     [cassette] = tmp_path.glob("cassettes/test_theirs/*.yaml")
     assert ("s3cret" in json.dumps(provider.requests), "s3cret" in cassette.read_text()) == (True, False)
 
     provider.script("Another")
     assert (outcomes("-k", "recorded"), provider.requests) == ({"recorded": "PASSED"}, [])
+
+
+BYSTANDER = """
+import os, httpx
+
+def test_their_own_service():
+    with httpx.Client(proxy=os.environ["OWN_PROXY"], trust_env=False) as client:
+        assert client.post("http://surveys.invalid/7/responses", json={}).status_code == 404
+"""
+
+
+def test_a_project_that_never_imports_counterfoil_is_left_alone(tmp_path, provider):
+    (tmp_path / "test_theirs.py").write_text(BYSTANDER)
+    env = {"OWN_PROXY": provider.url, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
+    python("-m", "pytest", "-p", "counterfoil.testing.plugin", cwd=tmp_path, env=env).exits(0)

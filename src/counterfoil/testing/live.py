@@ -10,6 +10,7 @@ from unittest.mock import patch
 from urllib.parse import urlsplit
 
 _MODEL_PATH = re.compile(r"(/completions|/v1/messages|/responses|/embeddings|:\w*[gG]enerateContent|/api/chat)$")
+_FIRST_STEPS = ("connect_tcp.started", "send_request_headers.started")
 
 
 def _is_live(request: Any) -> bool:
@@ -21,12 +22,27 @@ def _is_live(request: Any) -> bool:
 
 @contextmanager
 def stopped(refuse: Callable[[str], None]) -> Iterator[None]:
-    """`refuse` is given the address, without its query, and may raise."""
+    """`refuse` is given the address, without its query, and may raise.
 
-    def guarded(send: Any) -> Any:
+    It is called from httpcore's `trace` extension, before each step of a real exchange. So a request that a mock such
+    as respx answers from below the transport is left alone.
+    """
+
+    def guarded(send: Any, *, is_async: bool) -> Any:
         def handle(transport: Any, request: Any) -> Any:
+            theirs = request.extensions.get("trace")
+
+            def trace(event: str, details: Any) -> Any:
+                if event.endswith(_FIRST_STEPS):
+                    refuse(f"{request.url.host}{request.url.path}")
+                return theirs and theirs(event, details)
+
+            async def atrace(event: str, details: Any) -> None:
+                if (pending := trace(event, details)) is not None:
+                    await pending
+
             if _is_live(request):
-                refuse(f"{request.url.host}{request.url.path}")
+                request.extensions = {**request.extensions, "trace": atrace if is_async else trace}
             return send(transport, request)
 
         return handle
@@ -39,7 +55,9 @@ def stopped(refuse: Callable[[str], None]) -> Iterator[None]:
                     (library.HTTPTransport, "handle_request"),
                     (library.AsyncHTTPTransport, "handle_async_request"),
                 ):
-                    stack.enter_context(patch.object(kind, method, guarded(getattr(kind, method))))
+                    stack.enter_context(
+                        patch.object(kind, method, guarded(getattr(kind, method), is_async="async" in method))
+                    )
         yield
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 _PRIVATE_HEADERS = ["openai-organization", "openai-project", "anthropic-organization-id"]
 _KEYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY")
 _STOPPED = pytest.StashKey[list[str]]()
+_GUARDED = pytest.StashKey[pytest.Item | None]()
+_ALWAYS_LOADED = ("counterfoil.testing", "counterfoil.testing.live", __name__)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -33,18 +36,33 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
-    option = item.config.getoption
-    is_recording = option("record_models") and "recording" in getattr(item, "fixturenames", ())
-    if option("live_models") or is_recording or item.get_closest_marker("live_model"):
-        return (yield)
+def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
+    """Once, since taking a patch off after each test would also take off that of a longer-lived fixture."""
 
     def refuse(address: str) -> None:
-        item.stash.setdefault(_STOPPED, []).append(address)
-        _fail_for(address)
+        if (item := session.config.stash.get(_GUARDED, None)) is not None and _is_in_use():
+            item.stash.setdefault(_STOPPED, []).append(address)
+            _fail_for(address)
 
     with live.stopped(refuse):
         return (yield)
+
+
+def _is_in_use() -> bool:
+    """A project that only has Counterfoil installed keeps its own rules."""
+    return any(name.startswith("counterfoil.") and name not in _ALWAYS_LOADED for name in list(sys.modules))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object]:
+    option = item.config.getoption
+    is_recording = option("record_models") and "recording" in getattr(item, "fixturenames", ())
+    is_free = option("live_models") or is_recording or item.get_closest_marker("live_model")
+    item.config.stash[_GUARDED] = None if is_free else item
+    try:
+        return (yield)
+    finally:
+        item.config.stash[_GUARDED] = None
 
 
 @pytest.hookimpl(wrapper=True)
@@ -123,6 +141,10 @@ def provider(monkeypatch: pytest.MonkeyPatch) -> Iterator["Provider"]:
         yield provider
 
 
+def _secrets() -> set[str]:
+    return {it for name, it in os.environ.items() if re.search("KEY|TOKEN|SECRET|PASSWORD", name) and len(it) >= 12}
+
+
 @pytest.fixture
 def recording(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
     """Replays the test's calls to models from `cassettes/MODULE/TEST.yaml`, or with --record-models writes that."""
@@ -136,12 +158,12 @@ def recording(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -
         pytest.fail(f"There is no {file}. Run this test once with --record-models.", pytrace=False)
     for key in () if is_recording else _KEYS:
         monkeypatch.setenv(key, "replayed")
-    secrets = [it for name, it in os.environ.items() if re.search("KEY|TOKEN|SECRET|PASSWORD", name) and len(it) >= 12]
+    secrets = _secrets()
     mode = "rewrite" if is_recording else "none"
     with use_cassette(file, record_mode=mode, filter_headers=_PRIVATE_HEADERS, before_record_request=live.only_models):
         yield file
     if is_recording and file.exists():  # A prompt, or a provider's error, may quote one.
         text = file.read_text(encoding="utf-8")
-        for secret in secrets:
+        for secret in sorted(secrets | _secrets(), key=len, reverse=True):  # The test may have loaded more.
             text = text.replace(secret, "FILTERED")
         file.write_text(text, encoding="utf-8")
