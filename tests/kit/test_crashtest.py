@@ -4,16 +4,21 @@ from xml.etree import ElementTree
 
 import pytest
 
+from counterfoil.testing import Reply
 from tests.cli.command import Project
 
 GRAPH = '''
+import os, signal
 from pathlib import Path
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import interrupt
+from pydantic import BaseModel
 from counterfoil import NeverApplied, current, effect
 from counterfoil.testing import ScriptedModel
-from tests.support.agents import agent, call, model, pipeline
+from tests.support.agents import agent, call, model, pipeline, tool_node_agent
 
 
 def note(name, text="x"):
@@ -56,7 +61,41 @@ lying = lambda: governed(lookup=lambda: NeverApplied())
 cache = {}
 forgetful = pipeline(("load", lambda _: cache.update(order="A1")), ("use", lambda _: {"log": [cache["order"]]}))
 spoilt = pipeline(("take", lambda _: None), ("use", lambda _: Path("used").touch(exist_ok=False)))
+forking = pipeline(("fork", lambda _: None if os.fork() else signal.pause()), ("end", lambda _: None))
 asking = pipeline(("ask", lambda _: {"log": [interrupt("Which?")]}))
+
+
+@effect(key="{order}", dedupe_window="1h")
+def pay(order: str) -> str:
+    """Pay."""
+    return tool(refund).invoke({"order": order})
+
+
+async def ask(order: str) -> str:
+    """Ask."""
+    return interrupt("Sure?")
+
+
+wrapped = effect(key="{order}", dedupe_window="1h")(tool(look))
+mixed = tool_node_agent([pay, wrapped, ask], [call(it, order="A1") for it in ("pay", "look", "ask")])
+mixed = mixed.builder.compile(checkpointer=InMemorySaver())
+
+
+class Kind(BaseModel):
+    name: str
+
+
+def sorting():
+    from langchain_openai import ChatOpenAI
+
+    class Sum(BaseModel):
+        cents: int
+
+    def asks(shape):
+        chat = ChatOpenAI(model="gpt-4o-mini").with_structured_output(shape)
+        return lambda _: {"log": [chat.invoke([("system", shape.__name__), ("user", "Hi")]).model_dump()]}
+
+    return pipeline(("kind", asks(Kind)), ("sum", asks(Sum)), ("use", lambda it: note("sums", str(it["log"]))))
 '''
 
 
@@ -109,6 +148,28 @@ def test_a_loss_is_the_agents_only_if_a_run_with_no_kill_goes_well(project):
     assert [*kinds(crashtest(project, "forgetful", *point), 1).values()] == [["lost"]]
     assert [*kinds(crashtest(project, "spoilt", *point), 3).values()] == [["inconclusive"]]
     assert [*kinds(crashtest(project, "spoilt", *point, "--reset", "rm -f used"), 0).values()] == [[]]
+
+
+def test_a_tool_that_an_effect_calls_is_judged_as_that_effect(project):
+    options = "--point", "tool.after:refund#1", "--answer", '"yes"', "--json"
+
+    assert [*kinds(crashtest(project, "mixed", *options), 0).values()] == [[]]
+
+
+def test_each_node_is_given_its_own_recorded_reply(project, provider):
+    provider.script(Reply(data={"name": "refund"}), Reply(data={"cents": 5}))
+    options = "--input", "input.json", "--yes", "--point", "checkpoint.committed#3"
+
+    shown = project("crashtest", "./graph.py:sorting", *options, **provider.env).exits(0).out
+
+    assert (project.root / "sums").read_text() == "[{'name': 'refund'}, {'cents': 5}]\n" * 2
+    assert (len(provider.requests), "called no tool or effect" in shown) == (2, True)
+
+
+def test_a_process_that_the_graph_leaves_running_holds_nothing_up(project):
+    options = "--point", "checkpoint.committed#3", "--timeout", "600", "--json"
+
+    assert [*kinds(crashtest(project, "forking", *options), 0).values()] == [[]]
 
 
 def test_what_it_cannot_do_is_refused_and_it_calls_nothing_unasked(project):

@@ -56,6 +56,7 @@ def crashtest(
     load = partial(subject.load, space, target)
     tested = Subject(load, data, given.parse(context, "--context"), answers, pinned or None, space.by)
     files.require_writable(junit)
+    subject.require_numbers(timeout=timeout)
     if not yes and not sys.stdin.isatty():
         raise InvalidInput(f"{_WARNING} Then pass --yes.", code="not_confirmed")
     if not (yes or typer.confirm(f"{_WARNING} Go on?", err=True)):
@@ -79,6 +80,8 @@ def crashtest(
         _show(results)
         for name in sorted(harmless - trial.tools):
             terminal.line(f"--read-only names {name}, which this run did not call.")
+        if not trial.tools:
+            terminal.line("This run called no tool or effect. What a node does by itself cannot be seen.")
         if trial.live_calls:
             terminal.line(f"{trial.live_calls} call(s) of a model were not in the recording, and were really made.")
     if any(it.is_fault for it in results):

@@ -1,11 +1,13 @@
 """The graph that a crash test or an eval is given: by its name in the project, or as `MODULE:NAME`."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from langgraph.graph import StateGraph
 
 from counterfoil.cli.workspace import Workspace
+from counterfoil.core.errors import InvalidInput
 from counterfoil.runtime import importing
 from counterfoil.runtime.graphs import Graphs, Recipe
 
@@ -26,6 +28,13 @@ def load(space: Workspace, given: str | None) -> Graphs:
         found = importing.built(importing.load(given, what, root, folders), what, root)
         graph = Recipe(found) if callable(found) else found
     return Graphs({name: _without_saver(graph)}, None, {})
+
+
+def require_numbers(**options: float | None) -> None:
+    """An option's range lets `nan` through."""
+    for name, value in options.items():
+        if value is not None and math.isnan(value):
+            raise InvalidInput(f"--{name.replace('_', '-')} must be a number.")
 
 
 def _without_saver(graph: Any) -> Any:

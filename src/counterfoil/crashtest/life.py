@@ -30,6 +30,7 @@ from counterfoil.core.errors import CounterfoilError, describe
 from counterfoil.core.principal import Principal
 from counterfoil.crashtest.replies import Recorded, Replies
 from counterfoil.gate import tracing
+from counterfoil.gate.current import is_inside_effect
 from counterfoil.graph import wire
 from counterfoil.policy.document import Policy
 from counterfoil.runtime.app import AsyncApp
@@ -123,7 +124,9 @@ class _Witness(BaseCallbackHandler):
         self._reach("tool.before", call.name)
 
     def on_tool_end(self, output: Any, *, run_id: UUID, **_: Any) -> None:
-        self.tell("call", call := self._tools.pop(run_id))
+        call = self._tools.pop(run_id)
+        if not is_inside_effect():  # What a body or a lookup does is judged as its effect.
+            self.tell("call", call)
         self._reach("tool.after", call.name)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:

@@ -13,8 +13,8 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from importlib import import_module
-from multiprocessing.connection import wait
 from pathlib import Path
+from tempfile import TemporaryFile
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.crashtest import findings, life
@@ -24,6 +24,7 @@ from counterfoil.crashtest.replies import Recorded
 from counterfoil.store.presence import create
 
 _OUTPUT_SHOWN = 500
+_POLL = 0.02  # A process that a tool has forked keeps the pipe open, so its end is not always heard.
 
 
 class Trial:
@@ -59,15 +60,22 @@ class Trial:
     def reset(self) -> None:
         if (command := self._reset) is None:
             return
-        try:
-            done = subprocess.run(
-                command, shell=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=self._timeout
+        with TemporaryFile() as output:  # Not a pipe, which a service that it starts would hold open.
+            shell = subprocess.Popen(
+                command, shell=True, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
             )
-        except subprocess.TimeoutExpired:
-            raise InvalidInput(f"--reset took more than {self._timeout:g} s.", code="reset_failed") from None
-        if done.returncode:
-            said = (done.stdout + done.stderr).decode(errors="replace")[-_OUTPUT_SHOWN:]
-            raise InvalidInput(f"--reset exited with {done.returncode}. {said}", code="reset_failed")
+            try:
+                code = shell.wait(self._timeout)
+            except subprocess.TimeoutExpired:
+                raise InvalidInput(f"--reset took more than {self._timeout:g} s.", code="reset_failed") from None
+            finally:
+                if shell.poll() is None:
+                    os.killpg(shell.pid, signal.SIGKILL)
+                    shell.wait()
+            if code:
+                output.seek(0)
+                said = output.read().decode(errors="replace")[-_OUTPUT_SHOWN:]
+                raise InvalidInput(f"--reset exited with {code}. {said}", code="reset_failed")
 
     def _live(self, db: Path, fatal: str | None) -> Log:
         context, log = multiprocessing.get_context("fork"), Log()
@@ -78,10 +86,9 @@ class Trial:
         deadline = time.monotonic() + self._timeout
         try:
             with suppress(EOFError, OSError):
-                while ours in wait([ours, process.sentinel], deadline - time.monotonic()):
-                    log.told.append(ours.recv())
-                    if time.monotonic() > deadline:
-                        break
+                while time.monotonic() < deadline and (process.is_alive() or ours.poll()):
+                    if ours.poll(_POLL):
+                        log.told.append(ours.recv())
             process.join(max(deadline - time.monotonic(), 0))
             code = process.exitcode
         finally:
