@@ -25,6 +25,8 @@ def read(tmp_path, name, content):
         ),
         ("a.csv", "sep=;\n Input ; Expect.Tools ;Expect.Output.Team;\nOù est, ma carte?;look, refund; no ;\n;;;\n"),
         ("a.tsv", 'input\texpect.tools\texpect.output.Team\rOù est, ma carte?\t["look", "refund"]\tno'),
+        ("a.csv", CSV + CSV.partition("\n")[0]),
+        ("a.csv", CSV.replace("look, refund", '[\n  ""look"",\n  ""refund""\n]')),
         ("a.yaml", "# Ours\n---\ncases:\n" + YAML),
     ],
 )
@@ -37,6 +39,14 @@ def test_every_way_of_saving_gives_the_same_case(tmp_path, name, content):
         {"Team": "no"},
     )
     assert case.graph_input == {"messages": [{"role": "user", "content": "Où est, ma carte?"}]}
+
+
+def test_a_number_where_text_is_wanted_stays_as_it_was_typed(tmp_path):
+    text = "- {input: 1.10, expect: {contains: 12.50, evidence: [1_000]}}\n- {input: {name: 1.10}}"
+    one, other = read(tmp_path, "a.yaml", text)
+
+    assert (one.input, one.expect.contains, one.expect.evidence) == ("1.10", ["12.50"], ["1_000"])
+    assert other.input == {"name": 1.1}
 
 
 @pytest.mark.parametrize(
@@ -57,6 +67,8 @@ def test_every_way_of_saving_gives_the_same_case(tmp_path, name, content):
         ("a.yaml", "- input: Hi\n  input: Ho\n", "line 2: The key 'input' comes twice"),
         ("a.yaml", "- input: Hi\n\tname: x\n", "line 2: It is not valid YAML"),
         ("a.yaml", "- &a {input: [*a]}\n", "line 1"),
+        ("a.yaml", "- {input: Hi, notes: !!int x}", "line 1: It is not valid YAML"),
+        ("a.jsonl", '{"input": "Hi", "expect": {"tools": []}, "expect": {}}', "line 1: The key 'expect' comes twice"),
         ("a.yaml", "", "no cases"),
         ("a.xlsx", "PK", "save it as CSV"),
     ],

@@ -8,7 +8,7 @@ from counterfoil.testing import Reply
 from tests.cli.command import Project
 
 GRAPH = '''
-import os, signal
+import os, signal, threading
 from pathlib import Path
 from typing import TypedDict
 from langchain.agents import create_agent
@@ -41,7 +41,18 @@ desk = agent([look, refund], call("look", order="A1"), call("refund", order="A1"
 
 def priced():
     from langchain_openai import ChatOpenAI
-    return create_agent(ChatOpenAI(model="gpt-4o-mini"))
+    return create_agent(ChatOpenAI(model="gpt-4o-mini"), [look])
+
+
+def stuck():
+    from langchain_openai import ChatOpenAI
+
+    def hang(state):
+        if "INTERRUPT" in os.environ:
+            os.kill(os.getpid(), signal.SIGINT)
+        threading.Event().wait()
+
+    return pipeline(("ask", lambda _: {"log": [ChatOpenAI(model="gpt-4o-mini").invoke("Hi").text]}), hang)
 
 
 @contract
@@ -138,6 +149,11 @@ def test_it_resumes_after_a_kill_and_compare_flags_only_the_worse(project):
 
     assert evaluate(project, "counting", cases, *options, DIE_AT="3").code == -9
     evaluate(project, "counting", cases, *options).exits(5)
+    evaluate(project, "counting", cases, *options, "--resume", "--graph", "./graph.py:counting").exits(5)
+    evaluate(project, "counting", cases, *options, "--resume", "--evaluator", "graph:Short").exits(2)
+    evaluate(project, "counting", cases, *options, "--resume", "--max-cost", "nan").exits(2)
+    with (project.root / "good.json.partial").open("a") as journal:
+        journal.write('{"case": "3", "rep')
     summary = evaluate(project, "counting", cases, *options, "--resume").json()["summary"]
 
     assert "".join((project.root / "tried").read_text().split()) == "0123" + "3456x" + "0123456x"
@@ -158,6 +174,27 @@ def test_the_cap_stops_it_and_a_higher_one_goes_on(project, provider):
     report = evaluate(project, "priced", cases, *options, "--max-cost", "1", "--resume").json()
     assert (report["summary"]["cost"], len(provider.requests)) == (pytest.approx(0.6), 4)
     assert "unpriced_model" in evaluate(project, "desk", cases, "--max-cost", "1").exits(2).err
+
+
+def test_a_node_that_hangs_holds_up_neither_ctrl_c_nor_the_report_and_its_cost_counts(project, provider):
+    provider.script(Reply("Done", input_tokens=1_000_000, output_tokens=0))
+    cases = [{"input": {"log": []}}]
+
+    evaluate(project, "stuck", cases, "--max-cost", "0.1", INTERRUPT="1").exits(130)
+    assert '{"cost": 0.15}' in (project.root / "eval.json.partial").read_text()
+
+    [trial] = evaluate(project, "stuck", cases, "--timeout", "3", "--resume").json()["trials"]
+    assert ("still going" in trial["checks"]["outcome"], trial["cost"]) == (True, 0.15)
+
+
+def test_the_cap_holds_where_the_policy_would_ask_for_more(project, provider):
+    provider.script(Reply(calls=[("look", {"order": "A1"})], input_tokens=1_000_000, output_tokens=0))
+    project.policy(only={"budget": {"when_spent": "ask"}})
+    options = "--policy", "policy.yaml", "--max-cost", "0.25"
+
+    report = evaluate(project, "priced", [{"input": "Hi", "approvals": "approve"}], *options).json(3)
+
+    assert (report["trials"], len(provider.requests)) == ([], 2)
 
 
 def test_a_stored_run_becomes_a_case_that_passes(project):

@@ -6,9 +6,12 @@ import shutil
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+
+import anyio
 
 from counterfoil.contracts import attempts
 from counterfoil.contracts.verdict import Verdict
@@ -63,7 +66,8 @@ class Bench:
     real_effects: bool
     timeout: float
 
-    async def run(self, case: Case, policy: Policy | None) -> Outcome:
+    async def run(self, case: Case, policy: Policy | None, on_cut: Callable[[Decimal], None]) -> Outcome:
+        """`on_cut` is told what a try had cost by the time that it was interrupted."""
         verdicts: list[tuple[str, Any]] = []
 
         def note(contract: str, verdict: Verdict[Any]) -> None:
@@ -75,8 +79,15 @@ class Bench:
             app = AsyncApp(self.graphs, Path(shutil.copy(self.template, folder)), policy=policy)
             try:
                 return await self._run(app, case, verdicts)
+            except asyncio.CancelledError:
+                with anyio.CancelScope(shield=True):
+                    await app.close(wait=False)  # What a run has spent is all on record only once it has stopped.
+                    for run in await app.runs(by=Principal("eval"), limit=1):
+                        on_cut(run.usage.cost)
+                raise
             finally:
-                await app.close(wait=False)
+                with anyio.CancelScope(shield=True):  # pydantic-evals cancels anew at every await.
+                    await app.close(wait=False)
 
     async def _run(self, app: AsyncApp, case: Case, verdicts: list[tuple[str, Any]]) -> Outcome:
         def approves(name: str) -> bool:
@@ -86,7 +97,8 @@ class Bench:
 
         # A plain tool has no stand-in, so nothing but the case's own word lets one past the approval middleware.
         people = People(lambda it: approves(it.effect), lambda name: case.approves(name, False), case.answers)
-        by, trouble, worker = Principal("eval", roles=case.roles), None, await app._opened()
+        by, trouble = Principal("eval", roles=case.roles), None
+        await app._opened()  # Which is no part of its latency.
         began = time.perf_counter()
         try:
             async with asyncio.timeout(self.timeout):
@@ -95,12 +107,13 @@ class Bench:
                 )
         except TimeoutError:
             trouble = f"It was still going after {self.timeout:g} s."
+            await app.close(wait=False)
         except InvalidInput as error:
             trouble = error.message
         seconds = time.perf_counter() - began
         if not (runs := await app.runs(by=by, limit=1)):
             raise InvalidInput(f"The case {case.name!r} cannot be run. {trouble}", code="bad_case")
-        taken = await off_loop(path.of_run, worker, runs[0].id, runs[0].output)
+        taken = await off_loop(path.of_run, await app._opened(), runs[0].id, runs[0].output)
         return Outcome(taken.run, taken, await app.events("eval", by=by), verdicts, seconds, trouble)
 
 

@@ -3,7 +3,10 @@
 import csv
 import io
 import json
+import re
+from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,8 +20,10 @@ from counterfoil.core.run import RunStatus
 from counterfoil.core.values import as_json, digest
 from counterfoil.policy.sections import suggestion
 
+_TEXTS: dict[str, Any] = {"name": {}, "input": {}, "expect": {"contains": {}, "evidence": {}}}
 _LONGEST = 64 * limits.MB
 _DELIMITERS = ",;\t"
+_JSON = re.compile(r'\{\s*["}]|\[\s*["{\]]')
 
 
 def _as_list(value: Any) -> Any:
@@ -146,6 +151,17 @@ class _Loader(yaml.SafeLoader):
         return self.DEFAULT_SCALAR_TAG if is_text else tag
 
 
+def _keep_as_typed(node: yaml.Node, fields: dict[str, Any]) -> None:
+    """Where text is wanted, `12.50` must not become "12.5"."""
+    for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
+        if isinstance(key, yaml.ScalarNode) and key.value in fields:
+            _keep_as_typed(value, fields[key.value])
+            is_list = isinstance(value, yaml.SequenceNode) and key.value != "input"
+            for it in value.value if is_list else [value]:
+                if it.tag.endswith((":int", ":float", ":bool")):
+                    it.tag = _Loader.DEFAULT_SCALAR_TAG
+
+
 def _yaml(text: str) -> Iterator[tuple[int, Any]]:
     try:
         loader = _Loader(text)
@@ -155,16 +171,27 @@ def _yaml(text: str) -> Iterator[tuple[int, Any]]:
         if node is not None and not isinstance(node, yaml.SequenceNode):
             raise _Bad(node.start_mark.line + 1, "It must hold a list of cases, by itself or under `cases`.")
         for item in node.value if node else ():
-            yield item.start_mark.line + 1, loader.construct_object(item, deep=True)
+            _keep_as_typed(item, _TEXTS)
+            try:
+                yield item.start_mark.line + 1, loader.construct_object(item, deep=True)
+            except (ValueError, KeyError, AttributeError) as error:  # From a value that does not suit its tag.
+                raise _Bad(item.start_mark.line + 1, f"It is not valid YAML: {error}.") from None
     except yaml.YAMLError as error:
         mark, why = getattr(error, "problem_mark", None), getattr(error, "problem", None) or str(error).split("\n")[0]
         raise _Bad(mark.line + 1 if mark else 1, f"It is not valid YAML: {why}.") from None
 
 
+def _once(line: int, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise _Bad(line, f"The key {key!r} comes twice.")
+    return dict(pairs)
+
+
 def _jsonl(text: str) -> Iterator[tuple[int, Any]]:
     for line, row in enumerate(text.split("\n"), 1):
         try:
-            yield from [(line, json.loads(row))] if row.strip() else []
+            yield from [(line, json.loads(row, object_pairs_hook=partial(_once, line)))] if row.strip() else []
         except ValueError as error:
             raise _Bad(line, f"It is not one whole JSON object: {getattr(error, 'msg', error)}.") from None
 
@@ -182,7 +209,7 @@ def _csv(text: str) -> Iterator[tuple[int, Any]]:
             cells = [cell.strip() for cell in cells]
             if any(cells) and names is None:
                 names = [_path_of(cell) for cell in cells]
-            elif any(cells) and names is not None:
+            elif any(cells) and names is not None and names != [_path_of(cell) for cell in cells]:  # Joined files.
                 yield line + skipped, _nested(line + skipped, names, cells)
             line = rows.line_num + 1
     except csv.Error as error:
@@ -213,7 +240,7 @@ def _nested(line: int, names: list[list[str]], cells: list[str]) -> dict[str, An
         if not isinstance(place, dict) or last in place:
             raise _Bad(line, f"Two columns give {'.'.join(names[at])}.")
         try:
-            place[last] = json.loads(cell) if cell.startswith(('{"', '["', "[{", "[]", "{}")) else cell
+            place[last] = json.loads(cell) if _JSON.match(cell) else cell
         except ValueError as error:
             raise _Bad(line, f"{'.'.join(names[at])} begins as JSON does, but is not valid: {error}.") from None
     return row

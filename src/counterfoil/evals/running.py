@@ -1,9 +1,12 @@
 """Running cases through pydantic-evals, under a spending cap, with each result written down as it comes."""
 
+import asyncio
 import json
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 import pydantic_evals
@@ -18,6 +21,7 @@ from counterfoil.evals import scoring
 from counterfoil.evals.attempt import Bench, Outcome
 from counterfoil.evals.cases import Case
 from counterfoil.evals.report import Trial
+from counterfoil.gate.running import in_thread
 from counterfoil.policy.document import Policy
 
 _ANSWER_LENGTH = 2000
@@ -33,6 +37,13 @@ class _Stopped(Exception):
     pass
 
 
+class _Threads(ThreadPoolExecutor):
+    """For sync nodes. In a pool, one that hangs would hold up other tries, Ctrl-C and the report."""
+
+    def submit(self, function: Any, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        return in_thread(partial(function, *args, **kwargs))
+
+
 @dataclass
 class Purse:
     """Each run gets a share of what is left as its own budget, so that runs side by side cannot pass the cap together.
@@ -42,13 +53,13 @@ class Purse:
 
     left: Decimal | None
     slots: int
-    spent: Callable[[float], None] = lambda _: None
-    """Told of what a try cost that is not reported, since the cap cut it short."""
+    spent: Callable[[Decimal], None] = lambda _: None
+    """Told of what a try cost that is not reported, since the cap or Ctrl-C cut it short."""
     is_empty: bool = field(default=False, init=False)
 
     async def run(self, bench: Bench, case: Case, policy: Policy | None) -> Outcome:
         if self.left is None:
-            return await bench.run(case, policy)
+            return await bench.run(case, policy, self.spent)
         if self.is_empty or self.left <= 0:
             raise _Stopped
         share, own = (self.left / self.slots).quantize(Decimal("1e-9")), policy._ours.budget.cost if policy else None
@@ -57,7 +68,7 @@ class Purse:
         capped = Policy({**data, "budget": {**data.get("budget", {}), "cost": f"{share:f}"}}) if is_ours else policy
         self.left, self.slots, cost = self.left - share, self.slots - 1, share
         try:
-            outcome = await bench.run(case, capped)
+            outcome = await bench.run(case, capped, self.spent)
             cost = outcome.run.usage.cost
         finally:
             self.left, self.slots = self.left + share - cost, self.slots + 1
@@ -66,7 +77,7 @@ class Purse:
             raise InvalidInput(f"--max-cost cannot be kept. {outcome.run.error}", code=code)
         if is_ours and code == budget.code("cost"):
             self.is_empty = True
-            self.spent(float(cost))
+            self.spent(cost)
             raise _Stopped
         return outcome
 
@@ -88,6 +99,7 @@ async def evaluate(
 ) -> None:
     """Raises the first error that is not a case's own result, once the tries under way are over."""
     errors: list[Exception] = []
+    asyncio.get_running_loop().set_default_executor(_Threads())
 
     async def task(case: Case) -> Outcome:
         if errors:

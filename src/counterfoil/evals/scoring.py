@@ -61,7 +61,7 @@ def catches(expect: Expect, it: Outcome) -> dict[str, tuple[int, int]]:
 def _flaws_of_outcome(expect: Expect, it: Outcome) -> Iterator[str]:
     run = it.run
     if run.status != expect.status:
-        yield f"It was {run.status}. {it.trouble or run.error or ''}".strip()
+        yield it.trouble or f"It was {run.status}. {run.error or ''}".strip()
     state = wire.plain(run.output)
     for path, wanted in expect.output.items():
         if not _fits(found := _at(state, path), wanted):

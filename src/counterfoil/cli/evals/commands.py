@@ -69,23 +69,24 @@ def run(
     from counterfoil.evals import cases, page, running
     from counterfoil.evals.attempt import Bench
     from counterfoil.evals.report import Report
-    from counterfoil.runtime import importing
     from counterfoil.store.presence import create
 
     found, space = cases.read(file), Workspace(None, config, policy=policy, mode=mode)
     files.require_writable(out, html)
+    subject.require_numbers(max_cost=max_cost, min_pass=min_pass, timeout=timeout)
     if file.resolve() in (out.resolve(), html and html.resolve()):
         raise InvalidInput(f"The report would overwrite {file}. Name another file.")
     pinned = space.policy.current() if space.policy else None
     with redirect_stdout(sys.stderr), TemporaryDirectory(prefix="counterfoil-eval-") as folder:
         graphs = subject.load(space, graph)
-        evaluators = [importing.load(it, f"The evaluator {it}", Path.cwd(), ()) for it in evaluator or ()]
+        evaluators = [_evaluator(it) for it in evaluator or ()]
         conditions = {
             "graph": graphs.named(None).name,
             "policy_hash": pinned.hash if pinned is not None else None,
             "real_effects": real_effects,
         }
-        journal = Journal(out, conditions, resume=resume)
+        source = graph if graph and ":" in graph else None  # Two files may each call theirs `graph`.
+        journal = Journal(out, {**conditions, "source": source, "evaluators": evaluator or []}, resume=resume)
         # A whole round first, so that an eval which is cut short has seen as many cases as it could.
         planned = {(it.name, running.digest_of(it), repeat): it for repeat in range(1, repeats + 1) for it in found}
         done = {(it.case, it.digest, it.repeat) for it in journal.trials}
@@ -117,6 +118,17 @@ def run(
         return Code.UNFINISHED
     journal.file.unlink()
     return Code.FAILED if summary.passed.value < min_pass else Code.DONE
+
+
+def _evaluator(given: str) -> Any:
+    from pydantic_evals.evaluators import Evaluator
+
+    from counterfoil.runtime import importing
+
+    found = importing.load(given, f"The evaluator {given}", Path.cwd(), ())
+    if not isinstance(found, Evaluator):
+        raise InvalidInput(f"{given} must be an instance of a pydantic-evals Evaluator, as in: judge = LLMJudge(...).")
+    return found
 
 
 def _show(report: "Report", out: Path) -> None:

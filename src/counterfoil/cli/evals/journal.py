@@ -1,6 +1,8 @@
 """The file in which an eval's tries are kept as they end, so that an interrupted one can go on."""
 
 import json
+import os
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +22,19 @@ class Journal:
                 f"An eval was left unfinished. Go on with --resume, or delete {self.file}.", code="unfinished"
             )
         if lines[1:] and lines[0] != conditions:
-            raise Conflict(f"{self.file} is of another graph, policy or kind of effects. Delete it.", code="changed")
-        self.file.write_text("".join(f"{json.dumps(it)}\n" for it in (conditions, *lines[1:])))
-        self.trials = [Trial.model_validate(it) for it in lines[1:] if "case" in it]
-        self.spent = sum(it["cost"] for it in lines[1:])
+            raise Conflict(
+                f"{self.file} is of another graph, policy, set of evaluators or kind of effects. Delete it.",
+                code="changed",
+            )
+        try:
+            self.trials = [Trial.model_validate(it) for it in lines[1:] if "case" in it]
+            self.spent = sum(it["cost"] for it in lines[1:])
+        except (ValueError, TypeError, KeyError):
+            raise InvalidInput(f"{self.file} cannot be read. Delete it.") from None
+        if lines[1:]:  # Not written anew, which a kill could cut short.
+            os.truncate(self.file, self.file.read_bytes().rindex(b"\n") + 1)
+        else:
+            self.file.write_text(f"{json.dumps(conditions)}\n")
 
     def _read(self) -> list[Any]:
         try:  # What follows the last line break was cut short.
@@ -37,8 +48,8 @@ class Journal:
         self.trials.append(trial)
         self._append(trial.model_dump())
 
-    def add_cost(self, cost: float) -> None:
-        self._append({"cost": cost})
+    def add_cost(self, cost: Decimal) -> None:
+        self._append({"cost": float(cost)})
 
     def _append(self, line: dict[str, Any]) -> None:
         with self.file.open("a") as file:
