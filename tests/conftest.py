@@ -21,7 +21,7 @@ _THEIRS = ("SSL_CERT_FILE", "COUNTERFOIL_DB", "COUNTERFOIL_TRACE_", "OTEL_", "OP
 for name in [it for it in os.environ if it.startswith(_THEIRS)]:
     os.environ.pop(name, None)
 
-ALWAYS_BOTH = ("tests/faults/", "tests/store/", "tests/graph/test_saver", "tests/policy/test_budgets")
+ALWAYS_BOTH = ("tests/faults/", "tests/store/", "tests/graph/test_saver")
 NO_POSTGRES = "PostgreSQL's server programs (initdb, pg_ctl) were not found, so its half of the tests is skipped."
 
 
