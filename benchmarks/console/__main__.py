@@ -17,9 +17,10 @@ from tests.support.postgres import Postgres
 from tests.support.server import Server
 
 _FINISHED, _WAITING = 99_000, 1_000
+_START = "inbox, with the page's own start"
+_IS_THERE = "it => !!document.querySelector(it)"
 # Each address, and what shows that its list is on the page.
 _LISTS = {
-    "inbox": ".queue li",
     "runs": "tbody tr",
     "runs?status=failed": ".empty",
     "runs?search=nothing": ".empty",
@@ -39,12 +40,18 @@ def _measure(browser: Browser, folder: Path, db: str) -> dict[str, float]:
         if db.startswith("postgres"):  # As autovacuum would have.
             server.write(lambda tx: tx.connection.exec_driver_sql("ANALYZE"))
         server.start()
-        page, times = browser.new_page(), {name: [] for name in _LISTS}
-        for name, selector in [*_LISTS.items()] * 5:
+        page, times = browser.new_page(), {name: [] for name in (_START, *_LISTS)}
+        for name, selector in [*_LISTS.items()] * 3:
             page.goto("about:blank")
             began = time.perf_counter()
-            page.goto(f"{server.url}/console/#/{name}", wait_until="commit")
-            page.wait_for_function("it => document.querySelector(it)", arg=selector)
+            page.goto(f"{server.url}/console/#/inbox", wait_until="commit")
+            page.wait_for_function(_IS_THERE, arg=".queue li")
+            times[_START].append(time.perf_counter() - began)
+            page.wait_for_function(_IS_THERE, arg=".connection.open")
+            page.wait_for_timeout(500)
+            began = time.perf_counter()
+            page.evaluate("it => location.hash = it", f"/{name}")
+            page.wait_for_function(_IS_THERE, arg=selector)
             times[name].append(time.perf_counter() - began)
         page.close()
     return {name: median(found) for name, found in times.items()}

@@ -34,6 +34,11 @@ def findings(api, payments, mail, diary, orders, totals: Counter) -> Iterator[st
         if [seq for seq, _ in record] != list(range(1, len(record) + 1)) or seen != record[: len(seen)]:
             yield f"{order} has a gap or a repeat in its stream"
         elif seen != record and f"run.{run['status']}" not in [kind for _, kind in seen[-1:]]:
-            yield f"{order} is {run['status']}, and its stream stopped short of that"
+            # A customer leaves a run that waits on an unknown mail. A thawed worker may then bring its receipt.
+            news = [kind for kind in kinds[len(seen) :] if kind.startswith(("effect.", "approval."))]
+            if kinds[len(seen) - 1] == "run.waiting" and news == ["effect.committed"]:
+                totals.update({"late receipts": 1})
+            else:
+                yield f"{order} is {run['status']}, and its stream stopped before {kinds[len(seen) :]}"
         if "run.succeeded" in kinds[:-1]:
             yield f"{order} went on after its end: {kinds[kinds.index('run.succeeded') :]}"

@@ -31,7 +31,7 @@ def test_the_fields_of_the_json_are_a_promise(project):
     run = project.start("--thread", "t", pay="ada")
     common = {"id", "run_id", "thread", "node", "created_at"}
     assert run.keys() == {
-        *("id", "thread", "graph", "tenant", "status", "requester", "request_id", "error", "output"),
+        *("id", "thread", "graph", "tenant", "status", "requester", "request_id", "error", "output", "trace_id"),
         *("approvals", "questions", "effects", "usage", "models", "policy_hash", "created_at", "updated_at"),
     }
     assert run["approvals"][0].keys() - common == {
@@ -41,7 +41,7 @@ def test_the_fields_of_the_json_are_a_promise(project):
     }
     assert run["effects"][0].keys() - common == {
         *("status", "name", "arguments", "result", "error", "key", "idempotency_key", "attempts", "amount"),
-        *("policy_hash", "updated_at"),
+        *("approved_by", "policy_hash", "updated_at"),
     }
     assert run["usage"].keys() == {
         *("model_calls", "tool_calls", "input_tokens", "output_tokens", "steps", "cost", "active_time")

@@ -108,8 +108,8 @@ def test_approving_and_rejecting(server, alice, service):
     server.restart()  # The new process has not called the factory.
 
     done = bob.post(f"/approvals/{first['id']}/approve", wait=True, reason="Fine")
-    assert (done["status"], done["output"]) == ("succeeded", {"log": ["A", {"number": 1}]})
-    assert alice.get(f"/runs/{done['id']}") == done
+    assert (done["status"], done["output"]) == ("succeeded", None)
+    assert alice.get(f"/runs/{done['id']}") == {**done, "output": {"log": ["A", {"number": 1}]}}
     assert alice.get(f"/effects/{first['effect_id']}") == done["effects"][0]
     assert ids(alice.get("/effects", status="committed")["items"]) == [first["effect_id"]]
     used = alice.get(f"/approvals/{first['id']}")

@@ -15,7 +15,7 @@ const LABELS = { approval: "Approval", question: "Question", effect: "Unknown ou
 
 export function useInbox() {
   const approvals = usePages(["inbox", "approvals"], (api, cursor) =>
-    api.GET("/v1/approvals", { params: { query: { status: "pending", cursor } } }),
+    api.GET("/v1/approvals", { params: { query: { status: "pending", cursor, limit: 30 } } }),
   );
   const questions = usePages(["inbox", "questions"], (api, cursor) =>
     api.GET("/v1/questions", { params: { query: { cursor } } }),

@@ -4,13 +4,14 @@ The running span is also OpenTelemetry's current one, so that any instrumented l
 Times are the database's at the claim, carried on by this process's monotonic clock.
 """
 
+import itertools
 import os
 import socket
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from secrets import token_hex
+from secrets import randbits
 from typing import Any
 
 from opentelemetry import context, trace
@@ -55,6 +56,7 @@ class Tracer:
         self.flags = TraceFlags(TraceFlags.SAMPLED if is_sampled(run.traceparent) else TraceFlags.DEFAULT)
         self.guests: dict[int, Span] = {}
         """By id, the open spans that another library began."""
+        self.ids = itertools.count(randbits(63) + 1)  # A random one for each span would be a system call for each.
         self._offset: float = run.updated_at - time.monotonic()
         process = {"host.name": socket.gethostname(), "process.pid": os.getpid()}
         self.leg = Span(self, None, "leg", "leg", process | ({"counterfoil.recovery": True} if run.recoveries else {}))
@@ -75,7 +77,13 @@ class Span(NonRecordingSpan):
     def __init__(
         self, tracer: Tracer, parent: "Span | None", kind: Kind, name: str, attributes: dict[str, Any], id: str = ""
     ) -> None:
-        self.tracer, self.parent, self.kind, self.name, self.id = tracer, parent, kind, name, id or token_hex(8)
+        self.tracer, self.parent, self.kind, self.name, self.id = (
+            tracer,
+            parent,
+            kind,
+            name,
+            id or f"{next(tracer.ids):016x}",
+        )
         self.attributes, self._start = attributes, tracer.now()
         self._end: float | None = None
         self._error: str | None = None

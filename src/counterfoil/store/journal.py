@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 # A hold lasts a few turns of an event loop, unless user code blocks that loop.
 _LONGEST_HOLD = 0.25
+# Commits in the background take spans no more often than this, so a quick run writes each just once.
+_SPAN_SECONDS = 0.5
 
 
 class Recordable(Protocol):
@@ -43,7 +45,7 @@ class Batch:
     usage: Usage | None = None
     models: dict[str, list[str]] | None = None
     spans: dict[str, Recordable] = field(default_factory=dict)
-    """They wait for whatever commit comes next, which at the latest is the lease's."""
+    """They cause no commit, and wait for another: at the latest, the lease's."""
 
     def __len__(self) -> int:
         return len(self.checkpoints) + len(self.writes) + len(self.events) + len(self.parts) + bool(self.usage)
@@ -116,6 +118,7 @@ class Journal(Draft):
         self.on_broken: Callable[[BaseException], None] = lambda _: None
         self.on_state: Callable[[], None] = lambda: None
         """Called when a checkpoint or a task's writes have been added, before any commit can take them."""
+        self._spans_due = time.monotonic() + _SPAN_SECONDS
         self._held_until: float | None = None
         self._released = threading.Condition(self._adding)
         self._on_added = on_added
@@ -178,6 +181,10 @@ class Journal(Draft):
             batch = Batch()
             if waits or not self._still_held():
                 batch, self.pending = self.pending, batch
+            if waits or time.monotonic() >= self._spans_due:
+                self._spans_due = time.monotonic() + _SPAN_SECONDS
+            elif batch.spans:
+                self.pending.spans, batch.spans = batch.spans, {}
 
         part_seq = None
 
