@@ -103,7 +103,7 @@ def _restart_on_changes(
         return
     env = project.manifest.env if isinstance(project.manifest.env, str) else ".env"
     names, usual = {project.file.name, Path(env).name}, watchfiles.DefaultFilter()
-    folders = {project.root, *((project.root / it).resolve() for it in project.manifest.dependencies if it[:1] == ".")}
+    folders = {project.root, *(it.resolve() for it in project.local_dependencies)}
     given = policy or os.environ.get(POLICY)
     named = [Path(given).expanduser().absolute()] if given else []
 

@@ -19,12 +19,7 @@ def load(space: Workspace, given: str | None) -> Graphs:
         graph = project.graph(name)
     else:
         name, what, root = given.rpartition(":")[2], f"The graph {given}", Path.cwd()
-        local = space.project.manifest.dependencies if space.project else []
-        folders = (
-            [space.project.root / it for it in (".", *local) if space.project and it.startswith(".")]
-            if space.project
-            else []
-        )
+        folders = [space.project.root, *space.project.local_dependencies] if space.project else []
         found = importing.built(importing.load(given, what, root, folders), what, root)
         graph = Recipe(found) if callable(found) else found
     return Graphs({name: _without_saver(graph)}, None, {})

@@ -33,6 +33,11 @@ def trace_id_of(run_id: str, traceparent: str | None) -> str:
     return run_id if traceparent is None else traceparent.split("-")[1]
 
 
+def caller_of(traceparent: str | None) -> str | None:
+    """The id of its span."""
+    return traceparent and traceparent.split("-")[2]
+
+
 def span_id_of(id: str) -> str:
     """For a run, an approval or a question, so that every process arrives at the same one."""
     return id[:16]

@@ -23,7 +23,7 @@ from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags
 
 from counterfoil.core.errors import InvalidInput
-from counterfoil.core.trace import Span, is_sampled
+from counterfoil.core.trace import Span, caller_of, is_sampled
 from counterfoil.runtime.environment import Tracing
 from counterfoil.runtime.traces import STOPS, Material
 from counterfoil.store import traces
@@ -64,7 +64,7 @@ class _Replay(IdGenerator, SpanProcessor):
     def made_from(self, material: Material, spans: Sequence[Span]) -> list[ReadableSpan]:
         self._trace_id, self._made = int(material.trace_id, 16), []
         given = material.run.traceparent
-        caller = self._under(given and given.split("-")[2], sampled=is_sampled(given))
+        caller = self._under(caller_of(given), sampled=is_sampled(given))
         if self._provider.sampler.should_sample(caller, self._trace_id, "run").decision is Decision.RECORD_AND_SAMPLE:
             for span in spans:
                 self._make(span, caller if span.kind == "run" else self._under(span.parent_id, sampled=True))

@@ -46,8 +46,17 @@ def request_for(
     thread = thread_named(thread, settings)
     packed = packed_settings(source, settings)
     stored, graph = CODEC.pack(input, "The input", limits.INPUT_BYTES), (source.name, source.version, source.shape)
-    request = Request(by, thread, *graph, stored, packed, policy, traceparent=tracing.inherited())
-    request = replace(request, continues=isinstance(input, Command), jumps=steering.jumps(input))
+    request = Request(
+        by,
+        thread,
+        *graph,
+        stored,
+        packed,
+        policy,
+        traceparent=tracing.inherited(),
+        continues=isinstance(input, Command),
+        jumps=steering.jumps(input),
+    )
     return request if request_id is None else identified(request, request_id, [input, settings.context, configurable])
 
 
@@ -157,8 +166,18 @@ async def fork(
         settings = replace(settings, origin={**settings.origin, "user": origin and origin["user"]})
     graph = hosted.name, hosted.version, hosted.shape
     policy = policy if worker.policy.current() is None else worker.policy.for_new_run()
-    request = Request(by, name, *graph, None, settings.pack(), policy, traceparent=tracing.inherited())
-    request = replace(request, continues=True, base_id=base.id, jumps=branch.jumps)
+    request = Request(
+        by,
+        name,
+        *graph,
+        None,
+        settings.pack(),
+        policy,
+        traceparent=tracing.inherited(),
+        continues=True,
+        base_id=base.id,
+        jumps=branch.jumps,
+    )
 
     def record(tx: Tx) -> Row:
         thread = runs.lock_thread(tx, seen.id)

@@ -112,8 +112,11 @@ class Project:
 
     def load(self, target: str, what: str) -> Any:
         """The object at `./file.py:name` or `package.module:name`."""
-        local = [self.root / entry for entry in self.manifest.dependencies if entry.startswith(".")]
-        return importing.load(target, what, self.root, local)
+        return importing.load(target, what, self.root, self.local_dependencies)
+
+    @property
+    def local_dependencies(self) -> list[Path]:
+        return [self.root / entry for entry in self.manifest.dependencies if entry.startswith(".")]
 
     def graph_name(self, name: str | None) -> str:
         names = list(self.manifest.graphs)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from counterfoil.core.run import LIVE, Event
-from counterfoil.core.trace import Kind, Span, span_id_of, trace_id_of
+from counterfoil.core.trace import Kind, Span, caller_of, span_id_of, trace_id_of
 from counterfoil.core.values import moment
 from counterfoil.store import events, records, spending, traces
 from counterfoil.store.transaction import Row, Tx
@@ -69,7 +69,7 @@ class Material:
             "counterfoil.total.tokens": used.input_tokens + used.output_tokens,
             "counterfoil.total.cost": float(used.cost),
         }
-        ids = span_id_of(run.id), run.traceparent and run.traceparent.split("-")[2], run.id
+        ids = span_id_of(run.id), caller_of(run.traceparent), run.id
         times = moment(run.created_at), last.at if last else None
         error = run.error and encodable(run.error["code"])
         span = Span(*ids, "run", f"invoke_agent {run.graph}", *times, error, attributes)

@@ -1,4 +1,4 @@
-"""Spans. A leg's commit adds one row, with every span that has begun or ended since the last.
+"""Spans. A leg adds a row now and then, with every span that has begun or ended since its last row.
 
 So a span may be in two rows, and the later one counts. One that a kill cut short is on record as begun.
 """
