@@ -13,10 +13,13 @@ export LANGSMITH_TRACING := false
 
 EXAMPLES := helpdesk studio analyst
 
-.PHONY: demo test examples $(EXAMPLES) chinook lint web web-check bench bench-more soak conformance conformance-short lock
+.PHONY: demo quick test examples $(EXAMPLES) chinook lint web web-check bench bench-more soak conformance conformance-short lock
 
 demo: .venv/.runtime
 	@$(BIN)/counterfoil demo
+
+quick: .venv/.dev
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --quick tests
 
 test: .venv/.dev $(if $(shell command -v npm),node_modules/.installed)
 	$(BIN)/pytest -q -n auto --maxprocesses 4
@@ -72,6 +75,8 @@ conformance: .venv/.dev chinook
 	$(BIN)/python -m conformance.chaos
 	$(BIN)/python -m conformance.chaos --runs 120 --faults 20 --without fence
 	$(BIN)/python -m conformance.chaos --runs 240 --faults 48 --without ledger
+	$(BIN)/python -m conformance.programs
+	$(BIN)/python -m conformance.programs --seed 1 --programs 400 --postgres
 	$(BIN)/python -m conformance.reliability
 	$(INSTALL) --group embeddings
 	$(BIN)/python -m conformance.banking77 $(BANKING77)
@@ -87,6 +92,7 @@ conformance-short: .venv/.dev chinook
 	$(BIN)/python -m benchmarks.contracts --short
 	$(BIN)/python conformance/install.py --only wheel
 	$(BIN)/python -m conformance.chaos --runs 40 --faults 10
+	$(BIN)/python -m conformance.programs --short
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate \

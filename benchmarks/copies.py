@@ -3,9 +3,9 @@
 from sqlalchemy import Text, cast, func, literal, select, true
 
 from counterfoil.store import schema
-from counterfoil.store.transaction import Tx
+from counterfoil.store.db.transaction import Tx
 
-LISTED = ("threads", "runs", "effects", "approvals", "calls")
+LISTED = ("threads", "runs", "effects", "approvals", "calls", "waits")
 """All that any list reads."""
 _WHOLE = (*LISTED, "checkpoints", "events", "blobs", "writes", "spans")
 
@@ -19,7 +19,7 @@ def copy_thread(tx: Tx, thread_id: int, count: int, first: int, tables: tuple[st
     def own(table, column):
         if column.name == "thread_id" or (column.name == "id" and table in (schema.threads, schema.spans)):
             return n * 10 + column if table is schema.spans and column.name == "id" else n
-        if column.name in ("run_id", "last_run_id", "lineage", "effect_id", "identity") or (
+        if column.name in ("run_id", "last_run_id", "lineage", "effect_id", "subject_id", "identity", "folded") or (
             column.name == "id" and table in (schema.runs, schema.effects, schema.approvals)
         ):
             return func.substr(column, 1, 25).concat(cast(n, Text))

@@ -1,7 +1,6 @@
 import itertools
 import os
 import shutil
-import zlib
 from contextlib import ExitStack
 from functools import partial
 
@@ -11,6 +10,7 @@ from dbos import DBOS
 from counterfoil import App
 from counterfoil.core import faults
 from tests.support import postgres as postgres_support
+from tests.support import selection
 from tests.support import service as service_support
 from tests.support.server import Server
 
@@ -21,39 +21,57 @@ _THEIRS = ("SSL_CERT_FILE", "COUNTERFOIL_DB", "COUNTERFOIL_TRACE_", "OTEL_", "OP
 for name in [it for it in os.environ if it.startswith((*_THEIRS, "COUNTERFOIL_ENCRYPTION_"))]:
     os.environ.pop(name, None)
 
-ALWAYS_BOTH = ("tests/faults/", "tests/store/", "tests/graph/test_saver")
 NO_POSTGRES = "PostgreSQL's server programs (initdb, pg_ctl) were not found, so its half of the tests is skipped."
+SHARE = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="Run every test on both databases, and long random ones.")
+    parser.addoption("--quick", action="store_true", help="Run a sample of each module, on SQLite alone.")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: this test takes several seconds, so --quick leaves it out")
+    if config.getoption("--quick"):
+        if config.getoption("--full"):
+            raise pytest.UsageError("Give --quick or --full, not both.")
+        return
     if os.environ.get("CI") and not postgres_support.find_binaries():
         raise pytest.UsageError("CI must run both databases, but PostgreSQL's server programs were not found.")
+    if not config.getoption("--full"):
+        config.stash[SHARE] = selection.choose_share(config.rootpath)
+        # xdist's workers inherit it, so they agree even if a commit is made while they start.
+        os.environ[selection.SHARE_VARIABLE] = str(config.stash[SHARE])
+
+
+def pytest_report_header(config):
+    if SHARE not in config.stash:
+        return []
+    return [f"PostgreSQL variants: one share of {selection.SHARES}, {selection.SHARE_VARIABLE}={config.stash[SHARE]}"]
 
 
 def pytest_collection_modifyitems(config, items):
-    """The short form leaves out seven in eight of the PostgreSQL twins of tests outside `ALWAYS_BOTH`."""
-    ids = {item.nodeid for item in items}
-
-    def is_spare(id):
-        has_twin = "postgres" in id and id.replace("postgres", "sqlite") in ids
-        return has_twin and not id.startswith(ALWAYS_BOTH) and zlib.crc32(id.encode()) % 8
-
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[item for item in items if is_spare(item.nodeid)])
-        items[:] = [item for item in items if not is_spare(item.nodeid)]
+    if config.getoption("--full"):
+        return
+    chosen = set(
+        selection.quick(items) if config.getoption("--quick") else selection.in_share(items, config.stash[SHARE])
+    )
+    config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+    items[:] = [item for item in items if item in chosen]
 
 
-def pytest_terminal_summary(terminalreporter):
-    if not postgres_support.find_binaries():
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("--quick") and not postgres_support.find_binaries():
         terminalreporter.write_line(NO_POSTGRES, yellow=True)
+    elif not terminalreporter.showheader:  # -q hides the header, and a failure in CI has to be reproducible.
+        for line in pytest_report_header(config):
+            terminalreporter.write_line(line)
 
 
 @pytest.fixture(scope="session")
-def postgres():
+def postgres(pytestconfig):
+    if pytestconfig.getoption("--quick"):
+        pytest.skip("--quick uses SQLite alone.")
     if not postgres_support.find_binaries():
         pytest.skip(NO_POSTGRES)
     with postgres_support.Postgres() as server:

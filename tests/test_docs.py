@@ -14,8 +14,8 @@ from pydantic import TypeAdapter
 from counterfoil import ApprovalStatus, EffectStatus, Policy, RunStatus
 from counterfoil.evals import case_files
 from counterfoil.mcp import config as mcp_config
-from counterfoil.runtime.project import Project
-from counterfoil.server.live import messages
+from counterfoil.runtime.project.manifest import Project
+from counterfoil.server.websocket import messages
 from tests.manual import shell
 from tests.manual.pages import BLOCKS, PAGES, ROOT, blocks_in, text_of
 from tests.manual.reader import Reader
@@ -25,9 +25,9 @@ STEPS = ("sh step", "python step", "text output", "json output")
 
 DESK = "counterfoil init ."
 USED = f'{DESK}\ncounterfoil run "Refund 10.00 on order A1"'
-SERVED = f"{DESK}\ncounterfoil serve"
+MCP_RUN = f"{DESK}\ncounterfoil serve"
 # What a page's steps take the reader to have done.
-BEFORE = {"policy": DESK, "identity": DESK, "audit": USED, "retention": USED, "server": SERVED, "routes": SERVED}
+BEFORE = {"policy": DESK, "identity": DESK, "audit": USED, "retention": USED, "server": MCP_RUN, "routes": MCP_RUN}
 
 
 def commands(file):
@@ -67,8 +67,16 @@ def typescript(file):
     assert checked.returncode == 0, checked.stdout + checked.stderr
 
 
+def flowchart(file):
+    text = file.read_text()
+    labelled = set(re.findall(r"(\w+)[\[(]+\"", text))
+    assert text.startswith("flowchart ")
+    assert {*re.findall(r"^ +(\w+)", text, re.MULTILINE), *re.findall(r"--> (\w+)", text)} == labelled
+
+
 CHECKS = {
     "": states,
+    "mermaid": flowchart,
     "sh": commands,
     "ts": typescript,
     "json project": Project.read,
@@ -86,7 +94,7 @@ def is_step(block):
 def left_out(blocks):
     def is_covered(block):
         if block.words == "python pytest":
-            return block.page == "testing"  # Which tests/cli/test_first_steps.py runs, in the desk.
+            return block.page == "testing"  # Which tests/cli/commands/test_first_steps.py runs, in the desk.
         if block.file:
             return any(it.page == block.page and it.line > block.line and it.words in STEPS for it in blocks)
         return block.words in (*ALONE, *STEPS, *CHECKS)

@@ -13,6 +13,7 @@ from counterfoil.cli.exits import Code
 from counterfoil.core.effect import Ending
 from counterfoil.core.errors import Problem
 from counterfoil.core.run import Usage
+from counterfoil.gate.declare.business_key import UNSTABLE
 from counterfoil.runtime.environment import PREFIX, Retention, Tracing
 from counterfoil.server.options import Options
 from tests.manual import shell
@@ -22,7 +23,7 @@ from tests.support import surface
 SHARED = {"--db", "--url", "--config", "--tenant", "--policy", "--mode", "--json"}
 # Codes that are put together, or come from a table.
 BUILT = {
-    *("budget_KEY", "http_STATUS", "foreign_host", "is_backup", "copy_unfinished", "erased"),
+    *("budget_KEY", "http_STATUS", "foreign_host", "is_backup", "copy_unfinished", "erased", UNSTABLE),
     *(f"contract_{it}" for it in counterfoil.Outcome if it != "passed"),
     *(it.value for it in Ending),
 }
@@ -89,7 +90,8 @@ def test_variables_their_defaults_and_extras(monkeypatch):
     assert set(shell.extras()) <= set(subjects("settings"))
     for kind in (Options, Tracing, Retention):
         for name, field in kind.model_fields.items():
-            monkeypatch.setenv(f"{PREFIX}{name.upper()}", "".join(defaults[f"{PREFIX}{name.upper()}"]))
+            if stated := "".join(defaults[f"{PREFIX}{name.upper()}"]):
+                monkeypatch.setenv(f"{PREFIX}{name.upper()}", stated)
             assert getattr(kind(), name) == field.default, name
 
 
@@ -137,9 +139,8 @@ def test_error_codes():
 
 
 def test_kinds_of_event():
-    listed = {
-        family + kind for row in rows_of("runs") if (family := spans(row[0])[0]).endswith(".") for kind in spans(row[1])
-    }
+    families = (row for row in rows_of("runs") if "".join(spans(row[0])).endswith("."))
+    listed = {spans(row[0])[0] + kind for row in families for kind in spans(row[1])}
     calls = (it for it in source() if isinstance(it, ast.Call) and getattr(it.func, "attr", "") == "emit")
     emitted = {it.value for call in calls for it in call.args if isinstance(it, ast.Constant) and it.value}
     assert "run.accepted" in emitted

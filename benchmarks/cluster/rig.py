@@ -10,8 +10,8 @@ from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
 
 from counterfoil import effect
-from counterfoil.store import engines
-from counterfoil.store.database import Database
+from counterfoil.store.db import engines
+from counterfoil.store.db.database import Database
 from counterfoil.testing import ScriptedModel
 from tests.support.postgres import Postgres
 from tests.support.server import Server, Worker

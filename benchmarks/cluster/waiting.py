@@ -7,8 +7,8 @@ from statistics import median
 from benchmarks.cluster.rig import Rig, graph, said
 from benchmarks.copies import copy_thread
 from counterfoil import App
-from counterfoil.runtime import sweeper
-from counterfoil.store import backlog, tickets
+from counterfoil.engine import sweeper
+from counterfoil.store.runs import held_requests, queue_entries
 
 
 def _fill(rig: Rig, app: App, count: int) -> None:
@@ -22,7 +22,7 @@ def _fill(rig: Rig, app: App, count: int) -> None:
 def sweep(app: App) -> None:
     worker = app._app._worker
     sweeper.do_what_is_due(worker)
-    worker.db.read(lambda tx: (backlog.ready_threads(tx), tickets.due(tx)))
+    worker.db.read(lambda tx: (held_requests.ready_threads(tx), queue_entries.due(tx)))
 
 
 def measure(rigs: dict[int, Rig], rounds: int) -> dict[str, list[float]]:

@@ -16,7 +16,7 @@ from benchmarks.library.latency import WARM_UP, do_the_job
 from benchmarks.report import Result, show
 from benchmarks.sampling import interleaved
 from counterfoil import effect
-from counterfoil.store.database import Database
+from counterfoil.store.db.database import Database
 
 _STOCK, _FLOOR = "SqliteSaver", "+ two callback handlers that do nothing"
 

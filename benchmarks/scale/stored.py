@@ -20,8 +20,8 @@ from benchmarks.scale.sizes import growth, sizes
 from benchmarks.servers import measures
 from benchmarks.servers.contenders import serving
 from counterfoil import App
-from counterfoil.store import engines
-from counterfoil.store.database import Database
+from counterfoil.store.db import engines
+from counterfoil.store.db.database import Database
 
 _RUNS = 2000
 _PAGE = 20

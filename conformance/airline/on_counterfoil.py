@@ -56,11 +56,11 @@ class CounterfoilDesk:
         while run.status == "waiting" and (run.approvals or time.monotonic() < deadline):
             if run.approvals:
                 self._replay.before_approving(run.output["messages"])
-                run = self._app.approve(run.approvals[0].id, by=self._supervisor)
+                self._app.approve(run.approvals[0].id, by=self._supervisor)
             else:
                 time.sleep(0.1)
                 self._app.recover()
-                run = self._app.run(run.id, by=self._customer)
+            run = self._app.run(run.id, by=self._customer)
         if run.status != "succeeded":
             raise RuntimeError(f"The run of {turn.id} is {run.status}. {run.error or ''}")
 

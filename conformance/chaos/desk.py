@@ -10,7 +10,8 @@ from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
 
 from counterfoil import current, effect
-from counterfoil.store import admission, runs
+from counterfoil.store.effects import calls, history
+from counterfoil.store.runs import runs
 from counterfoil.testing import ScriptedModel
 
 # Time in which a fault can fall between a send and its record, or in a model's call.
@@ -21,8 +22,9 @@ def build(payments, mail, without, skew):
     if without == "fence":
         runs.fence = _renew_unchecked
     if without == "ledger":  # For the mail alone: a refund that was always new would be asked for without end.
-        known = admission.identity
-        admission.identity = lambda *it: uuid.uuid4().hex if it[2].name == "notify" else known(*it)
+        known, recorded = history.identity, calls.RecordedCall._equal_calls
+        calls.RecordedCall._equal_calls = lambda it: [] if it.action.name == "notify" else recorded(it)
+        history.identity = lambda *it: uuid.uuid4().hex if it[2].name == "notify" else known(*it)
     if skew:
         seconds, nanoseconds = time.time, time.time_ns
         time.time, time.time_ns = lambda: seconds() + skew, lambda: nanoseconds() + skew * 10**9

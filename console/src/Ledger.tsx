@@ -22,7 +22,7 @@ export function Ledger() {
     <div className="stack">
       <header className="heading">
         <h1>Ledger</h1>
-        <Filters hint="Name, key or thread" choices={{ status: STATUSES }} />
+        <Filters hint="Argument, key, name or approver" choices={{ status: STATUSES }} />
       </header>
       <Loaded query={effects}>
         {(rows) =>

@@ -1,33 +1,34 @@
 import { Live, Refused, connect, type LiveState, type Schemas } from "@counterfoil/client";
 import { useQuery, useQueryClient } from "@tanstack/react-query";
-import { useEffect, useMemo, useState, type ReactNode } from "react";
+import { useEffect, useLayoutEffect, useMemo, useState, useSyncExternalStore, type ReactNode } from "react";
 import { useTitle } from "./address";
+import { SERVER, currentKey, signIn, signOut, watchKey } from "./credentials";
 import { SessionContext, useRefresh, type Api } from "./session";
 import { Failure, Loading } from "./ui/states";
 
-const SERVER = new URL("..", location.href).href.replace(/\/$/, "");
-const STORED = `counterfoil-key ${SERVER}`;
-
 export function SignedIn({ children }: { children: ReactNode }) {
-  const [token, setToken] = useState(() => sessionStorage.getItem(STORED) ?? localStorage.getItem(STORED) ?? undefined);
+  const token = useSyncExternalStore(watchKey, currentKey);
   const api = useMemo(() => connect(SERVER, token), [token]);
   const queries = useQueryClient();
   const me = useQuery({ queryKey: ["me", token], queryFn: () => api.data(api.GET("/v1/me")) });
-
-  function keep(given?: string, storage?: Storage) {
-    [sessionStorage, localStorage].forEach((it) => it.removeItem(STORED));
-    if (given) storage?.setItem(STORED, given);
-    queries.removeQueries({ predicate: ({ queryKey }) => queryKey[0] !== "me" || queryKey[1] !== token });
-    setToken(given);
-  }
+  // What was read with one key is never shown under another.
+  useLayoutEffect(
+    () => queries.removeQueries({ predicate: ({ queryKey }) => queryKey[0] !== "me" || queryKey[1] !== token }),
+    [queries, token],
+  );
 
   if (me.error instanceof Refused && [401, 403].includes(me.error.status))
-    return <SignIn refusal={token ? me.error : null} onKey={(...given) => (keep(...given), void me.refetch())} />;
+    return <SignIn refusal={token ? me.error : null} onKey={(...given) => (signIn(...given), void me.refetch())} />;
   if (!me.data)
     return <main className="alone">{me.error ? <Failure error={me.error} retry={me.refetch} /> : <Loading />}</main>;
-  const signOut = token ? () => keep() : undefined;
   return (
-    <Connected key={token} {...{ api, token, signOut }} me={me.data} onLockedOut={me.refetch}>
+    <Connected
+      key={token}
+      {...{ api, token }}
+      signOut={token ? signOut : undefined}
+      me={me.data}
+      onLockedOut={me.refetch}
+    >
       {children}
     </Connected>
   );
@@ -56,14 +57,11 @@ function Connected({ api, me, token, signOut, onLockedOut, children }: Connected
   return live && <SessionContext value={{ api, live, state, me, signOut }}>{children}</SessionContext>;
 }
 
-function SignIn({ refusal, onKey }: { refusal: Error | null; onKey: (key: string, storage: Storage) => void }) {
+function SignIn({ refusal, onKey }: { refusal: Error | null; onKey: (key: string, isRemembered: boolean) => void }) {
   useTitle("Sign in");
   return (
     <main className="alone">
-      <form
-        className="card stack"
-        action={(form) => onKey(String(form.get("key")).trim(), form.has("remember") ? localStorage : sessionStorage)}
-      >
+      <form className="card stack" action={(form) => onKey(String(form.get("key")).trim(), form.has("remember"))}>
         <h1 className="brand">
           <img src="icon.svg" alt="" /> Counterfoil
         </h1>

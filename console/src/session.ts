@@ -18,9 +18,19 @@ export const useSession = () => use(SessionContext);
 export const hasRole = (me: Schemas["Me"], role: string) => me.roles?.includes(role) ?? true;
 export const byId = (id: string) => ({ params: { path: { id } } });
 
-export function useRead<T>(key: unknown[], call: (api: Api) => Call<T>, options: ReadOptions = {}) {
+/** `isMoving` says of what was read that it is about to change, and so is read again each second. */
+export function useRead<T>(
+  key: unknown[],
+  call: (api: Api) => Call<T>,
+  { isMoving, ...options }: ReadOptions & { isMoving?: (found: T) => boolean } = {},
+) {
   const { api } = useSession();
-  return useQuery({ queryKey: key, queryFn: () => api.data(call(api)), ...options });
+  return useQuery({
+    queryKey: key,
+    queryFn: () => api.data(call(api)),
+    refetchInterval: ({ state: { data } }) => (data !== undefined && isMoving?.(data) ? 1000 : false),
+    ...options,
+  });
 }
 
 type ReadOptions = { enabled?: boolean; refetchInterval?: number | false };

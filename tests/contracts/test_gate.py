@@ -284,7 +284,7 @@ def test_each_verdict_is_an_event_of_bounded_size_without_the_value(make_app):
 
     passed, forged, long = tickets.gate_events(app, run)
     hashes = {"contract": "ticket", "policy_hash": run.policy_hash, "schema_hash": ticket.schema_hash(POLICY)}
-    assert (passed.kind, passed.data) == ("gate.passed", hashes)
+    assert (passed.kind, passed.data) == ("gate.passed", {**hashes, "branch": forged.data["branch"]})
     assert (forged.kind, forged.data["errors"][0]["code"]) == ("gate.invalid", "not_quoted")
     assert FORGED["evidence"] not in json.dumps(forged.data)
     assert long.data["error_count"] == 500

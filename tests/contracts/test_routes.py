@@ -13,7 +13,7 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.graph import START, StateGraph
 from langgraph.types import RetryPolicy, interrupt
 
-from counterfoil import App, ContractError, ContractMiddleware, InvalidInput, contract
+from counterfoil import App, ContractError, ContractMiddleware, InvalidInput, contract, metered
 from counterfoil.testing import Reply, ungated
 from tests.contracts import tickets
 from tests.contracts.tickets import ASK, FORGED, GOOD, ROUTES, TEXT, TOO_URGENT, attempts, graph_for, policy, ticket
@@ -154,7 +154,7 @@ def test_waiting_for_a_budget_does_not_reset_the_count(route, provider, app_of):
 def test_a_pause_does_not_reset_the_count_but_a_retry_does(provider, make_app):
     class AskingFirst(AgentMiddleware):
         def wrap_model_call(self, request, handler):
-            if len(provider.requests) == 2:
+            if sum(message.type == "ai" for message in request.messages) == 2:
                 interrupt("Go on?")
             return handler(request)
 
@@ -168,6 +168,27 @@ def test_a_pause_does_not_reset_the_count_but_a_retry_does(provider, make_app):
     provider.script(Reply(data=TOO_URGENT), Reply(data=GOOD))
     run = app.retry(run.id)
     assert (run.status, attempts(app, run)[4:]) == ("succeeded", [("invalid", 1), ("passed", 2)])
+
+
+@pytest.mark.parametrize("route", ["pydantic_ai", "tool_strategy"])
+def test_a_repair_that_is_replayed_gives_its_value_and_records_no_more_attempts(route, provider, app_of):
+    agent = create_agent(chat_openai(provider.url), middleware=[ContractMiddleware(ticket)], checkpointer=False)
+    guest, values = tickets.pydantic_agent(provider.url, capabilities=[metered()]), []
+
+    def node(_):
+        is_guest = route == "pydantic_ai"
+        values.append(
+            ticket.extract(guest, TEXT).model_dump() if is_guest else agent.invoke(ASK)["structured_response"]
+        )
+        interrupt("Good?")
+
+    provider.script(Reply(data=TOO_URGENT), Reply(data=GOOD))
+    app = app_of(tickets.one_node(node), policy(max_retries=1))
+
+    run = app.answer(app.start(ASK).questions[0].id, "yes")
+
+    assert (run.status, values, len(provider.requests)) == ("succeeded", [GOOD] * 2, 2)
+    assert attempts(app, run) == [("invalid", 1), ("passed", 2)]
 
 
 def test_a_node_that_is_replayed_gets_the_same_failure_and_each_of_its_repairs_has_its_own_count(provider, app_of):

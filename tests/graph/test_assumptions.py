@@ -1,30 +1,35 @@
-"""What `counterfoil.graph` relies on in its libraries without their promising it. No app is involved.
+"""What Counterfoil relies on in LangGraph and its SDK without their promising it. No app is involved.
 
-When one of these fails after an upgrade, the module that it names has to be looked at again.
+When one of these fails after an upgrade, `graph/langgraph_internals.py` has to be looked at again. Its patches are
+pinned by what they do, in `test_child_calls.py`, `test_subgraph_stops.py` and `test_node_cache.py`.
 """
 
-import sys
+import operator
+from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Annotated, Any, TypedDict
 
-import pydantic_ai
 import pytest
-from langchain.agents.middleware import ToolRetryMiddleware, wrap_model_call, wrap_tool_call
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.tracers._streaming import _StreamingCallbackHandler
+from langgraph._internal import _serde
+from langgraph.channels import DeltaChannel, transcript
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde import types as serde_types
 from langgraph.config import get_config
 from langgraph.constants import TAG_HIDDEN
 from langgraph.errors import GraphInterrupt
 from langgraph.graph import START, StateGraph
+from langgraph.pregel._loop import PregelLoop
+from langgraph.pregel.remote import RemoteGraph
 from langgraph.runtime import get_runtime
-from langgraph.types import Command, Interrupt, RetryPolicy, Send, interrupt
-from pydantic_ai.models.test import TestModel as PydanticTestModel
+from langgraph.store.memory import InMemoryStore
+from langgraph.types import Command, Interrupt, RetryPolicy, Send, StreamWriter, interrupt
+from langgraph_sdk import Auth
 
-from counterfoil.graph import blocking
-from counterfoil.graph.host import MARKER
-from counterfoil.graph.hosted import node_names
-from counterfoil.graph.saver import NULL_TASK
-from counterfoil.graph.tap import Tap
+from counterfoil.graph import langgraph_internals as internals
+from counterfoil.graph.execution.gate_adapter import MARKER
+from counterfoil.graph.loading.loaded_graph import node_names
 from tests.support.agents import HELLO, Log, agent, call, pipeline, tool_node_agent
 
 EMPTY = {"log": []}
@@ -40,17 +45,13 @@ def head(graph):
     return graph.checkpointer.get_tuple(THREAD)
 
 
-def ping() -> str:
-    """Ping."""
-    return "pong"
-
-
 class TestChanges:
     def test_channels_are_named_after_the_nodes_that_they_wake(self):
         graph = StateGraph(Log).add_node("a", IDLE[1]).add_node("b", IDLE[1]).add_node("c", IDLE[1])
         graph = graph.add_edge(START, "a").add_edge(["a", "b"], "c").compile()
 
-        expected = {"log", "__start__", "__pregel_tasks", "branch:to:a", "branch:to:b", "branch:to:c", "join:a+b:c"}
+        expected = {"log", "__start__", "__pregel_tasks", f"{internals.JOIN}a+b:c"}
+        expected |= {internals.BRANCH + node for node in "abc"}
         assert set(graph.channels) == expected
 
     def test_a_pending_send_is_stored_as_itself(self):
@@ -73,7 +74,7 @@ class TestSaver:
         graph.invoke(EMPTY, THREAD)
         graph.invoke(Command(update={"log": [1]}), THREAD)
 
-        assert (NULL_TASK, "log", [1]) in head(graph).pending_writes
+        assert (internals.NULL_TASK, "log", [1]) in head(graph).pending_writes
 
     def test_other_input_is_in_the_first_checkpoint(self):
         graph = saved(IDLE)
@@ -123,32 +124,17 @@ class TestDriverAndTravel:
         graph.invoke(EMPTY, THREAD)
         [old] = graph.get_state(THREAD).tasks
 
-        graph.update_state(head(graph).config, None, as_node="__copy__")
+        graph.update_state(head(graph).config, None, as_node=internals.COPY)
 
         [new] = graph.get_state(THREAD).tasks
         assert (new.name, new.id != old.id, head(graph).metadata["source"]) == ("ask", True, "fork")
 
-    async def test_sync_durability_breaks_a_child_that_has_no_checkpointer(self):
-        """Which is one reason why it is not the default."""
+    async def test_sync_durability_breaks_a_child_that_has_no_checkpointer(self, monkeypatch):
+        monkeypatch.delattr(PregelLoop, "_put_checkpoint_fut", raising=False)  # Which `install` sets.
         graph = saved(("child", pipeline(IDLE, checkpointer=False)))
 
         with pytest.raises(AttributeError, match="_put_checkpoint_fut"):
             await graph.ainvoke(EMPTY, THREAD, durability="sync")
-
-
-class TestBlocking:
-    @pytest.mark.parametrize("hook", [wrap_model_call, wrap_tool_call])
-    async def test_a_missing_async_hook_is_known_by_its_message_and_found_beforehand(self, hook):
-        graph = agent([ping], call("ping"), middleware=[hook(lambda request, handler: handler(request))])
-
-        with pytest.raises(NotImplementedError) as raised:
-            await graph.ainvoke(HELLO)
-
-        assert blocking.is_missing_hook(raised.value)
-        assert blocking.lacks_async_hook(pipeline(("desk", graph)))
-
-    def test_middleware_with_both_forms_is_not_taken_for_it(self):
-        assert not blocking.lacks_async_hook(agent([ping], middleware=[ToolRetryMiddleware()]))
 
 
 class TestHost:
@@ -170,7 +156,7 @@ class TestHost:
         assert self.seen_by_a_child(checkpointer=True)[0]["checkpoint_ns"].startswith("outer|inner:")
 
     def test_a_childs_durability_shows_in_its_config(self):
-        assert self.seen_by_a_child(durability="exit")[0]["__pregel_durability"] == "exit"
+        assert self.seen_by_a_child(durability="exit")[0][internals.DURABILITY] == "exit"
 
     def test_a_child_with_its_own_thread_id_loses_the_marker(self):
         assert self.seen_by_a_child()[0][MARKER] == "run"
@@ -196,14 +182,6 @@ class TestHost:
 
         assert saved(park).invoke(EMPTY, THREAD)["__interrupt__"][0].id == "a" * 32
 
-    async def test_pydantic_ai_tells_when_one_of_its_tools_is_running(self):
-        def is_inside() -> bool:
-            return sys.modules["pydantic_ai._run_context"].get_current_run_context() is not None
-
-        result = await pydantic_ai.Agent(PydanticTestModel(), tools=[is_inside]).run("Hello")
-
-        assert (result.output, is_inside()) == ('{"is_inside":true}', False)
-
 
 class Recorder(BaseCallbackHandler):
     run_inline = True
@@ -213,7 +191,7 @@ class Recorder(BaseCallbackHandler):
         self.mark = ContextVar("mark", default=None)
 
     def on_chain_start(self, serialized, inputs, *, tags, metadata, **_):
-        if any(tag.startswith("graph:step:") for tag in tags):
+        if any(tag.startswith(internals.STEP_TAG) for tag in tags):
             self.tasks.append((node_names(metadata["langgraph_checkpoint_ns"]), TAG_HIDDEN in tags))
             self.mark.set("task")
 
@@ -264,5 +242,111 @@ class TestObserver:
 
         assert {(type(error), bool(error.args[0])) for error in recorder.errors} == {(GraphInterrupt, False)}
 
-    def test_the_two_tap_methods_are_what_makes_a_model_stream(self):
-        assert isinstance(Tap(None, ""), _StreamingCallbackHandler)
+
+@dataclass
+class Order:
+    id: int
+
+
+class TestInternals:
+    def test_a_state_without_keys_has_one_channel(self):
+        assert internals.WHOLE_STATE in StateGraph(Annotated[list, operator.add]).channels
+
+    def test_an_update_as_input_is_written_to_the_input_channels(self):
+        graph = saved(IDLE)
+        graph.invoke(EMPTY, THREAD)
+        graph.input_channels = ["log"]
+
+        graph.update_state(THREAD, {"log": [1]}, as_node=internals.INPUT)
+
+        assert graph.get_state(THREAD)[:2] == ({"log": [1]}, ())
+
+    def test_a_checkpoints_metadata_names_its_delta_channels(self):
+        state = TypedDict("state", {"log": Annotated[list, DeltaChannel(lambda old, new: [*old, *new])]})  # noqa: UP013
+        graph = StateGraph(state).add_node("a", lambda _: {"log": 1}).add_edge(START, "a").compile(InMemorySaver())
+        graph.invoke({"log": 0}, THREAD)
+
+        assert list(head(graph).metadata[internals.DELTAS]) == ["log"]
+
+    def test_the_types_of_a_transcript_have_these_names(self):
+        assert all(hasattr(transcript, name) or hasattr(serde_types, name) for name in internals.TRANSCRIPT_TYPES)
+
+    def test_a_tasks_path_is_spelled_as_the_saver_is_given_it(self, monkeypatch):
+        graph, paths = saved(("ask", interrupt)), []
+        put_writes = graph.checkpointer.put_writes
+
+        def spy(config, writes, task_id, task_path=""):
+            paths.append(task_path)
+            put_writes(config, writes, task_id, task_path)
+
+        monkeypatch.setattr(graph.checkpointer, "put_writes", spy)
+        graph.invoke(EMPTY, THREAD)
+
+        assert internals.task_path_str(graph.get_state(THREAD).tasks[0].path) in paths
+
+    def test_running_code_can_read_its_tasks_config(self):
+        def read(_):
+            return {"log": [internals.running_namespace(), internals.running_configurable()["checkpoint_ns"]]}
+
+        namespace, configured = saved(read).invoke(EMPTY, THREAD)["log"]
+
+        assert (node_names(namespace), namespace) == (["read"], configured)
+        assert (internals.running_namespace(), internals.running_configurable()) == ("", {})
+
+    def test_a_config_can_bring_its_own_checkpointer(self):
+        graph = saved(IDLE)
+        graph.invoke({"log": [1]}, THREAD)
+
+        assert pipeline(IDLE).get_state(internals.using(graph.checkpointer, THREAD)).values == {"log": [1]}
+
+    @pytest.mark.parametrize("update", [{"id": 1}, [("id", 1)], Order(1)])
+    def test_each_form_of_update_is_read_by_channel(self, update):
+        assert internals.writes_of(update) == {"id": 1}
+
+    def test_a_strict_graph_lists_the_types_of_its_state(self, monkeypatch):
+        monkeypatch.setattr(_serde, "STRICT_MSGPACK_ENABLED", True)
+        graph = StateGraph(Order).add_node("a", lambda _: {}).add_edge(START, "a").compile()
+
+        assert (Order.__module__, "Order") in internals.revivable_types(graph)
+
+    def test_a_node_that_is_only_async_has_no_sync_function(self):
+        async def wait(_): ...
+
+        assert (internals.can_block(pipeline(IDLE)), internals.can_block(pipeline(wait))) == (True, False)
+
+    def test_a_remote_graph_passes_on_a_resume_in_its_config(self):
+        sent = []
+
+        def relay(_, config):
+            sent.append(RemoteGraph("other", client=object())._sanitize_config(config)["configurable"])
+            interrupt("Go on?")
+
+        graph = saved(relay)
+        [asked] = graph.invoke(EMPTY, THREAD)["__interrupt__"]
+        graph.invoke(Command(resume={asked.id: "yes"}), THREAD)
+
+        assert (sent[-1][internals.RESUMING], sent[-1][internals.RESUME_MAP]) == (True, {asked.id: "yes"})
+
+    def test_a_stream_writer_is_a_plain_callable(self):
+        assert StreamWriter == Callable[[Any], None]
+
+    def test_a_factory_tells_the_two_runtimes_apart(self):
+        given = {"user": None, "store": InMemoryStore()}
+        running = internals.ExecutionRuntime(access_context="threads.create_run", context=None, **given)
+        reading = internals.ReadRuntime(access_context="threads.read", **given)
+
+        assert (running.execution_runtime, reading.execution_runtime) == (running, None)
+
+    def test_auth_keeps_its_functions_by_resource_and_action(self):
+        async def identify(): ...
+        async def anything(ctx, value): ...
+        async def threads(ctx, value): ...
+        async def reading(ctx, value): ...
+
+        auth = Auth()
+        assert internals.authenticator_of(auth) is None
+        auth.authenticate(identify), auth.on(anything), auth.on.threads(threads), auth.on.threads.read(reading)
+
+        asked = [("threads", "read"), ("threads", "delete"), ("crons", "read")]
+        assert [internals.handlers_of(auth, *it) for it in asked] == [[reading], [threads], [anything]]
+        assert internals.authenticator_of(auth) is identify

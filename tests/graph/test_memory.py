@@ -12,7 +12,8 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import interrupt
 
 from counterfoil import InvalidInput, current, effect
-from counterfoil.store import memories, schema
+from counterfoil.store import schema
+from counterfoil.store.state import memories
 from tests.support.agents import ALICE, HELLO, STRANGER, agent, call, pipeline, tool_messages
 
 ITEMS = [

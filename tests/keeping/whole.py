@@ -2,9 +2,10 @@
 
 import pytest
 
-from counterfoil.graph import soundness
-from counterfoil.store import engines
-from counterfoil.store.whole import backups, checking, restoring
+from counterfoil.graph.checkpoint import integrity
+from counterfoil.store.admin import backups, check
+from counterfoil.store.admin import restore as restoring
+from counterfoil.store.db import engines
 
 APPROVAL = {"approve": True, "role": "finance"}
 ONLY_IN_FULL = pytest.mark.skipif("not config.getoption('--full')", reason="It runs with --full.")
@@ -20,5 +21,5 @@ def restore(file, db, report=str):
 
 
 def findings(db):
-    found = checking.examine(engines.parse(db), {"checkpoints": soundness.missing_values}, str)
+    found = check.examine(engines.parse(db), {"checkpoints": integrity.missing_values}, str)
     return {it.check: " ".join(it.details) for it in found if it.status != "ok"}

@@ -3,7 +3,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from counterfoil import App
-from counterfoil.gate import withheld
+from counterfoil.gate.call import disabled_effects
 from tests.support.shops import HttpShop, Shop
 
 
@@ -26,7 +26,7 @@ def make_shop(request, tmp_path, service):
             return stack.enter_context(closing(Shop(tmp_path, service, http, protocol)))
 
         yield make
-    withheld.effects.clear()
+    disabled_effects.effects.clear()
 
 
 @pytest.fixture

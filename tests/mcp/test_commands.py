@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
+
 from tests.cli.command import Project
 
 
+@pytest.mark.slow
 def test_pin_check_and_list(shop, tmp_path):
     project = Project(tmp_path)
     ours = {"trusted": True, "tools": {"tag": {"approve": False}, "whoami": {"hide": True}}}

@@ -251,8 +251,10 @@ def test_threads_that_load_at_once_share_one_event_loop(monkeypatch):
     both, new_loop = threading.Barrier(2), background.asyncio.new_event_loop
     monkeypatch.setattr(background.asyncio, "new_event_loop", lambda: (both.wait(30), new_loop())[1])
 
+    monkeypatch.setattr(background, "_loops", {})
+
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(background._loop_of, [-1, -1])
+        first, second = pool.map(lambda _: background._loop(), range(2))
     first.call_soon_threadsafe(first.stop)
 
     assert first is second

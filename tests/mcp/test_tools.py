@@ -69,7 +69,7 @@ def test_key_approval_role_and_lookup_are_set_for_each_tool(shop, app_of, servic
     small, large = call("refund", order="crash", cents=5), call("refund", order="A2", cents=500)
     app = app_of(agent(tools, small, small, large))
 
-    run = app.approve(app.start(HELLO).approvals[0].id, by=FINANCE)
+    run = app.run(app.approve(app.start(HELLO).approvals[0].id, by=FINANCE).id)
 
     assert (statuses(run), app.approvals()[0].role, service.count()) == (["committed"] * 2, "finance", 2)
     assert "not repeated" in tool_messages(run)[1].text
@@ -90,6 +90,19 @@ def test_the_later_setting_wins_and_an_approval_is_not_lost_to_an_earlier_read(s
     tools = shop.load({"shop": shop.entry(tools=in_file)}, tools=in_code)
 
     assert named(tools, "look").metadata["mcp"] == {"name": "shop/look", "read": not waits, "approve": waits}
+
+
+def test_a_rule_may_use_the_name_that_the_model_sees(shop, app_of, service, caplog):
+    tools = shop.tools({"prefix": True}, look=READ, refund=FREE)
+    rules = {"shop_look": {"when": "order == 'X'", "deny": True}, "shop_ref*": {"deny": True}, "*ok": {"deny": True}}
+    looks = call("shop_look", order="A1"), call("shop_look", order="X")
+    graph = agent(tools, *looks, call("shop_refund", order="A1", cents=6))
+
+    run = app_of(graph, policy=Policy({"effects": rules})).start(HELLO)
+
+    assert [message.status for message in tool_messages(run)] == ["success", "error", "error"]
+    assert (service.count("look"), service.count("refund")) == (1, 0)
+    assert "rule for 'shop_" not in caplog.text
 
 
 def test_policy_rules_and_budgets_apply(shop, app_of, service):

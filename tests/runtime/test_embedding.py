@@ -11,13 +11,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from counterfoil import App, AsyncApp, effect
-from counterfoil.runtime import blocking
+from counterfoil.runtime import sync_app
 from tests.support.agents import HELLO, agent, call, pipeline, statuses
 from tests.support.effects import make_mail
 from tests.support.processes import Process
 from tests.support.service import eventually
 
-MAIL = call("mail", to="ann")
+DUE = call("mail", to="ann")
 
 
 def note(_):
@@ -39,7 +39,7 @@ def test_app_and_async_app_have_the_same_calls():
 
 
 async def test_async_app(db, service):
-    async with AsyncApp(agent([make_mail(service, approve=True)], MAIL), db) as app:
+    async with AsyncApp(agent([make_mail(service, approve=True)], DUE), db) as app:
         waiting = await asyncio.gather(*(app.start(HELLO) for _ in range(20)))
         runs = await asyncio.gather(*(app.approve(run.approvals[0].id) for run in waiting))
 
@@ -90,7 +90,7 @@ def test_closing_without_waiting_records_the_send_in_flight_and_queues_the_run(d
         service.signal("inside")
         service.wait("go on")
 
-    app = App(agent([make_mail(service, then=hold)], MAIL, call("mail", to="bea")), db, lease="1h")
+    app = App(agent([make_mail(service, then=hold)], DUE, call("mail", to="bea")), db, lease="1h")
     with ThreadPoolExecutor(2) as pool:
         starting = pool.submit(app.start, HELLO)
         service.wait("inside")
@@ -192,6 +192,6 @@ def test_threads_that_make_their_first_calls_at_once_share_one_loop(monkeypatch)
     monkeypatch.setattr(asyncio, "new_event_loop", lambda: (together.wait(30), new())[1])
 
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(blocking._loop_of, [-1, -1])
+        first, second = pool.map(sync_app._loop_of, [-1, -1])
 
     assert first is second

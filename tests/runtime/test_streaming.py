@@ -12,7 +12,7 @@ from tests.support.effects import make_mail
 from tests.support.processes import Process
 from tests.support.service import eventually
 
-MAIL = call("mail", to="ann")
+DUE = call("mail", to="ann")
 
 
 def test_a_stream_has_langgraphs_own_parts_and_then_the_run(make_app):
@@ -33,7 +33,7 @@ def test_a_stream_has_langgraphs_own_parts_and_then_the_run(make_app):
 
 
 def test_tokens_stream_and_a_pause_ends_the_stream(make_app, service):
-    app = make_app({"talk": agent([], "One two three"), "mail": agent([make_mail(service, approve=True)], MAIL)})
+    app = make_app({"talk": agent([], "One two three"), "mail": agent([make_mail(service, approve=True)], DUE)})
 
     *parts, _ = app.stream(HELLO, graph="talk", stream_mode="messages")
     *updates, run = app.stream(HELLO, graph="mail")
@@ -45,7 +45,7 @@ def test_tokens_stream_and_a_pause_ends_the_stream(make_app, service):
 
 
 def test_leaving_a_stream_early_cancels_nothing(db, service):
-    graph = agent([make_mail(service, then=lambda: service.wait("left"))], MAIL)
+    graph = agent([make_mail(service, then=lambda: service.wait("left"))], DUE)
 
     with App(graph, db) as app:
         parts = app.stream(HELLO)
@@ -58,7 +58,7 @@ def test_leaving_a_stream_early_cancels_nothing(db, service):
 
 
 def test_events_tell_the_story_and_can_be_read_from_any_cursor(make_app, service):
-    app = make_app(agent([make_mail(service, approve=True)], MAIL))
+    app = make_app(agent([make_mail(service, approve=True)], DUE))
     run = app.approve(app.start(HELLO).approvals[0].id, reason="Fine")
 
     events = app.events(run.thread)

@@ -3,6 +3,7 @@
 import hashlib
 
 from langchain.agents import create_agent
+from langchain_core.tools import tool
 
 from counterfoil import current
 from tests.support.agents import agent, call, model, pipeline
@@ -93,3 +94,18 @@ def test_an_edited_message_is_new_input_and_a_replay_is_not(serve_on, sqlite_db,
 
     assert (edited.get("error"), replayed["error"]) == (None, "budget_model_calls")
     assert len(edited["messages"]) == 2 * len(first["messages"])
+
+
+def test_a_server_applies_a_tools_rule_and_warns_at_start_up_of_one_that_is_misspelt(
+    serve_on, sqlite_db, service, tmp_path
+):
+    def build():
+        return agent([tool("refund_order")(make_refund(service))], call("refund_order", order="A1", cents=50))
+
+    rules = "{effects: {refund_order: {role: finance}, refund_ordre: {deny: true}}}"
+    server = serve_on(sqlite_db, build, manifest=under(tmp_path, rules))
+    assert (server.log.count("has a rule"), "Did you mean 'refund_order'?" in server.log) == (1, True)
+
+    sdk = server.sdk()
+    paused = sdk.runs.wait(sdk.threads.create()["thread_id"], "agent", input=HELLO)
+    assert (len(paused["__interrupt__"]), service.count()) == (1, 0)

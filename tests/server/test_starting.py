@@ -16,8 +16,8 @@ from langgraph_sdk.runtime import ServerRuntime
 from starlette.applications import Starlette
 
 from counterfoil import InvalidInput
-from counterfoil.runtime.project import Project
-from counterfoil.server import hosting
+from counterfoil.runtime.project.manifest import Project
+from counterfoil.server import manifest as server_manifest
 from counterfoil.server.options import Options
 from tests.support.agents import agent, call, pipeline
 from tests.support.effects import finder, make_refund
@@ -151,7 +151,7 @@ def test_threads_expire_and_keys_that_do_nothing_here_are_named(serve_on, sqlite
 
 def read(folder, **keys):
     (folder / "langgraph.json").write_text(json.dumps({"graphs": {}, **keys}))
-    return hosting.read(Project.read(folder))
+    return server_manifest.read(Project.read(folder))
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from importlib import import_module
 os.environ.pop("COUNTERFOIL_ENCRYPTION_KEYS", None)  # Of whichever test happens to start the fork server.
 for name in (
     *("tests.support.agents", "tests.support.server", "pytest", "psycopg", "alembic.command", "omegaconf", "cel"),
-    *("counterfoil.runtime.blocking", "counterfoil.graph.effect", "counterfoil.server.serving"),
-    *(f"counterfoil.cli.{name}" for name in ("program", "local", "remote", "listing", "display", "workspace")),
+    *("counterfoil.runtime.sync_app", "counterfoil.gate.declare.decorator", "counterfoil.server.process"),
+    *(f"counterfoil.cli.{name}" for name in ("program", "commands.listing", "output.display")),
+    *(f"counterfoil.cli.backends.{name}" for name in ("local", "remote", "workspace")),
     *("sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "rich.status", "langchain.chat_models"),
     *("uvicorn.protocols.http.auto", "uvicorn.protocols.websockets.auto", "jsonschema", "dbos", "structlog"),
 ):

@@ -12,8 +12,9 @@ import pytest
 from langgraph_sdk import get_sync_client
 
 from counterfoil import Principal
-from counterfoil.store import engines, keys
-from counterfoil.store.database import Database
+from counterfoil.store.db import engines
+from counterfoil.store.db.database import Database
+from counterfoil.store.resources import api_keys
 from tests.support.processes import Process
 from tests.support.service import eventually
 
@@ -120,12 +121,12 @@ class Server:
 
     def key(self, user, *roles, tenant="default"):
         """From the first of these on, the server needs a key."""
-        key = keys.NewKey()
-        self.write(lambda tx: keys.create(tx, key, Principal(user, tenant, roles)))
+        key = api_keys.NewKey()
+        self.write(lambda tx: api_keys.create(tx, key, Principal(user, tenant, roles)))
         return key.text
 
     def revoke(self, key):
-        self.write(lambda tx: keys.revoke(tx, key.split("_")[1]))
+        self.write(lambda tx: api_keys.revoke(tx, key.split("_")[1]))
 
     def write(self, work):
         with closing(Database(engines.parse(self.db), 10)) as db:

@@ -22,8 +22,8 @@ from counterfoil.gate.current import Current
 from counterfoil.policy import frozen
 from counterfoil.runtime.environment import PREFIX, Environment
 from counterfoil.server.app import routes_for
-from counterfoil.server.hosting import Http
-from counterfoil.server.live import messages
+from counterfoil.server.manifest import Http
+from counterfoil.server.websocket import messages
 from counterfoil.testing import plugin
 
 FILE = Path(__file__).parents[1] / "public.txt"

@@ -1,4 +1,4 @@
-import type { Accepted, LivePush, LiveReply, LiveRequest, NewRun, Resolved } from "./generated/live.js";
+import type { Accepted, LivePush, LiveReply, LiveRequest, NewRun, Resolved, Sameness } from "./generated/live.js";
 import { Refused } from "./http.js";
 import { parseExactly } from "./json.js";
 
@@ -20,6 +20,9 @@ interface Subscription<Push> {
   onMessage: (message: Push) => void;
   onRefused?: (refusal: Refused) => void;
 }
+
+/** For a doubtful call: whether the answer also covers the rest of its node. */
+type Reach = { rest_of_node?: boolean };
 
 type Pending = { resolve: (reply: LiveReply) => void; reject: (refusal: Refused) => void };
 
@@ -79,18 +82,24 @@ export class Live<Push extends { action: string } = LivePush> {
     }
   }
 
-  approve(id: string, reason?: string) {
-    return this.#move({ action: "approve", payload: { id, reason } });
+  approve(id: string, reason?: string, reach: Reach = {}) {
+    return this.#move({ action: "approve", payload: { ...reach, id, reason } });
   }
 
-  reject(id: string, reason?: string) {
-    return this.#move({ action: "reject", payload: { id, reason } });
+  reject(id: string, reason?: string, reach: Reach = {}) {
+    return this.#move({ action: "reject", payload: { ...reach, id, reason } });
+  }
+
+  /** Says that a doubtful call is an effect that was already sent. `effect` is needed only if it shows several. */
+  same(id: string, finding: Omit<Sameness, "id"> = {}) {
+    return this.#move({ action: "same", payload: { ...finding, id } });
   }
 
   answer(id: string, value: unknown) {
     return this.#move({ action: "answer", payload: { id, value } });
   }
 
+  /** Give the effect's `attempts`, as you saw it, as `attempt`. A stale one is refused with `stale_attempt`. */
   resolve(id: string, finding: Omit<Resolved, "id">) {
     return this.#move({ action: "resolve", payload: { ...finding, id } });
   }

@@ -1,10 +1,12 @@
 import type { Schemas } from "@counterfoil/client";
+import { useState } from "react";
 import { Link } from "wouter";
 import { byId, hasRole, useMove, useRead, useSession } from "../session";
 import { Changes } from "../ui/Changes";
 import { RunLink, Status, When, duration, submitting, toneOf, useNow } from "../ui/parts";
 import { Failure, Loaded } from "../ui/states";
-import { Exact, Text, Value } from "../ui/text";
+import { Exact, Text } from "../ui/text";
+import { AlreadySent, Arguments, EffectLink, isItself, sentBefore, type Sent } from "./AlreadySent";
 import { Cheque } from "./Cheque";
 
 type Approval = Schemas["Approval"];
@@ -22,11 +24,14 @@ export function ApprovalCard({ id, isInline, onHold }: CardProps) {
   const query = useRead(["approval", id], (api) => api.GET("/v1/approvals/{id}", byId(id)));
   const background = useRead(["background", id], (api) => api.GET("/v1/approvals/{id}/background", byId(id)));
   const replaced = background.data?.replaced;
+  const [chosen, setChosen] = useState<string>();
+  const sent = query.data ? sentBefore(query.data) : [];
+  const shown: Sent | undefined = sent.find((it) => it.id === (chosen ?? query.data?.same_as)) ?? sent[0];
   return (
     <Loaded query={query}>
       {(it) => (
         <Cheque
-          label={`Approval of ${it.effect}`}
+          label={`${it.doubtful ? "Doubtful call" : "Approval"} of ${it.effect}`}
           stub={{
             "Asked by": <Text>{it.requester}</Text>,
             Asked: <When at={it.created_at} />,
@@ -43,12 +48,11 @@ export function ApprovalCard({ id, isInline, onHold }: CardProps) {
             </h2>
             <Status of={it.status} />
           </header>
-          <p>
+          <p className={it.doubtful ? "notice warn" : undefined}>
+            {it.doubtful && <strong>This call may already have been sent. </strong>}
             <Text>{it.why}</Text>
           </p>
-          <section className="arguments" aria-label="The exact arguments">
-            <Value of={it.arguments} />
-          </section>
+          {shown ? <AlreadySent of={it} shown={shown} onShow={setChosen} /> : <Arguments of={it.arguments} />}
           {it.replaces && (
             <section className="notice warn stack">
               <span>
@@ -59,13 +63,7 @@ export function ApprovalCard({ id, isInline, onHold }: CardProps) {
               )}
             </section>
           )}
-          {it.already_sent.length > 0 && (
-            <section className="notice bad stack">
-              <strong>This may repeat what was already sent:</strong>
-              <Value of={it.already_sent} />
-            </section>
-          )}
-          <Decision of={it} onHold={onHold} />
+          <Decision of={it} shown={shown} onHold={onHold} />
           {!isInline && (
             <section className="stack led">
               <h3>What led to it</h3>
@@ -78,8 +76,9 @@ export function ApprovalCard({ id, isInline, onHold }: CardProps) {
   );
 }
 
-function needs({ roles, approvers, self_approval }: Approval) {
-  const who = roles.length ? roles.join(" and ") : self_approval ? "the requester or an operator" : "an operator";
+function needs({ roles, approvers, self_approval, doubtful }: Approval) {
+  const withoutRole = self_approval && !doubtful ? "the requester or an operator" : "an operator";
+  const who = roles.length ? roles.join(" and ") + (doubtful ? ", or an operator" : "") : withoutRole;
   return approvers > 1 ? `${approvers} people: ${who}` : who;
 }
 
@@ -88,16 +87,17 @@ function TimeLeft({ until }: { until: string }) {
   return <time dateTime={until}>{left >= 1000 ? duration(left) : "None"}</time>;
 }
 
-function Decision({ of, onHold }: { of: Approval } & Pick<CardProps, "onHold">) {
+function Decision({ of, shown, onHold }: { of: Approval; shown?: Sent } & Pick<CardProps, "onHold">) {
   const { me } = useSession();
-  const decide = useMove((api, form: FormData) =>
-    api.POST(form.get("verb") === "approve" ? "/v1/approvals/{id}/approve" : "/v1/approvals/{id}/reject", {
-      ...byId(of.id),
-      body: { reason: String(form.get("reason")).trim() || null },
-    }),
-  );
+  const decide = useMove((api, form: FormData) => {
+    const verb = form.get("verb") as "approve" | "reject" | "same";
+    const body = { reason: String(form.get("reason")).trim() || null, rest_of_node: form.has("rest_of_node") };
+    if (verb === "same")
+      return api.POST("/v1/approvals/{id}/same", { ...byId(of.id), body: { ...body, effect: shown!.id } });
+    return api.POST(`/v1/approvals/{id}/${verb}`, { ...byId(of.id), body });
+  });
   const send = (form: FormData) => (onHold?.(true), decide.mutate(form, { onSuccess: () => onHold?.(false) }));
-  const missing = of.roles.filter((role) => !hasRole(me, role));
+  const missing = missingRoles(me, of);
   const hasSigned = of.approved_by.includes(me.id);
   const isOwn = of.requester === me.id && !of.self_approval;
   return (
@@ -106,7 +106,8 @@ function Decision({ of, onHold }: { of: Approval } & Pick<CardProps, "onHold">) 
       <div role="status">{of.status !== "pending" && <Outcome of={of} />}</div>
       {of.status === "pending" && missing.length > 0 && (
         <p className="notice">
-          Someone with the role <Text>{missing.join(" and ")}</Text> has to decide this.
+          Someone with the role <Text>{missing.join(" and ")}</Text>
+          {of.doubtful && of.roles.length > 0 && ", or an operator,"} has to decide this.
         </p>
       )}
       {of.status === "pending" && !missing.length && (
@@ -118,19 +119,52 @@ function Decision({ of, onHold }: { of: Approval } & Pick<CardProps, "onHold">) 
             {/* Not an input, in which Enter would press the first button. */}
             <textarea name="reason" rows={1} maxLength={2000} />
           </label>
+          {of.doubtful && (
+            <label className="check">
+              <input type="checkbox" name="rest_of_node" />
+              <span>
+                Give this answer for the rest of the node <Exact>{of.node}</Exact> too
+              </span>
+            </label>
+          )}
           {/* The second press of a double click may have been meant for a card that has just gone. */}
           <div className="buttons" onClick={(event) => event.detail > 1 && event.preventDefault()}>
-            <button name="verb" value="approve" className="primary" disabled={decide.isPending || hasSigned || isOwn}>
-              Approve
+            <button
+              name="verb"
+              value="approve"
+              className={of.doubtful ? undefined : "primary"}
+              disabled={decide.isPending || hasSigned || isOwn}
+            >
+              {of.doubtful ? "It is new: send it" : "Approve"}
             </button>
+            {of.doubtful && shown && (
+              <button name="verb" value="same" disabled={decide.isPending}>
+                {isItself(of, shown) ? "It was already done" : "It is the same"}
+              </button>
+            )}
             <button name="verb" value="reject" className="danger" disabled={decide.isPending}>
               Reject
             </button>
           </div>
+          {of.doubtful && shown && isItself(of, shown) && (
+            <p className="quiet">If it was already done, nothing is sent, and you are asked for its result.</p>
+          )}
+          {of.doubtful && shown && !isItself(of, shown) && (
+            <p className="quiet">
+              If it is the same, nothing is sent, and the call gets the outcome of effect{" "}
+              <span className="id">{shown.id.slice(0, 8)}</span>.
+            </p>
+          )}
         </form>
       )}
     </>
   );
+}
+
+/** An operator may answer any doubtful call, and its requester has no say as such. */
+function missingRoles(me: Schemas["Me"], { roles, doubtful }: Approval) {
+  if (doubtful && hasRole(me, "operator")) return [];
+  return doubtful && !roles.length ? ["operator"] : roles.filter((role) => !hasRole(me, role));
 }
 
 function verdictOn(error: Error) {
@@ -138,13 +172,24 @@ function verdictOn(error: Error) {
   return status >= 400 && status < 500 ? "Your decision was not recorded." : "Your decision may not have arrived.";
 }
 
-function Outcome({ of: { status, decided_by, decided_at, reason } }: { of: Approval }) {
+function Outcome({ of }: { of: Approval }) {
+  const { status, decided_by, decided_at, reason, same_as, rest_of_node } = of;
   if (status === "expired") return <p className="notice">It expired, and nothing was sent.</p>;
   if (status === "void") return <p className="notice">It was withdrawn, and nothing was sent under it.</p>;
   return (
     <p className={`notice ${toneOf(status)}`}>
       <span>
-        {status === "rejected" ? "Rejected" : "Approved"} by <Text>{decided_by ?? ""}</Text>,{" "}
+        {same_as ? (
+          <>
+            {same_as === of.effect_id ? "Found to be done already, as effect" : "Found to be the same as effect"}{" "}
+            <EffectLink id={same_as} />
+          </>
+        ) : status === "rejected" ? (
+          "Rejected"
+        ) : (
+          "Approved"
+        )}
+        {rest_of_node && ", with the rest of its node,"} by <Text>{decided_by ?? ""}</Text>,{" "}
         {decided_at && <When at={decided_at} />}
         {reason && <Text>{`: ${reason}`}</Text>}
       </span>

@@ -17,7 +17,9 @@ const OUTCOMES: Record<Outcome, [string, string]> = {
 };
 
 export function EffectCard({ id }: { id: string }) {
-  const query = useRead(["effect", id], (api) => api.GET("/v1/effects/{id}", byId(id)));
+  const query = useRead(["effect", id], (api) => api.GET("/v1/effects/{id}", byId(id)), {
+    isMoving: (it) => it.status === "started",
+  });
   return (
     <Loaded query={query}>
       {(it) => (
@@ -41,8 +43,14 @@ export function EffectCard({ id }: { id: string }) {
               <Status of={it.status} />
             </span>
           </header>
-          {it.status === "unknown" && (
+          {it.status === "unknown" && it.attempts === 1 && (
             <p>It was sent, and no answer says whether it happened. Check with the service.</p>
+          )}
+          {it.status === "unknown" && it.attempts > 1 && (
+            <p className="notice warn">
+              It was sent again. Attempt {it.attempts} got no answer either, and may have happened. Check with the
+              service again.
+            </p>
           )}
           <section className="arguments" aria-label="The exact arguments">
             <Value of={it.arguments} />
@@ -94,11 +102,13 @@ function History({ effect }: { effect: Effect }) {
 
 function Settle({ effect }: { effect: Effect }) {
   const { me } = useSession();
-  const [outcome, setOutcome] = useState<Outcome>();
+  // A choice is about the attempt that was on show. After a resend it has to be made again.
+  const [choice, setChoice] = useState<{ attempt: number; outcome: Outcome }>();
+  const outcome = choice?.attempt === effect.attempts ? choice.outcome : undefined;
   const settle = useMove((api, form: FormData) =>
     api.POST("/v1/effects/{id}/resolve", {
       ...byId(effect.id),
-      body: { outcome: outcome!, result: jsonIn(form.get("result")), reason: String(form.get("reason")) },
+      body: { ...choice!, result: jsonIn(form.get("result")), reason: String(form.get("reason")) },
     }),
   );
   if (effect.status !== "unknown") return <Failure error={settle.error} />;
@@ -106,10 +116,16 @@ function Settle({ effect }: { effect: Effect }) {
   return (
     <form className="stack" onSubmit={submitting(settle.mutate)}>
       <fieldset>
-        <legend>What did you find?</legend>
+        <legend>What did you find{effect.attempts > 1 && ` about attempt ${effect.attempts}`}?</legend>
         {Object.entries(OUTCOMES).map(([value, [title, hint]]) => (
           <label key={value} className="choice">
-            <input type="radio" name="outcome" required onChange={() => setOutcome(value as Outcome)} />
+            <input
+              type="radio"
+              name="outcome"
+              required
+              checked={outcome === value}
+              onChange={() => setChoice({ attempt: effect.attempts, outcome: value as Outcome })}
+            />
             <span>
               {title} <small>{hint}</small>
             </span>

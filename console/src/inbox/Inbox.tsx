@@ -68,7 +68,9 @@ export function Inbox({ kind, id }: { kind?: string; id?: string }) {
                 onClick={() => setTimeout(() => detail.current?.focus({ preventScroll: true }))}
               >
                 <span className="line">
-                  <span className={`kind ${it.kind}`}>{LABELS[it.kind]}</span>
+                  <span className={`kind ${it.kind}`}>
+                    {it.kind === "approval" && it.doubtful ? "Doubtful call" : LABELS[it.kind]}
+                  </span>
                   <When at={it.created_at} />
                 </span>
                 <strong>

@@ -7,8 +7,10 @@ function shown(name: string, text: string) {
   return (name === "cost" ? "$" : "") + Number(text).toLocaleString(undefined, { maximumFractionDigits: 6 });
 }
 
-export function Budget({ id }: { id: string }) {
-  const query = useRead(["budget", id], (api) => api.GET("/v1/runs/{id}/budget", byId(id)));
+export function Budget({ id, isRunning }: { id: string; isRunning: boolean }) {
+  const query = useRead(["budget", id], (api) => api.GET("/v1/runs/{id}/budget", byId(id)), {
+    refetchInterval: isRunning && 1000, // Active time grows with no event to say so.
+  });
   return (
     <section className="card stack">
       <h2>Spend against budget</h2>

@@ -101,7 +101,7 @@ function Details({ run, tab }: { run: Schemas["Run"]; tab: string }) {
               }}
             />
           </section>
-          <Budget id={run.id} />
+          <Budget id={run.id} isRunning={run.status === "running"} />
         </div>
       </div>
     </>

@@ -15,14 +15,17 @@ const WORDS: Record<string, string> = {
   "run.recovered": "Taken over from a process that had died",
   "approval.signed": "Approved by one of several",
   "approval.void": "Approval withdrawn",
+  "approval.same": "Found to be the same as one that was sent",
   "effect.started": "Effect sent",
   "effect.unknown": "Outcome unknown",
   "effect.repeated": "Already done, so not sent again",
+  "effect.reworded": "Already done in other words, so not sent again",
   "effect.conflict": "Already done with other arguments",
   "effect.not_applied": "Found not to have happened",
 };
 
-function wordsFor(kind: string) {
+function wordsFor({ kind, data }: Event) {
+  if (kind === "approval.requested" && data.doubtful) return "Asked about a doubtful call";
   const words = WORDS[kind] ?? kind.replace(/[._]/g, " ");
   return words[0].toUpperCase() + words.slice(1);
 }
@@ -51,7 +54,8 @@ export const Events = ({ of }: { of: Event[] }) => (
         <li key={event.seq} className={tone}>
           <When at={event.at} isBrief />
           <div>
-            {wordsFor(kind)} <Subject of={event} />
+            {wordsFor(event)} <Subject of={event} />
+            {Number(data.attempt) > 1 && kind.startsWith("effect.") && `, attempt ${data.attempt}`}
             {typeof data.by === "string" && (
               <>
                 {" "}
@@ -61,6 +65,11 @@ export const Events = ({ of }: { of: Event[] }) => (
             {typeof remark === "string" && (
               <p className="quiet">
                 <Text>{remark}</Text>
+              </p>
+            )}
+            {kind === "effect.reworded" && Array.isArray(data.changed) && (
+              <p className="quiet">
+                Differs in: <Exact>{data.changed.join(", ")}</Exact>
               </p>
             )}
             {(data.value ?? data.errors) !== undefined && <Brief of={data.value ?? data.errors} />}

@@ -57,7 +57,7 @@ export function ForkRun({ thread, checkpoint }: { thread: string; checkpoint: st
           >
             <p>
               This begins a new run, and cancels one that is waiting. An effect with a key is neither undone nor sent
-              again. One without a key asks for approval first.
+              again. For one without a key, an operator is asked first whether it is new.
             </p>
             <JsonField label="A change to the state, as JSON (optional)" name="update" />
             <Failure error={fork.error} />

@@ -5,7 +5,7 @@ import { useFilters } from "../address";
 import { Exact } from "./text";
 
 const TONES: Record<string, string[]> = {
-  good: ["succeeded", "committed", "approved", "used", "answered"],
+  good: ["succeeded", "committed", "approved", "used", "same", "answered"],
   warn: ["waiting", "pending", "proposed"],
   busy: ["queued", "running", "started"],
   bad: ["failed", "unknown", "rejected"],

@@ -6,7 +6,7 @@ const UNSEEN = /((?![ \n])[\p{C}\p{Z}\p{Default_Ignorable_Code_Point}\u2800])/u;
 // Prose needs these, for emoji and for several scripts. In an argument they are marked too.
 const ORDINARY = /[\t\r\u00a0\u200c\u200d\u202f\u3000\ufe0f]|\ufe0e/u;
 
-function marked(text: string, isExact: boolean): ReactNode[] {
+export function marked(text: string, isExact: boolean): ReactNode[] {
   return text.split(UNSEEN).map((part, at) => {
     if (at % 2 === 0 || (!isExact && ORDINARY.test(part))) return part;
     const code = part.codePointAt(0)!.toString(16).toUpperCase().padStart(4, "0");

@@ -133,7 +133,9 @@ def test_an_image_that_may_have_been_paid_for_waits_for_a_person(studio, provide
     app = studio(cover.by_nodes())
     run = app.start(TOPIC)
     assert (run.status, run.effects[0].status, len(image_api.requests)) == ("waiting", "unknown", 1)
-    assert app.resolve(run.effects[0].id, NeverApplied(), by=OPERATOR, reason="Not on the bill").status == "succeeded"
+    lost = run.effects[0]
+    resent = app.resolve(lost.id, NeverApplied(), attempt=lost.attempts, by=OPERATOR, reason="Not on the bill")
+    assert resent.status == "succeeded"
 
 
 def test_the_apis_refusal_is_passed_on_without_the_key(studio, provider, image_api):

@@ -1,7 +1,7 @@
 """The `counterfoil` command.
 
 LangGraph, SQLAlchemy, Pydantic and Rich together take longer to import than `--help` may. So the modules that
-declare commands import only Typer at the top, and each command imports what it needs.
+declare commands, and those in `output`, import them only inside the functions that need them.
 """
 
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import typer
 
-from counterfoil.cli.escaping import visible
+from counterfoil.cli.output.terminal import visible
 from counterfoil.core.errors import CounterfoilError, InvalidInput, NotFound, Unavailable, describe
 
 TRACEBACKS = "COUNTERFOIL_TRACEBACK"
@@ -81,7 +81,7 @@ def _report(code: str, message: str, as_json: bool) -> None:
 
 @contextmanager
 def if_interrupted(advice: str) -> Iterator[None]:
-    """What to tell someone who presses Ctrl-C in here."""
+    """Attach `advice` to a Ctrl-C that is pressed inside the block."""
     try:
         yield
     except KeyboardInterrupt:
@@ -99,7 +99,7 @@ def _one_line(message: str) -> str:
 
 
 def show_tracebacks() -> None:
-    """For a server, whose log is the only place where an error can be seen."""
+    """Log errors with their tracebacks. A server's log is the only place where its errors can be seen."""
     os.environ.setdefault(TRACEBACKS, "1")
 
 

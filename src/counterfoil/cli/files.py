@@ -7,7 +7,7 @@ from counterfoil.core.errors import InvalidInput
 
 
 def require_writable(*paths: Path | None) -> None:
-    """Before long work, and not after it."""
+    """Refuse a path that cannot be written. Call this before long work, so that the work is not wasted."""
     for path in filter(None, paths):
         if path.is_dir() or not os.access(path.parent, os.W_OK):
             raise InvalidInput(f"Cannot write to {path}. Name a file in a folder that exists.")

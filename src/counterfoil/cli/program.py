@@ -5,28 +5,29 @@ from typing import Annotated, Any
 
 import typer
 
-from counterfoil.cli import (
+from counterfoil.cli.commands import (
     audit,
     contracts,
     crashtest,
     encryption,
-    erasing,
+    erase,
+    first_steps,
     keys,
     mcp,
-    moving,
-    pruning,
-    reading,
-    serving,
-    starting,
+    prune,
+    run_actions,
+    run_queries,
+    serve,
     status,
-    tracing,
+    trace,
 )
-from counterfoil.cli.db import commands as db
-from counterfoil.cli.db import importing
-from counterfoil.cli.evals import commands as evals
-from counterfoil.cli.evals import reliability
+from counterfoil.cli.commands.db import commands as db
+from counterfoil.cli.commands.db import import_threads
+from counterfoil.cli.commands.evals import commands as evals
+from counterfoil.cli.commands.evals import reliability
+from counterfoil.cli.commands.policy import commands as policy
 from counterfoil.cli.exits import Code, reporting
-from counterfoil.cli.policy import commands as policy
+from counterfoil.cli.options import with_scope
 
 program = typer.Typer(
     no_args_is_help=True,
@@ -60,46 +61,47 @@ def counterfoil(
 
 
 for command in (
-    starting.init,
-    starting.demo,
-    serving.serve,
-    serving.worker,
+    first_steps.init,
+    first_steps.demo,
+    serve.serve,
+    serve.worker,
     status.status,
-    moving.run,
-    reading.runs,
-    reading.show,
-    tracing.trace,
-    reading.approvals,
-    moving.approve,
-    moving.reject,
-    moving.answer,
-    reading.effects,
-    moving.resolve,
-    moving.cancel,
-    moving.retry,
-    moving.recover,
-    reading.history,
-    moving.fork,
-    reading.graph,
+    run_actions.run,
+    run_queries.runs,
+    run_queries.show,
+    trace.trace,
+    run_queries.approvals,
+    run_actions.approve,
+    run_actions.reject,
+    run_actions.same,
+    run_actions.answer,
+    run_queries.effects,
+    run_actions.resolve,
+    run_actions.cancel,
+    run_actions.retry,
+    run_actions.recover,
+    run_queries.history,
+    run_actions.fork,
+    run_queries.graph,
     audit.audit,
-    pruning.prune,
+    prune.prune,
     crashtest.crashtest,
     reliability.reliability,
 ):
-    program.command()(reporting(command))
+    program.command()(reporting(with_scope(command)))
 
 
 def _group(name: str, help: str, commands: dict[str, Callable[..., Code | None]], **options: Any) -> None:
     group = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help=help, **options)
     for word, command in commands.items():
-        group.command(word)(reporting(command))
+        group.command(word)(reporting(with_scope(command)))
     program.add_typer(group, name=name)
 
 
 _group(
     "keys",
-    "Make, list and revoke a server's API keys.",
-    {"create": keys.create, "list": keys.list_keys, "revoke": keys.revoke},
+    "Make, list, revoke and reinstate a server's API keys.",
+    {"create": keys.create, "list": keys.list_keys, "revoke": keys.revoke, "reinstate": keys.reinstate},
 )
 _group(
     "db",
@@ -107,10 +109,11 @@ _group(
     {
         "backup": db.backup,
         "restore": db.restore,
+        "reconciled": db.reconciled,
         "check": db.check,
         "migrate": db.migrate,
         "copy": db.copy,
-        "import": importing.import_threads,
+        "import": import_threads.import_threads,
     },
 )
 _group(
@@ -121,7 +124,7 @@ _group(
 _group(
     "erase",
     "Erase a thread, a user or a tenant.",
-    {"thread": erasing.thread, "user": erasing.user, "tenant": erasing.tenant, "list": erasing.list_erasures},
+    {"thread": erase.thread, "user": erase.user, "tenant": erase.tenant, "list": erase.list_erasures},
 )
 _group("mcp", "List, pin and check MCP servers' tools.", {"list": mcp.list_tools, "pin": mcp.pin, "check": mcp.check})
 _group(

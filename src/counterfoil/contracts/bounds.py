@@ -1,4 +1,4 @@
-"""Turning away data that is too large or too deep, and not trusting a model instance.
+"""Refusing data that is too large or too deep, and validating model instances again.
 
 Walking a dict costs more than validating it, even in C. So where the schema bounds the depth, data goes to a copy of
 the validator that has the limits built in. Anything else is walked first.
@@ -32,7 +32,7 @@ class OutOfBounds(Exception):
 
 
 def unpacked(data: Any) -> Any:
-    """A copy with every model taken apart: Pydantic would trust an instance, even one that was changed since."""
+    """Return a copy with every model taken apart. Pydantic would trust an instance, even one that has been changed."""
     size = 0
 
     def walk(value: Any, depth: int) -> Any:
@@ -60,7 +60,7 @@ def unpacked(data: Any) -> Any:
 
 
 def wary_validator(model: type[BaseModel]) -> SchemaValidator | None:
-    """The model's validator, but it limits every length, takes a field's own name, and checks instances too."""
+    """Copy the model's validator so that it limits every length, takes fields' own names, and checks instances too."""
 
     def wary(part: Any) -> Any:
         if type(part) in (list, tuple):
@@ -86,7 +86,7 @@ def wary_validator(model: type[BaseModel]) -> SchemaValidator | None:
 
 
 def takes_any_depth(model: type[BaseModel]) -> bool:
-    """Most schemas bound the depth of what they accept, and then the data need not be walked."""
+    """Return whether the schema accepts data of any depth. Most do not, and then the data need not be walked."""
     schema: Any = model.__pydantic_core_schema__
     definitions = {each["ref"]: each for each in schema.get("definitions", ())}
     flat: set[str] = set()

@@ -1,4 +1,4 @@
-"""A contract under one policy: its model, its hash, and the judging of a value."""
+"""A contract as built for one policy: its model, its schema hash, and the code that checks a value."""
 
 import hashlib
 import json
@@ -54,7 +54,7 @@ class Built(Generic[M]):
             if "policy" in check.wants:
                 reads.count_parameter(check.function, "policy")
         reads.count_held(model, *(check.function for check in checks))
-        hashed = json.dumps([_canonical(self.schema), reads.seal()], sort_keys=True, default=str)
+        hashed = json.dumps([_canonical(self.schema), reads.freeze()], sort_keys=True, default=str)
         self.schema_hash = hashlib.sha256(hashed.encode()).hexdigest()
         self._checks, self._view = checks, reads.view
         self._takes_any_depth = bounds.takes_any_depth(model)
@@ -62,7 +62,7 @@ class Built(Generic[M]):
         self._wary = None if self._takes_any_depth else bounds.wary_validator(model)
 
     def judge(self, data: Any, input: Any) -> Verdict[M]:
-        """Each line on the way to a pass shows in benchmarks/contracts."""
+        """Check `data` and return the verdict. Each line on the way to a pass shows in benchmarks/contracts."""
         try:
             kind, wary = type(data), self._wary
             if kind is dict and wary is not None:
@@ -116,12 +116,12 @@ class Built(Generic[M]):
 
 
 def _as_the_current_policy(view: Any) -> AbstractContextManager[None]:
-    """The run's own policy may be another, and what was read from it would go unnoted."""
+    """Make `view` the current policy. The run's own may be another, and reads from that would go unnoted."""
     return using(replace(current(), policy=view)) if is_in_run() else nullcontext()
 
 
 def as_data(value: BaseModel) -> Any:
-    """For a graph's state. A checkpoint finds a class by importing it, which a contract's model cannot be."""
+    """Return a value as JSON data for a graph's state. A checkpoint imports classes, and cannot import this model."""
     return value.model_dump(mode="json", round_trip=True, by_alias=False)
 
 

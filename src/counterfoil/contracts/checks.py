@@ -1,4 +1,4 @@
-"""Business checks: what a schema cannot say."""
+"""Business checks, for the rules that a schema cannot express."""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -53,7 +53,7 @@ class Check:
 
 
 def quoted(*fields: str) -> Callable[..., Iterator[Flaw]]:
-    """A check that each of these fields is a quotation from the input. Only white space may differ.
+    """Return a check that each of these fields is a quotation from the input. Only white space may differ.
 
     A field may be nested, as in `claims.evidence`, and lists on the way are checked item by item.
     """
@@ -91,7 +91,7 @@ def _found_at(value: Any, steps: list[str], path: tuple[str, ...]) -> Iterator[t
 
 
 def _texts(input: Any, depth: int) -> Iterator[str]:
-    """Of a conversation, only what the user wrote: a model must not be able to quote itself."""
+    """Yield the input's texts. Of a conversation only the user's count, so that a model cannot quote itself."""
     if isinstance(input, str):
         yield input
     elif depth > limits.DEPTH:

@@ -25,7 +25,7 @@ _EXTRAS = {"instructor": "instructor", "pydantic_ai": "pydantic-ai-slim"}
 
 
 class Contract(Generic[M]):
-    """Its methods use the run's pinned policy. Outside a run, give them one."""
+    """A Pydantic model built from a policy. Methods use the run's pinned policy; outside a run, pass `policy`."""
 
     def __init__(
         self, build: Callable[[Any], type[M]], *, name: str | None, version: Version, checks: Iterable[Any]
@@ -52,7 +52,7 @@ class Contract(Generic[M]):
         return deepcopy(self._under(policy).schema)
 
     def schema_hash(self, policy: Policy | None = None) -> str:
-        """The SHA-256 of the JSON schema, and of the policy values that the contract reads."""
+        """Return the SHA-256 of the JSON schema and of the policy values that the contract reads."""
         return self._under(policy).schema_hash
 
     def gate(self, data: Any, *, input: Any = None, policy: Policy | None = None) -> Verdict[M]:
@@ -70,7 +70,7 @@ class Contract(Generic[M]):
         return verdict
 
     def stamp(self) -> dict[str, Any]:
-        """What to store beside a record of your own, to know later under which rules it was made."""
+        """Return the ids and hashes to store beside a record of your own, to know under which rules it was made."""
         run, built = current(), self._under(None)
         return {
             "run_id": run.run_id,
@@ -93,7 +93,7 @@ class Contract(Generic[M]):
     async def aextract(
         self, source: Any, prompt: Any, /, *, input: Any = None, policy: Policy | None = None, **options: Any
     ) -> M:
-        """`extract`, for async code."""
+        """Do what `extract` does, from async code."""
         value: M = await _route_for(source).aextract(self._under(policy), source, prompt, input, options)
         return value
 

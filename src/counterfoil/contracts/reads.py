@@ -1,4 +1,4 @@
-"""Which policy values a contract depends on.
+"""Tracking which policy values a contract depends on.
 
 The function that builds a model is given a view of the policy, which notes what is read. A validator or a check
 reads later, and perhaps only for some data, so those reads cannot be waited for. They are found in its code:
@@ -29,7 +29,7 @@ class Reads:
     def __init__(self, policy: Policy) -> None:
         self.view = View(self, (), policy)
         self._facts: dict[tuple[str, Path], Any] = {}
-        self._is_sealed = False
+        self._is_frozen = False
 
     def covers(self, path: Path) -> bool:
         return any(("value", path[:length]) in self._facts for length in range(len(path) + 1))
@@ -37,7 +37,7 @@ class Reads:
     def note(self, kind: str, path: Path, fact: Any) -> None:
         if (kind, path) in self._facts or self.covers(path):
             return
-        if self._is_sealed:
+        if self._is_frozen:
             raise InvalidInput(
                 f"A contract read policy.{'.'.join(path)} after it was built, so its schema hash would not cover "
                 "that. Read the value in the contract's own function.",
@@ -50,7 +50,7 @@ class Reads:
             self.note(kind, path, fact)
 
     def count_parameter(self, function: Callable[..., Any], name: str) -> None:
-        """The function is going to be given the view as this parameter."""
+        """Count what `function` will read from the view that it is given as the parameter `name`."""
         self._count(self.view, function.__code__ if isinstance(function, FunctionType) else None, name)
 
     def count_held(self, *roots: object) -> None:
@@ -70,7 +70,7 @@ class Reads:
                 pending += gc.get_referents(found)
 
     def _count_in_function(self, function: FunctionType) -> list[object]:
-        """Returns what else it holds. Its globals would lead to the whole program."""
+        """Count a function's uses of views, and return what else it holds. Its globals would lead everywhere."""
         code = function.__code__
         held: list[object] = [function.__defaults__, function.__kwdefaults__, vars(function)]
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -90,9 +90,9 @@ class Reads:
             if (reached := view._follow(steps)) is not None:
                 reached._whole()
 
-    def seal(self) -> list[Any]:
-        """What was read, in an order that does not depend on the order of reading."""
-        self._is_sealed = True
+    def freeze(self) -> list[Any]:
+        """Refuse further reads, and return those so far, in an order that does not depend on the order of reading."""
+        self._is_frozen = True
         return [
             [kind, path, self._facts[kind, path]]
             for kind, path in sorted(self._facts)
@@ -111,7 +111,7 @@ class View(Mapping[str, Any]):
         return self._section
 
     def _follow(self, steps: Path) -> "View | None":
-        """Read down a path for as long as it names sections. None if it ends in a value, or in nothing."""
+        """Follow a path for as long as it names sections. Return None if it ends in a value, or in nothing."""
         view = self
         for step in steps:
             if hasattr(Section, step) or (not view._path and step == "hash"):
@@ -188,7 +188,7 @@ def _asks_for_the_current_policy(code: CodeType) -> bool:
 
 
 def _uses(code: CodeType, name: str) -> Iterator[Path]:
-    """For each mention of a variable, the attributes and constant keys that follow it."""
+    """Yield, for each mention of a variable, the attributes and constant keys that follow it."""
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for index, step in enumerate(steps):
         # From Python 3.13 one instruction can name two variables, of which the second ends up on top.

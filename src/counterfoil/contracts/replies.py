@@ -38,7 +38,7 @@ def is_message(value: object) -> bool:
 
 
 def ending_of(reply: Any, depth: int = 0) -> Outcome | None:
-    """Whether a LangChain message, a Pydantic AI response or a provider's own was a refusal or was cut off."""
+    """Return REFUSED or CUT_OFF if a LangChain message, a Pydantic AI response or a provider's own ended so."""
     if isinstance(reply, str | None) or depth > 5:
         return None
     if isinstance(reply, list):
@@ -54,12 +54,12 @@ def ending_of(reply: Any, depth: int = 0) -> Outcome | None:
 
 
 def ending_in(error: BaseException) -> Outcome | None:
-    """Some clients raise in place of returning such a reply."""
+    """Return REFUSED or CUT_OFF for an error that some clients raise in place of returning such a reply."""
     return next(filter(None, (_ERRORS.get(kind.__name__) for kind in type(error).__mro__)), None)
 
 
 def answer_in(message: Any, title: str) -> str | Flaw:
-    """As JSON text, so that a strict model reads a date as it would from the wire."""
+    """Return a message's answer as JSON text, so that a strict model reads a date as it would from the wire."""
     calls = [*getattr(message, "tool_calls", ()), *getattr(message, "invalid_tool_calls", ())]
     calls = [call for call in calls if call["name"] == title] or calls
     if len(calls) > 1:

@@ -1,4 +1,4 @@
-"""Other ways in which providers write a value."""
+"""Field types that accept the other ways in which providers write a value."""
 
 from typing import Annotated, Any, TypeVar
 

@@ -1,4 +1,4 @@
-"""What a gate says about a value."""
+"""The result of checking a value against a contract."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,9 +35,9 @@ class Flaw:
         return f"{self.path}: {self.message}" if self.path else self.message
 
 
-@dataclass(slots=True)  # Not frozen, which would double what a gate adds to validation.
+@dataclass(slots=True)  # Not frozen, which would double what a check adds to validation.
 class Verdict(Generic[M]):
-    """True only if the value passed. Only then is `value` set."""
+    """The result of a check. It is true, and has a `value`, only if the value passed."""
 
     outcome: Outcome
     value: M | None
@@ -57,7 +57,7 @@ class Verdict(Generic[M]):
         return f"That answer was not accepted. Correct these errors, and give the whole answer again:{lines}"
 
     def require(self) -> M:
-        """The value, or `ContractError`."""
+        """Return the value, or raise `ContractError` if it did not pass."""
         if not self:
             raise ContractError(self)
         return cast(M, self.value)
@@ -78,7 +78,7 @@ class ContractError(CounterfoilError, RuntimeError):
 
 
 def brief(errors: Sequence[Flaw]) -> list[dict[str, str]]:
-    """The first errors as bounded JSON that either database can store."""
+    """Return the first errors as bounded JSON that either database can store."""
     return [
         {
             "path": _clipped(flaw.path, _PATH_LENGTH),

@@ -1,7 +1,7 @@
 """Repair inside Instructor's own loop, which knows how to word a correction for each provider.
 
-Instructor is given a stand-in model whose validation is the gate, and a retry rule that counts the attempts which
-never reach it: a refusal, a cut-off reply, or no answer at all.
+Instructor is given a stand-in model whose validation is the contract's check, and a retry rule that counts the attempts
+which never reach it: a refusal, a cut-off reply, or no answer at all.
 """
 
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ from counterfoil.contracts.attempts import Attempts, make_durable
 from counterfoil.contracts.built import Built, M
 from counterfoil.contracts.verdict import Verdict
 from counterfoil.core.errors import InvalidInput
-from counterfoil.store.database import off_loop
+from counterfoil.store.db.database import off_loop
 
 _OURS = ("response_model", "max_retries", "messages", "stream")
 
@@ -29,26 +29,26 @@ _OURS = ("response_model", "max_retries", "messages", "stream")
 def extract(built: Built[M], client: Any, prompt: Any, input: Any, options: dict[str, Any]) -> M:
     if isinstance(client, AsyncInstructor):
         raise InvalidInput("This Instructor client is async. Use `await contract.aextract(...)`.")
-    asking = _Asking(built, prompt, input, options)
-    asking.attempts.resume()
-    with asking.under_way():
-        retrying = Retrying(retry=asking.should_retry, sleep=lambda _: make_durable())
-        client.create(max_retries=retrying, **asking.arguments)
-    return asking.value()
+    extraction = _Extraction(built, prompt, input, options)
+    extraction.attempts.resume()
+    with extraction.under_way():
+        retrying = Retrying(retry=extraction.should_retry, sleep=lambda _: make_durable())
+        client.create(max_retries=retrying, **extraction.arguments)
+    return extraction.value()
 
 
 async def aextract(built: Built[M], client: Any, prompt: Any, input: Any, options: dict[str, Any]) -> M:
     if not isinstance(client, AsyncInstructor):
         raise InvalidInput("This Instructor client is not async. Use `contract.extract(...)`.")
-    asking = _Asking(built, prompt, input, options)
-    await off_loop(asking.attempts.resume)
-    with asking.under_way():
-        retrying = AsyncRetrying(retry=asking.should_retry, sleep=lambda _: off_loop(make_durable))
-        await client.create(max_retries=retrying, **asking.arguments)
-    return asking.value()
+    extraction = _Extraction(built, prompt, input, options)
+    await off_loop(extraction.attempts.resume)
+    with extraction.under_way():
+        retrying = AsyncRetrying(retry=extraction.should_retry, sleep=lambda _: off_loop(make_durable))
+        await client.create(max_retries=retrying, **extraction.arguments)
+    return extraction.value()
 
 
-class _Asking(Generic[M]):
+class _Extraction(Generic[M]):
     def __init__(self, built: Built[M], prompt: Any, input: Any, options: dict[str, Any]) -> None:
         if taken := [name for name in _OURS if name in options]:
             raise InvalidInput(f"Leave out `{taken[0]}`: the contract and its policy decide that.")
@@ -70,14 +70,14 @@ class _Asking(Generic[M]):
 
     @contextmanager
     def under_way(self) -> Iterator[None]:
-        """What goes wrong leaves as itself. Wrapped, a pause or a provider's error would not be recognised."""
-        token = _asking.set(self)
+        """Run a call of Instructor and unwrap its errors, or a pause or a provider's error would not be recognised."""
+        token = _extraction.set(self)
         try:
             yield
         except InstructorRetryException as error:
             raise error.__cause__ or error from None
         finally:
-            _asking.reset(token)
+            _extraction.reset(token)
 
     def validate(self, data: Any) -> BaseModel:
         built, ending = self.attempts.built, replies.ending_of(self._response)
@@ -104,14 +104,14 @@ class _Asking(Generic[M]):
         return self.attempts.count(self._verdict or self.attempts.built.failed(replies.NO_ANSWER)).require()
 
 
-_asking: ContextVar[_Asking[Any]] = ContextVar("counterfoil_instructor")
+_extraction: ContextVar[_Extraction[Any]] = ContextVar("counterfoil_instructor")
 
 
 @lru_cache(maxsize=256)
 def _stand_in(model: type[BaseModel]) -> type[BaseModel]:
     def validate(cls: type[BaseModel], /, data: Any, **_: Any) -> BaseModel:
         # Instructor sets attributes on what it is given, so it gets a copy.
-        return cls.model_construct(**dict(BaseModel.__iter__(_asking.get().validate(data))))
+        return cls.model_construct(**dict(BaseModel.__iter__(_extraction.get().validate(data))))
 
     body = {"__doc__": model.__doc__, "__module__": model.__module__}
     methods: dict[str, Any] = dict.fromkeys(("model_validate", "model_validate_json"), classmethod(validate))

@@ -1,4 +1,4 @@
-"""Repair inside a Pydantic AI run, through a capability that puts the gate in place of its output validation."""
+"""Repair inside a Pydantic AI run, through a capability that puts the contract in place of its output validation."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from counterfoil.contracts import replies
 from counterfoil.contracts.attempts import Attempts, make_durable
 from counterfoil.contracts.built import Built, M
 from counterfoil.core.errors import InvalidInput
-from counterfoil.store.database import off_loop
+from counterfoil.store.db.database import off_loop
 
 
 def extract(built: Built[M], agent: Any, prompt: Any, input: Any, options: dict[str, Any]) -> M:
@@ -36,13 +36,13 @@ def _arguments(attempts: Attempts[Any], options: dict[str, Any]) -> dict[str, An
     return {
         **options,
         "output_type": attempts.built.model,
-        "retries": {**retries, "output": attempts.built.max_retries + 1},  # One more, so that the gate's count ends it.
-        "capabilities": [*(options.get("capabilities") or ()), _Gate(attempts)],
+        "retries": {**retries, "output": attempts.built.max_retries + 1},  # One more, so that our own count ends it.
+        "capabilities": [*(options.get("capabilities") or ()), _ContractCheck(attempts)],
     }
 
 
 @dataclass
-class _Gate(AbstractCapability[Any]):
+class _ContractCheck(AbstractCapability[Any]):
     attempts: Attempts[Any]
 
     async def before_model_request(

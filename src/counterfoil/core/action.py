@@ -1,5 +1,6 @@
 """What one call of an effect asks for, and where in the graph it was made."""
 
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -15,7 +16,7 @@ NOT_VALID = "The arguments are not valid, so nothing was done."
 
 @dataclass(frozen=True)
 class Action:
-    """One call, with its options already evaluated, since no user code runs inside a transaction."""
+    """One call of an effect, with its options already evaluated, since no user code runs inside a transaction."""
 
     name: str
     key: str | None
@@ -23,6 +24,8 @@ class Action:
     arguments_digest: str
     origin: str = ""
     """The effect's import path."""
+    literal_key: str | None = None
+    """The key as the given arguments spell it, where that differs. 0.1.0 stored keys so."""
     version: str | None = None
     facts: dict[str, Any] | None = None
     """The arguments as a policy's conditions see them, where that differs."""
@@ -33,13 +36,46 @@ class Action:
     allowed: bool = True
     """What `authorize` said."""
     denial: str | None = None
-    """Why a policy forbids sending it. Unlike `authorize`, that does not withhold what has already happened."""
+    """Why a policy forbids the send. Unlike `authorize`, that does not withhold what has already happened."""
     approval_reason: str | None = None
-    """Set where the effect's own rule, or the policy, wants an approval."""
+    """Why an approval is needed, if the effect's own rule or the policy wants one."""
     deciders: Deciders = field(default_factory=Deciders)
     expires: float = LIFETIME
     resend_window: float | None = None
     """How long after the first send another may begin."""
+    has_lookup: bool = False
+
+
+class Claims:
+    """Which recorded calls, and which effects, one attempt's calls of an effect have accounted for."""
+
+    def __init__(self) -> None:
+        self.slots: dict[tuple[str, int], int] = {}
+        """By a recorded call's digest and slot, the ordinal of the call that took it."""
+        self.effects: dict[str, int] = {}
+        """By an effect's id, how many calls it answers."""
+        self._by_ordinal: dict[int, str] = {}
+
+    def claim(self, ordinal: int, effect_id: str) -> None:
+        self.release(ordinal)
+        self._by_ordinal[ordinal] = effect_id
+        self.effects[effect_id] = self.effects.get(effect_id, 0) + 1
+
+    def release(self, ordinal: int) -> None:
+        if (effect_id := self._by_ordinal.pop(ordinal, None)) is not None:
+            self.effects[effect_id] -= 1
+            if not self.effects[effect_id]:
+                del self.effects[effect_id]
+
+
+@dataclass(frozen=True)
+class PassedOver:
+    """Calls of tasks or subgraphs that an ancestor made in an earlier attempt, and has not come back to."""
+
+    caller: str
+    """The path of the outermost such ancestor."""
+    includes: Callable[[str], bool]
+    """Says whether the work at a path belongs to one of them."""
 
 
 @dataclass(frozen=True)
@@ -50,11 +86,11 @@ class Site:
     """The task, and the tool call within it."""
     ordinal: int = 0
     """How many calls of this effect the attempt made before."""
-    claims: dict[int, dict[str, int]] = field(default_factory=dict)
-    """Shared by the attempt's calls of this effect: by slot and digest, which ordinal took each recorded call."""
+    claims: Claims = field(default_factory=Claims)
     path: str = ""
     """The task and its ancestors, outermost first, joined by `|`."""
     node: str = ""
+    """Empty where the scope is not one node's."""
     tool_call_id: str | None = None
     """The outermost tool call that led here."""
     retried_under: str | None = None
@@ -63,6 +99,9 @@ class Site:
     """The path of the outermost ancestor under which a replay may give this work other task ids."""
     fresh: set[str] = field(default_factory=set)
     """Effects that belong to the present attempt, and so are no sign of work being done again."""
+    passed_over: PassedOver | None = None
+    given: Callable[[], Set[str]] = frozenset
+    """Returns the texts and numbers in the task's input."""
 
 
 def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +109,7 @@ def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def facts_in(arguments: dict[str, Any]) -> dict[str, Any]:
-    """As a policy's conditions see them."""
+    """Return the arguments as a policy's conditions see them."""
     return dict(as_facts(arguments, _ARGUMENTS, limits.ARGUMENT_BYTES))
 
 
@@ -79,10 +118,10 @@ def digest_of(arguments: dict[str, Any]) -> str:
 
 
 def identity(tenant: str, thread: str, action: Action, site: Site, slot: int) -> str:
-    """What makes two calls the same effect. Arguments and versions are no part of it."""
+    """Return what makes two calls the same effect: the key, or else the site, the arguments and which time it is."""
     if action.key is not None:
         return digest(tenant, action.name, action.key)
-    return digest(tenant, action.name, thread, site.scope, slot)
+    return digest(tenant, action.name, thread, site.scope, slot, action.arguments_digest)
 
 
 def call_digest(key: str | None, arguments_digest: str) -> str:
@@ -94,5 +133,5 @@ key_salt = ""
 
 
 def idempotency_key(identity: str, failures: int) -> str:
-    """The key for the service. It changes after a definite failure, because services cache failures."""
+    """Return the key for the service. It changes after a definite failure, because services cache failures."""
     return digest(identity + key_salt, failures)[:32]

@@ -13,6 +13,22 @@ class ApprovalStatus(StrEnum):
     EXPIRED = "expired"
     VOID = "void"
     USED = "used"
+    SAME = "same"
+
+
+class Doubt(StrEnum):
+    """Whether the doubt is all that a doubtful call's approval is about."""
+
+    ONLY = "only"
+    ALSO = "also"  # The call would need an approval anyway, so the usual people have to give it.
+
+
+class Answer(StrEnum):
+    """What a person can say of a doubtful call."""
+
+    NEW = "new"
+    SAME = "same"
+    REJECT = "reject"
 
 
 # It can still lead to a send.
@@ -23,10 +39,10 @@ LIFETIME = 86400
 
 @dataclass(frozen=True)
 class Deciders:
-    """Who has to say yes."""
+    """The people who have to approve an action."""
 
     roles: tuple[str, ...] = ()
-    """Each of them needs all of these. With none, they are the requester or operators."""
+    """Each approver needs all of these roles. With none, an approver is the requester or an operator."""
     approvers: int = 1
     self_approval: bool = True
 
@@ -53,8 +69,17 @@ class Approval:
     requester: str
     why: str
     """Why a person is being asked."""
+    doubtful: bool
+    """Whether the call may be an action that was already sent. Then its requester has no say, as such."""
     already_sent: tuple[dict[str, Any], ...]
-    """Earlier effects that this one may repeat: the `id`, `status` and `arguments` of each."""
+    """The effects that it may repeat, most alike first: the `id`, `status` and `arguments` of each.
+
+    The arguments of another thread's effect are None, except in a list that is made for one who may decide.
+    """
+    same_as: str | None
+    """The effect that a person said this call is the same as."""
+    rest_of_node: bool
+    """Whether the answer also covers the node's other doubtful calls of this effect."""
     replaces: str | None
     """The void approval in whose place this one is asked."""
     effect_id: str | None

@@ -1,7 +1,8 @@
-"""A limit that has been reached, and what a grant makes of it."""
+"""Budget limits: checking them, reporting one that is spent, and raising it by a grant."""
 
 from dataclasses import dataclass
-from decimal import Context, Decimal
+from decimal import Context, Decimal, localcontext
+from functools import partial
 from typing import Any
 
 from counterfoil.core.errors import Problem
@@ -12,6 +13,7 @@ Number = int | Decimal
 _EXACT = Context(prec=60)
 _LEAST, _MOST = Decimal("1e-18"), Decimal("1e30")
 total = _EXACT.add
+exactly = partial(localcontext, _EXACT)
 
 # As the name of the effect, on an approval that raises a limit instead.
 RAISE_BUDGET = "raise_budget"
@@ -24,13 +26,13 @@ class Spent:
     limit: Number
     used: Number
     wanted: Number = 0
-    """What was asked for on top of that, where it is known beforehand."""
+    """What was asked for on top of `used`, where that is known beforehand."""
     day: str | None = None
-    """For a tenant's limit."""
+    """The day in UTC, for a tenant's limit."""
 
     @property
     def new_limit(self) -> Decimal:
-        """Doubling lets a step finish in the end, though it starts over at each grant."""
+        """The limit after a grant. Doubling lets a step finish in the end, though it starts over at each grant."""
         most = max(self.limit, self.used)
         return max(total(most, most), total(self.used, self.wanted)) or Decimal(1)
 
@@ -45,7 +47,7 @@ class Spent:
         return Problem(code(self.name), f"{self} {advice}")
 
     def request(self) -> dict[str, Any]:
-        """As the arguments of an approval."""
+        """Return the arguments of the approval that would raise this limit."""
         numbers = {"used": self.used, "limit": self.limit, "new_limit": self.new_limit}
         day = {"day": self.day} if self.day else {}
         return {"budget": self.name, **day, **{key: plain(number) for key, number in numbers.items()}}
@@ -61,19 +63,19 @@ def code(name: str) -> str:
 
 
 def plain(number: Number) -> int | str:
-    """As JSON. A fraction of money is text, which keeps it exact."""
+    """Return a number as JSON data. A fraction of money is text, which keeps it exact."""
     return int(number) if number == int(number) else f"{number:f}".rstrip("0")
 
 
 def require_room(name: str, limit: Number | None, used: Number, wanted: Number = 0, day: str | None = None) -> None:
-    """With nothing `wanted`, there has to be some room left, since the size is known only afterwards."""
+    """Raise `Overspent` unless `wanted` fits. With 0, some room must be left, since the size is known only later."""
     if limit is not None and (total(used, wanted) > limit if wanted else used >= limit):
         raise Overspent(Spent(name, limit, used, wanted, day))
 
 
 @dataclass(frozen=True)
 class Caps:
-    """The limits that the ledger keeps."""
+    """The budget limits that the ledger enforces."""
 
     effects: int | None = None
     amount: Decimal | None = None
@@ -81,7 +83,7 @@ class Caps:
 
 
 def size_of(amount: Any) -> Decimal | None:
-    """What a stored amount counts for, if it is a number. A negative one must not earn credit."""
+    """Return what a stored amount counts for, or None if it is no number. A negative amount earns no credit."""
     try:
         size = Decimal(str(amount)).copy_abs()
     except ArithmeticError:

@@ -33,6 +33,7 @@ class Ending(StrEnum):
     REJECTED = "rejected"
     EXPIRED = "approval_expired"
     SUPERSEDED = "superseded"
+    DUPLICATE = "duplicate"  # A person said that it is the same as one that was sent.
     FAILED = "failed"
     NOT_SENT = "not_sent"
     NEVER_APPLIED = "never_applied"
@@ -58,6 +59,7 @@ class Effect:
     idempotency_key: str | None
     run_id: str
     thread: str
+    """Empty where a run was only given its result, and the thread is another user's."""
     node: str
     attempts: int
     amount: Any
@@ -69,19 +71,19 @@ class Effect:
 
 @dataclass(frozen=True)
 class Applied(Generic[T_co]):
-    """It happened, with this result."""
+    """The effect happened, with this result."""
 
     result: T_co
 
 
 @dataclass(frozen=True)
 class NeverApplied:
-    """It did not happen and the attempt can no longer land, so it may be sent again."""
+    """The effect did not happen and the attempt can no longer land, so it may be sent again."""
 
 
 @dataclass(frozen=True)
 class NotSeen:
-    """The service knows nothing of it yet. The attempt may still land."""
+    """The service knows nothing of the effect yet. The attempt may still land."""
 
 
 class Declined(CounterfoilError, RuntimeError):
@@ -109,5 +111,5 @@ class Failed(CounterfoilError):
 
 
 def lookup_delay(lookups: int) -> float:
-    """From 1 s, doubling up to 5 minutes: quick for a blip, gentle on a service that is down."""
+    """Return the seconds until the next lookup: from 1, doubling up to 5 minutes to spare a service that is down."""
     return float(min(2 ** min(lookups, 9), 300))

@@ -7,7 +7,7 @@ from typing import Literal
 Kind = Literal["thread", "user", "tenant"]
 
 ERASED = "erased"
-"""The code of an error whose own has been erased, and of the refusal of an action whose result has."""
+"""The error code that replaces an erased one, and that refuses an action whose result has been erased."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What a call can raise, split by what the caller should do about it."""
+"""The errors that a call can raise, split by what the caller should do about them."""
 
 from dataclasses import dataclass, field
 
@@ -16,19 +16,19 @@ class CounterfoilError(Exception):
 
 
 class NotFound(CounterfoilError):
-    """No such thing in the caller's tenant."""
+    """The record does not exist in the caller's tenant."""
 
     code = "not_found"
 
 
 class Forbidden(CounterfoilError):
-    """It exists, but someone else has to do this."""
+    """The record exists, but the caller may not do this to it."""
 
     code = "forbidden"
 
 
 class Conflict(CounterfoilError):
-    """Things have moved on: read them again before deciding."""
+    """The record has changed since it was read. Read it again before deciding."""
 
     code = "conflict"
 
@@ -75,6 +75,6 @@ class Problem:
 
 
 def describe(error: BaseException) -> str:
-    """One bounded line for the record; a service's error can hold a whole web page."""
+    """Return an error as one bounded line for the record. A service's error can hold a whole web page."""
     text = error.message if isinstance(error, CounterfoilError) else f"{type(error).__name__}: {error}"
     return text.removesuffix(": ")[:2000]

@@ -1,4 +1,4 @@
-"""When the first few characters of an id may stand for all of it."""
+"""The rules by which the first few characters of an id may stand for all of it."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _GENERATED = re.compile(r"[0-9a-f]{32}|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}
 
 
 def is_whole(id: str) -> bool:
-    """Whether it has the form of a run's, an approval's, an effect's, a question's or a trace's id."""
+    """Return whether `id` has the form of a run's, an approval's, an effect's, a question's or a trace's id."""
     return _WHOLE.fullmatch(id) is not None
 
 

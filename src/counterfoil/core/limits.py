@@ -42,6 +42,14 @@ REFUSALS = 3
 REFUSALS_IN_A_ROW = 5
 # Proposals of one key in one run that another displaced, after which its calls are taken to be in a loop.
 DISPLACEMENTS = 20
+# Approvals of one call that replays may void by changing its arguments, after which the run fails.
+REPLAY_VOIDS = 2
+# The same, where it cannot be told from a loop that changes its order: granted approvals that no call came back for.
+STRANDED_APPROVALS = 10
+# How long a call that may repeat an earlier one waits for a sibling to claim that one, before a person is asked.
+HOLD_SECONDS = 3.0
+# The earlier effects that a doubtful call's approval shows. An approver needs the likeliest, not a mailing list.
+ALREADY_SENT = 20
 # How long the run of a served call waits for its client, once nothing else is awaited.
 UNCLAIMED_SECONDS = 86400
 # Sends of one effect in a row, where each is known to be safe, before the call gives up or waits.

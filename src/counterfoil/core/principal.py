@@ -1,4 +1,4 @@
-"""Who is asking, and what that lets them do."""
+"""Principals, and what their roles let them do."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass

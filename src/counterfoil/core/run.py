@@ -1,4 +1,4 @@
-"""A run, and the other things that callers read back."""
+"""`Run`, and the other records that callers read back."""
 
 import hashlib
 from dataclasses import dataclass
@@ -22,10 +22,10 @@ class Pinned(NamedTuple):
 
 NO_POLICY = Pinned(hashlib.sha256(b"{}").hexdigest(), None, "{}")
 
-SERVED = "served"
-"""In place of the shape of a graph: the run is one call of an effect, which a client made to a server."""
-SERVED_PREFIX = "mcp:"
-"""With the effect's name, what such a run has as the name of its graph."""
+MCP_RUN = "served"
+"""The `shape` of a run that has no graph, and is one call of an effect that an MCP client made."""
+MCP_PREFIX = "mcp:"
+"""An MCP run's `graph` is this prefix and the effect's name."""
 
 
 class RunStatus(StrEnum):
@@ -40,6 +40,15 @@ class RunStatus(StrEnum):
 MOVING = (RunStatus.QUEUED, RunStatus.RUNNING)
 # A thread has at most one run in these.
 LIVE = (*MOVING, RunStatus.WAITING)
+
+
+class WaitKind(StrEnum):
+    """What a run can wait for."""
+
+    APPROVAL = "approval"  # It is due when the approval expires.
+    QUESTION = "question"
+    UNKNOWN_EFFECT = "effect"  # It is due at the next lookup, and outlasts its run.
+    SHARED_EFFECT = "shared_effect"  # Another run's open effect, which holds the key of one of this run's calls.
 
 
 class QuestionStatus(StrEnum):

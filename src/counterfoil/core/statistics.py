@@ -20,7 +20,7 @@ class Rate:
 
     @classmethod
     def from_counts(cls, hits: float, of: int) -> Self | None:
-        """With Wilson's interval, which holds up near 0 and 1. None where there is nothing to count."""
+        """Return a rate with Wilson's interval, which holds up near 0 and 1, or None if `of` is 0."""
         if not of:
             return None
         value, pull = hits / of, _Z**2 / of
@@ -32,12 +32,12 @@ class Rate:
 
 
 def chance_of_all(passes: int, tries: int, k: int) -> float:
-    """The unbiased estimate that `k` new tries of a case would all pass."""
+    """Return the unbiased estimate that `k` new tries of a case would all pass."""
     return comb(passes, k) / comb(tries, k)
 
 
 def chance_of_no_more(differences: Sequence[Fraction]) -> float:
-    """The exact, one-sided p-value of a paired permutation test: of so low a sum, if each sign were a coin's toss.
+    """Return the exact, one-sided p-value of a paired permutation test: the chance of so low a sum by random signs.
 
     Where each difference is 1, 0 or -1, this is McNemar's exact test.
     """

@@ -6,6 +6,9 @@ from typing import Any, Literal
 
 Kind = Literal["run", "leg", "node", "model", "tool", "effect", "gate", "mcp", "approval", "question", "doubt", "agent"]
 
+EARLIER_ACTIVE_TIME = "counterfoil.earlier_active_time"
+"""The attribute of a leg's span that has the seconds for which its run had been driven before it."""
+
 
 @dataclass(frozen=True)
 class Span:
@@ -34,12 +37,12 @@ def trace_id_of(run_id: str, traceparent: str | None) -> str:
 
 
 def caller_of(traceparent: str | None) -> str | None:
-    """The id of its span."""
+    """Return the id of the caller's span in a `traceparent`."""
     return traceparent and traceparent.split("-")[2]
 
 
 def span_id_of(id: str) -> str:
-    """For a run, an approval or a question, so that every process arrives at the same one."""
+    """Derive the span id of a run, an approval or a question, so that every process arrives at the same id."""
     return id[:16]
 
 

@@ -32,7 +32,7 @@ _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def seconds(value: Duration, what: str) -> float:
-    """A `timedelta`, a number of seconds, or text such as "24h" or "1h30m"."""
+    """Return the seconds in a `timedelta`, a number, or text such as "24h" or "1h30m"."""
     total: float = math.nan
     if isinstance(value, timedelta):
         total = value.total_seconds()
@@ -48,7 +48,7 @@ def seconds(value: Duration, what: str) -> float:
 
 
 def typed_seconds(value: Any) -> float:
-    """For a validator. A file or an environment variable may give a number as text."""
+    """Parse a duration in a Pydantic validator. A file or an environment variable may give a number as text."""
     is_number = isinstance(value, Decimal) or str(value).replace(".", "", 1).isdecimal()
     try:
         return seconds(float(value) if is_number and not isinstance(value, bool) else value, "It")
@@ -57,7 +57,7 @@ def typed_seconds(value: Any) -> float:
 
 
 def checked_name(value: object, what: str) -> str:
-    """An identifier that both databases can store and index."""
+    """Return `value` if it is a name that both databases can store and index, or else raise `InvalidInput`."""
     if not isinstance(value, str) or not 0 < len(value) <= limits.NAME_LENGTH or _UNPRINTABLE.search(value):
         raise InvalidInput(
             f"{what} must be text of 1 to {limits.NAME_LENGTH} characters with no control characters. "
@@ -67,7 +67,7 @@ def checked_name(value: object, what: str) -> str:
 
 
 def checked_id(value: object, what: str) -> str:
-    """A name that programs often hold as a UUID or a number."""
+    """Check a name as `checked_name` does, but also take a UUID or an integer, as programs often hold ids."""
     return checked_name(str(value) if isinstance(value, UUID) or type(value) is int else value, what)
 
 
@@ -76,12 +76,12 @@ def moment(epoch: float) -> datetime:
 
 
 def digest(*parts: Any) -> str:
-    """SHA-256 of plain JSON values, in RFC 8785 form."""
+    """Return the SHA-256 of plain JSON values, in RFC 8785 form."""
     return hashlib.sha256(rfc8785.dumps(parts)).hexdigest()
 
 
 def as_json(value: Any, what: str, limit: int) -> Any:
-    """The value as plain JSON data, with every field of a model, whatever its serializers leave out."""
+    """Return the value as plain JSON data, with every field of a model, whatever its serializers leave out."""
     data = _Walk(what, limit, comparing=False).plain(value)
     if len(json.dumps(data, ensure_ascii=False).encode()) > limit:
         raise too_large(what, limit)
@@ -89,12 +89,12 @@ def as_json(value: Any, what: str, limit: int) -> Any:
 
 
 def as_facts(value: Any, what: str, limit: int) -> Any:
-    """Like `as_json`, but a decimal is a number that can be compared, and not text."""
+    """Do what `as_json` does, but give a decimal as a number that can be compared, and not as text."""
     return _Walk(what, limit, comparing=False, decimal=float).plain(value)
 
 
 def content_digest(value: Any, what: str, limit: int, other: Callable[[Any], Any] | None = None) -> str:
-    """A digest that is the same for equal values, however they are spelled or ordered.
+    """Return a digest that is the same for equal values, however they are spelled or ordered.
 
     `other` stands in for objects that have no JSON form; without it they are refused.
     """

@@ -1,24 +1,24 @@
-"""What a rerun shows, beside the run that nobody killed, and what to do about it."""
+"""Comparing a rerun with the run that nobody killed, and advising on each difference."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from counterfoil.crashtest.life import Call, Ending
+from counterfoil.crashtest.child import Call, Ending
 
-Kind = Literal["ran twice", "lost", "unknown", "inconclusive"]
+Kind = Literal["ran twice", "lost", "unknown", "doubtful", "inconclusive"]
 FAULTS = ("ran twice", "lost")
 
 
 @dataclass
 class Log:
-    """What one process told."""
+    """The messages that one child process sent, and how it ended."""
 
     told: list[tuple[str, Any]] = field(default_factory=list)
     was_killed: bool = False
     trouble: str | None = None
-    """Why it came to no ending, if it was not meant to."""
+    """Why the process reported no ending, if it was not meant to be killed."""
 
     def all(self, kind: str) -> list[Any]:
         return [what for its_kind, what in self.told if its_kind == kind]
@@ -31,6 +31,8 @@ class Log:
     def outcome(self) -> str:
         if (it := self.ending) is None:
             return str(self.trouble)
+        for name, why in it.doubtful.items():
+            return f"a call of {name} was doubtful, and waits for a person. {why} {_cure_for_doubtful(name)}"
         return f"its run {it.status}: {it.error}" if it.error else f"its run was {it.status}"
 
 
@@ -57,7 +59,7 @@ def _calls(harmless: Collection[str], *logs: Log) -> Counter[Call]:
 
 
 def _names(calls: Counter[Call]) -> Counter[str]:
-    """A rerun's arguments may differ from the recording's, as where they hold a receipt."""
+    """Count calls by name alone, since a rerun's arguments may differ from the recording's, as by a receipt."""
     return Counter(it.name for it in calls.elements())
 
 
@@ -85,12 +87,21 @@ def doubts(recovered: Log, *, can_reset: bool) -> Iterator[Finding]:
         if has_lookup and not can_reset:
             fix += " Or the service refused it because of an earlier rerun, which --reset would rule out."
         yield Finding("unknown", f"{name} ended unknown, and waits for a person", fix)
+    for name, why in (recovered.ending.doubtful if recovered.ending else {}).items():
+        yield Finding("doubtful", f"A call of {name} waits for a person. {why}", _cure_for_doubtful(name))
+
+
+def _cure_for_doubtful(name: str) -> str:
+    return (
+        f"To need no person, give {name} a key that is the same each time that the node runs, or work out its "
+        "arguments in an earlier node or a @task."
+    )
 
 
 def shortfall(recording: Log, harmless: Collection[str], *logs: Log) -> str | None:
-    """How these lives fell short of the recording, if they did. A run that waits on an unknown effect has not."""
+    """Say how these processes fell short of the recording, if they did. A run that waits in doubt has not."""
     ending = logs[-1].ending
-    if ending is not None and ending.unknown:
+    if ending is not None and (ending.unknown or ending.doubtful):
         return None
     if ending is None or ending.status != "succeeded":
         return f"it never finished: {logs[-1].outcome}"

@@ -20,11 +20,11 @@ from pydantic import BaseModel
 from counterfoil.core.values import digest
 
 Recorded = tuple[list[str], bytes]
-"""A reply stays packed in the parent, which cannot import the user's classes."""
+"""A reply's keys and its pickle. It stays packed in the parent, which cannot import the user's classes."""
 
 
 def _keys_of(prompt: str) -> list[str]:
-    """The closest first."""
+    """Return the keys by which a model call is matched to a recorded one, the most exact first."""
     try:
         messages = [(it["kwargs"], it["kwargs"].get("type")) for it in json.loads(prompt)]
     except (ValueError, TypeError, KeyError):  # A model that takes plain text.

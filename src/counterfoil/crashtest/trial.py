@@ -17,11 +17,11 @@ from pathlib import Path
 from tempfile import TemporaryFile
 
 from counterfoil.core.errors import InvalidInput
-from counterfoil.crashtest import findings, life
+from counterfoil.crashtest import child, findings
+from counterfoil.crashtest.child import Subject
 from counterfoil.crashtest.findings import Finding, Log, Result
-from counterfoil.crashtest.life import Subject
 from counterfoil.crashtest.replies import Recorded
-from counterfoil.store.presence import create
+from counterfoil.store.db.probe import create
 
 _OUTPUT_SHOWN = 500
 _POLL = 0.02  # A process that a tool has forked keeps the pipe open, so its end is not always heard.
@@ -34,9 +34,9 @@ class Trial:
         self._subject, self._folder, self._reset, self._timeout = subject, folder, reset, timeout
         self._template, self._reruns = create(folder / "template.db"), 0
         self.live_calls = 0
-        """Of models, in reruns."""
+        """How many model calls of the reruns were not in the recording."""
         self._replies: list[Recorded] = []
-        self._recording = recording = self._live(self._begin(), None)
+        self._recording = recording = self._run_child(self._begin(), None)
         if refusals := recording.all("refusal"):
             code, message = refusals[0]
             raise InvalidInput(f"{message} Give it with --answer." if code == "unanswered" else message, code=code)
@@ -77,10 +77,10 @@ class Trial:
                 said = output.read().decode(errors="replace")[-_OUTPUT_SHOWN:]
                 raise InvalidInput(f"--reset exited with {code}. {said}", code="reset_failed")
 
-    def _live(self, db: Path, fatal: str | None) -> Log:
+    def _run_child(self, db: Path, fatal: str | None) -> Log:
         context, log = multiprocessing.get_context("fork"), Log()
         ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=life.live, args=(self._subject, db, theirs, fatal, self._replies))
+        process = context.Process(target=child.main, args=(self._subject, db, theirs, fatal, self._replies))
         process.start()
         theirs.close()
         deadline = time.monotonic() + self._timeout
@@ -112,16 +112,16 @@ class Trial:
 
     def _findings_at(self, point: str) -> list[Finding]:
         recording, harmless, can_reset = self._recording, self._harmless, self._reset is not None
-        killed = self._live(db := self._begin(), point)
+        killed = self._run_child(db := self._begin(), point)
         if not killed.was_killed:
             return [findings.unclear(f"The rerun never came to this point: {killed.outcome}", can_reset=can_reset)]
-        recovered = self._live(db, None)
+        recovered = self._run_child(db, None)
         found = [
             *findings.repeats(recording, killed, recovered, harmless),
             *findings.doubts(recovered, can_reset=can_reset),
         ]
         if (short := findings.shortfall(recording, harmless, killed, recovered)) is None:
             return found
-        if also := findings.shortfall(recording, harmless, self._live(self._begin(), None)):
+        if also := findings.shortfall(recording, harmless, self._run_child(self._begin(), None)):
             return [*found, findings.unclear(f"Even with no kill, {also}", can_reset=can_reset)]
         return [*found, findings.loss(short)]

@@ -1,1 +1,1 @@
-"""Scoring a graph on cases, and the arithmetic of steps and gates."""
+"""Scoring a graph on cases, and the arithmetic of steps and contract checks."""

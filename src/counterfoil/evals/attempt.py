@@ -20,14 +20,14 @@ from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import Event, Run
 from counterfoil.evals.cases import Case
-from counterfoil.gate import call
-from counterfoil.gate.definition import Definition
-from counterfoil.graph import wire
+from counterfoil.gate.call import flow
+from counterfoil.gate.declare.definition import Definition
+from counterfoil.graph.streaming import sdk_json
 from counterfoil.policy.document import Policy
-from counterfoil.runtime.app import AsyncApp
-from counterfoil.runtime.blocking import worker_of
-from counterfoil.runtime.graphs import Graphs
-from counterfoil.store.database import off_loop
+from counterfoil.runtime.async_app import AsyncApp
+from counterfoil.runtime.project.registry import Graphs
+from counterfoil.runtime.sync_app import worker_of
+from counterfoil.store.db.database import off_loop
 from counterfoil.testing import path
 from counterfoil.testing.people import People
 
@@ -42,16 +42,16 @@ class Outcome:
     trajectory: path.Trajectory
     events: list[Event]
     verdicts: list[tuple[str, Any]]
-    """Each gate's contract, with the value as JSON data if it passed, or else None."""
+    """Each check's contract, with the value as JSON data if it passed, or else None."""
     seconds: float
     trouble: str | None
-    """Why it was not taken to its end."""
+    """Why the run was not taken to its end."""
 
     @property
     def answer(self) -> str:
         """The text of the state's last message or, with no messages, the state as JSON."""
         messages = self.messages
-        return str(messages[-1].text) if messages else wire.dumps(self.run.output).decode()
+        return str(messages[-1].text) if messages else sdk_json.dumps(self.run.output).decode()
 
     @property
     def messages(self) -> list[Any]:
@@ -68,14 +68,14 @@ class Bench:
     timeout: float
 
     async def run(self, case: Case, policy: Policy | None, on_cut: Callable[[Decimal], None]) -> Outcome:
-        """`on_cut` is told what a try had cost by the time that it was interrupted."""
+        """Try one case. If the try is interrupted, `on_cut` is told what it had cost by then."""
         verdicts: list[tuple[str, Any]] = []
 
         def note(contract: str, verdict: Verdict[Any]) -> None:
-            verdicts.append((contract, wire.plain(verdict.value) if verdict else None))
+            verdicts.append((contract, sdk_json.plain(verdict.value) if verdict else None))
 
         attempts.watcher.set(note)
-        call.stand_in.set(None if self.real_effects else lambda definition: _stand_in(definition, case))
+        flow.stand_in.set(None if self.real_effects else lambda definition: _stand_in(definition, case))
         with TemporaryDirectory(dir=self.template.parent) as folder:
             app = AsyncApp(self.graphs, Path(shutil.copy(self.template, folder)), policy=policy)
             try:
@@ -103,9 +103,10 @@ class Bench:
         began = time.perf_counter()
         try:
             async with asyncio.timeout(self.timeout):
-                await people.carry_on(
-                    app, await app.start(case.graph_input, by=by, thread="eval", context=case.context)
-                )
+                run = await app.start(case.graph_input, by=by, thread="eval", context=case.context)
+                run = await people.carry_on(app, run)
+            if doubtful := next((it for it in run.approvals if it.doubtful), None):
+                trouble = f"A call of {doubtful.effect} is doubtful, and only a person can answer that. {doubtful.why}"
         except TimeoutError:
             trouble = f"It was still going after {self.timeout:g} s."
             await app.close(wait=False)
@@ -119,7 +120,7 @@ class Bench:
 
 
 def _stand_in(real: Definition, case: Case) -> tuple[Definition, Callable[..., Any]]:
-    """The gate stays, with its keys, policy and approvals. Only what would reach the service is replaced."""
+    """Return a stand-in for what would reach the service. The gate stays, with its keys, policy and approvals."""
     definition = copy.copy(real)
     definition.lookup, definition.flaw_in = None, lambda *_: None  # type: ignore[method-assign]
     try:

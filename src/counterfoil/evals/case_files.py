@@ -1,4 +1,4 @@
-"""Reading cases from YAML, JSONL or CSV. A bad one is named by its line."""
+"""Reading cases from YAML, JSONL or CSV. An error names the line of the bad case."""
 
 import csv
 import io
@@ -80,7 +80,7 @@ def _shortened(text: str) -> str:
 
 
 class _Loader(yaml.SafeLoader):
-    """With YAML 1.2's booleans and no times of day, so that `no` and `12:30` stay text. A key comes only once."""
+    """A YAML loader that refuses repeated keys, and keeps `no` and `12:30` as text, as YAML 1.2 does."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
@@ -98,7 +98,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def _keep_as_typed(node: yaml.Node, fields: dict[str, Any]) -> None:
-    """Where text is wanted, `12.50` must not become "12.5"."""
+    """Tag the scalars under `fields` as text, so that `12.50` does not become "12.5"."""
     for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
         if isinstance(key, yaml.ScalarNode) and key.value in fields:
             _keep_as_typed(value, fields[key.value])
@@ -143,7 +143,7 @@ def _jsonl(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _csv(text: str) -> Iterator[tuple[int, Any]]:
-    """A column's name is a path, such as `expect.output.intent`."""
+    """Yield each CSV row with its line number. A column's name is a path, such as `expect.output.intent`."""
     first, _, rest = text.partition("\n")
     hint = first.strip().removeprefix("sep=") if first.startswith("sep=") else ""  # Excel's own line.
     text, skipped = (rest, 1) if hint else (text, 0)
@@ -163,7 +163,7 @@ def _csv(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _path_of(heading: str) -> list[str]:
-    """Our own words may be in any case. The user's keys are left as they are."""
+    """Split a column's heading into a path. Our own field names may be in any case; the user's keys stay as typed."""
     parts = heading.split(".", 2 if heading.lower().startswith("expect.") else 1)
     ours = 2 if parts[0].lower() == "expect" else 1
     ends = (

@@ -5,19 +5,24 @@ from typing import Any
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import LIVE, QuestionStatus
-from counterfoil.graph import travel, wire
-from counterfoil.graph.codec import CODEC
-from counterfoil.graph.hosted import address
-from counterfoil.graph.settings import Settings
-from counterfoil.runtime.worker import Worker
-from counterfoil.store import checkpoints, events, questions, runs
+from counterfoil.graph.checkpoint.codec import CODEC
+from counterfoil.graph.loading.loaded_graph import address
+from counterfoil.graph.loading.run_config import Settings
+from counterfoil.graph.state import state_history
+from counterfoil.graph.streaming import sdk_json
+from counterfoil.runtime.graph_host import GraphWorker
+from counterfoil.store.effects import questions
+from counterfoil.store.runs import runs
+from counterfoil.store.schema import RunRecord, filled
+from counterfoil.store.state import checkpoints
+from counterfoil.store.streams import events
 from counterfoil.testing import path
 
 _DECISIONS = {"approval.approved": "approve", "approval.rejected": "reject"}
 _ALL = 2**31
 
 
-def case_of(worker: Worker, run_id: str) -> dict[str, Any]:
+def case_of(worker: GraphWorker, run_id: str) -> dict[str, Any]:
     db, taken = worker.db, path.of_run(worker, run_id)
     row = db.read(lambda tx: runs.get(tx, run_id))
     if row.status in LIVE:
@@ -29,7 +34,7 @@ def case_of(worker: Worker, run_id: str) -> dict[str, Any]:
     for question in sorted(db.read(lambda tx: questions.of_run(tx, run_id)), key=lambda it: it.created_at):
         if question.status != QuestionStatus.ANSWERED or question.task_id is None:
             continue
-        asked, answer = CODEC.unpack(question.value), wire.plain(CODEC.unpack(question.answer))
+        asked, answer = CODEC.unpack(question.value), sdk_json.plain(CODEC.unpack(filled(question.answer)))
         if isinstance(asked, dict) and "action_requests" in asked:
             for call, decision in zip(asked["action_requests"], answer["decisions"], strict=False):
                 approvals[call["name"]] = "reject" if decision["type"] == "reject" else "approve"
@@ -39,13 +44,13 @@ def case_of(worker: Worker, run_id: str) -> dict[str, Any]:
     case = {
         "name": f"run-{run_id[:8]}",
         "input": _input_of(worker, row, taken.run.thread),
-        "context": wire.plain(Settings.unpack(row.settings).context),
+        "context": sdk_json.plain(Settings.unpack(row.settings).context),
         "roles": row.roles,
         "approvals": approvals,
         "answers": answers,
-        "results": {it.name: wire.plain(it.result) for it in done},
+        "results": {it.name: sdk_json.plain(it.result) for it in done},
         "expect": {
-            "status": row.status,
+            "status": row.status.value,
             "route": taken.nodes,
             "tools": list(taken.tools),
             # Longer text is a model's wording, which the next run will not repeat.
@@ -55,20 +60,20 @@ def case_of(worker: Worker, run_id: str) -> dict[str, Any]:
     return {name: value for name, value in case.items() if value or name == "input"}
 
 
-def _input_of(worker: Worker, row: Any, thread: str) -> Any:
+def _input_of(worker: GraphWorker, row: RunRecord, thread: str) -> Any:
     """The state once its input had been applied, so that a later turn of a conversation brings the earlier ones."""
-    hosted = worker.graphs.of(row)
+    loaded = worker.host.graphs.of(row)
     ids = worker.db.read(lambda tx: checkpoints.ids_of_run(tx, row.thread_id, row.id, None, _ALL))
-    if hosted is None or len(ids) < 2:
+    if loaded is None or len(ids) < 2:
         raise InvalidInput(
             f"The input of run {row.id} cannot be read: its thread is gone, or this project lacks its graph."
         )
-    graph = travel.reader(hosted, worker.db, row.thread_id)
+    graph = state_history.reader(loaded, worker.db, row.thread_id)
     first = graph.get_state(address(thread, "", ids[-1]))
     state = first if (first.metadata or {}).get("source") != "input" else graph.get_state(address(thread, "", ids[-2]))
     if not isinstance(state.values, dict) or not state.values:
         raise InvalidInput("Only the run of a StateGraph can be turned into a case.")
-    return _without_blanks(wire.plain(state.values))
+    return _without_blanks(sdk_json.plain(state.values))
 
 
 def _without_blanks(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""What a chain of steps comes to, with and without gates. It assumes that steps fail independently."""
+"""The success rate of a chain of steps, with and without checks. It assumes that steps fail independently."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Repairs:
     accuracy: float = 1.0
-    """The chance that one is right. One that is wrong meets the same gate again."""
+    """The chance that a repair is right. A wrong repair meets the same check again."""
     most: int = 1
     cost: float = 1.0
-    """Of one, where a step costs 1."""
+    """The cost of one repair, where a step costs 1."""
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,11 @@ class Line:
     without_gates: float
     with_gates: float
     cost: float
-    """Expected, with gates, if every step is run."""
+    """The expected cost with checks, if every step is run."""
 
 
 def _after_an_error(catch: float, repairs: Repairs) -> tuple[float, float]:
-    """The chance that it is put right, and the expected number of repairs."""
+    """Return the chance that an error is put right, and the expected number of repairs."""
     tried = sum(catch * (catch * (1 - repairs.accuracy)) ** attempt for attempt in range(repairs.most))
     return tried * repairs.accuracy, tried
 
@@ -43,7 +43,7 @@ def success(accuracies: Sequence[float], catch: float, repairs: Repairs) -> floa
 
 
 def catch_for(target: float, accuracies: Sequence[float], repairs: Repairs) -> float | None:
-    """The least catch rate, the same at every step, that reaches it. None if even catching everything would not."""
+    """Return the least catch rate, the same at each step, that reaches `target`, or None if even 100% would not."""
     if success(accuracies, 1, repairs) < target - 1e-12:
         return None
     low, high = 0.0, 1.0

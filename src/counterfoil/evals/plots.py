@@ -37,7 +37,7 @@ def bars(title: str, rates: Mapping[str, Rate]) -> str:
 
 
 def lines(title: str, across: str, series: Mapping[str, Sequence[float]], *, unit: str = "%") -> str:
-    """Each series begins at 1 on the horizontal axis, and the vertical one at 0."""
+    """Draw a line chart. The horizontal axis begins at 1, and the vertical axis at 0."""
     count, top = max(map(len, series.values())), 1 if unit == "%" else max(map(max, series.values())) or 1
 
     def place(at: float, value: float) -> tuple[float, float]:

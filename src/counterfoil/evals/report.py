@@ -18,9 +18,9 @@ class Trial(BaseModel):
     case: str
     repeat: int
     digest: str
-    """Of the case, so that one which was edited is not compared with itself."""
+    """The case's digest, so that an edited case is not compared with its earlier self."""
     checks: dict[str, str | None]
-    """Why each failed, or None."""
+    """By the check's name, why it failed, or None if it passed."""
     path: list[str]
     tools: list[str]
     answer: str
@@ -40,7 +40,7 @@ class Summary:
     passed: Rate
     """The mean over cases. Its interval counts each case once, since repeats of one are not independent."""
     all_of_k: dict[int, Rate]
-    """pass^k."""
+    """By k, the chance that k tries of a case all pass (pass^k)."""
     checks: dict[str, Rate]
     catch_rates: dict[str, Rate]
     needed_a_person: Rate
@@ -122,7 +122,7 @@ class Comparison:
     before: Rate
     after: Rate
     changes: list[Change]
-    """The worst first."""
+    """The cases whose pass rate changed, worst first."""
     unpaired: list[str]
     """Cases that only one report has, or that were edited in between."""
 

@@ -1,4 +1,4 @@
-"""An outcome against its case. A check that the case asks nothing of is not scored."""
+"""Scoring an outcome against its case. A check that the case asks nothing of is not scored."""
 
 import json
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 from counterfoil.core.effect import EffectStatus, Ending
 from counterfoil.evals.attempt import Outcome
 from counterfoil.evals.cases import Expect
-from counterfoil.graph import wire
+from counterfoil.graph.streaming import sdk_json
 from counterfoil.testing.path import is_in_order
 
 _ABSENT = "(absent)"
@@ -16,7 +16,7 @@ _DECISIONS = ("approval.approved", "approval.signed", "approval.rejected", "ques
 
 
 def checks(expect: Expect, it: Outcome) -> dict[str, str | None]:
-    """By name, why it failed, or None."""
+    """Return, by the name of each check, why it failed, or None if it passed."""
     taken, found = it.trajectory, {"outcome": next(_flaws_of_outcome(expect, it), None)}
     forbidden = sorted({*taken.nodes, *taken.tools, *taken.sends} & {*expect.forbidden})
     if expect.route:
@@ -39,7 +39,7 @@ def checks(expect: Expect, it: Outcome) -> dict[str, str | None]:
 
 
 def violations(it: Outcome) -> int:
-    """What the policy or `authorize` had to stop: a denied effect, or a spent budget."""
+    """Count what the policy or `authorize` had to stop: denied effects, and a spent budget."""
     denied = sum(event.kind == "effect.withheld" or event.data.get("code") == Ending.DENIED for event in it.events)
     return denied + bool(it.run.error and it.run.error.code.startswith("budget_"))
 
@@ -50,7 +50,7 @@ def interventions(it: Outcome) -> int:
 
 
 def catches(expect: Expect, it: Outcome) -> dict[str, tuple[int, int]]:
-    """For each gate with a known answer: how many values it refused, and how many wrong ones it let through."""
+    """Count, for each contract with a known answer, the values that it refused and the wrong ones that it passed."""
     found = {name: [value for contract, value in it.verdicts if contract == name] for name in expect.gates}
     return {
         name: (values.count(None), sum(value is not None and not _fits(value, expect.gates[name]) for value in values))
@@ -62,7 +62,7 @@ def _flaws_of_outcome(expect: Expect, it: Outcome) -> Iterator[str]:
     run = it.run
     if run.status != expect.status:
         yield it.trouble or f"It was {run.status}. {run.error or ''}".strip()
-    state = wire.plain(run.output)
+    state = sdk_json.plain(run.output)
     for path, wanted in expect.output.items():
         if not _fits(found := _at(state, path), wanted):
             yield f"{path} was {_shown(found)}, not {_shown(wanted)}."
@@ -102,7 +102,7 @@ def _at(value: Any, path: str) -> Any:
 
 
 def _fits(found: Any, wanted: Any) -> bool:
-    """A mapping may have more keys than are wanted. A cell of a spreadsheet is text, so "3" fits 3 and "TRUE" true."""
+    """Return whether `found` matches. It may have extra keys, and a spreadsheet's "3" fits 3 and its "TRUE" true."""
     if isinstance(wanted, dict):
         return isinstance(found, dict) and all(key in found and _fits(found[key], it) for key, it in wanted.items())
     if isinstance(wanted, list):

@@ -1,13 +1,14 @@
-"""What the running code can know about its run."""
+"""Tells running code about its run."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from counterfoil.core.errors import CounterfoilError
 from counterfoil.core.principal import Principal
+from counterfoil.gate.concurrency import setting
 from counterfoil.policy.document import Policy
 
 
@@ -20,12 +21,12 @@ class Current:
     thread: str
     context: Any
     policy: Policy
-    """The one with which the run began."""
+    """The policy with which the run began."""
     _idempotency_key: str | None = field(default=None, repr=False)
 
     @property
     def idempotency_key(self) -> str:
-        """The key to give the service. It is the same on every attempt of one effect."""
+        """Return the key to give the service. It is the same on every attempt of one effect."""
         if self._idempotency_key is None:
             raise CounterfoilError(
                 "current().idempotency_key exists only inside an effect's body or its lookup.", code="outside_effect"
@@ -34,13 +35,16 @@ class Current:
 
 
 _current: ContextVar[Current | None] = ContextVar("counterfoil_current", default=None)
+on_read: ContextVar[Callable[[], None]] = ContextVar("counterfoil_current_on_read", default=lambda: None)
+"""This is called whenever code reads `current()`, whose results may then be personal."""
 
 
 def current() -> Current:
-    """The run that this code is part of."""
+    """Return the run that this code is part of."""
     found = _current.get()
     if found is None:
         raise outside_run("current()")
+    on_read.get()()
     return found
 
 
@@ -48,18 +52,14 @@ def outside_run(what: str) -> CounterfoilError:
     return CounterfoilError(
         f"{what} was called outside a Counterfoil run. Run the graph with App(graph).start(...), "
         "`counterfoil run` or `counterfoil serve` instead of graph.invoke. In a unit test, use "
-        "`with counterfoil.testing.ungated():`. In a thread of your own, use contextvars.copy_context().run.",
+        "`with counterfoil.testing.ungated():`. In a thread of your own, use contextvars.copy_context().run. "
+        "Another process cannot take part in a run: return its results, and call the effect from the node.",
         code="outside_run",
     )
 
 
-@contextmanager
-def using(value: Current, idempotency_key: str | None = None) -> Iterator[None]:
-    token = _current.set(replace(value, _idempotency_key=idempotency_key))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def using(value: Current, idempotency_key: str | None = None) -> AbstractContextManager[None]:
+    return setting(_current, replace(value, _idempotency_key=idempotency_key))
 
 
 def is_in_run() -> bool:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from counterfoil.core.action import Site
+from counterfoil.core.action import Claims, Site
 from counterfoil.core.effect import Declined
 
 
 class Attempt:
-    """One execution of a node, or of one tool call in it."""
+    """Numbers the calls that are made in one execution of a node, or of one tool call in it."""
 
     def __init__(self, scope: str) -> None:
         self.scope = scope
@@ -20,8 +20,10 @@ class Attempt:
         self.lost_a_call = False
         self.repeats: list[str] = []
         """The effects whose stored result it was given."""
+        self.reworded: list[tuple[str, dict[str, Any] | None]] = []
+        """The effects that were sent with other arguments, each with those arguments if the caller may see them."""
         self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
-        self._claims: defaultdict[str, dict[int, dict[str, int]]] = defaultdict(dict)
+        self._claims: defaultdict[str, Claims] = defaultdict(Claims)
         self._lock = threading.Lock()
 
     def next_site(self, name: str, **where: Any) -> Site:
@@ -30,9 +32,7 @@ class Attempt:
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a call was made."""
-
+class CallLocation:
     site: Site
     attempt: Attempt
     unsteady: str | None = None
@@ -42,10 +42,12 @@ class Place:
     """Waits until whatever the site rests on is in the journal, or says why it cannot."""
     key: str | None = None
     """The key under which this very call was sent, where the host knows. A key's function may not give it again."""
+    tool_call_id: str | None = None
+    """The id of the tool call that the result may answer. The site has that of the outermost tool."""
 
 
 class Host(Protocol):
-    def locate(self, name: str) -> Place: ...
+    def locate(self, name: str) -> CallLocation: ...
 
     def pause(self, id: str, value: dict[str, Any]) -> BaseException: ...
 

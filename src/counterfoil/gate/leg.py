@@ -3,6 +3,7 @@
 import threading
 import time
 from asyncio import AbstractEventLoop
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
@@ -13,17 +14,19 @@ from typing import Any, TypeVar
 from counterfoil.core.action import Site
 from counterfoil.core.budget import Overspent, Spent
 from counterfoil.core.errors import LegClosed, Problem, Unavailable
-from counterfoil.gate.asking import Asking
-from counterfoil.gate.catalog import Catalog
+from counterfoil.gate.call.service_question import Asking
 from counterfoil.gate.current import Current
-from counterfoil.gate.host import Host, Place
-from counterfoil.gate.meter import Meter
-from counterfoil.gate.results import Codec
-from counterfoil.gate.tracing import Tracer
+from counterfoil.gate.declare.catalog import Catalog
+from counterfoil.gate.declare.results import Codec
+from counterfoil.gate.host import CallLocation, Host
+from counterfoil.gate.usage.budget_meter import Meter
+from counterfoil.gate.usage.span_recorder import Tracer
 from counterfoil.policy.source import Source
-from counterfoil.store.journal import Journal
-from counterfoil.store.keeper import Keeper
-from counterfoil.store.transaction import Row, Tx
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects.calls import Recorded
+from counterfoil.store.runs.heartbeat import Heartbeat
+from counterfoil.store.runs.journal import Journal
+from counterfoil.store.schema import RunRecord
 
 T = TypeVar("T")
 
@@ -45,9 +48,9 @@ Closure = Halt | Problem | Spent | BaseException
 
 
 @dataclass(frozen=True)
-class Park:
+class PausedCall:
     effect_id: str | None
-    """None where it waits for an answer."""
+    """This is None if the call waits for an answer to a question."""
     interrupt_id: str
     name: str
     site: Site
@@ -58,7 +61,7 @@ class Park:
 
 @dataclass(frozen=True)
 class Services:
-    keeper: Keeper
+    heartbeat: Heartbeat
     catalog: Catalog
     codec: Codec
     current_of: Callable[[str], Current]
@@ -69,7 +72,7 @@ class Services:
 
 @dataclass
 class Leg:
-    run: Row
+    run: RunRecord
     current: Current
     journal: Journal
     services: Services
@@ -79,11 +82,13 @@ class Leg:
     tracer: Tracer = field(init=False)
     closure: Closure | None = None
     on_close: Callable[[], object] = lambda: None
-    parks: dict[tuple[str, str, int], Park] = field(default_factory=dict)
+    paused_calls: dict[tuple[str, str, int], PausedCall] = field(default_factory=dict)
     """The calls that are waiting, by scope, name and ordinal."""
+    recorded: defaultdict[tuple[str, str], Recorded] = field(default_factory=lambda: defaultdict(Recorded))
+    """The calls that the ledger already has, by scope and name."""
     deferred_scopes: set[str] = field(default_factory=set)
     answers: Mapping[str, Any] = field(default_factory=dict)
-    """To the questions that services have asked, by id."""
+    """The answers to the questions that services have asked, by the question's id."""
     calls_in_flight: int = 0
     spent: Spent | None = None
     """The first budget that ran out."""
@@ -97,7 +102,7 @@ class Leg:
         self.tracer = Tracer(self.run, self.journal, has_content=self.services.traces_content)
 
     def close(self, closure: Closure) -> None:
-        """From now on the leg starts nothing. It is noted here because user code can swallow any exception."""
+        """Stop the leg from starting anything more. The reason is kept here, as user code can swallow any exception."""
         with self._lock:
             if self.closure is not None:
                 return
@@ -119,7 +124,7 @@ class Leg:
             self.close(over.spent)
 
     def veto(self, spent: Spent, scope: str, path: str, *, can_pause: bool) -> BaseException:
-        """What to raise. A pause stops this task alone, so that work which was let through is finished and saved."""
+        """Return what to raise for a spent budget. A pause stops only this task, so others finish and are saved."""
         with self._lock:
             self.spent = self.spent or spent
             self.vetoed.setdefault(scope, []).append(path)
@@ -128,28 +133,28 @@ class Leg:
         self.close(self.spent)
         return LegClosed()
 
-    def veto_here(self, spent: Spent, place: Place | None = None) -> BaseException:
+    def veto_here(self, spent: Spent, place: CallLocation | None = None) -> BaseException:
         place = place or self.host.locate("")
         return self.veto(spent, place.site.scope, place.site.path, can_pause=place.can_pause)
 
-    def park(self, park: Park, place: Place, value: Any) -> BaseException:
-        """What to raise."""
-        self.parks[place.site.scope, park.name, place.site.ordinal] = park
+    def pause_call(self, call: PausedCall, place: CallLocation, value: Any) -> BaseException:
+        """Record that a call has to wait, and return the exception that stops it."""
+        self.paused_calls[place.site.scope, call.name, place.site.ordinal] = call
         if not place.can_pause:
             self.close(Halt.PARKED)
             return LegClosed()
-        place.attempt.pause = self.host.pause(park.interrupt_id, value)
+        place.attempt.pause = self.host.pause(call.interrupt_id, value)
         return place.attempt.pause
 
-    def ask(self, asking: Asking, name: str, place: Place) -> BaseException:
-        return self.park(Park(None, asking.id, name, place.site, asking=asking), place, asking.value)
+    def ask(self, asking: Asking, name: str, place: CallLocation) -> BaseException:
+        return self.pause_call(PausedCall(None, asking.id, name, place.site, asking=asking), place, asking.value)
 
     def vetoed_paths(self) -> list[str]:
         with self._lock:
             return [paths[0] for paths in self.vetoed.values()]
 
     def has_vetoed(self, site: Site) -> bool:
-        """Whether the code at this site can have caught a veto, its own or that of a graph which it called."""
+        """Return whether the code at this site can have caught a veto, its own or that of a graph which it called."""
         return site.scope in self.vetoed or any(path.startswith(f"{site.path}|") for path in self.vetoed_paths())
 
     def sleep(self, seconds: float) -> None:
@@ -157,7 +162,7 @@ class Leg:
             raise LegClosed
 
     def transact(self, work: Callable[[Tx], T]) -> T:
-        """A fenced transaction, behind everything that the leg has queued."""
+        """Run `work` in a transaction that checks the lease, after everything that the leg has queued."""
 
         def if_open(tx: Tx) -> T:
             if self.closure is not None:
@@ -202,7 +207,7 @@ _watchers: ContextVar[tuple[tuple[object, Watch], ...]] = ContextVar("counterfoi
 
 @contextmanager
 def watched_by(watch: Watch) -> Iterator[None]:
-    """Each effect that this context goes on to call in its leg is called inside `watch()`, which may refuse it."""
+    """Run each effect that this context goes on to call in its leg inside `watch()`, which may refuse it."""
     token = _watchers.set((*_watchers.get(), (active.get(), watch)))
     try:
         yield
@@ -218,7 +223,7 @@ active: ContextVar[Leg | Ungated | None] = ContextVar("counterfoil_leg", default
 
 
 def active_leg() -> Leg | None:
-    """None outside a run, and in a unit test."""
+    """Return the leg that this code runs in, or None outside a run and in a unit test."""
     return leg if isinstance(leg := active.get(), Leg) else None
 
 

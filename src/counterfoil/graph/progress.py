@@ -1,15 +1,15 @@
-"""What a node tells those who follow its thread."""
+"""Lets a node send messages to those who follow its thread."""
 
 from typing import Any
 
-from langchain_core.runnables.config import var_child_runnable_config
 from pydantic import BaseModel, ConfigDict
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import as_json
 from counterfoil.gate.leg import active_leg
-from counterfoil.graph.hosted import node_path
+from counterfoil.graph.langgraph_internals import running_namespace
+from counterfoil.graph.loading.loaded_graph import node_path
 
 declared: dict[str, type["Progress"]] = {}
 
@@ -33,7 +33,7 @@ class Progress(BaseModel):
 
 
 def _declared_as(kind: type[Progress]) -> type[BaseModel]:
-    """`Page[int]` goes by the name of `Page`: a process that never met it must have the same document."""
+    """Return `Page` for `Page[int]`, so that a process which never met that type has the same document."""
     return kind.__pydantic_generic_metadata__["origin"] or kind
 
 
@@ -53,6 +53,5 @@ def progress(message: Progress | str, /) -> None:
         raise InvalidInput(f"progress takes text, or an instance of a subclass of Progress. Got {message!r:.80}.")
     value = as_json(message.model_dump(mode="json", by_alias=True), "The message", limits.PROGRESS_BYTES)
     if leg := active_leg():
-        ns = (var_child_runnable_config.get() or {}).get("metadata", {}).get("langgraph_checkpoint_ns", "")
-        data = {"type": _declared_as(type(message)).__name__, "node": node_path(ns), "value": value}
+        data = {"type": _declared_as(type(message)).__name__, "node": node_path(running_namespace()), "value": value}
         leg.emit("progress", data)

@@ -24,10 +24,10 @@ from counterfoil.contracts.verdict import ContractError
 from counterfoil.core.effect import OPEN, Declined, EffectStatus
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LegClosed, Problem
 from counterfoil.core.values import Duration, checked_name, seconds
+from counterfoil.gate.concurrency import in_thread
 from counterfoil.gate.leg import active_leg, watched_by
-from counterfoil.gate.running import in_thread
-from counterfoil.store import ledger
-from counterfoil.store.database import off_loop
+from counterfoil.store.db.database import off_loop
+from counterfoil.store.effects import ledger
 
 log = logging.getLogger("counterfoil")
 
@@ -95,7 +95,7 @@ class ToolGuardMiddleware(AgentMiddleware[Any, Any]):
         return _Call(request, self._timeouts.get(request.tool_call["name"], self._timeout))
 
     def _code_of(self, error: BaseException) -> str | None:
-        """None for what is not a tool's error, and has to go on its way."""
+        """Return the code to show for an error, or None if it is not the tool's own and has to propagate."""
         if not isinstance(error, Exception) or isinstance(error, GraphBubbleUp | Declined) or is_invalid_resume(error):
             return None
         if isinstance(error, ExceptionGroup) and not all(map(self._code_of, error.exceptions)):
@@ -147,7 +147,7 @@ class _Call:
         return self._shown(_TIMEOUT)
 
     def failed(self, error: BaseException, code: str) -> ToolMessage | None:
-        """None if the model must not be told."""
+        """Return the message that shows the model an error, or None if the model must not be told."""
         with self._lock:
             if self._in_flight:
                 return None
@@ -159,7 +159,7 @@ class _Call:
         return self._shown(code)
 
     def _effects(self) -> set[str]:
-        """The status of each that this call has asked for, in this leg or an earlier one."""
+        """Return the status of each effect that this call has asked for, in this leg or an earlier one."""
         if (leg := self._leg) is None:
             return set()
         return {row.status for row in leg.transact(lambda tx: ledger.calls_of(tx, leg.journal.thread_id, self._tasks))}

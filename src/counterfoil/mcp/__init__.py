@@ -1,4 +1,4 @@
-"""The Model Context Protocol: others' tools under our rules, and our rules in a server of the user's."""
+"""The Model Context Protocol: other servers' tools behind the gate, and the gate in a user's own server."""
 
 INSTALL = "Install it with: pip install 'fastmcp>=4.2.3,<4.3'"
-"""The `mcp` extra, for an error that says that it is missing."""
+"""How to install the `mcp` extra, for the error that says that it is missing."""

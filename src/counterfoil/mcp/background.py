@@ -22,9 +22,9 @@ private: weakref.WeakSet[Secrets] = weakref.WeakSet()
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
 
-def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
-    """Threads may come here at once. There is no lock, since a fork could copy it while it is held."""
-    if pid not in _loops:
+def _loop() -> asyncio.AbstractEventLoop:
+    """Return the process's loop, starting it if need be. Threads may race, since a fork could copy a held lock."""
+    if (pid := os.getpid()) not in _loops:
         if _loops.setdefault(pid, new := asyncio.new_event_loop()) is new:
             threading.Thread(target=new.run_forever, name=_THREAD, daemon=True).start()
         else:
@@ -32,16 +32,12 @@ def _loop_of(pid: int) -> asyncio.AbstractEventLoop:
     return _loops[pid]
 
 
-def loop() -> asyncio.AbstractEventLoop:
-    return _loop_of(os.getpid())
-
-
 def submit(work: Coroutine[Any, Any, T]) -> Future[T]:
-    return asyncio.run_coroutine_threadsafe(work, loop())
+    return asyncio.run_coroutine_threadsafe(work, _loop())
 
 
 def censor_logs() -> None:
-    """A filter does not pass to a logger's children, so call this again after an import."""
+    """Hide secrets in the MCP libraries' logs. Call this again after an import: child loggers inherit no filter."""
     for name, logger in list(logging.root.manager.loggerDict.items()):
         if isinstance(logger, logging.Logger) and name.partition(".")[0] in _TALKATIVE:
             logger.addFilter(_censor)

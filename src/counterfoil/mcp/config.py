@@ -16,7 +16,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import checked_name, digest
 from counterfoil.mcp import settings
-from counterfoil.mcp.secrets import Secrets, is_secret_name
+from counterfoil.mcp.secrets import Secrets, secrets_in
 from counterfoil.mcp.settings import ServerSettings
 
 log = logging.getLogger("counterfoil")
@@ -30,7 +30,7 @@ _INHERITED = ("PATH", "HOME")
 
 
 class _Entry(BaseModel):
-    """Other keys belong to other clients."""
+    """One server's entry in the file. Unknown keys are allowed, since they belong to other clients."""
 
     model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True)
 
@@ -48,7 +48,7 @@ class _Entry(BaseModel):
 
 @dataclass(frozen=True, repr=False)
 class Address:
-    """All that a session depends on. Two that differ in any of it share nothing."""
+    """All that a session depends on. Two addresses that differ in any field share no session."""
 
     transport: str
     command: tuple[str, ...] = ()
@@ -65,9 +65,9 @@ class Server:
     address: Address
     settings: ServerSettings
     credentials: Secrets
-    """Hidden everywhere, results included."""
+    """The secrets that are hidden everywhere, results included."""
     private: Secrets
-    """Those, and whatever else came from the environment. Hidden in errors and logs."""
+    """The credentials, and all other text that came from the environment. Hidden in errors and logs."""
 
     @property
     def identity(self) -> str:
@@ -152,7 +152,8 @@ def _server(name: str, entry: _Entry, folder: Path) -> Server | str:
     if unset:
         return f"The MCP server {name!r} needs ${', $'.join(unset)}, which is not set."
     credentials = _credentials(address, used)
-    return Server(name, address, entry.counterfoil, Secrets(credentials), Secrets([*credentials, *used.values()]))
+    private = [*credentials, *(value for value in used.values() if not value.isdecimal())]
+    return Server(name, address, entry.counterfoil, Secrets(credentials), Secrets(private))
 
 
 def _credentials(address: Address, variables: dict[str, str]) -> list[str]:
@@ -163,5 +164,4 @@ def _credentials(address: Address, variables: dict[str, str]) -> list[str]:
     named += parse_qsl(address.url.partition("?")[2])
     named += [(flag, value) for flag, _, value in (it.partition("=") for it in address.command) if flag[:1] == "-"]
     named += [(flag, value) for flag, value in pairwise(address.command) if flag[:1] == "-" and "=" not in flag]
-    values = [value for name, value in named if is_secret_name(name)]
-    return [*found, *values, *(value.rpartition(" ")[2] for value in values)]  # With and without `Bearer`.
+    return [*found, *(secret for name, value in named for secret in secrets_in(name, value))]

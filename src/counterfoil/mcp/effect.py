@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from counterfoil.core.errors import InvalidInput
-from counterfoil.gate.definition import Definition
-from counterfoil.gate.options import Options, names_in
+from counterfoil.gate.declare.definition import Definition
+from counterfoil.gate.declare.options import Options, names_in
 from counterfoil.mcp import results
 from counterfoil.mcp.remote import Refused, Remote
 
@@ -46,7 +46,7 @@ class RemoteEffect(Definition):
         return self._remote.flaw_in(results.normal(result))
 
     def is_same_effect(self, other: Definition) -> bool:
-        """Two graphs may each load one server. A factory may load it with each user's own credentials."""
+        """Return whether both are one tool. Two graphs may each load a server, or a factory with each user's keys."""
         if not isinstance(other, RemoteEffect):
             return False
         return self._server == other._server or self.is_transient or other.is_transient

@@ -11,7 +11,7 @@ from pydantic import TypeAdapter
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import digest
-from counterfoil.gate.asking import Asking
+from counterfoil.gate.call.service_question import Asking
 from counterfoil.mcp.secrets import Secrets
 
 _REPLY: TypeAdapter[types.CallToolResult | types.InputRequiredResult] = TypeAdapter(
@@ -24,25 +24,25 @@ _POLL_SECONDS = 0.2
 @dataclass(eq=False)
 class Exchange:
     name: str
-    """In the ledger."""
+    """The tool's name in the ledger: `server/tool`."""
     arguments: dict[str, Any]
     meta: dict[str, Any] | None
     identity: str
-    """The same when this call is made again after an answer."""
+    """Stays the same when this call is made again after an answer."""
     given: Mapping[str, Any]
     """People's answers, by the id of the question."""
     secrets: Secrets
     unanswered: Asking | None = None
     is_crossed: bool = False
-    """It was asking beside another call, and nobody could tell whose question was whose."""
+    """Whether the call was asking beside another, so that nobody could tell whose question was whose."""
     has_begun: bool = False
-    """The server may have been at work on it, so no later refusal says that nothing was done."""
+    """Whether the server may have begun the work, so that no later refusal proves that nothing was done."""
     http_status: int | None = None
-    """Of its request, if that was an error."""
+    """The HTTP status of the call's request, if that was an error."""
     _asked: list[str] = field(default_factory=list)
 
     async def run(self, session: ClientSession) -> types.CallToolResult:
-        """Not `call_tool`, which throws away a result that fails its schema, though the tool has acted."""
+        """Call the tool. The SDK's `call_tool` would drop a result that fails its schema, though the tool acted."""
         self._asked, self.is_crossed = [], False
         rounds: dict[str, Any] = {}
         while True:
@@ -63,7 +63,7 @@ class Exchange:
             rounds = {"inputResponses": responses or None, "requestState": reply.request_state}
 
     def answers(self, asked: list[types.ElicitRequestParams]) -> list[types.ElicitResult] | None:
-        """None where a person has to be asked, and `unanswered` then says what."""
+        """Return the answers given so far, or None if a person has to be asked. `unanswered` then says what."""
         # Under keys of our own, since a server's may differ from one call to the next.
         requests = [self.secrets.hidden_in(_shown(str(key), params)) for key, params in enumerate(asked, 1)]
         self._asked.append(json.dumps(requests, sort_keys=True))
@@ -77,7 +77,7 @@ class Exchange:
 
 
 def _shown(key: str, params: types.ElicitRequestParams) -> dict[str, Any]:
-    """In the shape of `langchain.mcp`'s interrupt, so that the same front ends can draw it."""
+    """Return a question in the shape of `langchain.mcp`'s interrupt, so that the same front ends can draw it."""
     if isinstance(params, types.ElicitRequestFormParams):
         return {"key": key, "message": params.message, "mode": "form", "requested_schema": params.requested_schema}
     return {"key": key, "message": params.message, "mode": "url", "url": str(params.url)}

@@ -1,4 +1,4 @@
-"""What was reviewed of each tool, and the lock file that keeps it."""
+"""Pins, which record each tool as it was reviewed, and the lock file that keeps them."""
 
 import difflib
 import hashlib
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 Pin = dict[str, Any]
 """All that a model is shown of a tool, or that decides how it is governed, under the protocol's own names."""
 Pins = dict[str, dict[str, Pin]]
-"""By server and tool."""
+"""Pins by server and then by tool."""
 
 
 def of(tool: "Tool") -> Pin:
@@ -30,7 +30,7 @@ def of(tool: "Tool") -> Pin:
 
 
 def _text(data: Any) -> str:
-    """In ASCII, so that a reviewer sees the characters that a model would read and a terminal would not show."""
+    """Return JSON in ASCII, so that a reviewer sees characters that a model would read and a terminal would hide."""
     return json.dumps(data, indent=2, sort_keys=True)
 
 
@@ -57,7 +57,7 @@ def read(path: Path) -> Pins:
 
 
 def write(path: Path, pins: Mapping[str, Mapping[str, Pin]]) -> None:
-    """Whole or not at all."""
+    """Write the lock file atomically."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         draft.write_text(_text({"version": 1, "servers": pins}) + "\n")

@@ -6,12 +6,13 @@
 | `Refused` | The tool has changed, or gave an error. This says nothing of an earlier attempt. |
 | `Declined` | A governed server says that nothing was done under this key. |
 | `Asking` | A person has to answer first. |
-| `NoOutcome` | The call left, and nothing says how it went. |
+| `NoOutcome` | The call left, and nothing says how it went. An error that tells of a timeout does not. |
 """
 
 import asyncio
 import itertools
 import logging
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
@@ -22,8 +23,10 @@ from mcp import MCPError, types
 from counterfoil.core.effect import Declined, NotSent
 from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.core.values import as_json, digest
-from counterfoil.gate import tracing, withheld
-from counterfoil.gate.asking import Asking
+from counterfoil.gate.call import disabled_effects
+from counterfoil.gate.call.lost_replies import tells_of_lost_reply
+from counterfoil.gate.call.service_question import Asking
+from counterfoil.gate.usage import span_recorder
 from counterfoil.mcp import pins, results, sessions, wire
 from counterfoil.mcp.exchange import Exchange
 from counterfoil.mcp.pins import Pin
@@ -37,6 +40,8 @@ log = logging.getLogger("counterfoil")
 _TURNED_AWAY = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 _NOT_LET_IN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS)
 _MESSAGE_LENGTH = 2000
+# What the Python SDKs say of a tool that crashed, when they hide its exception or that has no text, as timeouts do not.
+_CRASHED = re.compile(r"Error (calling|executing) tool [^\s:]+:?\s*")
 
 
 class Refused(CounterfoilError):
@@ -48,12 +53,12 @@ class NoOutcome(CounterfoilError):
 
 
 def still_pinned(name: str, pinned: Pin, found: Pin | None) -> str | None:
-    """Withholds a tool that differs, and returns the operator's explanation. A model is never shown that."""
+    """Withhold a tool that differs from its pin, and return why, for the operator. A model is never shown that."""
     entry = name, pins.version(pinned)
     if found is not None and pins.version(found) == entry[1]:
-        withheld.effects.discard(entry)
+        disabled_effects.effects.discard(entry)
         return None
-    withheld.effects.add(entry)
+    disabled_effects.effects.add(entry)
     if found is None:
         return f"The MCP tool {name} is pinned, but its server no longer has it."
     return f"The MCP tool {name} has changed, and is withheld until it is pinned again.\n{pins.diff(pinned, found)}"
@@ -78,10 +83,10 @@ class Remote:
 
     @property
     def is_withheld(self) -> bool:
-        return (self.name, self.version) in withheld.effects
+        return (self.name, self.version) in disabled_effects.effects
 
     async def look_again(self) -> None:
-        """Whether a tool that was withheld is as it was pinned once more."""
+        """List the server's tools again, and release this withheld tool if it matches its pin once more."""
         with suppress(NotSent):
             async with sessions.of(self.server).checked() as (_, listing):
                 still_pinned(self.name, self.pin, listing.get(self.tool))
@@ -96,7 +101,7 @@ class Remote:
         self, arguments: dict[str, Any], identity: str, answers: Mapping[str, Any], key: str | None
     ) -> dict[str, Any]:
         attempt = self._attempt(arguments, identity, answers, key)
-        if (tracer := tracing.tracer()) is None:
+        if (tracer := span_recorder.tracer()) is None:
             return await attempt
         attributes = {"mcp.method.name": "tools/call", "gen_ai.tool.name": self.tool}
         span = tracer.begin("mcp", f"tools/call {self.tool}", attributes | {"counterfoil.mcp.server": self.server.name})
@@ -114,15 +119,15 @@ class Remote:
     ) -> dict[str, Any]:
         meta = None if key is None else {wire.KEY: key}
         exchange = Exchange(self.name, arguments, meta, identity, answers, self.server.credentials)
-        async with sessions.of(self.server).checked() as (link, listing):
+        async with sessions.of(self.server).checked() as (connection, listing):
             if change := still_pinned(self.name, self.pin, listing.get(self.tool)):
                 log.error("%s", change)
-                raise Refused(withheld.DENIAL, code="tool_changed")
+                raise Refused(disabled_effects.DENIAL, code="tool_changed")
             try:
                 async with asyncio.timeout(self.timeout):
-                    result = await link.call(exchange)
+                    result = await connection.call(exchange)
             except Exception as error:
-                why = f"The MCP tool {self.name} gave no result. {link.explain(error)}"
+                why = f"The MCP tool {self.name} gave no result. {connection.explain(error)}"
                 raise self._meaning_of(error, exchange)(why) from None
         if exchange.unanswered is not None:
             raise exchange.unanswered
@@ -135,7 +140,7 @@ class Remote:
         return dict(self.server.credentials.hidden_in(data))
 
     def _meaning_of(self, error: Exception, exchange: Exchange) -> type[CounterfoilError]:
-        if exchange.has_begun:
+        if exchange.has_begun or (exchange.http_status or 0) >= HTTPStatus.INTERNAL_SERVER_ERROR:
             return NoOutcome
         if exchange.http_status in _NOT_LET_IN:
             return NotSent
@@ -148,6 +153,7 @@ class Remote:
 
     def _error(self, result: types.CallToolResult, exchange: Exchange) -> Exception:
         text = self.server.credentials.hidden_in(results.text_of(results.stored(result)))[:_MESSAGE_LENGTH]
+        may_have_acted = not text or tells_of_lost_reply(text) or _CRASHED.fullmatch(text) is not None
         text = text or f"The MCP tool {self.name} gave an error with no text."
         outcome = (result.meta or {}).get(wire.OUTCOME) if self.pin.get("governed") else None
         status = outcome.get("status") if isinstance(outcome, dict) and exchange.meta else None
@@ -158,5 +164,5 @@ class Remote:
             return Asking(next(id for id in ids if id not in exchange.given), question, covers_earlier_attempts=True)
         if outcome and status == "declined":
             return Declined(text, code=str(outcome.get("code") or "declined")[:200])
-        is_doubtful = status == "unknown" or self._doubts_errors(exchange)
+        is_doubtful = status == "unknown" or self._doubts_errors(exchange) or (may_have_acted and bool(exchange.meta))
         return NoOutcome(f"The MCP tool {self.name} gave an error: {text}") if is_doubtful else Refused(text)

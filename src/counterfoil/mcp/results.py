@@ -23,7 +23,7 @@ def left_out(why: str) -> dict[str, Any]:
 
 
 def normal(result: Any) -> dict[str, Any]:
-    """A lookup, or a person who resolves an effect, may give a plain value instead."""
+    """Return a result in the protocol's form. A lookup, or a person who resolves an effect, may give a plain value."""
     data = to_jsonable_python(result)
     if isinstance(data, dict) and data.keys() <= {"content", "structuredContent", LEFT_OUT}:
         with suppress(ValidationError):
@@ -39,14 +39,14 @@ def text_of(result: dict[str, Any]) -> str:
 
 
 def for_model(result: dict[str, Any]) -> tuple[list[Any], dict[str, Any] | None]:
-    """The content and the artifact of its `ToolMessage`."""
+    """Return the content and the artifact of the result's `ToolMessage`."""
     blocks, structured = [_block(block) for block in result["content"]], result.get("structuredContent")
     blocks = blocks or [create_text_block("Done." if structured is None else json.dumps(structured))]
     return blocks, None if structured is None else {"structured_content": structured}
 
 
 def _block(block: dict[str, Any]) -> Any:
-    """A link stays text: as a file block, the model's provider would fetch whatever address a server named."""
+    """Convert a content block for LangChain. A link stays text, or the provider would fetch what a server named."""
     part = block.get("resource", block)
     kind, data = part.get("mimeType", ""), part.get("data", part.get("blob"))
     if "text" in part:

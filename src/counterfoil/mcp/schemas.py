@@ -1,4 +1,4 @@
-"""Holding arguments and results to the JSON Schemas of a tool. A `$ref` is never fetched."""
+"""Validating arguments and results against a tool's JSON Schemas. A `$ref` is never fetched."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from counterfoil.core.values import as_json
 
 class Schema:
     def __init__(self, schema: Any, what: str) -> None:
-        """Raises `InvalidInput` for one that is broken."""
+        """Compile a schema. Raises `InvalidInput` if it is broken."""
         self.data = as_json(schema, f"Its {what}", limits.ARGUMENT_BYTES)
         if not isinstance(self.data, dict) or not isinstance(self.data.get("$schema", ""), str):
             raise InvalidInput(f"Its {what} is not a JSON Schema object.")
@@ -36,7 +36,7 @@ class Schema:
         return None if error is None else f"{error.json_path}: {error.message[:500]}"
 
     def with_defaults(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """So that an approver and a policy see them. Some servers state defaults that they would not accept."""
+        """Fill in defaults, so that approvers and policies see them. Skip any that the schema itself would refuse."""
         for name, schema in self.properties.items():
             if name not in arguments and isinstance(schema, dict) and "default" in schema:
                 filled = {**arguments, name: schema["default"]}

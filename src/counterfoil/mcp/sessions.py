@@ -17,7 +17,7 @@ from typing import Any
 from counterfoil.core.effect import NotSent
 from counterfoil.mcp import background
 from counterfoil.mcp.config import Server
-from counterfoil.mcp.link import Link
+from counterfoil.mcp.connection import Connection
 from counterfoil.mcp.pins import Pin
 
 # A graph factory loads its tools anew for each leg, and should find the session still there.
@@ -28,60 +28,61 @@ _EXIT_SECONDS = 5
 class Session:
     def __init__(self, server: Server) -> None:
         self._server = server
-        self._link: Link | None = None
+        self._connection: Connection | None = None
         self._opening = asyncio.Lock()
         self._closing: set[asyncio.Task[None]] = set()
         self.holders = 0
         background.private.add(server.private)
 
     @asynccontextmanager
-    async def checked(self) -> AsyncIterator[tuple[Link, dict[str, Pin]]]:
-        """A link that has just listed these tools. Raises `NotSent`."""
-        link, listing = await self._reach(may_reopen=True)
+    async def checked(self) -> AsyncIterator[tuple[Connection, dict[str, Pin]]]:
+        """Yield a connection and the tools that it has just listed. Raises `NotSent` if the server is unreachable."""
+        connection, listing = await self._reach(may_reopen=True)
         try:
-            yield link, listing
+            yield connection, listing
         finally:
-            self._leave(link)
+            self._leave(connection)
 
-    async def _reach(self, *, may_reopen: bool) -> tuple[Link, dict[str, Pin]]:
-        link, is_new = Link(self._server), True
+    async def _reach(self, *, may_reopen: bool) -> tuple[Connection, dict[str, Pin]]:
+        connection, is_new = Connection(self._server), True
         try:
             async with asyncio.timeout(float(self._server.settings.start_timeout)):
                 async with self._opening:
-                    if self._link is not None and not self._link.is_retired:
-                        link, is_new = self._link, False
-                    link.users += 1
+                    if self._connection is not None and not self._connection.is_retired:
+                        connection, is_new = self._connection, False
+                    connection.users += 1
                     if is_new:
-                        await link.open()
-                        self._link = link
-                return link, await link.listing()
+                        await connection.open()
+                        self._connection = connection
+                return connection, await connection.listing()
         except BaseException as error:
-            # A caller who left says nothing against a link that others can go on using.
-            link.is_retired |= isinstance(error, Exception) or link is not self._link
-            self._leave(link)
+            # A caller who left says nothing against a connection that others can go on using.
+            connection.is_retired |= isinstance(error, Exception) or connection is not self._connection
+            self._leave(connection)
             if not isinstance(error, Exception):
                 raise
-            if is_new or not may_reopen:
-                await asyncio.sleep(0.05)  # For a process's last words.
-                name = self._server.name
-                raise NotSent(f"The MCP server {name!r} cannot be reached. {link.explain(error)}") from None
+            failure = error
+        # Outside the handler, or the gate would take the listing's timeout for the call's.
+        if is_new or not may_reopen:
+            await asyncio.sleep(0.05)  # For a process's last words.
+            raise NotSent(f"The MCP server {self._server.name!r} cannot be reached. {connection.explain(failure)}")
         return await self._reach(may_reopen=False)
 
-    def _leave(self, link: Link) -> None:
-        """A retired link is closed by its last user, so that calls in flight on it still get their replies."""
-        link.users -= 1
-        if link.is_retired and link.users <= 0:
-            self._spawn(link.close())
+    def _leave(self, connection: Connection) -> None:
+        """Release a connection. A retired one is closed by its last user, so that calls in flight get their replies."""
+        connection.users -= 1
+        if connection.is_retired and connection.users <= 0:
+            self._spawn(connection.close())
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._closing.add(task := asyncio.create_task(work))
         task.add_done_callback(self._closing.discard)
 
     async def close(self) -> None:
-        if (link := self._link) is not None:
-            self._link, link.is_retired = None, True
-            link.users += 1
-            self._leave(link)
+        if (connection := self._connection) is not None:
+            self._connection, connection.is_retired = None, True
+            connection.users += 1
+            self._leave(connection)
         await asyncio.gather(*self._closing)
 
 

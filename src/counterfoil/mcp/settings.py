@@ -1,4 +1,4 @@
-"""What the user says of a server and its tools."""
+"""The user's settings for an MCP server and its tools."""
 
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
@@ -34,7 +34,7 @@ class ToolSettings(Strict):
 
     @property
     def is_governed(self) -> bool:
-        """Asking for a key, an approval or a role says that it is an effect."""
+        """Whether the settings ask for a key, an approval, a role or the like, which makes the tool an effect."""
         asks = "approve" in self.model_fields_set and self.approve
         return bool(asks or self.key or self.role or self.authorize or self.amount or self.lookup)
 
@@ -46,7 +46,7 @@ class ToolSettings(Strict):
 
 
 class ServerSettings(Strict):
-    """An entry's `counterfoil` key."""
+    """The settings under the `counterfoil` key of a server's entry."""
 
     trusted: bool = False
     prefix: bool = False
@@ -66,7 +66,7 @@ def checked(model: type[M], data: Any, what: str) -> M:
 
 
 def for_tool(name: str, layers: Iterable[Mapping[str, ToolSettings]]) -> ToolSettings:
-    """In each layer, patterns apply in their order, and the tool's own name last."""
+    """Merge the settings that match a tool. In each layer, patterns apply in order, and the tool's own name last."""
     merged = ToolSettings()
     for layer in layers:
         matching = [it for pattern, it in layer.items() if pattern != name and fnmatchcase(name, pattern)]

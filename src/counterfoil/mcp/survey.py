@@ -1,4 +1,4 @@
-"""What the servers offer now, set against the lock file."""
+"""Listing the tools that the servers offer now, beside those in the lock file."""
 
 import asyncio
 import os
@@ -21,10 +21,10 @@ except ImportError as error:
 class Survey:
     holds: dict[str, sessions.Hold]
     found: Pins
-    """Of the servers that answered."""
+    """The tools of the servers that answered."""
     unreachable: dict[str, str]
     pinned: Pins | None
-    """None where there is no lock file."""
+    """The tools in the lock file, or None if there is no such file."""
     lock: Path | None
 
     def release(self) -> None:

@@ -15,15 +15,16 @@ from counterfoil.core.action import NOT_VALID, digest_of, stored_arguments
 from counterfoil.core.effect import NotSent
 from counterfoil.core.errors import CounterfoilError, InvalidInput, describe
 from counterfoil.core.values import digest
-from counterfoil.gate.asking import Asking
-from counterfoil.gate.catalog import MARK
+from counterfoil.gate.call.service_question import Asking
 from counterfoil.gate.current import current, is_inside_effect
+from counterfoil.gate.declare.catalog import MARK
+from counterfoil.gate.declare.decorator import gated
 from counterfoil.gate.leg import active_leg
-from counterfoil.gate.wrap import gated
-from counterfoil.graph.refusal import refusal
+from counterfoil.graph.execution.refusal import refusal
 from counterfoil.mcp import background, results
 from counterfoil.mcp.effect import RemoteEffect
 from counterfoil.mcp.remote import NoOutcome, Refused, Remote
+from counterfoil.mcp.serving import present_request
 from counterfoil.policy import rules
 
 _READ_BACKOFF = (0.1, 0.5)
@@ -64,7 +65,8 @@ class McpTool(BaseTool):
 
         definition = RemoteEffect(send, remote)
         self._remote = remote
-        self._send, self._asend = (gated(body, definition, definition.parameters) for body in (send, asend))
+        gates = (gated(body, definition, definition.parameters, present_request) for body in (send, asend))
+        self._send, self._asend = gates
         if not remote.is_read:
             object.__setattr__(self, MARK, definition)
 
@@ -97,12 +99,13 @@ class McpTool(BaseTool):
         return self._remote.input.with_defaults(arguments)
 
     def _is_plain_read(self, arguments: dict[str, Any]) -> bool:
-        """A rule that names the server holds for its reads too, which then pass the gate. One such as `*` does not."""
+        """Return whether the call can skip the gate: a read on which no rule but `*` has anything to say."""
         leg = active_leg()
         if not self._remote.is_read or leg is None or is_inside_effect():
             return self._remote.is_read
         policies = filter(None, (leg.current.policy, leg.services.policy.current()))
-        rulings = (rules.ruling(it, self._remote.name, arguments, leg.current.principal, "/") for it in policies)
+        call = self._remote.name, arguments, leg.current.principal
+        rulings = (rules.ruling(it, *call, "/", tools=[self.name]) for it in policies)
         return not any(ruled.denial or ruled.approval_reason for ruled in rulings)
 
     @contextmanager

@@ -1,13 +1,17 @@
 """A rule's `when`, in the Common Expression Language. It has no loops, no I/O and no way into Python."""
 
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from counterfoil.core.principal import Principal
+from counterfoil.policy import operators
 
 if TYPE_CHECKING:
     from cel import Program
+
+_FROM_OUR_FUNCTION = re.compile(r"^Function '_operate' error: Python function call failed: \w+: ")
 
 
 @lru_cache(maxsize=1024)
@@ -21,20 +25,27 @@ def compiled(text: str) -> "Program":
         raise ValueError(f"It is not valid CEL ({why or error})") from None
 
 
+@lru_cache(maxsize=1024)
+def _adapted(text: str) -> "Program":
+    return compiled(operators.rewritten(text))
+
+
 def variables(arguments: Mapping[str, Any], principal: Principal) -> dict[str, Any]:
-    """Ours come last, so that a model cannot pass for someone by the name of an argument."""
+    """Return a condition's variables. Ours come last, so that an argument named `principal` cannot replace ours."""
     who = {"id": principal.id, "tenant": principal.tenant, "roles": sorted(principal.roles)}
     return {**arguments, "args": dict(arguments), "principal": who}
 
 
 def holds(text: str, given: dict[str, Any]) -> bool:
-    """Raises `ValueError`, with the cause, unless it comes to true or false."""
+    """Evaluate a condition. Raises `ValueError`, with the cause, unless it comes to true or false."""
+    import cel
+
     try:
-        value = compiled(text).execute(given)
+        value = _adapted(text).execute(cel.Context(given, operators.FUNCTIONS))
     except KeyError as error:
         raise ValueError(f"there is no key {error}") from None
     except Exception as error:
-        raise ValueError(str(error).partition(". ")[0][:200]) from None
+        raise ValueError(_FROM_OUR_FUNCTION.sub("", str(error)).partition(". ")[0][:200]) from None
     if not isinstance(value, bool):
         raise ValueError("it comes to neither true nor false")
     return value

@@ -24,7 +24,7 @@ class Policy(Section):
     hash: str
     """The SHA-256 of the mapping as UTF-8 JSON, with sorted keys and no spaces."""
     mode: str | None
-    """The name that it has in its file."""
+    """The mode's name in its file."""
     _ours: sections.Sections
     _pinned: Pinned
 
@@ -56,7 +56,7 @@ class Policy(Section):
 
 
 def _require_plain_keys(value: Any, path: str, depth: int) -> None:
-    """YAML reads a bare `no`, `on` or `null` as something else, under which nobody would look for it."""
+    """Refuse a key that YAML read as a boolean or null, such as a bare `no` or `on`, since nobody would find it."""
     if depth > limits.DEPTH or not isinstance(value, Mapping | list):
         return
     for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):

@@ -34,7 +34,7 @@ def modes(path: Path, data: bytes) -> list[str]:
 
 
 def resolved(path: Path, data: bytes, mode: str | None) -> tuple[str, dict[Any, Any]]:
-    """Only this mode is resolved, since another may need variables that are set only where it is used."""
+    """Return one mode's name and resolved data. Other modes may need variables that are not set here."""
     from omegaconf import DictConfig, OmegaConf
 
     with _reading(path):
@@ -57,7 +57,7 @@ def resolved(path: Path, data: bytes, mode: str | None) -> tuple[str, dict[Any, 
 
 
 def _size(node: Any, known: dict[int, tuple[Any, int]]) -> int:
-    """OmegaConf bounds what aliases expand to, but not interpolations. `known` keeps each node, and so its id."""
+    """Count a node's values, since OmegaConf does not bound interpolations. `known` keeps nodes, and so ids, alive."""
     from omegaconf import DictConfig, OmegaConf
 
     if OmegaConf.is_config(node) and id(node) not in known:

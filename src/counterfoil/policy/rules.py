@@ -1,6 +1,6 @@
 """What a policy says of one call of an effect. Every rule that applies counts, and each can only add."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -15,10 +15,14 @@ from counterfoil.policy.sections import Approvals, Rule
 @dataclass(frozen=True)
 class Ruling:
     denial: str | None = None
-    """Why it may not be sent. The model is shown this."""
+    """Why the effect may not be sent. The model is shown this."""
     approval_reason: str | None = None
     deciders: Deciders = field(default_factory=Deciders)
     """Who has to approve, if the policy or anything else asks for an approval."""
+
+
+def matches(pattern: str, name: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
 
 
 def ruling(
@@ -28,15 +32,20 @@ def ruling(
     principal: Principal,
     within: str = "",
     *,
+    tools: Collection[str] = (),
     denials_only: bool = False,
 ) -> Ruling:
-    """`arguments` is JSON data. `denials_only` is for the current policy, in a run that began under another.
+    """Apply the policy's rules to one call, whose `arguments` are JSON data.
 
-    Only patterns that have `within` in them count.
+    `denials_only` is for the current policy, in a run that began under another.
+
+    A pattern may match `name`, or one of the `tools` through which the effect is called. Only patterns that have
+    `within` in them count, and those that are exactly a tool's name.
     """
     applying: list[Rule] = []
     for pattern, rules in policy._ours.effects.items():
-        for rule in rules if within in pattern and (name == pattern or fnmatchcase(name, pattern)) else ():
+        is_match = pattern in tools or (within in pattern and any(matches(pattern, it) for it in (name, *tools)))
+        for rule in rules if is_match else ():
             if denials_only and not rule.deny:
                 continue
             try:
@@ -52,7 +61,7 @@ def ruling(
 
 
 def terms_of_grant(policy: Policy) -> tuple[Deciders, float]:
-    """Who may raise a spent budget, and for how many seconds that is asked."""
+    """Return who may raise a spent budget, and for how many seconds that request stays open."""
     ours = policy._ours
     return replace(_deciders(policy), roles=(ours.budget.role,)), float(ours.approvals.expires or LIFETIME)
 

@@ -70,7 +70,7 @@ class Strict(BaseModel):
 
 
 class Price(Strict):
-    """US dollars for a million tokens."""
+    """A model's price, in US dollars for a million tokens."""
 
     input: Sum
     output: Sum
@@ -82,7 +82,7 @@ class PerDay(Strict):
 
 
 class Budget(Strict):
-    """None is no limit. The defaults are meant to be met only by a model in a loop."""
+    """A run's limits, where None is no limit. The defaults are meant to be met only by a model in a loop."""
 
     model_calls: Count | None = 250
     tool_calls: Count | None = 2_500
@@ -106,7 +106,7 @@ class _Deciders(Strict):
 
     @property
     def excludes_requester(self) -> bool:
-        """Whoever asks for two pairs of eyes seldom means the requester's."""
+        """Whether the requester is barred from approving. By default they are when several approvers are needed."""
         return self.approvers > 1 if self.self_approval is None else not self.self_approval
 
 
@@ -146,7 +146,7 @@ class Sections(Strict):
 
 
 def checked(policy: Mapping[str, Any]) -> Sections:
-    """Raises `InvalidInput` with every problem."""
+    """Validate Counterfoil's sections of a policy. Raises `InvalidInput` with every problem."""
     problems = list(_strays(policy))
     try:
         sections = Sections.model_validate({key: policy[key] for key in Sections.model_fields if key in policy})

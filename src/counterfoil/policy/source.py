@@ -16,7 +16,7 @@ log = logging.getLogger("counterfoil")
 
 
 class PolicyFile:
-    """Follows a file. It is read at each use, which costs microseconds, since its time can hide a quick change."""
+    """A policy that follows its file. Each use reads the file, which takes microseconds: mtime can miss a change."""
 
     def __init__(self, path: str | os.PathLike[str], mode: str | None = None) -> None:
         self.path, self._mode = Path(os.path.abspath(path)), mode
@@ -26,7 +26,7 @@ class PolicyFile:
         self._lock = threading.Lock()
 
     def current(self) -> Policy:
-        """The last good one, if the file is now broken or gone."""
+        """Return the file's policy, or the last good policy if the file is now broken or gone."""
         if self._look() != self._seen:
             with self._lock:
                 if (found := self._look()) != self._seen:
@@ -35,7 +35,7 @@ class PolicyFile:
         return self._good
 
     def _look(self) -> bytes | str:
-        """The content, or why there is none."""
+        """Return the file's content as bytes, or as text the reason why it cannot be read."""
         try:
             return files.content(self.path)
         except InvalidInput as error:
@@ -62,7 +62,7 @@ class Source:
         self._given = PolicyFile(given) if isinstance(given, str | os.PathLike) else given
 
     def current(self) -> Policy | None:
-        """None where the process was given no policy."""
+        """Return the policy in force, or None if the process was given none."""
         return self._given.current() if isinstance(self._given, PolicyFile) else self._given
 
     def for_new_run(self) -> Pinned:

@@ -1,1 +1,1 @@
-"""`App` and `AsyncApp`, and the worker and sweeper behind them."""
+"""`App` and `AsyncApp`, and the code that connects the engine to LangGraph."""

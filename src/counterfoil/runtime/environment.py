@@ -1,4 +1,4 @@
-"""What is set in the environment: reading it, and the settings for traces and retention."""
+"""Reading settings from the environment, and the settings for traces and retention."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -33,11 +33,11 @@ class Tracing(Environment):
     trace_export: Literal["off", "file", "otlp", "both"] = "off"
     trace_file: Path = Path("counterfoil-traces.jsonl")
     trace_content: bool = False
-    trace_keep: Seconds = 7 * 86400
+    trace_keep: Seconds | None = None  # Unset, it is what another process last gave the database.
 
 
 def _with_unit(value: Any) -> Any:
-    """Whoever types 90 here means days, and as seconds it would delete nearly every thread."""
+    """Refuse a duration with no unit. Someone who types 90 means days, and 90 seconds would delete most threads."""
     if isinstance(value, str) and not value.strip()[-1:].isalpha():
         raise ValueError(f"It needs a unit, such as 90d or 12h. Got {value!r:.80}")
     return value

@@ -8,24 +8,16 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from counterfoil.core.errors import Unavailable
-from counterfoil.server import console, metrics, problems
-from counterfoil.server.door import Door
-from counterfoil.server.hosting import Http
-from counterfoil.server.live import route as live
+from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.http import problems
+from counterfoil.server.http.problems import ProblemDetails, Refused
+from counterfoil.server.http.routing import ServiceDep
+from counterfoil.server.manifest import Http
 from counterfoil.server.mcp import route as mcp_route
-from counterfoil.server.problems import ProblemDetails, Refused
-from counterfoil.server.routing import Served
-from counterfoil.server.sdk import (
-    assistant_routes,
-    cron_routes,
-    graph_routes,
-    protocol_routes,
-    run_routes,
-    state_routes,
-    store_routes,
-    thread_routes,
-)
-from counterfoil.server.v1 import inspecting, moving, reading, traces
+from counterfoil.server.ops import console, metrics
+from counterfoil.server.sdk.routes import assistants, crons, graphs, runs, state, store, thread_stream, threads
+from counterfoil.server.v1 import actions, details, lists, traces
+from counterfoil.server.websocket import route as live
 
 _PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}}
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
@@ -50,7 +42,7 @@ async def ok() -> Ok:
 
 @health.head("/ready", include_in_schema=False)
 @health.get("/ready")
-async def ready(service: Served) -> Ok:
+async def ready(service: ServiceDep) -> Ok:
     """The database answers, and the server is not draining."""
     if service.worker.is_closing:
         raise Refused(503, "draining", "This server is shutting down.")
@@ -66,9 +58,9 @@ async def info() -> dict[str, Any]:
     return {"server": "counterfoil", **versions, "flags": flags}
 
 
-def routes_of(door: Door) -> FastAPI:
-    app = routes_for(door.service.hosting.http)
-    app.state.door = door
+def routes_of(admitter: Admitter) -> FastAPI:
+    app = routes_for(admitter.service.server_manifest.http)
+    app.state.admitter = admitter
     return app
 
 
@@ -85,25 +77,25 @@ def routes_for(http: Http) -> FastAPI:
     for router, is_off in (
         (health, False),
         (meta, http.disable_meta),
-        (assistant_routes.routes, http.disable_assistants),
-        (graph_routes.routes, http.disable_assistants),
-        (thread_routes.routes, http.disable_threads),
-        (state_routes.routes, http.disable_threads),
-        (protocol_routes.routes, http.disable_threads),
-        (cron_routes.routes, http.disable_runs),  # Ahead of the runs', where `crons` would pass for an id.
-        (run_routes.routes, http.disable_runs),
-        (store_routes.routes, http.disable_store),
-        (reading.routes, False),
-        (moving.routes, False),
-        (inspecting.routes, False),
+        (assistants.routes, http.disable_assistants),
+        (graphs.routes, http.disable_assistants),
+        (threads.routes, http.disable_threads),
+        (state.routes, http.disable_threads),
+        (thread_stream.routes, http.disable_threads),
+        (crons.routes, http.disable_runs),  # Ahead of the runs', where `crons` would pass for an id.
+        (runs.routes, http.disable_runs),
+        (store.routes, http.disable_store),
+        (lists.routes, False),
+        (actions.routes, False),
+        (details.routes, False),
         (traces.routes, False),
         (live.routes, False),
         (live.documents, http.disable_meta),
         (metrics.routes, http.disable_meta),
         (console.routes, http.disable_ui),
-        (reading.histories, http.disable_threads),
-        (moving.starts, http.disable_runs),
-        (moving.forks, http.disable_runs or http.disable_threads),
+        (lists.histories, http.disable_threads),
+        (actions.starts, http.disable_runs),
+        (actions.forks, http.disable_runs or http.disable_threads),
         (mcp_route.routes, http.disable_mcp or http.disable_runs),
     ):
         if not is_off:

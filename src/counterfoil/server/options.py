@@ -18,6 +18,12 @@ def _split(given: Any) -> Any:
     return given.replace(",", " ").split() if isinstance(given, str) else given
 
 
+def _urls(given: Any) -> Any:
+    """Parse a list of URLs. Only the word `none` means no URLs, as blank text is likely a template's missing value."""
+    listed = _split(given)
+    return [] if listed == ["none"] else listed or None
+
+
 class Options(Environment):
     # Runs mostly wait on models and services, so this can be far above the number of cores.
     concurrency: PositiveInt = 64
@@ -30,7 +36,8 @@ class Options(Environment):
     rate: str = "30000/minute"
     log_format: Literal["text", "json"] = "text"
     metrics_token: SecretStr | None = None
-    webhook_urls: Annotated[list[HttpUrl], NoDecode, BeforeValidator(_split)] = Field([])
+    # Unset, it leaves the database's subscriptions as they are.
+    webhook_urls: Annotated[list[HttpUrl] | None, NoDecode, BeforeValidator(_urls)] = None
     webhook_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field([])
     webhook_secret: SecretStr | None = None
 

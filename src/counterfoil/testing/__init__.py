@@ -1,4 +1,4 @@
-"""For the tests of programs that use Counterfoil. pytest loads `plugin`, which has the fixtures, by itself."""
+"""Helpers for testing programs that use Counterfoil. pytest loads `plugin`, which has the fixtures, by itself."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

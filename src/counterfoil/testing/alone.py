@@ -11,11 +11,11 @@ from langgraph.store.memory import InMemoryStore
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import LOCAL, Principal
+from counterfoil.gate.concurrency import in_thread
 from counterfoil.gate.current import Current, using
 from counterfoil.gate.leg import Ungated, activated
-from counterfoil.gate.running import in_thread
 from counterfoil.policy.document import EMPTY, Policy
-from counterfoil.store.runs import new_id
+from counterfoil.store.runs.runs import new_id
 
 
 @contextmanager

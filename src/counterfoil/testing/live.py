@@ -22,7 +22,7 @@ def _is_live(request: Any) -> bool:
 
 @contextmanager
 def stopped(refuse: Callable[[str], None]) -> Iterator[None]:
-    """`refuse` is given the address, without its query, and may raise.
+    """Call `refuse`, which may raise, with the address of each request to a real model, without its query.
 
     It is called from httpcore's `trace` extension, before each step of a real exchange. So a request that a mock such
     as respx answers from below the transport is left alone.
@@ -62,7 +62,7 @@ def stopped(refuse: Callable[[str], None]) -> Iterator[None]:
 
 
 def only_models(request: Any) -> Any:
-    """For cassetter. A test's other requests, as to its own stand-in services, are really made."""
+    """Have cassetter record only requests to models. Others, as to a test's stand-in services, are really made."""
     from cassetter import SkipRecording
 
     if not _MODEL_PATH.search(urlsplit(request.uri).path):

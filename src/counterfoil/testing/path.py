@@ -1,4 +1,4 @@
-"""What a run did, apart from how anything was worded."""
+"""A run's trajectory: the nodes, tools and effects that it went through, apart from how anything was worded."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -7,10 +7,12 @@ from typing import Any, Self
 
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.run import Run
-from counterfoil.runtime import traces, views
-from counterfoil.runtime.app import AsyncApp
-from counterfoil.runtime.blocking import App, worker_of
-from counterfoil.runtime.worker import Worker
+from counterfoil.engine.host import UNREAD
+from counterfoil.runtime.async_app import AsyncApp
+from counterfoil.runtime.graph_host import GraphWorker
+from counterfoil.runtime.sync_app import App, worker_of
+from counterfoil.runtime.telemetry import traces
+from counterfoil.store.runs.queries import RunRows
 
 
 def is_in_order(wanted: Iterable[str], found: Iterable[str]) -> bool:
@@ -20,7 +22,7 @@ def is_in_order(wanted: Iterable[str], found: Iterable[str]) -> bool:
 
 @dataclass(frozen=True)
 class Trajectory:
-    """Each check returns it, so they can be chained. One that fails prints the path that was really taken."""
+    """The path that a run took. Its assertions can be chained, and one that fails prints the real path."""
 
     run: Run
     steps: Sequence[Sequence[str]]
@@ -42,6 +44,8 @@ class Trajectory:
             "Effects": ", ".join(effects),
             "Status": f"{self.run.status}: {self.run.error}" if self.run.error else self.run.status,
         }
+        if doubtful := [it.effect for it in self.run.approvals if it.doubtful]:
+            lines["Status"] += f" for a person to say whether {', '.join(doubtful)} was already sent"
         return "\n".join(f"{name + ':':9}{text or 'none'}" for name, text in lines.items())
 
     def _require(self, holds: bool, wanted: str) -> Self:
@@ -51,22 +55,22 @@ class Trajectory:
         return self
 
     def visited(self, *nodes: str) -> Self:
-        """In this order, with any others between them."""
+        """Assert that these nodes ran in this order, with any others between them."""
         return self._require(is_in_order(nodes, self.nodes), f"a path through {' -> '.join(nodes)}")
 
     def routed(self, source: str, target: str) -> Self:
-        """From one straight to the other."""
+        """Assert that the run went from `source` straight to `target`."""
         graph = source.rpartition("/")[0]
         steps = [step for step in self.steps if step[0].rpartition("/")[0] == graph]
         is_taken = any(source in one and target in other for one, other in pairwise(steps))
         return self._require(is_taken, f"{source} to lead straight to {target}")
 
     def called(self, *tools: str) -> Self:
-        """Exactly these, in this order."""
+        """Assert that exactly these tools were called, in this order."""
         return self._require(list(tools) == list(self.tools), f"the tools {', '.join(tools) or 'none'}")
 
     def never(self, *names: str) -> Self:
-        """No such node ran, tool was called or effect was sent."""
+        """Assert that no node ran, no tool was called and no effect was sent under any of these names."""
         return self._require({*self.nodes, *self.tools, *self.sends}.isdisjoint(names), f"no {' or '.join(names)}")
 
     def looped(self, node: str, times: int | range) -> Self:
@@ -78,7 +82,7 @@ class Trajectory:
         return self._require(self.run.status == status, f"the status {status}")
 
     def sent_once(self, effect: str) -> Self:
-        """Once, and known to have been applied. A stored result that was handed out again is no send."""
+        """Assert that the effect was sent once and committed. Handing out a stored result again is no send."""
         count = self.sends.count(effect)
         is_known = any((it.name, it.status) == (effect, EffectStatus.COMMITTED) for it in self.run.effects)
         return self._require(
@@ -87,12 +91,12 @@ class Trajectory:
 
 
 def trajectory(app: App | AsyncApp, run: Run) -> Trajectory:
-    """Of the run as it stands now, across all its pauses and crashes."""
+    """Return the run's trajectory as it stands now, across all its pauses and crashes."""
     return of_run(worker_of(app), run.id)
 
 
-def of_run(worker: Worker, run_id: str, output: Any = views.UNREAD) -> Trajectory:
-    material, rows = worker.db.read(lambda tx: (traces.Material.read(tx, run_id), views.RunRows.read(tx, run_id)))
+def of_run(worker: GraphWorker, run_id: str, output: Any = UNREAD) -> Trajectory:
+    material, rows = worker.db.read(lambda tx: (traces.Material.read(tx, run_id), RunRows.read(tx, run_id)))
     steps, sends, before = list[list[str]](), list[tuple[str, str]](), None
     for event in material.events:
         if event.kind == "step":
@@ -112,4 +116,4 @@ def of_run(worker: Worker, run_id: str, output: Any = views.UNREAD) -> Trajector
         it for it in spans if it.error != traces.UNFINISHED and it.end and "counterfoil.paused" not in it.attributes
     ]
     tools = [it.attributes.get("gen_ai.tool.name", it.name) for it in over]
-    return Trajectory(views.run_of(rows, worker.graphs, worker.db, output), steps, tools, [name for _, name in sends])
+    return Trajectory(worker.host.view(rows, output), steps, tools, [name for _, name in sends])

@@ -8,7 +8,7 @@ from counterfoil.core.approval import Approval
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import superuser
 from counterfoil.core.run import Question, Run, RunStatus
-from counterfoil.runtime.app import AsyncApp
+from counterfoil.runtime.async_app import AsyncApp
 
 
 class Unanswered(InvalidInput):
@@ -19,19 +19,20 @@ class Unanswered(InvalidInput):
 class People:
     approves: Callable[[Approval], bool]
     approves_call: Callable[[str], bool]
-    """By the tool's name, for LangChain's own approval middleware."""
+    """Decides for LangChain's own approval middleware, given the tool's name."""
     answers: Sequence[Any] = ()
-    """To the graph's other questions, in order."""
+    """The answers to the graph's other questions, in order."""
 
     async def carry_on(self, app: AsyncApp, run: Run) -> Run:
-        """To its end, or to an unknown effect."""
-        while run.status == RunStatus.WAITING and (run.approvals or run.questions):
-            if run.approvals:
-                approval = run.approvals[0]
+        """Take the run to its end, or to what only a real person can judge: an unknown effect or a doubtful call."""
+        while run.status == RunStatus.WAITING:
+            if approval := next((it for it in run.approvals if not it.doubtful), None):
                 by = superuser(f"approver-{len(approval.approved_by) + 1}", run.tenant)
                 run = await (app.approve if self.approves(approval) else app.reject)(approval.id, by=by)
-            else:
+            elif run.questions:
                 run = await self._answer(app, run, run.questions[0])
+            else:
+                break
         return run
 
     async def _answer(self, app: AsyncApp, run: Run, question: Question) -> Run:

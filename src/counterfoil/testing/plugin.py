@@ -1,4 +1,4 @@
-"""The fixtures. pytest loads this wherever Counterfoil is installed, so it imports little."""
+"""The pytest plugin and its fixtures. pytest loads it wherever Counterfoil is installed, so it imports little."""
 
 import os
 import re
@@ -14,7 +14,7 @@ from counterfoil.testing import live
 
 if TYPE_CHECKING:
     from counterfoil.core.values import Duration
-    from counterfoil.runtime.blocking import App
+    from counterfoil.runtime.sync_app import App
     from counterfoil.testing.provider import Provider
 
 # cassetter removes keys and cookies by itself. These name an account.
@@ -37,7 +37,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, object]:
-    """Once, since taking a patch off after each test would also take off that of a longer-lived fixture."""
+    """Guard against real model calls, once a session: unpatching after each test would undo longer-lived patches."""
 
     def refuse(address: str) -> None:
         if (item := session.config.stash.get(_GUARDED, None)) is not None and _is_in_use():
@@ -49,7 +49,7 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
 
 
 def _is_in_use() -> bool:
-    """A project that only has Counterfoil installed keeps its own rules."""
+    """Return whether the tests import Counterfoil. A project that only has it installed keeps its own rules."""
     return any(name.startswith("counterfoil.") and name not in _ALWAYS_LOADED for name in list(sys.modules))
 
 
@@ -67,7 +67,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Generator[None, object, object
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
-    """A run swallows what its nodes raise, and a test might then pass for the wrong reason."""
+    """Fail a test that tried to call a real model. A run swallows its nodes' errors, so the test might pass."""
     try:
         yield
     finally:
@@ -82,22 +82,22 @@ def _fail_for(address: str) -> None:
 
 @pytest.fixture(scope="session")
 def _counterfoil_template(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """Migrating takes longer than most tests do."""
-    from counterfoil.store.presence import create
+    """Create one migrated database for tests to copy, since migrating takes longer than most tests do."""
+    from counterfoil.store.db.probe import create
 
     return create(tmp_path_factory.mktemp("counterfoil") / "template.db")
 
 
 @pytest.fixture
 def counterfoil_db(tmp_path: Path, _counterfoil_template: Path) -> str:
-    """The URL of an empty SQLite database. Override it to test on PostgreSQL."""
+    """Return the URL of an empty SQLite database. Override this fixture to test on PostgreSQL."""
     return f"sqlite:///{shutil.copy(_counterfoil_template, tmp_path / 'test.db')}"
 
 
 @pytest.fixture
 def make_app(counterfoil_db: str) -> Iterator[Callable[..., "App"]]:
     """`make_app(graph, **options)` gives an `App` on `counterfoil_db`, which is closed after the test."""
-    from counterfoil.runtime.blocking import App
+    from counterfoil.runtime.sync_app import App
 
     apps: list[App] = []
 
@@ -112,17 +112,17 @@ def make_app(counterfoil_db: str) -> Iterator[Callable[..., "App"]]:
 
 class Clock:
     def advance(self, by: "Duration") -> None:
-        """Call `app.recover()` next, which does whatever has come due."""
+        """Move the clock forward. Call `app.recover()` next, which does whatever has come due."""
         from counterfoil.core.values import seconds
-        from counterfoil.store import engines
+        from counterfoil.store.db import engines
 
         engines.clock_offset += seconds(by, "The time to advance by")
 
 
 @pytest.fixture
 def clock(counterfoil_db: str, monkeypatch: pytest.MonkeyPatch) -> Clock:
-    """The database's clock, by which approvals expire, leases lapse and lookups back off. It goes on ticking."""
-    from counterfoil.store import engines
+    """Control the database's clock, by which approvals expire, leases lapse and lookups back off. It keeps ticking."""
+    from counterfoil.store.db import engines
 
     if not counterfoil_db.startswith("sqlite"):
         pytest.skip("Only SQLite's clock can be moved.")
@@ -132,7 +132,7 @@ def clock(counterfoil_db: str, monkeypatch: pytest.MonkeyPatch) -> Clock:
 
 @pytest.fixture
 def provider(monkeypatch: pytest.MonkeyPatch) -> Iterator["Provider"]:
-    """A `Provider`, which any OpenAI or Anthropic client that is made in the test will call."""
+    """Start a `Provider`, which any OpenAI or Anthropic client that is made in the test will call."""
     from counterfoil.testing.provider import Provider
 
     with Provider() as provider:
@@ -147,7 +147,7 @@ def _secrets() -> set[str]:
 
 @pytest.fixture
 def recording(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> Iterator[Path]:
-    """Replays the test's calls to models from `cassettes/MODULE/TEST.yaml`, or with --record-models writes that."""
+    """Replay the test's calls to models from `cassettes/MODULE/TEST.yaml`, or with --record-models write that file."""
     try:
         from cassetter import use_cassette
     except ModuleNotFoundError:

@@ -1,5 +1,6 @@
-"""Acting on this process when it reaches a named point."""
+"""Killing or freezing this process when it reaches a named fault point."""
 
+import itertools
 import os
 import signal
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from contextlib import ExitStack
 
 from counterfoil.core import faults
 from counterfoil.core.errors import InvalidInput
-from counterfoil.store import database
+from counterfoil.store.db import database
 
 
 def die() -> None:
@@ -15,7 +16,7 @@ def die() -> None:
 
 
 def freeze() -> None:
-    """Stop between two transactions. Inside one, a process would hold SQLite's only write lock."""
+    """Stop this process between two transactions. Inside one, it would hold SQLite's only write lock."""
     with ExitStack() as held:
         for open_database in list(database._open):
             held.enter_context(open_database._turn)
@@ -23,15 +24,13 @@ def freeze() -> None:
 
 
 def at(point: str, action: Callable[[], object], nth: int = 1) -> Callable[[str], None]:
-    """A hook that acts the nth time that this process reaches the point."""
+    """Return a hook that calls `action` the nth time that this process reaches `point`."""
     if point not in faults.POINTS:
         raise InvalidInput(f"There is no point {point!r}. The points are: {', '.join(faults.POINTS)}.")
-    reached = [0]
+    reached = itertools.count(1)
 
     def hook(name: str) -> None:
-        if name == point:
-            reached[0] = count = reached[0] + 1
-            if count == nth:
-                action()
+        if name == point and next(reached) == nth:
+            action()
 
     return hook

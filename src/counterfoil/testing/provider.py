@@ -15,7 +15,10 @@ Scripted = Reply | str | Callable[[Json], Reply | str]
 
 
 class Provider:
-    """Gives its replies in order, and then repeats the last. Each is text, a `Reply`, or a function of the request."""
+    """A mock model API that gives its replies in order and then repeats the last.
+
+    Each is text, a `Reply`, or a function of the request.
+    """
 
     def __init__(self, *replies: Scripted) -> None:
         self._lock, self._ids = threading.Lock(), itertools.count(1)
@@ -89,7 +92,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _unanswered(request: Json) -> set[str]:
-    """Both providers refuse a conversation in which a tool call has no result."""
+    """Return the ids of the tool calls that have no result. Both providers refuse a conversation with any."""
     messages = request.get("messages") or [it for it in request.get("input", ()) if isinstance(it, dict)]
     blocks = [block for it in messages if isinstance(it.get("content"), list) for block in it["content"]]
     asked = {call["id"] for it in messages for call in it.get("tool_calls") or ()}

@@ -1,4 +1,4 @@
-"""What can go wrong around a run: a crash, a late result, an event that comes twice, an old checkpoint."""
+"""Faults that a test can inject: a crash, a late result, an event that comes twice, an old checkpoint."""
 
 import os
 import signal
@@ -13,8 +13,8 @@ from typing import TypeVar
 from counterfoil.core import faults
 from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.core.run import Run
-from counterfoil.runtime.blocking import App, worker_of
-from counterfoil.store import runs
+from counterfoil.runtime.sync_app import App, worker_of
+from counterfoil.store.runs import runs
 from counterfoil.testing import points
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ def _forked(work: Callable[[], object], hook: Callable[[str], None]) -> int:
 
 
 def _wait(pid: int) -> int:
-    """A test that times out must not leave its process behind."""
+    """Wait for the child to stop or exit. Kill it if the wait is interrupted, as by a test's timeout."""
     try:
         return os.waitpid(pid, os.WUNTRACED)[1]
     except BaseException:

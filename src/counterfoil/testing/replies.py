@@ -123,6 +123,7 @@ def _response(number: int, request: Json, reply: Reply) -> Json:
         "status": "incomplete" if cut else "completed",
         "incomplete_details": cut and {"reason": cut},
         "output": output,
+        "text": request.get("text"),
         "parallel_tool_calls": True,
         "tool_choice": "auto",
         "tools": [],

@@ -43,19 +43,22 @@ def fill(db, turns):
             raise TimeoutError("No answer.")
         return {"receipt": order}
 
-    with mock.patch("socket.gethostname", return_value="example"), open_desk(db, send) as app:
+    with open_desk(db, send) as app:
         for number in range(turns):
             app.start(says(turn(number)), thread="long", by=CUSTOMER)
         for name, cents in (("paid", 50), ("pending", 500), ("lost-applied", 50), ("lost-unsent", 50)):
             app.start(says(f"refund {name} {cents}"), thread=name, request_id=name, by=CUSTOMER)
         app.answer(app.start(says("ask"), thread="asking", by=CUSTOMER).questions[0].id, "Ada", by=CUSTOMER)
         app.start(says("refund queued 50"), thread="queued", by=CUSTOMER, wait=False)
+    return keys
+
+
+def require_anonymous_rows(db):
     with sessions.reading(engines.parse(db)) as connection, sessions.unsealed(connection):
         for table in schema.metadata.sorted_tables:
             for row in connection.execute(select(table)):
                 for value in row:
                     require_anonymous(value if isinstance(value, bytes) else str(value).encode(), table.name)
-    return keys
 
 
 def require_anonymous(content, where):
@@ -73,29 +76,45 @@ def require_anonymous(content, where):
             sys.exit(f"{where} holds {private}, which is of this machine. Nothing was written.")
 
 
-def main():
+def databases(fill, encryption_key):
+    """Return the files of four databases that `fill(db, is_encrypted)` has written, and a backup of one, by name."""
     os.environ["LANGSMITH_TRACING"] = "false"
-    files, facts = {}, {"encryption_key": sealing.new_key(), "turns": _TURNS}
+    files = {}
     with tempfile.TemporaryDirectory() as folder, Postgres() as postgres:
-        for suffix, key in (("", ""), ("-encrypted", facts["encryption_key"])):
+        for suffix, key in (("", ""), ("-encrypted", encryption_key)):
             os.environ[sealing.VARIABLE] = key
-            file, turns = Path(folder, f"sqlite{suffix}.db"), _TURNS["encrypted" if key else "plain"]
-            facts["idempotency_keys"] = fill(f"sqlite:///{file}", turns)
+            file, url = Path(folder, f"sqlite{suffix}.db"), postgres.url(postgres.create())
+            for db in (f"sqlite:///{file}", url):
+                with mock.patch("socket.gethostname", return_value="example"):
+                    fill(db, bool(key))
+                require_anonymous_rows(db)
             with closing(sqlite3.connect(file)) as connection:
                 connection.execute("VACUUM")  # Closing it then empties the WAL into the file.
             files[file.name] = file.read_bytes()
-            fill(url := postgres.url(postgres.create()), turns)
             command = [find_binaries() / "pg_dump", "--rows-per-insert=100", "--no-owner", "--no-privileges", url]
             dump = subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout
             files[f"postgres{suffix}.sql"] = re.sub(_UNPORTABLE, "", dump).encode()
         files["backup-encrypted"] = back_up(f"sqlite:///{file}", Path(folder, "backup")).read_bytes()
+    return files
+
+
+def keep(target, files, facts):
     for name, content in files.items():
         require_anonymous(content, name)
-    (target := HERE / version("counterfoil")).mkdir(exist_ok=True)
+    target.mkdir(exist_ok=True)
     for name, content in files.items():
         (target / f"{name}.xz").write_bytes(lzma.compress(content))
     (target / "facts.json").write_text(json.dumps(facts, indent=2) + "\n")
     print(f"Wrote {target}")
+
+
+def main():
+    facts = {"encryption_key": sealing.new_key(), "turns": _TURNS}
+
+    def fill_desk(db, is_encrypted):
+        facts["idempotency_keys"] = fill(db, _TURNS["encrypted" if is_encrypted else "plain"])
+
+    keep(HERE / version("counterfoil"), databases(fill_desk, facts["encryption_key"]), facts)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,10 @@ from counterfoil import (
     effect,
 )
 from counterfoil.core import limits
-from counterfoil.gate.asking import Asking
-from counterfoil.store import backlog, engines
-from counterfoil.store.database import Database
+from counterfoil.gate.call.service_question import Asking
+from counterfoil.store.db import engines
+from counterfoil.store.db.database import Database
+from counterfoil.store.runs import held_requests
 from tests.mcp.serving.governed import A1, Shop, as_async, code, one_database, raising, told, value
 from tests.support.agents import ALICE, FINANCE, OPERATOR
 from tests.support.effects import make_mail, make_refund
@@ -86,7 +87,7 @@ async def test_a_decided_call_is_never_queued_and_ends_if_its_client_stays_away(
 
     assert {run.status for run in app.runs(by=OPERATOR)} == {"waiting"}
     with closing(Database(engines.parse(db), 10)) as store:
-        assert store.read(lambda tx: backlog.size(tx, "default")) == 0
+        assert store.read(lambda tx: held_requests.size(tx, "default")) == 0
 
     monkeypatch.setattr(limits, "UNCLAIMED_SECONDS", -60)  # The approvals still have their day.
     app.recover()

@@ -13,7 +13,7 @@ from counterfoil import (
     NotSeen,
     effect,
 )
-from counterfoil.store import ledger
+from counterfoil.store.effects import ledger
 from tests.mcp.serving.governed import Shop, code, one_database, raising, told, value
 from tests.support.agents import OPERATOR
 from tests.support.effects import make_refund

@@ -331,7 +331,7 @@ export interface paths {
         };
         /**
          * Join Thread Stream
-         * @description Every leg of the thread, from now or from `Last-Event-ID`, until the caller leaves.
+         * @description Stream every run of the thread, from now or from `Last-Event-ID`, until the caller leaves.
          */
         get: operations["join_thread_stream_threads__thread_id__stream_get"];
         put?: never;
@@ -1058,7 +1058,7 @@ export interface paths {
         put?: never;
         /**
          * Approve
-         * @description Let one effect go ahead, with exactly the arguments that the approval shows.
+         * @description Let one effect go ahead, with exactly the arguments that the approval shows. A doubtful call is new.
          */
         post: operations["approve_v1_approvals__id__approve_post"];
         delete?: never;
@@ -1081,6 +1081,26 @@ export interface paths {
          * @description The model gets the reason as a tool error.
          */
         post: operations["reject_v1_approvals__id__reject_post"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/approvals/{id}/same": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /**
+         * Same
+         * @description Say that a doubtful call is an effect that was already sent. Nothing is sent, and it gets that one's outcome.
+         */
+        post: operations["same_v1_approvals__id__same_post"];
         delete?: never;
         options?: never;
         head?: never;
@@ -1402,10 +1422,16 @@ export interface components {
             requester: string;
             /** Why */
             why: string;
+            /** Doubtful */
+            doubtful: boolean;
             /** Already Sent */
             already_sent: {
                 [key: string]: unknown;
             }[];
+            /** Same As */
+            same_as: string | null;
+            /** Rest Of Node */
+            rest_of_node: boolean;
             /** Replaces */
             replaces: string | null;
             /** Effect Id */
@@ -1439,7 +1465,7 @@ export interface components {
          * ApprovalStatus
          * @enum {string}
          */
-        ApprovalStatus: "pending" | "approved" | "rejected" | "expired" | "void" | "used";
+        ApprovalStatus: "pending" | "approved" | "rejected" | "expired" | "void" | "used" | "same";
         /** AssistantChange */
         AssistantChange: {
             /** Graph Id */
@@ -1877,6 +1903,12 @@ export interface components {
             wait?: boolean;
             /** Reason */
             reason?: string | null;
+            /**
+             * Rest Of Node
+             * @description For a doubtful call: the answer also covers the rest of its node.
+             * @default false
+             */
+            rest_of_node?: boolean;
         };
         /** Drawing */
         Drawing: {
@@ -2309,6 +2341,11 @@ export interface components {
              */
             outcome: "applied" | "never_applied" | "declined";
             /**
+             * Attempt
+             * @description The effect's `attempts`, as you saw it. If it has been sent again since, the answer is a 409.
+             */
+            attempt?: number | null;
+            /**
              * Result
              * @description For `applied`: what the effect would have returned.
              */
@@ -2470,6 +2507,27 @@ export interface components {
             calls: string[];
             /** Is Cut */
             is_cut: boolean;
+        };
+        /** SameDecision */
+        SameDecision: {
+            /**
+             * Wait
+             * @default false
+             */
+            wait?: boolean;
+            /** Reason */
+            reason?: string | null;
+            /**
+             * Rest Of Node
+             * @description For a doubtful call: the answer also covers the rest of its node.
+             * @default false
+             */
+            rest_of_node?: boolean;
+            /**
+             * Effect
+             * @description An id in `already_sent`. Needed only if it has several.
+             */
+            effect?: string | null;
         };
         /** Send */
         Send: {
@@ -5862,6 +5920,50 @@ export interface operations {
         requestBody?: {
             content: {
                 "application/json": components["schemas"]["Decision"];
+            };
+        };
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Run"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    same_v1_approvals__id__same_post: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["SameDecision"];
             };
         };
         responses: {

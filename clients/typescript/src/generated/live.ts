@@ -2,7 +2,7 @@
 
 export type LiveMessage = LiveRequest | LiveReply | LivePush;
 export type LiveRequest =
-  AnswerQuestion | Approve | Cancel | Hello | Reject | Resolve | StartRun | Subscribe | Unsubscribe | WatchInbox;
+  AnswerQuestion | Approve | Cancel | Hello | Reject | Resolve | Same | StartRun | Subscribe | Unsubscribe | WatchInbox;
 export type LiveReply = Accepted | Refusal | Welcome | Done;
 export type RunStatus = "queued" | "running" | "waiting" | "succeeded" | "failed" | "cancelled";
 export type LivePush =
@@ -16,7 +16,7 @@ export type LivePush =
   | EventMessage
   | InboxChanged
   | NoteProgress;
-export type ApprovalStatus = "pending" | "approved" | "rejected" | "expired" | "void" | "used";
+export type ApprovalStatus = "pending" | "approved" | "rejected" | "expired" | "void" | "used" | "same";
 
 export interface AnswerQuestion {
   action: "answer";
@@ -41,6 +41,10 @@ export interface Approve {
 export interface Reasoned {
   id: string;
   reason?: string | null;
+  /**
+   * For a doubtful call: the answer also covers the rest of its node.
+   */
+  rest_of_node?: boolean;
 }
 export interface Cancel {
   action: "cancel";
@@ -88,6 +92,10 @@ export interface Resolved {
   reason?: string | null;
   outcome: "applied" | "never_applied" | "declined";
   /**
+   * The effect's `attempts`, as you saw it. If it has been sent again since, the answer is a 409.
+   */
+  attempt?: number | null;
+  /**
    * For `applied`: what the effect would have returned.
    */
   result?: unknown;
@@ -95,6 +103,26 @@ export interface Resolved {
    * For `declined`: what the model is told.
    */
   message?: string | null;
+}
+export interface Same {
+  action: "same";
+  payload: Sameness;
+  /**
+   * Comes back on the reply.
+   */
+  ref?: string | null;
+}
+export interface Sameness {
+  id: string;
+  reason?: string | null;
+  /**
+   * For a doubtful call: the answer also covers the rest of its node.
+   */
+  rest_of_node?: boolean;
+  /**
+   * An id in `already_sent`. Needed only if it has several.
+   */
+  effect?: string | null;
 }
 export interface StartRun {
   action: "start";
@@ -264,7 +292,7 @@ export interface ApprovalChange {
   seq: number;
   run_id: string | null;
   at: string;
-  change: "requested" | "signed" | "approved" | "rejected" | "expired" | "void";
+  change: "requested" | "signed" | "approved" | "rejected" | "same" | "expired" | "void";
   approval: Approval;
 }
 export interface Approval {
@@ -281,9 +309,12 @@ export interface Approval {
   self_approval: boolean;
   requester: string;
   why: string;
+  doubtful: boolean;
   already_sent: {
     [k: string]: unknown;
   }[];
+  same_as: string | null;
+  rest_of_node: boolean;
   replaces: string | null;
   effect_id: string | null;
   run_id: string;
@@ -347,10 +378,15 @@ export interface EffectChange {
     | "not_applied"
     | "contradicted"
     | "repeated"
+    | "reworded"
     | "conflict"
     | "withheld";
   effect_id: string;
   name: string;
+  /**
+   * Which one was started or is unknown. A resolution names it.
+   */
+  attempt?: number | null;
   /**
    * Who resolved it, where this change is a person's word.
    */

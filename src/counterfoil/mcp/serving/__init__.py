@@ -1,6 +1,7 @@
 """Effects as the tools of a user's own FastMCP server. This module loads without FastMCP; the others need it."""
 
 import os
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ from counterfoil.policy.document import Policy
 if TYPE_CHECKING:
     from fastmcp import FastMCP
     from fastmcp.server.auth import AccessToken
+
+    from counterfoil.mcp.serving.request import Request
 
 
 def govern(
@@ -35,11 +38,20 @@ def govern(
         from fastmcp import FastMCP
     except ModuleNotFoundError as error:
         raise InvalidInput(f"govern() needs the mcp extra. {INSTALL}", code="missing_extra") from error
-    from counterfoil.mcp.serving.middleware import Governing
+    from counterfoil.mcp.serving.middleware import GovernMiddleware
     from counterfoil.mcp.serving.setup import Setup
 
     if not isinstance(server, FastMCP):
         raise InvalidInput(f"govern() takes a fastmcp.FastMCP server. Got {server!r:.80}.")
-    if any(isinstance(it, Governing) for it in server.middleware):
+    if any(isinstance(it, GovernMiddleware) for it in server.middleware):
         raise InvalidInput(f"The server {server.name!r} is already governed. Call govern() once.")
-    server.add_middleware(Governing(Setup(db, policy, principal)))
+    server.add_middleware(GovernMiddleware(Setup(db, policy, principal)))
+
+
+def present_request() -> "Request | None":
+    """Return the MCP tool call that this code is part of, if any. A FastMCP that is not loaded cannot be the caller."""
+    if "fastmcp.server.context" not in sys.modules:
+        return None
+    from counterfoil.mcp.serving.request import present
+
+    return present()

@@ -1,4 +1,4 @@
-"""What `govern` adds to a server. It enforces nothing: the gate is on the function, and this only tells the client."""
+"""The middleware that `govern` adds. It only informs the client: the gate on the function does the enforcing."""
 
 import asyncio
 from collections.abc import Awaitable, Sequence
@@ -11,9 +11,9 @@ from fastmcp.server.middleware import CallNext, Middleware, MiddlewareContext
 from fastmcp.tools import Tool, ToolResult
 from mcp.types import CallToolRequestParams, ListToolsRequest, TextContent
 
-from counterfoil.gate.catalog import definition_of
-from counterfoil.gate.definition import Definition
-from counterfoil.gate.running import in_thread
+from counterfoil.gate.concurrency import in_thread
+from counterfoil.gate.declare.catalog import definition_of
+from counterfoil.gate.declare.definition import Definition
 from counterfoil.mcp import wire
 from counterfoil.mcp.serving import outcomes
 from counterfoil.mcp.serving.outcomes import Unanswered
@@ -24,14 +24,14 @@ from counterfoil.mcp.serving.setup import Setup
 _REPEAT = "This action had already been done. It was not done again, and this is its result from then."
 
 
-class Governing(Middleware):
+class GovernMiddleware(Middleware):
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
 
     async def on_list_tools(
         self, context: MiddlewareContext[ListToolsRequest], call_next: CallNext[ListToolsRequest, Sequence[Tool]]
     ) -> Sequence[Tool]:
-        """A tool that merely calls effects is not marked, since the rest of its code runs again on a repeat."""
+        """Mark the tools that are effects. One that merely calls effects is not, since its other code runs again."""
         return [
             tool.model_copy(update={"meta": {**(tool.meta or {}), wire.EFFECT: True}}) if _effect_of(tool) else tool
             for tool in await call_next(context)
@@ -42,7 +42,7 @@ class Governing(Middleware):
     ) -> ToolResult:
         serving = context.fastmcp_context
         assert serving is not None
-        request = Request(self._setup, serving)
+        request = Request(self._setup, serving, context.message.name)
         token = governed.set(request)
         try:
             result = await self._call(request, serving, context.message.name, call_next(context))
@@ -61,7 +61,7 @@ class Governing(Middleware):
         return result
 
     async def _call(self, request: Request, serving: Context, name: str, call: Awaitable[ToolResult]) -> ToolResult:
-        """For a tool that is an effect, say also of FastMCP's own errors whether it was done."""
+        """Await the tool. If it is an effect, add to FastMCP's own errors whether the effect was done."""
         done_before = len(request.done)
         try:
             return await call

@@ -20,7 +20,7 @@ class Outcome:
     effect_id: str | None = None
 
     def as_result(self) -> ToolResult:
-        """With no structured content, which some clients hold against the tool's output schema even in an error."""
+        """Return an error result. It has no structured content, which some clients check against the output schema."""
         ids = {"approval_id": self.approval_id, "effect_id": self.effect_id}
         told: dict[str, Any] = {"status": self.status, "code": self.code, **{k: id for k, id in ids.items() if id}}
         return ToolResult(self.message, meta={wire.OUTCOME: told}, is_error=True)
@@ -48,6 +48,14 @@ def pending(approval_id: str, why: str) -> Outcome:
         "has been given, make the same call again with the same arguments."
     )
     return Outcome("pending", "approval_required", message, approval_id=approval_id)
+
+
+def doubtful(approval_id: str, why: str) -> Outcome:
+    message = (
+        f"Pending: this action may already have been done, so it was not sent. {why} Do not try it another way. Once "
+        f"a person has answered approval {approval_id}, make the same call again with the same arguments."
+    )
+    return Outcome("pending", "doubtful_call", message, approval_id=approval_id)
 
 
 def unknown(code: str, why: str, effect_id: str | None = None) -> Outcome:

@@ -18,9 +18,11 @@ from fastmcp.server.dependencies import get_access_token, get_context
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import checked_name, digest
-from counterfoil.gate.running import in_thread, running_loop
-from counterfoil.gate.wrap import Invocation
+from counterfoil.gate.call import calling_tools
+from counterfoil.gate.concurrency import in_thread, running_loop
+from counterfoil.gate.declare.decorator import Invocation
 from counterfoil.mcp import wire
+from counterfoil.mcp.fastmcp_internals import TOOL_CALLER, message_of
 from counterfoil.mcp.serving import outcomes
 from counterfoil.mcp.serving.outcomes import Outcome
 from counterfoil.mcp.serving.run import Caller, Done, ServedCall
@@ -34,16 +36,17 @@ _defaults: weakref.WeakKeyDictionary[FastMCP[Any], Setup] = weakref.WeakKeyDicti
 
 
 class Request:
-    def __init__(self, setup: Setup, context: Context) -> None:
+    def __init__(self, setup: Setup, context: Context, tool: str | None = None) -> None:
         received, outer = context.request_context, governed.get()
         self.setup, self._loop, self._received = setup, _server_loop(), id(received)
         self._key = (received.meta or {}).get(wire.KEY) if received else None
-        self._tool = (received._srctx.params or {}).get("name") if received else None
+        self._tool = message_of(received)[1] if received else None
+        self._tools: list[str] = [*(outer._tools if outer else ()), *filter(None, (self._tool, tool))]
         self.done: list[Done] = []
         self.waits: list[Outcome] = []
         self._ordinals: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
         self.is_nested = False
-        """The tool was called by another, or is of a mounted server. They share the client's key and one answer."""
+        """Whether another tool called this one, or its server is mounted. Both then share one key and one answer."""
         if outer is not None and outer._received == self._received:
             self.is_nested, self.done, self.waits, self._ordinals = True, outer.done, outer.waits, outer._ordinals
 
@@ -72,7 +75,7 @@ class Request:
         return Caller(by, key, digest(self._tool, key, effect, ordinal))
 
     def _prepare(self, invocation: Invocation) -> Callable[[], Done | Outcome]:
-        """In the caller's own thread, so that calls are numbered in the order of the code."""
+        """Number the call and return a function that makes it. The caller's own thread keeps the code's order."""
         if self.waits:  # Code that caught it may believe that the action was done.
             return lambda: self.waits[0]
         name, loop = invocation.definition.name, running_loop() or self._loop
@@ -83,7 +86,8 @@ class Request:
             return lambda: outcome
 
         def run() -> Done | Outcome:
-            answer = ServedCall(self.setup, caller, invocation, loop).answer()
+            with calling_tools.only(self._tools):
+                answer = ServedCall(self.setup, caller, invocation, loop).answer()
             if isinstance(answer, Done):
                 self.done.append(answer)
             elif answer.status != "declined":
@@ -102,7 +106,7 @@ class Request:
 
 
 def present() -> Request | None:
-    """The tool call that this code is part of. A server that nobody has set up gets the defaults."""
+    """Return the tool call that this code is part of, if any. A server that nobody has set up gets the defaults."""
     if (request := governed.get()) is not None:
         return request
     try:
@@ -110,7 +114,7 @@ def present() -> Request | None:
     except RuntimeError:
         return None
     received = context.request_context
-    if context.is_background_task or (received is not None and received._srctx.method != "tools/call"):
+    if context.is_background_task or (received is not None and message_of(received)[0] != "tools/call"):
         raise ToolError("An effect can be called only by a tool, while its client waits for the result.")
     anchor, server = received or context, context.fastmcp
     if id(anchor) not in _ungoverned:
@@ -121,15 +125,15 @@ def present() -> Request | None:
 
 
 def _is_the_tool() -> bool:
-    """Whether the effect returns straight to FastMCP. Any other code would take an error result for success."""
+    """Return whether the effect returns straight to FastMCP. Any other code would take an error result for success."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_globals.get("__name__") in (__name__, Invocation.__module__):
         frame = frame.f_back
-    return frame is not None and frame.f_globals.get("__name__") == "fastmcp.tools.function_tool"
+    return frame is not None and frame.f_globals.get("__name__") == TOOL_CALLER
 
 
 def _server_loop() -> asyncio.AbstractEventLoop:
-    """Where an effect's async options run, since their clients may be bound to it."""
+    """Return the server's loop. An effect's async options run there, since their clients may be bound to it."""
     with suppress(RuntimeError):  # This is a thread of the tool's own.
         return running_loop() or anyio.from_thread.run_sync(asyncio.get_running_loop)
     return _no_loop()
@@ -137,7 +141,7 @@ def _server_loop() -> asyncio.AbstractEventLoop:
 
 @cache
 def _no_loop() -> asyncio.AbstractEventLoop:
-    """Given one that is not running, the gate runs each coroutine on a loop of its own."""
+    """Return a closed loop. Given that, the gate runs each coroutine on a loop of its own."""
     loop = asyncio.new_event_loop()
     loop.close()
     return loop

@@ -1,4 +1,4 @@
-"""FastMCP's own kinds of result, into the ledger and back. LangGraph's format would garble or refuse them."""
+"""Storing FastMCP's own kinds of result in the ledger. LangGraph's format would garble or refuse them."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from fastmcp.tools import ToolResult
 from fastmcp.utilities.types import Audio, File, Image
 from mcp.types import CallToolResult
 
-from counterfoil.graph.codec import CODEC
+from counterfoil.graph.checkpoint.codec import CODEC
 
 _RESULT, _BLOCK = "counterfoil/tool-result", "counterfoil/content-block"
 
@@ -17,6 +17,9 @@ class ResultCodec:
 
     def unpack(self, data: bytes) -> Any:
         return _revived(CODEC.unpack(data))
+
+    def for_repeat(self, result: Any, tool_call_id: str | None, *, is_own_thread: bool) -> Any:
+        return CODEC.for_repeat(result, tool_call_id, is_own_thread=is_own_thread)
 
 
 def _plain(value: Any) -> Any:
@@ -33,7 +36,7 @@ def _plain(value: Any) -> Any:
 
 
 def _revived(value: Any) -> Any:
-    """An image, a sound or a file comes back as the content block that FastMCP would have made of it."""
+    """Undo `_plain`. An image, a sound or a file comes back as the content block that FastMCP would have made."""
     if type(value) is list:
         return [_revived(item) for item in value]
     if isinstance(value, dict) and value.keys() == {_RESULT}:

@@ -1,4 +1,4 @@
-"""One call of an effect in a server, as a run with no graph. The gate decides; this finds the call's run again.
+"""One call of an effect in an MCP server, as a run with no graph. This finds the run, and the gate decides.
 
 A call's thread is named for its principal and either the client's key or, without one, the effect and its
 arguments. So the same call comes back to the run that waits for it, and twins take turns under one lease.
@@ -12,40 +12,38 @@ import time
 from asyncio import AbstractEventLoop
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from counterfoil.core import faults
 from counterfoil.core.action import NOT_VALID, digest_of
 from counterfoil.core.budget import Spent
 from counterfoil.core.effect import HOLDS_KEY, Declined
 from counterfoil.core.erasure import ERASED
 from counterfoil.core.errors import Conflict, Forbidden, InvalidInput, LegClosed, Problem, Unavailable
 from counterfoil.core.principal import Principal, stored_roles
-from counterfoil.core.run import LIVE, SERVED, SERVED_PREFIX, RunStatus
+from counterfoil.core.run import LIVE, MCP_PREFIX, MCP_RUN, RunStatus
 from counterfoil.core.values import digest
-from counterfoil.gate import tracing
-from counterfoil.gate.call import Call
-from counterfoil.gate.current import Current, using
-from counterfoil.gate.host import Attempt, Place
+from counterfoil.engine import claims, intake, stopping
+from counterfoil.engine.claims import Claim
+from counterfoil.engine.host import Finished, StopReason
+from counterfoil.engine.worker import Worker
+from counterfoil.gate.call.flow import Call
+from counterfoil.gate.concurrency import LONGEST_BLOCK, is_current
+from counterfoil.gate.current import using
+from counterfoil.gate.declare.decorator import Invocation
+from counterfoil.gate.host import Attempt, CallLocation
 from counterfoil.gate.leg import Leg, activated
-from counterfoil.gate.meter import Meter, grants_of
-from counterfoil.gate.running import LONGEST_BLOCK, is_current
-from counterfoil.gate.wrap import Invocation
-from counterfoil.graph.codec import CODEC
-from counterfoil.graph.settings import Settings
+from counterfoil.gate.usage import span_recorder
+from counterfoil.graph.checkpoint.codec import CODEC
+from counterfoil.graph.loading.run_config import Settings
 from counterfoil.mcp.serving import outcomes
 from counterfoil.mcp.serving.outcomes import Outcome
 from counterfoil.mcp.serving.setup import Setup
-from counterfoil.policy import rules
-from counterfoil.policy.document import Policy
-from counterfoil.policy.source import restored
-from counterfoil.store import approvals, ledger, policies, records, runs, stops
-from counterfoil.store.spending import Account
-from counterfoil.store.stops import Pause
-from counterfoil.store.transaction import Row, Thread, Tx
-
-if TYPE_CHECKING:
-    from counterfoil.runtime.worker import Worker
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import ledger
+from counterfoil.store.effects.ledger import CalledEffect
+from counterfoil.store.runs import queries, runs
+from counterfoil.store.runs.stops import Pause
+from counterfoil.store.schema import RunRecord, filled
 
 log = logging.getLogger("counterfoil")
 
@@ -66,9 +64,9 @@ _PRIVATE = {
 class Caller:
     by: Principal
     key: str | None
-    """The client's."""
+    """The client's idempotency key."""
     site: str | None
-    """That key with the tool, and with which of the tool's effects this is."""
+    """That key, with the tool and the position of this effect among the tool's effects."""
 
     def thread(self, *otherwise: str) -> str:
         return f"mcp-{digest(self.by.id, self.site or otherwise)[:32]}"
@@ -81,15 +79,6 @@ class Done:
     is_repeat: bool
 
 
-@dataclass(frozen=True)
-class _Claim:
-    run: Row
-    thread: Thread
-    policy: Policy
-    granted: Account | None
-    sent: Row | None
-
-
 class _Paused(BaseException):
     pass
 
@@ -98,8 +87,8 @@ class _Host:
     def __init__(self, scope: str, key: str | None) -> None:
         self.attempt, self._key = Attempt(scope), key
 
-    def locate(self, name: str) -> Place:
-        return Place(self.attempt.next_site(name, path=self.attempt.scope), self.attempt, key=self._key)
+    def locate(self, name: str) -> CallLocation:
+        return CallLocation(self.attempt.next_site(name, path=self.attempt.scope), self.attempt, key=self._key)
 
     def pause(self, id: str, value: dict[str, Any]) -> BaseException:
         return _Paused()
@@ -114,7 +103,7 @@ class ServedCall:
         self._name = invocation.definition.name
 
     def answer(self) -> Done | Outcome:
-        """Blocks. No cancellation reaches it, so a send and its record stay together."""
+        """Carry the call out, blocking. No cancellation reaches this, so a send and its record stay together."""
         it = self._invocation
         if self._caller.key is None and not it.definition.is_keyed:
             return outcomes.declined(
@@ -134,23 +123,23 @@ class ServedCall:
         except (Conflict, Forbidden):
             return outcomes.unknown("thread_busy", "The thread that keeps its record is in use for something else.")
 
-    def _see_through(self, worker: "Worker", content: str) -> Done | Outcome:
+    def _see_through(self, worker: Worker[Any], content: str) -> Done | Outcome:
         request = runs.Request(
             self._caller.by,
             thread=None,
-            graph=SERVED_PREFIX + self._name,
+            graph=MCP_PREFIX + self._name,
             version=None,
-            shape=SERVED,
+            shape=MCP_RUN,
             input=CODEC.dump(content, "The call"),
             settings=_SETTINGS.pack(),
             policy=worker.policy.for_new_run(),
             request_id=self._caller.key,
-            traceparent=tracing.inherited(),
+            traceparent=span_recorder.inherited(),
         )
         deadline, delay = time.monotonic() + (LONGEST_BLOCK if is_current(self._loop) else _LONGEST_WAIT), 0.005
         while True:
             claim = worker.db.write(partial(self._claim, request=request, content=content, owner=worker.owner))
-            answer = self._drive(worker, claim) if isinstance(claim, _Claim) else claim
+            answer = self._drive(worker, *claim) if isinstance(claim, tuple) else claim
             if answer is not None:
                 return answer
             if time.monotonic() > deadline:
@@ -158,13 +147,15 @@ class ServedCall:
             time.sleep(delay)
             delay = min(delay * 2, _LONGEST_POLL)
 
-    def _claim(self, tx: Tx, request: runs.Request, content: str, owner: runs.Owner) -> _Claim | Outcome | None:
-        """None while a twin has the run."""
+    def _claim(
+        self, tx: Tx, request: runs.Request, content: str, owner: runs.Owner
+    ) -> tuple[Claim, CalledEffect | None] | Outcome | None:
+        """Claim the call's run, and return that with what it has sent. Return None while a twin has the run."""
         # A thread's name is never encrypted, so it must not let anyone test a guess at the arguments.
-        thread = runs.open_thread(tx, request.by, self._caller.thread(self._name, tx.seal.digest(content)))
+        thread = runs.open_thread(tx, request.by, self._caller.thread(self._name, tx.encryption.digest(content)))
         run = runs.get(tx, thread.last_run_id) if thread.last_run_id else None
         sent = None if self._caller.key is None else _sent(tx, thread.id, _KEYED_SCOPE)
-        if run is not None and run.shape != SERVED:
+        if run is not None and run.shape != MCP_RUN:
             raise Conflict(f"Thread {thread.name!r} has run a graph.")
         if run is not None and run.input != request.input:
             message = "This idempotency key was already used with other arguments, so this call was not carried out."
@@ -172,92 +163,84 @@ class ServedCall:
         if run is None or run.status not in LIVE:
             if run is not None and self._caller.key is not None and sent is None:
                 return self._ending(tx, run)
-            run = runs.accept(tx, thread, request)
+            run = filled(intake.accept(tx, intake.Start(request), lambda _: thread).run)
         elif not owner.outlived(thread.holder, thread.lease_until, tx.now):
             return None
-        run = runs.claim(tx, run, owner, roles=stored_roles(request.by))
-        policy = restored(policies.of_run(tx, run))
-        granted = grants_of(tx, run, policy._ours.budget)
-        return _Claim(run, thread, policy, granted, sent)
+        return claims.claim(tx, run, owner, roles=stored_roles(request.by)), sent
 
-    def _scope(self, run: Row) -> str:
+    def _scope(self, run: RunRecord) -> str:
         return str(run.id) if self._caller.key is None else _KEYED_SCOPE
 
-    def _drive(self, worker: "Worker", claim: _Claim) -> Done | Outcome | None:
-        """None if a decision came while the run was parking."""
-        run, it = claim.run, self._invocation
-        current = Current(self._caller.by, run.id, run.request_id, claim.thread.name, None, claim.policy)
-        with worker.keeper.journal(claim.thread, run.id) as journal:
-            faults.reach("leg.claimed")
-            meter = Meter(run, claim.policy._ours.budget, claim.granted, journal)
-            leg = Leg(run, current, journal, worker.services, self._loop, meter)
-            leg.host = host = _Host(self._scope(run), claim.sent.key if claim.sent else None)
-            done, problem = None, None
+    def _drive(self, worker: Worker[Any], claim: Claim, sent: CalledEffect | None) -> Done | Outcome | None:
+        """Run the call's leg. Return None if a decision came while the run was parking."""
+        with worker.leg(claim, lambda: None, self._loop) as leg:
+            leg.host = host = _Host(self._scope(claim.run), sent.key if sent else None)
+            reason = self._call(leg, host)
             try:
-                with activated(leg), using(current), leg.tracer.leg.running():
-                    result = Call(leg, it.definition, it.function, it.parameters, self._loop).run(it.args, it.kwargs)
-                done = Done(self._name, result, bool(host.attempt.repeats))
-            except Declined as refusal:
-                problem = Problem(refusal.code, refusal.message)
-            except (_Paused, LegClosed):
-                problem = leg.closure if isinstance(leg.closure, Problem) else None
-            leg.tracer.leg.finish(problem.code if problem else None)
-            meter.finish(settle=True)
-            faults.reach("leg.stopping")
-            try:
-                answer = journal.transact(partial(self._stop, leg=leg, stop=done or problem))
+                answer = stopping.stop(leg, reason, partial(self._answer, leg, reason))
             except (LegClosed, Unavailable):  # A result is true whether or not its run could be ended.
+                done: Done | None = reason.output if isinstance(reason, Finished) else None
                 return done or outcomes.unknown("interrupted", "The call was interrupted.")
-        faults.reach("leg.stopped")
-        if problem is not None and problem.code in _PRIVATE:
-            log.warning("Run %s failed: %s", run.id, problem)
+        if isinstance(reason, Problem) and reason.code in _PRIVATE:
+            log.warning("Run %s failed: %s", claim.run.id, reason)
         return answer
 
-    def _stop(self, tx: Tx, leg: Leg, stop: Done | Problem | None) -> Done | Outcome | None:
-        run, policy = leg.run, leg.current.policy
+    def _call(self, leg: Leg, host: _Host) -> StopReason:
+        it = self._invocation
+        try:
+            with activated(leg), using(leg.current), leg.tracer.leg.running():
+                result = Call(leg, it.definition, it.function, it.parameters, self._loop).run(it.args, it.kwargs)
+            return Finished(Done(self._name, result, bool(host.attempt.repeats)))
+        except Declined as refusal:
+            return Problem(refusal.code, refusal.message)
+        except (_Paused, LegClosed):
+            if isinstance(leg.closure, Problem):
+                return leg.closure
         spent = leg.closure if isinstance(leg.closure, Spent) else leg.spent
-        if isinstance(stop, Done):
-            stops.end(tx, run, RunStatus.SUCCEEDED)
-            return stop
-        if spent is not None and stop is None:
-            if policy._ours.budget.when_spent == "fail":
-                stop = Problem(spent.problem().code, str(spent))
-            else:
-                approvals.ask_for_more(tx, run, spent, *rules.terms_of_grant(policy))
-        # From a further server's tool, which this one has loaded. Only a graph could put a question to a person.
-        asked_of_us = next((park.asking.value for park in leg.parks.values() if park.asking), None)
-        if stop is None and asked_of_us is not None and "approval_id" not in asked_of_us:
-            stop = Problem("question", "A service asked a question that nobody can answer here, so nothing was done.")
-        if stop is not None:
-            return self._ending(tx, stops.end(tx, run, RunStatus.FAILED, stop))
-        awaited = {park.effect_id for park in leg.parks.values() if park.effect_id}
-        pause = Pause(effects=awaited, complete=spent is None, spent=spent)
-        if stops.park(tx, run, pause, leg.services.keeper.owner).status != RunStatus.WAITING:
-            return None
-        if asked := records.pending_approvals(tx, run.id):
-            return outcomes.pending(asked[-1].id, asked[-1].why)
-        if asked_of_us is not None:
-            return outcomes.pending(asked_of_us["approval_id"], "Another server asks for it.")
-        return outcomes.unknown("unknown", "The server has not learned how it went.", min(awaited, default=None))
+        if spent is not None and leg.meter.budget.when_spent == "fail":
+            return Problem(spent.problem().code, str(spent))
+        if (asked := _asked_of_us(leg)) is not None and "approval_id" not in asked:
+            return Problem("question", "A service asked a question that nobody can answer here, so nothing was done.")
+        awaited = {call.effect_id for call in leg.paused_calls.values() if call.effect_id}
+        return Pause(effects=awaited, complete=spent is None, spent=spent)
 
-    def _ending(self, tx: Tx, run: Row) -> Outcome:
-        """Of a run that gave no result. It counts as declined only if the ledger agrees that nothing was done."""
+    def _answer(self, leg: Leg, reason: StopReason, tx: Tx, run: RunRecord) -> Done | Outcome | None:
+        if isinstance(reason, Finished):
+            done: Done = reason.output
+            return done
+        if not isinstance(reason, Pause):
+            return self._ending(tx, run)
+        if run.status != RunStatus.WAITING:
+            return None
+        if asked := queries.pending_approvals(tx, run.id):
+            return (outcomes.pending if asked[-1].doubt is None else outcomes.doubtful)(asked[-1].id, asked[-1].why)
+        if (asked_of_us := _asked_of_us(leg)) is not None:
+            return outcomes.pending(asked_of_us["approval_id"], "Another server asks for it.")
+        return outcomes.unknown("unknown", "The server has not learned how it went.", min(reason.effects, default=None))
+
+    def _ending(self, tx: Tx, run: RunRecord) -> Outcome:
+        """Return the outcome of a run that gave no result. It is declined only if the ledger agrees."""
         problem = Problem(**run.error) if run.error else Problem("cancelled", "The call was cancelled.")
         message = _PRIVATE.get(problem.code, problem.message)
         if sent := _sent(tx, run.thread_id, self._scope(run)):
             return outcomes.unknown(problem.code, message, sent.id)
         if problem.code == ERASED:  # It was done, and perhaps under this very key.
             return outcomes.unknown(problem.code, message)
-        ours = [effect.id for effect in records.effects_of(tx, run.id) if effect.is_asked_for]
+        ours = [effect.id for effect in queries.effects_of(tx, run.id) if effect.is_asked_for]
         return outcomes.declined(problem.code, message, ours[-1] if ours else None)
 
 
-def invalid(setup: Setup, caller: Caller, why: str) -> Outcome:
-    """For arguments that cannot be taken. An earlier version of the server may have taken them."""
+def _asked_of_us(leg: Leg) -> Any:
+    """Return the question of a further server's tool, which this one has loaded. Only a graph could pass it on."""
+    return next((call.asking.value for call in leg.paused_calls.values() if call.asking), None)
 
-    def find(tx: Tx) -> Row | None:
+
+def invalid(setup: Setup, caller: Caller, why: str) -> Outcome:
+    """Return the outcome for arguments that cannot be taken. An earlier version of the server may have taken them."""
+
+    def find(tx: Tx) -> CalledEffect | None:
         thread = runs.find_thread(tx, caller.by.tenant, caller.thread())
-        return thread and _sent(tx, thread.id, _KEYED_SCOPE)
+        return _sent(tx, thread.id, _KEYED_SCOPE) if thread else None
 
     try:
         sent = None if caller.key is None else setup.worker().db.read(find)
@@ -270,8 +253,8 @@ def invalid(setup: Setup, caller: Caller, why: str) -> Outcome:
     return outcomes.declined("invalid_arguments", f"{NOT_VALID} {why}")
 
 
-def _sent(tx: Tx, thread_id: int, scope: str) -> Row | None:
-    """The effect that answers for the call, if one was or may have been carried out."""
+def _sent(tx: Tx, thread_id: int, scope: str) -> CalledEffect | None:
+    """Return the effect that answers for the call, if one was or may have been carried out."""
     bound = ledger.calls_of(tx, thread_id, {scope})
     return next((effect for effect in bound if effect.status in HOLDS_KEY and not effect.conflict), None)
 

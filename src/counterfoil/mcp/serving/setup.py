@@ -8,22 +8,22 @@ import weakref
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from contextvars import Context
-from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fastmcp.exceptions import ToolError
 from fastmcp.server.auth import AccessToken
 
 from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.core.principal import LOCAL, Principal
-from counterfoil.core.run import SERVED
-from counterfoil.gate.running import in_thread
+from counterfoil.core.run import MCP_RUN
+from counterfoil.gate.concurrency import in_thread
 from counterfoil.policy.source import Given, Source
-from counterfoil.store import engines, runs
+from counterfoil.store.db import engines
+from counterfoil.store.runs import runs
 
 if TYPE_CHECKING:
-    from counterfoil.runtime.worker import Worker
+    from counterfoil.engine.worker import Worker
 
 log = logging.getLogger("counterfoil")
 
@@ -40,7 +40,7 @@ class Setup:
         self._url = engines.parse(db)
         self._policy = Source(os.environ.get("COUNTERFOIL_POLICY") or None if policy is None else policy)
         self._identify = principal or _bearer_of
-        self._worker: Worker | None = None
+        self._worker: Worker[Any] | None = None
         self._opening, self._sweeping = threading.Lock(), threading.Lock()
         self._sweep_at = 0.0
 
@@ -56,31 +56,31 @@ class Setup:
             raise ToolError("The server could not tell who is calling, so this call was not carried out.") from None
         return found
 
-    def worker(self) -> "Worker":
-        """Loaded and opened at the first effect, so that a server starts quickly and its reads need no database."""
+    def worker(self) -> "Worker[Any]":
+        """Return the worker. It opens at the first effect, so a server starts quickly and reads need no database."""
+        from counterfoil.engine.worker import Worker
         from counterfoil.mcp.serving.results import ResultCodec
-        from counterfoil.runtime.graphs import Graphs
-        from counterfoil.runtime.worker import Worker
+        from counterfoil.runtime.graph_host import open_worker
+        from counterfoil.runtime.project.registry import Graphs
 
         with self._opening:
             if self._worker is None or self._worker.pid != os.getpid():
-                self._worker = Worker(self._url, _LEASE, Graphs({}, None, {}), self._policy)
-                self._worker.services = replace(self._worker.services, codec=ResultCodec())
+                self._worker = open_worker(Worker, self._url, _LEASE, Graphs({}, None, {}), self._policy, ResultCodec())
                 weakref.finalize(self, self._worker.abandon).atexit = False
             return self._worker
 
     def sweep_if_due(self, loop: AbstractEventLoop) -> None:
-        """In the background, for the calls whose clients have not come back."""
+        """Start a background sweep if one is due, for the calls whose clients have not come back."""
         if self._worker is not None and time.monotonic() >= self._sweep_at and self._sweeping.acquire(blocking=False):
             self._sweep_at = time.monotonic() + _SWEEP_SECONDS
             Context().run(in_thread, partial(self._sweep, self._worker, loop))  # It is no part of this request.
 
-    def _sweep(self, worker: "Worker", loop: AbstractEventLoop) -> None:
-        from counterfoil.runtime import sweeper
+    def _sweep(self, worker: "Worker[Any]", loop: AbstractEventLoop) -> None:
+        from counterfoil.engine import sweeper
 
         try:
             for effect in sweeper.do_what_is_due(worker):
-                if worker.db.read(partial(runs.get, run_id=effect.run_id)).shape == SERVED:
+                if worker.db.read(partial(runs.get, run_id=effect.run_id)).shape == MCP_RUN:
                     sweeper.attend(worker, effect, loop)
         except Exception as error:
             log.warning("Could not do what is due: %s", describe(error))
@@ -89,7 +89,7 @@ class Setup:
 
 
 def _bearer_of(token: AccessToken | None) -> Principal:
-    """Scopes are not roles: a client chooses which scopes it asks for."""
+    """Return the principal that a token names. Scopes are not roles, since a client chooses its own scopes."""
     if token is None:
         return LOCAL
     claims = token.claims

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from counterfoil.core.effect import HOLDS_KEY, EffectStatus
 from counterfoil.core.errors import Problem
 from counterfoil.core.run import MOVING, Run, RunStatus
-from counterfoil.graph import wire as values
+from counterfoil.graph.streaming import sdk_json as values
 from counterfoil.mcp import wire
 
 
@@ -35,7 +35,15 @@ def _waits(run: Run) -> list[Wait]:
     unknown = (it for it in run.effects if it.status == EffectStatus.UNKNOWN)
     return [
         *(
-            wait("approval", it, effect=it.effect, arguments=it.arguments, roles=it.roles, why=it.why)
+            wait(
+                "approval",
+                it,
+                effect=it.effect,
+                arguments=it.arguments,
+                roles=it.roles,
+                why=it.why,
+                doubtful=it.doubtful,
+            )
             for it in run.approvals
         ),
         *(wait("question", it, value=it.value) for it in run.questions),
@@ -44,7 +52,7 @@ def _waits(run: Run) -> list[Wait]:
 
 
 def of_run(run: Run, asking_tool: str) -> CallToolResult:
-    """A run that failed may have had effects, and then our client must not let a model start another."""
+    """Return a run as a tool's result. If it failed after an effect, our client must not let a model start another."""
     state = State(
         run_id=run.id,
         thread=run.thread,

@@ -1,4 +1,4 @@
-"""The route, which passes the same door as all the others. It imports no MCP library until it is used."""
+"""The `/mcp` route, which is authenticated like all the others. It imports no MCP library until it is used."""
 
 import asyncio
 import logging
@@ -6,8 +6,8 @@ from importlib import import_module
 
 from fastapi import Request, Response
 
-from counterfoil.server.problems import Refused
-from counterfoil.server.routing import Calling, Served, router
+from counterfoil.server.http.problems import Refused
+from counterfoil.server.http.routing import CallerDep, ServiceDep, router
 
 log = logging.getLogger("counterfoil")
 
@@ -17,15 +17,15 @@ _MISSING = "/mcp needs the mcp extra. Install it with: pip install 'fastmcp>=4.2
 
 
 @routes.post("/mcp", include_in_schema=False)
-async def serve_mcp(request: Request, service: Served, caller: Calling) -> Response:
+async def serve_mcp(request: Request, service: ServiceDep, caller: CallerDep) -> Response:
     try:  # It takes a second or so, for which no other request should wait.
-        await asyncio.to_thread(import_module, "counterfoil.server.mcp.exchange")
+        await asyncio.to_thread(import_module, "counterfoil.server.mcp.transport")
     except ImportError as error:
         if (error.name or "").partition(".")[0] not in ("fastmcp", "mcp", "mcp_types"):
             raise
         log.warning("%s", _MISSING)  # MCP clients seldom show the body of a refusal.
         raise Refused(501, "missing_extra", _MISSING) from None
 
-    from counterfoil.server.mcp.exchange import Exchange
+    from counterfoil.server.mcp.transport import Exchange
 
     return Exchange(service, caller, await request.body())

@@ -5,7 +5,7 @@ from typing import Any, get_type_hints
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from counterfoil.graph.hosted import Graph
+from counterfoil.graph.loading.loaded_graph import Graph
 
 ANY_OBJECT: dict[str, Any] = {"type": "object"}
 WRAPPER = "input"
@@ -22,7 +22,10 @@ def of_input(_: str, graph: Graph) -> dict[str, Any]:
 
 
 def _by_field(graph: Graph) -> dict[str, Any]:
-    """Pydantic refuses a whole state for one field with no JSON form and, on Python 3.11, a `typing.TypedDict`."""
+    """Build the schema field by field.
+
+    Pydantic refuses a whole state for one field with no JSON form and, on Python 3.11, for a `typing.TypedDict`.
+    """
     try:
         hints = get_type_hints(graph.builder.input_schema)  # type: ignore[attr-defined]
     except (AttributeError, NameError, TypeError):
@@ -44,7 +47,7 @@ def is_wrapped(schema: dict[str, Any]) -> bool:
 
 
 def _with_plain_messages(schema: dict[str, Any]) -> dict[str, Any]:
-    """LangChain's own schema of a message is 20 KB, and leaves out the form that everybody sends."""
+    """Replace LangChain's schema of a message, which is 20 KB and leaves out the form that everybody sends."""
     properties, definitions = schema.get("properties", {}), schema.get("$defs", {})
     if "/HumanMessage" not in str(properties.get("messages")):
         return schema

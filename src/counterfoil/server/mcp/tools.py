@@ -1,4 +1,4 @@
-"""The tools that one caller has. They go through the code of `/v1`, and so under its rules."""
+"""The MCP tools that one caller has. They go through the code of `/v1`, and so under its rules."""
 
 import asyncio
 import logging
@@ -18,18 +18,18 @@ from mcp.types import (
 
 from counterfoil.core.errors import Conflict, CounterfoilError, Forbidden, NotFound, Unavailable, describe
 from counterfoil.core.values import checked_name, digest
-from counterfoil.graph.hosted import Hosted
+from counterfoil.graph.loading.loaded_graph import LoadedGraph
 from counterfoil.mcp import wire
-from counterfoil.server import problems
-from counterfoil.server.identity import Caller
+from counterfoil.server.auth.authentication import Caller
+from counterfoil.server.http import problems
+from counterfoil.server.http.problems import Refused
 from counterfoil.server.mcp import results, schemas
-from counterfoil.server.problems import Refused
-from counterfoil.server.sdk import assistants
-from counterfoil.server.sdk.graph_routes import described
+from counterfoil.server.runs import assistants
+from counterfoil.server.sdk.routes.graphs import described
 from counterfoil.server.service import Service
-from counterfoil.server.v1 import moving, reading
-from counterfoil.store import runs
-from counterfoil.store.database import off_loop
+from counterfoil.server.v1 import actions, lists
+from counterfoil.store.db.database import off_loop
+from counterfoil.store.runs import runs
 
 log = logging.getLogger("counterfoil")
 
@@ -61,11 +61,11 @@ class Tools:
             raise MCPError(INTERNAL_ERROR, problem.detail, {"code": problem.code}) from None
 
     async def _tool(self, graph: str) -> Tool:
-        """One who may not read a graph's assistant can still run it, so they get its name alone."""
+        """Describe a graph as a tool. A caller who may not read its assistant can still run it, and gets its name."""
         service, schema, description = self._service, schemas.ANY_OBJECT, None
         with suppress(Forbidden, NotFound, Refused):
             found = await assistants.read(service, self._caller, graph)
-            description = service.hosting.graphs.get(graph)
+            description = service.server_manifest.graphs.get(graph)
             try:
                 schema = await described(service, self._caller, found, schemas.of_input)
             except Unavailable:
@@ -91,7 +91,7 @@ class Tools:
     async def _ask(self, arguments: dict[str, Any]) -> CallToolResult:
         try:
             run_id = checked_name(arguments.get("run_id"), "run_id")
-            await reading.require_readable(self._service, self._caller, run_id)
+            await lists.require_readable(self._service, self._caller, run_id)
             return await self._outcome(run_id)
         except Exception as error:
             return _refusal(error, None)
@@ -101,8 +101,8 @@ class Tools:
         try:
             if key is not None:  # A tenant's users share one space of request ids.
                 request_id = f"mcp-{digest(self._caller.by.id, checked_name(key, wire.KEY))}"
-            body = moving.Start(graph=graph, input=await self._input(graph, arguments))
-            run_id = await moving.start(self._service, self._caller, body, request_id)
+            body = actions.Start(graph=graph, input=await self._input(graph, arguments))
+            run_id = await actions.start(self._service, self._caller, body, request_id)
             await self._service.make_graph_of(run_id)
             return await self._outcome(run_id)
         except Exception as error:
@@ -114,7 +114,7 @@ class Tools:
         if arguments.keys() != {schemas.WRAPPER}:
             return arguments
         service, schema = self._service, schemas.ANY_OBJECT
-        if isinstance(source := service.graphs.named(graph), Hosted):
+        if isinstance(source := service.graphs.named(graph), LoadedGraph):
             schema = await asyncio.to_thread(schemas.of_input, graph, source.graph)
         else:
             with suppress(Forbidden, NotFound, Refused):  # No factory runs for a caller whom no handler has admitted.
@@ -123,7 +123,7 @@ class Tools:
         return arguments[schemas.WRAPPER] if schemas.is_wrapped(schema) else arguments
 
     async def _is_unused(self, request_id: str | None) -> bool:
-        """The repeat of a call can be refused though its first attempt began a run."""
+        """Return whether no run has this request id. A repeat can be refused though its first attempt began a run."""
         unlike_any = runs.Request(self._caller.by, None, "", None, "", None, b"", request_id=request_id)
         try:
             return await self._service.read(lambda tx: runs.find_request(tx, unlike_any)) is None
@@ -131,7 +131,7 @@ class Tools:
             return False
 
     async def _outcome(self, run_id: str) -> CallToolResult:
-        """Only the dispatcher drives the run, so to stop waiting for it changes nothing."""
+        """Wait a while for the run, and return its state. The dispatcher drives it, so giving up changes nothing."""
         worker = self._service.worker
         try:
             async with asyncio.timeout(self._service.options.mcp_wait):

@@ -1,1 +1,1 @@
-"""The routes that `langgraph-sdk` calls. What it names a run is here a leg."""
+"""The routes that `langgraph-sdk` calls. What the SDK names a run is here an SDK run."""

@@ -12,25 +12,25 @@ from langgraph.types import Command, Send
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput, describe
-from counterfoil.graph import changes
-from counterfoil.graph.codec import CODEC
-from counterfoil.graph.hosted import Graph
-from counterfoil.server.sdk import bodies
+from counterfoil.graph.checkpoint.codec import CODEC
+from counterfoil.graph.loading.loaded_graph import Graph
+from counterfoil.graph.state import graph_migration
+from counterfoil.server.sdk import requests
 
 
-def steers(command: bodies.Command | None) -> bool:
+def steers(command: requests.Command | None) -> bool:
     return command is not None and bool(command.update or command.goto)
 
 
-def ends(command: bodies.Command | None) -> bool:
+def ends(command: requests.Command | None) -> bool:
     return command is not None and command.goto == [END]
 
 
-def checked(graph: Graph, state: Any, command: bodies.Command) -> Command[Any]:
+def checked(graph: Graph, state: Any, command: requests.Command) -> Command[Any]:
     pairs = list(command.update.items() if isinstance(command.update, dict) else command.update)
     for key, value in pairs:
         channel = graph.channels.get(key)
-        if not isinstance(channel, BaseChannel) or not changes.is_state(key):
+        if not isinstance(channel, BaseChannel) or not graph_migration.is_state(key):
             raise InvalidInput(f"command.update: The graph's state has no key {key!r:.80}.")
         trial = channel.from_checkpoint(state[key]) if isinstance(state, dict) and key in state else channel.copy()
         try:

@@ -1,4 +1,4 @@
-"""Traces, for whoever may read their runs."""
+"""The routes for traces, which are open to whoever may read their runs."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -14,14 +14,15 @@ from counterfoil.core.principal import OPERATOR
 from counterfoil.core.run import LIVE, RunStatus
 from counterfoil.core.trace import Span, Trace, trace_id_of
 from counterfoil.core.values import moment
-from counterfoil.gate.tracing import is_plain
-from counterfoil.runtime import traces
-from counterfoil.server.problems import Refused
-from counterfoil.server.routing import Calling, Json, Name, Served, router
-from counterfoil.server.v1 import rules
-from counterfoil.server.v1.reading import Page, RunListing, page
-from counterfoil.store import traces as stored
-from counterfoil.store.transaction import Row, Tx
+from counterfoil.gate.usage.span_recorder import is_plain
+from counterfoil.runtime.telemetry import traces
+from counterfoil.server.http.problems import Refused
+from counterfoil.server.http.routing import CallerDep, Json, Name, ServiceDep, router
+from counterfoil.server.v1 import permissions
+from counterfoil.server.v1.lists import Page, RunListing, page
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.runs.queries import RunDetails
+from counterfoil.store.streams import spans as stored
 
 routes = router("v1", "/v1")
 
@@ -37,10 +38,10 @@ class TraceSummary(BaseModel):
 
 
 @routes.get("/traces", response_model=Page[TraceSummary])
-async def list_traces(service: Served, caller: Calling, query: Annotated[RunListing, Query()]) -> Json:
+async def list_traces(service: ServiceDep, caller: CallerDep, query: Annotated[RunListing, Query()]) -> Json:
     """One for each run. Runs that were begun under the same `traceparent` have the same `trace_id`."""
 
-    def show(_: Tx, run: Row) -> TraceSummary:
+    def show(_: Tx, run: RunDetails) -> TraceSummary:
         return TraceSummary(
             trace_id=trace_id_of(run.id, run.traceparent),
             run_id=run.id,
@@ -51,19 +52,19 @@ async def list_traces(service: Served, caller: Calling, query: Annotated[RunList
             end=None if run.status in LIVE else moment(run.updated_at),
         )
 
-    since = await service.read(lambda tx: tx.now) - service.worker.tracing.trace_keep
-    return await page(service, caller, "run", query, show, search=query.search, graph=query.graph, since=since)
+    since = await service.read(lambda tx: stored.kept_since(tx, service.host.tracing.trace_keep))
+    return await page(service, caller, RunDetails, query, show, search=query.search, graph=query.graph, since=since)
 
 
 @routes.get("/traces/{id}", response_model=Trace)
-async def get_trace(service: Served, caller: Calling, id: Name) -> Json:
+async def get_trace(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
     """By its `trace_id` or, for the spans of one run, by that run's id."""
     joined = await service.read(lambda tx: stored.runs_in(tx, caller.by.tenant, id)) if is_whole(id) else []
-    runs: list[Row] = []
+    runs: list[RunDetails] = []
     for run_id in (id, *joined):
         with suppress(*((NotFound, Forbidden, Refused) if joined else (NotFound,))):
-            runs.append(await rules.record(service, caller, "read", "run", run_id))
-    since = await service.read(lambda tx: tx.now) - service.worker.tracing.trace_keep
+            runs.append(await permissions.record(service, caller, "read", RunDetails, run_id))
+    since = await service.read(lambda tx: stored.kept_since(tx, service.host.tracing.trace_keep))
     if not (runs := [run for run in runs if run.updated_at >= since or run.status in LIVE]):
         raise NotFound(f"There is no trace {id!r}. It may be older than traces are kept.")
     trace = await service.read(lambda tx: traces.read(tx, [run.id for run in runs]))
@@ -71,5 +72,5 @@ async def get_trace(service: Served, caller: Calling, id: Name) -> Json:
 
 
 def _plain(span: Span) -> Span:
-    """Content includes system prompts and what subagents said, which the thread's own user cannot read elsewhere."""
+    """Return a span without its content, such as system prompts, which the thread's user cannot read elsewhere."""
     return replace(span, attributes={name: it for name, it in span.attributes.items() if is_plain(name)})

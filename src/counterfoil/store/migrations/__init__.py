@@ -11,12 +11,12 @@ from typing import NamedTuple
 from sqlalchemy import Column, Connection, MetaData, String, Table, func, inspect, select
 
 from counterfoil.core.errors import Conflict
+from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import metadata
-from counterfoil.store.transaction import Tx
 
 VERSION_TABLE = "cf_version"
 # Oldest first. Listed here so that opening a current database does not pay for importing Alembic.
-REVISIONS = ("0001",)
+REVISIONS = ("0001", "0002")
 _VERSION = Table(VERSION_TABLE, MetaData(), Column("version_num", String(32), primary_key=True))
 _ADVISORY_LOCK = int.from_bytes(b"cfoilmig")
 _alembic = threading.Lock()  # Alembic keeps the running migration in module globals.
@@ -44,7 +44,7 @@ class Mark(NamedTuple):
     revision: str
     role: str = LIVE
     token: str = ""
-    """The same at both ends of one copy."""
+    """A value that is the same at both ends of one copy."""
 
     def require_known(self) -> None:
         if self.revision not in REVISIONS:
@@ -70,7 +70,7 @@ class Mark(NamedTuple):
 
 
 def mark_of(connection: Connection) -> Mark | None:
-    """None where there are no tables of ours."""
+    """Return the database's mark, or None if it has none of our tables."""
     if not inspect(connection).has_table(VERSION_TABLE):
         return None
     found = str(connection.scalar(select(_VERSION)))
@@ -93,7 +93,7 @@ def is_current(tx: Tx) -> bool:
 
 
 def keep_others_out(connection: Connection) -> None:
-    """Those who would create or change the tables, until this transaction ends."""
+    """Keep other processes from creating or changing the tables until this transaction ends."""
     if connection.dialect.name == "postgresql":  # SQLite's write lock does that already.
         connection.execute(select(func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
 

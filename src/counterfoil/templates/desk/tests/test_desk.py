@@ -78,7 +78,8 @@ def test_the_policy_stops_a_mail_with_a_link(app, monkeypatch):
 
 def test_the_customer_hears_why_a_refund_was_rejected(app):
     [approval] = ask(app, "Refund order A3").approvals
-    assert "Bought a year ago" in reply(app.reject(approval.id, by=FINANCE, reason="Bought a year ago"))
+    app.reject(approval.id, by=FINANCE, reason="Bought a year ago")
+    assert "Bought a year ago" in reply(app.run(approval.run_id))
     assert shop.counts() == NOTHING
 
 
@@ -112,7 +113,7 @@ def test_a_mail_in_doubt_waits_for_a_person(app, monkeypatch):
     mail = run.effects[-1]
     assert (run.status, mail.name, mail.status) == ("waiting", "mail_customer", "unknown")
 
-    assert app.resolve(mail.id, Applied("sent"), by=OPERATOR).status == "succeeded"
+    assert app.resolve(mail.id, Applied("sent"), attempt=mail.attempts, by=OPERATOR).status == "succeeded"
     assert shop.counts()["mails"] == 1
 
 

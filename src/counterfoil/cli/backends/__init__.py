@@ -1,0 +1,1 @@
+"""Where a command acts: on a database or through a server."""

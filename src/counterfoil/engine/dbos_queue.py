@@ -1,0 +1,217 @@
+"""The queue of runs between workers, built on DBOS: a queue for each graph, in which tenants take turns.
+
+A workflow is one try at one leg, and carries only the run's id. The lease decides whether it may do anything, so one
+that runs twice, or late, is harmless. DBOS does not take back what a dead process had dequeued; `_tidy` does.
+
+A run that need not wait is not queued: a worker with room, and nothing in its queues, claims it at once. The way
+through a queue is five transactions longer.
+"""
+
+import asyncio
+import contextvars
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
+
+from counterfoil.core.errors import InvalidInput
+from counterfoil.engine.slots import SUSPECT, Slots
+from counterfoil.gate.concurrency import in_thread
+from counterfoil.store.db import engines
+from counterfoil.store.db.database import off_loop
+from counterfoil.store.db.notify import WORK
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.runs import queue_entries, workers
+from counterfoil.store.runs.runs import QueuedRun
+
+_APPLICATION, _SCHEMA, _WORKFLOW = "counterfoil", "cf_dbos", "leg"
+# DBOS gives a workflow only to the version that queued it. A run has to pass from old code to new.
+_VERSION = "any"
+_OVER = ["SUCCESS", "ERROR", "CANCELLED", "MAX_RECOVERY_ATTEMPTS_EXCEEDED"]
+_AT_ONCE = 200
+# Notifications wake a queue sooner. This is for the ones that are lost.
+_POLL_SECONDS = 0.25
+# Dequeued beyond a worker's slots, so that a freed slot need not wait for the queue.
+_AHEAD = 1
+# DBOS has room again once it has recorded a workflow's end, and does not say when that is.
+_FREED_AFTER = 0.03
+# Its transactions are as short as ours.
+_CONNECTIONS = 5
+
+QUEUED = "queued"
+"""Notified when a run has been put in a queue."""
+
+
+def _queue_of(graph: str) -> str:
+    return f"graph:{graph}"
+
+
+def _migrate(engine: engines.Engine, address: str) -> None:
+    """Create or upgrade DBOS's tables, unless the connection goes through a pooler.
+
+    DBOS's migrations take a lock and a setting for the session, which a pooler would pass on to other clients.
+    """
+    is_pooled, exists = engines.look_for_schema(engine, _SCHEMA)
+    if not is_pooled:
+        DBOS.migrate(address, schema=_SCHEMA)
+    elif not exists:
+        raise InvalidInput(
+            "The workers' queue cannot be set up through PgBouncer. Start this once on a direct connection to "
+            "PostgreSQL.",
+            code="needs_session",
+        )
+
+
+class DbosQueue:
+    """The queue between machines. A process can have only one, since DBOS is global."""
+
+    def __init__(self, slots: Slots, drain_seconds: float) -> None:
+        self._slots, self._worker, self._db, self._drain_seconds = slots, slots.worker, slots.worker.db, drain_seconds
+        self._graphs = slots.worker.host.graph_names
+        self._queues = [_queue_of(name) for name in self._graphs]
+        self._ours: set[str] = set()
+        self._unheard_of: set[str] = set()
+        self._stopping: Future[None] | None = None
+
+    async def start(self) -> None:
+        with engines.explaining(self._db.url):
+            await off_loop(self._set_up, asyncio.get_running_loop())
+            await off_loop(DBOS.launch)
+        self._listening = asyncio.create_task(self._wake_when_notified())
+
+    def _set_up(self, loop: asyncio.AbstractEventLoop) -> None:
+        serializer = DBOSPortableJSONSerializer()
+        engine = engines.create(self._db.url, self._worker.owner.lease, connections=_CONNECTIONS)
+        address = self._db.url.render_as_string(hide_password=False)
+        logging.getLogger("dbos").addHandler(logging.NullHandler())  # Or it would log to the console by itself.
+        _migrate(engine, address)
+        # DBOS doubles its rest after each failure, so the queues would stand still for up to 90 s after an outage.
+        engines.wait_out_outages(engine)
+        self._client = DBOSClient(
+            system_database_engine=engine,
+            dbos_system_schema=_SCHEMA,
+            serializer=serializer,
+            application_name=_APPLICATION,
+        )
+        others = self._db.read(workers.alive).values()
+        for graph in self._graphs:
+            # DBOS has one limit for all of a queue's workers, and a small one must not slow the others down.
+            slots = _AHEAD + max([self._slots.concurrency, *(it.concurrency for it in others if graph in it.graphs)])
+            self._client.register_queue(
+                _queue_of(graph),
+                worker_concurrency=slots,
+                partition_worker_concurrency=slots,
+                polling_interval_sec=_POLL_SECONDS,
+            )
+        DBOS(
+            config={
+                "name": _APPLICATION,
+                "system_database_url": address,
+                "system_database_engine": engine,
+                "dbos_system_schema": _SCHEMA,
+                "application_version": _VERSION,
+                "executor_id": self._worker.owner.id,
+                "serializer": serializer,
+                "run_migrations": False,
+                "use_listen_notify": False,
+                "enable_otlp": False,
+                "log_level": "ERROR",
+            }
+        )
+
+        @DBOS.workflow(name=_WORKFLOW)
+        def leg(run_id: str) -> None:
+            work = self._take(run_id, str(DBOS.workflow_id))
+            # Outside DBOS's context, which the graph would otherwise inherit.
+            contextvars.Context().run(asyncio.run_coroutine_threadsafe, work, loop).result()
+
+        DBOS.listen_queues(self._queues)
+
+    def stop(self) -> None:
+        self._stopping = in_thread(partial(DBOS.destroy, workflow_completion_timeout_sec=int(self._drain_seconds)))
+
+    async def _wake_when_notified(self) -> None:
+        with self._slots.notifier.listening(QUEUED) as pause:
+            while True:
+                await pause()
+                self._wake()
+
+    def _wake(self) -> None:
+        for name in self._queues if self._stopping is None else ():
+            DBOS.wake_queue(name)
+
+    def has_waiting(self, tx: Tx) -> bool:
+        return queue_entries.is_any_queued(tx, self._graphs)
+
+    async def hand_out(self) -> bool:
+        slots, taken = self._slots, set(self._slots.driving)
+
+        def read(tx: Tx) -> tuple[list[QueuedRun], bool]:
+            due = [run for run in queue_entries.due(tx) if self._worker.host.graph_name(run) and run.id not in taken]
+            return due, bool(due) and self.has_waiting(tx)
+
+        found, others_wait = await off_loop(self._db.read, read)
+        for run in found:
+            if run.recoveries >= SUSPECT:  # Waiting in the queue for each other, these would fill the slots.
+                slots.begin(run)
+        due = [run for run in found if run.recoveries < SUSPECT and run.id not in slots.driving]
+        if not others_wait and len(due) <= slots.room:
+            for run in due:
+                slots.begin(run)
+            return False
+        for start in range(0, len(due), _AT_ONCE):
+            await off_loop(self._db.write, partial(self._enqueue, due=due[start : start + _AT_ONCE]))
+        return True
+
+    def _enqueue(self, tx: Tx, due: Sequence[QueuedRun]) -> None:
+        issued = queue_entries.issue(tx, due)
+        for run in (run for run in due if run.id in issued):
+            options: EnqueueOptions = {
+                "workflow_name": _WORKFLOW,
+                "workflow_id": issued[run.id],
+                "queue_name": _queue_of(str(self._worker.host.graph_name(run))),
+                "queue_partition_key": run.tenant,
+                "app_version": _VERSION,
+            }
+            self._client.enqueue_in_transaction(tx.connection, options, run.id)
+            tx.notifications.add(QUEUED)
+
+    async def _take(self, run_id: str, ticket: str) -> None:
+        self._ours.add(ticket)
+        self._slots.reserved += 1
+        try:
+            await self._slots.take_turn(run_id)
+        finally:
+            self._slots.reserved -= 1
+            self._ours.discard(ticket)
+            self._slots.notifier.notify_here(WORK)
+            asyncio.get_running_loop().call_later(_FREED_AFTER, self._wake)
+
+    async def tidy(self) -> None:
+        for run in await off_loop(self._tidy):
+            if self._slots.room > 0:
+                self._slots.begin(run)  # Queued again, it would lose its place.
+
+    def _tidy(self) -> Sequence[QueuedRun]:
+        """Forget the workflows that are over or lost. Any run that one of them did not claim is queued again.
+
+        Return the runs that full workers have dequeued and not begun, if this one has room.
+        """
+        listed = partial(self._client.list_workflows, load_input=False, load_output=False)
+        pending = listed(status="PENDING")
+        # Read second, so that it has any worker that has just begun.
+        alive, loads = self._db.read(lambda tx: (workers.alive(tx), workers.loads(tx) if pending else {}))
+        has_room = self._slots.room > 0
+        full = {id for id, worker in alive.items() if loads.get(id, 0) >= worker.concurrency} if has_room else ()
+        held = [it.workflow_id for it in pending if it.executor_id in full and it.queue_name in self._queues]
+        unheard_of = {it.workflow_id for it in pending if it.executor_id == self._worker.owner.id} - self._ours
+        lost = [it.workflow_id for it in pending if it.executor_id not in alive]
+        lost += unheard_of & self._unheard_of  # One that has just been dequeued is heard of by the next sweep.
+        self._unheard_of = unheard_of
+        if done := [*lost, *(it.workflow_id for it in listed(status=_OVER, limit=5 * _AT_ONCE))]:
+            self._db.write(partial(queue_entries.withdraw, tickets=done))
+            self._client.delete_workflows(done)
+            self._slots.notifier.notify_here(WORK)
+        return self._db.read(partial(queue_entries.unclaimed, tickets=held)) if held else ()

@@ -1,0 +1,119 @@
+"""Accepting a request for a run. Every entry point builds a `Start`, which `accept` checks and records."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from counterfoil.core.errors import Conflict
+from counterfoil.core.run import Pinned, RunStatus
+from counterfoil.core.sdk_run import NewSdkRun
+from counterfoil.store.db.transaction import Thread, Tx
+from counterfoil.store.runs import held_requests, runs, sdk_runs, stops, threads
+from counterfoil.store.runs.journal import Batch
+from counterfoil.store.runs.runs import Request
+from counterfoil.store.runs.sdk_runs import SdkRun
+from counterfoil.store.schema import RunRecord
+from counterfoil.store.state import checkpoints
+
+# The library's two ways with a thread that has a live run, and the SDK's four `multitask_strategy` values.
+IfBusy = Literal["refuse", "supersede", "reject", "enqueue", "interrupt", "rollback"]
+
+
+@dataclass(frozen=True)
+class Fork:
+    parent_id: str
+    checkpoint_seq: int
+    """The thread's `checkpoint_seq` when `state` was worked out."""
+    state: Batch
+
+
+@dataclass(frozen=True)
+class Start:
+    request: Request
+    if_busy: IfBusy = "refuse"
+    sdk_run: NewSdkRun | None = None
+    """Set for every request that a server accepts. Only such a request can be held."""
+    delay: float = 0
+    dismisses: bool = False
+    """Whether the request drops what a paused run waits for."""
+    fork: Fork | None = None
+
+
+@dataclass(frozen=True)
+class Accepted:
+    run: RunRecord | None
+    """None for a request that is held until its thread is free, or its time has come."""
+    sdk_run: SdkRun | None = None
+    policy: Pinned | None = None
+    """The policy of a new run. None if the request had made its run before, or carries a run on."""
+
+
+def accept(tx: Tx, start: Start, open_thread: Callable[[Tx], Thread] | None = None) -> Accepted:
+    """Record a request as a queued run, or hold it. `open_thread` locks its thread, under the caller's own rules."""
+    request = start.request
+    if earlier := runs.find_request(tx, request):
+        return Accepted(earlier)
+    thread = open_thread(tx) if open_thread else runs.open_thread(tx, request.by, request.thread)
+    live = runs.live_run(tx, thread)
+    if live is not None and (earlier := runs.find_request(tx, request)):  # A twin got the lock first.
+        return Accepted(earlier)
+    run = None
+    if start.fork is not None:
+        run = _accept_fork(tx, start, start.fork, thread, live)
+    elif _make_room(tx, start, thread, live) and not start.delay:
+        run = runs.accept(tx, thread, request, start.sdk_run)
+    else:
+        assert start.sdk_run is not None
+        held_requests.hold(tx, thread, replace(request, thread=thread.name), start.sdk_run, start.delay)
+    return Accepted(run, sdk_runs.find(tx, start.sdk_run.id) if start.sdk_run else None, request.policy)
+
+
+def _make_room(tx: Tx, start: Start, thread: Thread, live: RunRecord | None) -> bool:
+    """Cancel what the request replaces, and return whether the thread is then free. Raise if it may not wait."""
+    request, if_busy = start.request, start.if_busy
+    if if_busy in ("refuse", "supersede"):
+        if live is not None and if_busy == "refuse":
+            raise Conflict(
+                f"Thread {thread.name!r} is busy: run {live.id} is {live.status}. Let it finish, cancel it, or "
+                "pass supersede=True to drop it.",
+                code="thread_busy",
+            )
+        if live is not None:
+            stops.cancel_if_live(tx, live, request.by, "superseded")
+        return True
+    if request.base_id is not None:  # It may have been pruned since it was read.
+        checkpoints.required(tx, thread, "", request.base_id)
+    is_paused = live is not None and live.status == RunStatus.WAITING and sdk_runs.open_of(tx, live) is None
+    if if_busy in ("interrupt", "rollback"):
+        threads.clear(tx, thread, request.by, if_busy, roll_back=if_busy == "rollback")
+        return True
+    if is_paused and request.base_id is not None:
+        threads.clear(tx, thread, request.by, "forked")
+        return True
+    if live is not None and is_paused and start.dismisses:
+        stops.cancel_if_live(tx, live, request.by, "dismissed")
+    elif is_paused:
+        raise Conflict(
+            f"Thread {thread.name!r} is paused, and new input would drop what it waits for. Answer that with "
+            "command.resume, or send multitask_strategy=interrupt to drop it.",
+            code="thread_paused",
+        )
+    is_taken = bool(live and not is_paused) or any(it.due_at <= tx.now for it in held_requests.held(tx, thread.id))
+    # With no input it would pass whatever breakpoint the run ahead of it came to, or repeat its last step.
+    if is_taken and (if_busy == "reject" or request.input is None):
+        raise Conflict(
+            f"Thread {thread.name!r} is busy. Let its run stop, or send input with another multitask_strategy.",
+            code="thread_busy",
+        )
+    return not is_taken
+
+
+def _accept_fork(tx: Tx, start: Start, fork: Fork, thread: Thread, live: RunRecord | None) -> RunRecord:
+    if thread.checkpoint_seq != fork.checkpoint_seq or (live and live.status != RunStatus.WAITING):
+        raise Conflict(f"Thread {thread.name!r} is busy. Let its run stop, or cancel it.", code="thread_busy")
+    if live is not None:
+        stops.cancel_if_live(tx, live, start.request.by, "forked")
+    run = runs.accept(tx, thread, start.request, start.sdk_run)
+    tx.emit(thread.id, run.id, "run.forked", checkpoint=start.request.base_id, parent=fork.parent_id)
+    fork.state.save(tx, thread, run.id)
+    return run

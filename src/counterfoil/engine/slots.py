@@ -1,0 +1,87 @@
+"""The runs that a server or worker is driving, within its limit on them."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
+from typing import Any, TypeVar
+
+from counterfoil.core.errors import Conflict, Unavailable
+from counterfoil.engine.claims import Claimed
+from counterfoil.engine.graph_loop import GraphLoop
+from counterfoil.engine.notifier import POLL_SECONDS, Notifier
+from counterfoil.engine.worker import Worker
+from counterfoil.store.db.notify import WORK
+from counterfoil.store.runs.runs import QueuedRun
+from counterfoil.store.schema import RunRecord
+
+log = logging.getLogger("counterfoil")
+
+T = TypeVar("T")
+
+# Runs that have died this often at one step go one at a time, so that the one to blame takes no other with it.
+SUSPECT = 2
+_AFTER_ERROR_SECONDS = 5.0
+
+
+async def guarded(work: Callable[[], Awaitable[object]], what: str) -> None:
+    """Run one step of a background task. Whatever goes wrong is logged, and the task goes on after a rest."""
+    try:
+        await work()
+    except Unavailable as error:
+        log.warning("Could not %s. %s", what, error)
+        await asyncio.sleep(POLL_SECONDS)
+    except (Exception, SystemExit):  # A project's lookup may call `sys.exit()`.
+        log.exception("Could not %s", what)
+        await asyncio.sleep(_AFTER_ERROR_SECONDS)
+
+
+class Slots:
+    def __init__(self, worker: Worker[Any], notifier: Notifier, loop: GraphLoop, concurrency: int) -> None:
+        self.worker, self.notifier, self.loop, self.concurrency = worker, notifier, loop, concurrency
+        self.driving: dict[str, RunRecord | QueuedRun] = {}
+        self.reserved = 0
+        """The slots that are kept for runs which are being accepted, or which DBOS has handed over."""
+        self._limit = asyncio.Semaphore(concurrency)  # DBOS hands over more than there is room for.
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def room(self) -> int:
+        if self.loop.is_blocked:  # A run that was claimed now could not begin, nor go to another worker.
+            return 0
+        return self.concurrency - len(self.driving) - self.reserved
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._tasks or self.reserved)
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def begin(self, run: RunRecord | QueuedRun, claimed: Claimed | None = None) -> None:
+        """Give a run a slot, unless it has one, or it is a suspect and another is being driven."""
+        is_second_suspect = run.recoveries >= SUSPECT and any(it.recoveries >= SUSPECT for it in self.driving.values())
+        if claimed or not (run.id in self.driving or is_second_suspect):
+            self.driving[run.id] = run
+            self.spawn(self._drive(run.id, claimed))
+
+    async def _drive(self, run_id: str, claimed: Claimed | None) -> None:
+        try:
+            await self.take_turn(run_id, claimed)
+        finally:
+            self.driving.pop(run_id, None)
+            self.notifier.notify_here(WORK)
+
+    async def take_turn(self, run_id: str, claimed: Claimed | None = None) -> None:
+        """Drive one leg, after which the run has to queue again."""
+
+        async def take_turn() -> None:
+            try:
+                await self.loop.run(partial(self.worker.take_turn, run_id, claimed=claimed))
+            except Conflict as refusal:  # Left queued, it would keep its client waiting. It can be retried.
+                await self.worker.fail_unclaimed(run_id, refusal)
+
+        async with self._limit:
+            await guarded(take_turn, f"drive run {run_id}")

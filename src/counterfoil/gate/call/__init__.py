@@ -1,0 +1,1 @@
+"""One call of an effect, from its checks to its outcome."""

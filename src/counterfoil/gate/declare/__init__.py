@@ -1,0 +1,1 @@
+"""What `@effect` was given, checked and made ready to call."""

@@ -1,0 +1,1 @@
+"""What a leg uses: its budget, its model calls and its spans."""

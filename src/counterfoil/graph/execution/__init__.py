@@ -1,0 +1,1 @@
+"""One leg of a graph."""

@@ -1,0 +1,332 @@
+"""Running a graph for one leg, and working out why it stopped.
+
+The reason comes from what the gate and the checkpointer saw, never from the graph's return
+value or its next nodes: user code can swallow an exception, and only one pause of a task surfaces.
+"""
+
+import asyncio
+import logging
+import sys
+import time
+import traceback
+from collections.abc import Mapping, Sequence, Set
+from contextlib import aclosing
+from contextvars import copy_context
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.constants import END
+from langgraph.errors import GraphDrained, GraphRecursionError
+from langgraph.runtime import RunControl
+from langgraph.store.base import BaseStore
+from langgraph.types import Command
+
+from counterfoil.core.budget import Spent
+from counterfoil.core.errors import CounterfoilError, Problem, describe
+from counterfoil.core.run import QuestionStatus
+from counterfoil.engine.host import UNREAD, Finished, StopReason
+from counterfoil.gate.concurrency import in_thread
+from counterfoil.gate.current import using
+from counterfoil.gate.leg import BUDGET_PAUSE, Closure, Halt, Leg, activated, active_leg
+from counterfoil.gate.usage.model_replies import Replies
+from counterfoil.graph import langchain_internals, langgraph_internals
+from counterfoil.graph.checkpoint.leg_saver import LegSaver, swallowed
+from counterfoil.graph.execution import dangling_tool_calls, graph_commands, graph_questions, node_cache
+from counterfoil.graph.execution.gate_adapter import MARKER, LangGraphHost
+from counterfoil.graph.execution.observer import Observer
+from counterfoil.graph.loading.loaded_graph import LoadedGraph, address, node_path
+from counterfoil.graph.loading.run_config import Settings
+from counterfoil.graph.metering.langchain_models import Metering, PromptTooLarge
+from counterfoil.graph.replay.child_calls import ChildCalls
+from counterfoil.graph.streaming.feed import NO_FEED, Feed
+from counterfoil.graph.streaming.sdk_recorder import Recorder
+from counterfoil.store.db.database import off_loop
+from counterfoil.store.db.transaction import Thread, Tx
+from counterfoil.store.effects import questions
+from counterfoil.store.effects.questions import Asked
+from counterfoil.store.runs import runs
+from counterfoil.store.runs.stops import Pause
+from counterfoil.store.schema import QuestionRecord, RunRecord, SdkRunRecord, filled
+from counterfoil.store.state import checkpoints, replies
+from counterfoil.store.streams import stream_parts
+
+log = logging.getLogger("counterfoil")
+
+
+# How long a paused ToolNode's other calls get to begin. One that names no real tool never does.
+_SIBLING_GRACE = 1.0
+# How often active time is put on record, and so the most of it that a kill forgets.
+_TICK = 1.0
+# What a node raises on an answer of the wrong shape. Any other error fails the run, and keeps the answer.
+_MISFITS = (ValueError, TypeError, LookupError, AttributeError, AssertionError)
+
+
+@dataclass(frozen=True)
+class Beginning:
+    """What a leg needs from the database, read in the transaction that claims it."""
+
+    is_new_thread: bool
+    needs_repair: bool
+    questions: Sequence[QuestionRecord]
+    sdk_run: SdkRunRecord | None
+    recorded: Set[int]
+    """The digests of the SDK run's stream so far."""
+    replies: Mapping[str, bytes]
+
+    @classmethod
+    def read(cls, tx: Tx, run: RunRecord, thread: Thread, sdk_run: SdkRunRecord | None) -> "Beginning":
+        has_input = run.input is not None
+        has_parts = sdk_run is not None and thread.part_seq > filled(sdk_run.part_seq) + 1
+        return cls(
+            is_new_thread=has_input and not thread.checkpoint_seq,
+            needs_repair=has_input and run.base_id is None and runs.follows_unfinished_work(tx, thread),
+            questions=questions.of_run(tx, run.id) if thread.checkpoint_seq else (),
+            sdk_run=sdk_run,
+            recorded=stream_parts.digests(tx, sdk_run) if sdk_run and has_parts else set(),
+            replies=replies.of_thread(tx, thread.id) if thread.checkpoint_seq else {},
+        )
+
+
+Stop = StopReason | Closure
+
+
+class Driver:
+    def __init__(
+        self,
+        leg: Leg,
+        loaded: LoadedGraph,
+        settings: Settings,
+        beginning: Beginning,
+        feed: Feed | None,
+        store: BaseStore,
+        control: RunControl,
+    ) -> None:
+        self._leg, self._settings, self._beginning = leg, settings, beginning
+        self._shared, self._loaded_graph = loaded, loaded.with_breakpoints(settings.breakpoints)
+        if feed is None and beginning.sdk_run is not None and beginning.sdk_run.options["stream_mode"]:
+            feed = Recorder(leg, beginning.sdk_run, beginning.recorded)
+        self._feed = feed or NO_FEED
+        self._control = control
+        self._answered = [q for q in beginning.questions if q.status == QuestionStatus.ANSWERED]
+        leg.answers = graph_questions.answers_for_services(self._answered)
+        self._replies = Replies(leg, beginning.replies)
+        self.observer, self._metering = Observer(leg, self._replies), Metering(leg)
+        calls = ChildCalls(leg, self.observer)
+        self._saver = LegSaver(
+            leg,
+            loaded.codec,
+            self._answered,
+            self._replies,
+            calls,
+            is_new_thread=beginning.is_new_thread,
+            wait_for_commit=settings.durability == "sync",
+        )
+        self._saver.is_held = lambda ns: bool(self._find_breakpoints(ns))
+        self._graph = self._loaded_graph.bound_to(self._saver, store)
+        self._output: Any = UNREAD
+        leg.host = LangGraphHost(leg, self.observer, self._saver.trail, calls)
+
+    async def drive(self) -> StopReason | BaseException:
+        """Run the graph. When this returns the leg is closed, and every send that it began is on record."""
+        leg, clock = self._leg, asyncio.create_task(self._keep_time())
+        try:
+            stop = await self._drive()
+        finally:
+            clock.cancel()
+        if isinstance(stop, Spent):
+            return self._out_of_budget(stop, None)
+        if leg.spent and leg.closure in (Halt.OVER, Halt.PARKED):
+            return self._out_of_budget(leg.spent, stop if isinstance(stop, Pause) else None)
+        return stop
+
+    def _out_of_budget(self, spent: Spent, pause: Pause | None) -> Pause | Problem:
+        if self._leg.meter.budget.when_spent == "fail":
+            return spent.problem()
+        return replace(pause or self._parked(), complete=False, spent=spent)
+
+    def _parked(self) -> Pause:
+        paused_calls = list(self._leg.paused_calls.values())
+        asked = [graph_questions.of_service(call.asking, call.site) for call in paused_calls if call.asking]
+        answered = {question.id for question in self._answered}
+        return Pause({call.effect_id for call in paused_calls if call.effect_id}, asked, answered, complete=False)
+
+    async def _keep_time(self) -> None:
+        leg = self._leg
+        while leg.closure is None:
+            left = leg.meter.seconds_left()
+            await asyncio.sleep(_TICK if left is None else min(left, _TICK))
+            leg.close_if_out_of_time()
+            leg.meter.record()
+
+    async def _drive(self) -> Stop:
+        leg = self._leg
+        if "pydantic_ai" in sys.modules:
+            from counterfoil.graph.metering import pydantic_ai_spans
+
+            pydantic_ai_spans.join()
+        is_nested = active_leg() is not None
+        with (
+            activated(leg),
+            using(leg.current),
+            self._metering.installed(),
+            leg.tracer.leg.running(),
+            node_cache.confined(leg),
+        ):
+            context = copy_context()
+        if is_nested:  # Its node's callbacks would count this run as that one's too, and stop it when that one ends.
+            context.run(var_child_runnable_config.set, None)
+        task = asyncio.create_task(self._run(), context=context)
+        leg.on_close = lambda: leg.loop.is_closed() or leg.loop.call_soon_threadsafe(task.cancel)
+        if leg.closure is not None:
+            task.cancel()
+        stop: Stop = Halt.HANDED_BACK
+        failure = None
+        try:
+            stop = await task
+        except BaseException as error:
+            if leg.closure is None and leg.spent is None and not isinstance(error, asyncio.CancelledError):
+                failure = error
+        leg.on_close = lambda: None
+        leg.close(Halt.OVER)
+        while leg.calls_in_flight:  # Async siblings outlive the graph.
+            await asyncio.sleep(0.002)
+        if leg.closure is Halt.PARKED:
+            return self._parked()
+        if leg.closure is not None and leg.closure is not Halt.OVER:
+            return leg.closure
+        return stop if failure is None else await self._after_error(failure)
+
+    async def _run(self) -> Stop:
+        leg, beginning = self._leg, self._beginning
+        if leg.run.input is not None:
+            input = self._loaded_graph.codec.unpack(leg.run.input)
+            if graph_commands.ends(input) and leg.run.base_id is None:
+                await asyncio.wrap_future(in_thread(self._drop_tasks))
+                input = Command(update=input.update) if input.update else None
+            elif beginning.needs_repair and not isinstance(input, Command):
+                await asyncio.wrap_future(
+                    in_thread(lambda: dangling_tool_calls.answer_open_calls(leg, self._graph, self._saver))
+                )
+        else:
+            asked = await self._breakpoints()
+            if asked or any(q.task_id is None and q not in self._answered for q in beginning.questions):
+                return Pause(asked=asked, complete=False)
+            input = None  # With no checkpoint id in the config: even the latest one's would fork.
+        try:
+            await self._execute(input)
+        except GraphDrained:
+            return Halt.HANDED_BACK
+        except NotImplementedError as error:
+            if self._loaded_graph.is_sync_only or not (
+                langchain_internals.is_missing_hook(error) and langgraph_internals.can_block(self._graph)
+            ):
+                raise
+            self._shared.is_sync_only = True
+            return Halt.AGAIN
+        await self._await_siblings()
+        return await self._stop()
+
+    def _drop_tasks(self) -> None:
+        dangling_tool_calls.answer_open_calls(self._leg, self._graph, self._saver)
+        if self._graph.get_state(head := address(self._leg.current.thread)).tasks:
+            self._graph.update_state(head, None, as_node=END)
+
+    async def _execute(self, input: Any) -> None:
+        leg, feed = self._leg, self._feed
+        config = self._settings.config_for(leg.current.thread, leg.run.leg_id)
+        config["configurable"][MARKER] = leg.run.id
+        for part in ("metadata", "configurable"):  # A model that states no name would be priced under this one.
+            config[part] = {key: value for key, value in config.get(part, {}).items() if key != "ls_model_name"}
+        if leg.run.input is not None and leg.run.base_id is not None:
+            config["configurable"]["checkpoint_id"] = leg.run.base_id
+        options: dict[str, Any] = {
+            "config": {**config, "callbacks": [self.observer, self._metering]},
+            "context": leg.current.context,
+            "stream_mode": list({"values", *feed.modes}),
+            "subgraphs": feed.subgraphs,
+            "durability": self._settings.durability,
+            "control": self._control,
+        }
+        if not self._loaded_graph.is_sync_only:
+            async with aclosing(cast(Any, feed.parts(self._graph, input, options))) as stream:
+                async for part in stream:
+                    self._take(part)
+            return
+
+        def run_blocking() -> None:
+            for part in self._graph.stream(input, version="v2", **options):
+                leg.loop.call_soon_threadsafe(self._take, part)
+
+        await asyncio.wrap_future(in_thread(run_blocking))
+
+    def _take(self, part: Any) -> None:
+        if part["type"] == "values" and not part["ns"]:
+            is_raw = isinstance(part["data"], dict) or isinstance(self._graph.output_channels, str)
+            self._output = self._loaded_graph.output_in(part["data"]) if is_raw else UNREAD
+        if part["type"] in self._feed.modes:
+            self._feed.put(part)
+
+    async def _await_siblings(self) -> None:
+        """Let the other calls of a paused task come to their own stop, as they do when it runs in threads."""
+        grace_ends = time.monotonic() + _SIBLING_GRACE
+        paused = [task for task in list(self.observer.tasks.values()) if task.is_paused]
+        while self._leg.calls_in_flight or any(
+            task.running
+            or self._replies.calls_in_flight
+            or (len(task.started) < task.expected and time.monotonic() < grace_ends)
+            for task in paused
+        ):
+            await asyncio.sleep(0.002)
+
+    async def _stop(self) -> Stop:
+        leg, trail, observer = self._leg, self._saver.trail, self.observer
+        paused_calls = list(leg.paused_calls.values())
+        asked = await self._breakpoints()
+        if observer.breakpoint_in and not asked:  # Its checkpoint does not show it, as just after a fork.
+            asked = [graph_questions.breakpoint_at(observer.breakpoint_in, str(leg.journal.epoch), {})]
+        if not asked and not trail.surfaced:
+            return swallowed(paused_calls[0]) if paused_calls else Finished(self._output)
+        ours = {BUDGET_PAUSE, *(park.interrupt_id for park in paused_calls)}
+        for raised in (trail.raised[id] for id in trail.surfaced if id not in ours):
+            ns = next((ns for ns in list(observer.tasks) if ns.endswith(raised.task_id)), raised.ns)
+            asked.append(graph_questions.asked(raised, node_path(ns)))
+        parked = self._parked()
+        return replace(parked, asked=[*asked, *parked.asked], deferred_scopes=leg.deferred_scopes, complete=True)
+
+    async def _breakpoints(self) -> list[Asked]:
+        """Return the breakpoints at which the thread stands, and that nobody has answered."""
+        has_any = self._loaded_graph.has_breakpoints or self._saver.trail.with_breakpoints
+        return await off_loop(self._find_breakpoints) if has_any else []
+
+    def _find_breakpoints(self, only: str | None = None) -> list[Asked]:
+        run, journal, thread = self._leg.run, self._leg.journal, self._leg.current.thread
+
+        def reached(tx: Tx) -> list[str]:
+            """Return the namespaces whose head this run wrote. Starting a run releases earlier runs' breakpoints."""
+            namespaces = (ns for ns in checkpoints.open_namespaces(tx, run.thread_id) if only in (None, ns))
+            heads = (checkpoints.find(tx, run.thread_id, ns) for ns in namespaces)
+            return [head.ns for head in heads if head and head.run_id == run.id]
+
+        journal.flush()
+        met = self._saver.trail.with_breakpoints
+        found = graph_questions.breakpoints(self._loaded_graph, self._graph, thread, journal.db.read(reached), met)
+        released = {question.interrupt_id for question in self._answered}
+        return [asked for asked in found if asked.interrupt_id not in released]
+
+    async def _after_error(self, error: BaseException) -> Stop:
+        misfits = {q.id: (q, why) for q, why in self._saver.trail.failed_on_answer if isinstance(why, _MISFITS)}
+
+        def refusals(tx: Tx) -> list[tuple[QuestionRecord, str]]:
+            return [(q, describe(why)) for q, why in misfits.values() if not graph_questions.was_acted_on(tx, q)]
+
+        if misfits and isinstance(error, _MISFITS) and (refused := await off_loop(self._leg.journal.db.read, refusals)):
+            return Pause(refused=refused, complete=False)
+        if isinstance(error.__cause__, PromptTooLarge):  # Summarising did not make it fit.
+            error = error.__cause__
+        if not isinstance(error, CounterfoilError):
+            with self._leg.tracer.leg.running():
+                log.warning("Run %s failed", self._leg.run.id, exc_info=error)
+        code = "recursion_limit" if isinstance(error, GraphRecursionError) else "graph_error"
+        trace = "".join(traceback.format_exception(error))[-20_000:]
+        return Problem(error.code if isinstance(error, CounterfoilError) else code, describe(error), trace)

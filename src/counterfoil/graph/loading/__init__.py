@@ -1,0 +1,1 @@
+"""A user's graph, made ready to run."""

@@ -1,0 +1,1 @@
+"""Counting model calls against the budget."""

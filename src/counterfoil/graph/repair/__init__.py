@@ -1,0 +1,1 @@
+"""Contracts inside a graph."""

@@ -1,0 +1,1 @@
+"""Giving a node that runs again what its earlier run got."""

@@ -1,0 +1,238 @@
+"""Gives each call of a `@task`, a subgraph or `interrupt()` its own saved work when its node runs again.
+
+LangGraph numbers a node's calls as they come, and saves their results and answers by that number. After a loop over a
+set, a shrinking query or a retry, a number can fall to another call, which is handed what is not its own and never
+runs. So each call is noted among the pending writes of its caller's checkpoint, and gets:
+
+1. The number of an earlier call with the same input.
+2. Or else that of an earlier call from the same line. In a loop, where other input means another item, it may differ
+   only by the clock. A call that was waiting, and a question, may also differ as drafts and random ids do.
+3. Or else a new number. What the calls that it passed over have sent is then *unaccounted for*, as in a node.
+"""
+
+import itertools
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any
+
+from counterfoil.core import limits
+from counterfoil.core.action import PassedOver
+from counterfoil.core.errors import Problem
+from counterfoil.gate.leg import Halt, Leg
+from counterfoil.gate.usage.model_replies import current_scope
+from counterfoil.graph.execution.observer import Observer, Task
+from counterfoil.graph.langgraph_internals import Arrival, Kind
+from counterfoil.graph.loading.loaded_graph import node_path
+from counterfoil.graph.replay import call_inputs
+
+CHANNEL = "__counterfoil_call__"
+Save = Callable[[str, dict[str, Any]], None]
+"""Adds a note to the caller's checkpoint under the given id."""
+
+
+@dataclass(frozen=True)
+class ChildCall:
+    kind: Kind
+    callee: list[str]
+    number: int
+    segment: str
+    """What its work adds to the caller's namespace. A first subgraph adds nothing, and has "0"."""
+    site: str
+    exact: str
+    timeless: str
+    outline: str
+    attempt: int
+    """Counts the runs of its caller that made a new call."""
+
+    def has_callee_of(self, other: "ChildCall | Arrival") -> bool:
+        return self.kind == other.kind and not set(self.callee).isdisjoint(other.callee)
+
+
+@dataclass
+class _Caller:
+    """Tracks the calls that one task has made, in all its attempts."""
+
+    ns: str
+    calls: dict[str, ChildCall] = field(default_factory=dict)
+    by_input: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    numbers: set[tuple[Kind, int]] = field(default_factory=set)
+    spent: set[str] = field(default_factory=set)
+    """The calls of attempts that failed. A retry runs its tasks and subgraphs anew, as on plain LangGraph."""
+    waiting: set[str] = field(default_factory=set)
+    """The calls that paused, and that no attempt has come back to since."""
+    is_exact: bool = False
+    """This is set once a call was mistaken for an earlier one that then came too. It ends all guessing."""
+    notes: int = 0
+    save: Save = lambda id, note: None
+    task: Task | None = None
+    attempt: int = 0
+    free: dict[str, ChildCall] = field(default_factory=dict)
+    """The earlier attempts' calls that the present one has not come back to."""
+    guessed: set[str] = field(default_factory=set)
+
+    def note(self, **facts: Any) -> None:
+        """Take in new facts, and store them."""
+        note = {"caller": self.ns, "index": self.notes, **facts}
+        self.save(f"{self.ns.rpartition(':')[2]}/{self.notes}", note)
+        self.apply(note)
+
+    def apply(self, note: dict[str, Any]) -> None:
+        self.notes = note["index"] + 1
+        self.spent.update(note.get("spent", ()))
+        self.waiting.update(note.get("waiting", ()))
+        self.waiting.difference_update(note.get("resumed", ()))
+        self.is_exact |= note.get("is_exact", False)
+        if "call" in note:
+            call = ChildCall(**note["call"])
+            self.calls[call.segment] = call
+            self.by_input[call.exact].append(call.segment)
+            self.numbers.add((call.kind, call.number))
+
+    def begin_attempt(self, task: Task) -> None:
+        used = [it for it, call in self.calls.items() if call.kind != "question" and it not in self.free]
+        if self.task is not None and (spent := sorted(set(used) - self.spent)):
+            self.note(spent=spent)
+        self.task, self.guessed = task, set()
+        self.attempt = 1 + max((call.attempt for call in self.calls.values()), default=0)
+        self.free = {segment: call for segment, call in self.calls.items() if segment not in self.spent}
+
+    def call_above(self, path: str) -> ChildCall | None:
+        """Return the call to which the work at a path belongs."""
+        if not path.startswith(f"{self.ns}|"):
+            return None
+        first = path[len(self.ns) + 1 :].partition("|")[0]
+        return self.calls.get(first if first.isdecimal() or first in self.calls else "0")
+
+    def has_passed_over(self, ours: ChildCall, path: str) -> bool:
+        theirs = self.call_above(path)
+        if theirs is None or theirs.attempt >= ours.attempt or not theirs.has_callee_of(ours):
+            return False
+        return theirs.segment in self.free or theirs.segment in self.spent
+
+
+class ChildCalls:
+    def __init__(self, leg: Leg, observer: Observer) -> None:
+        self._leg, self._observer = leg, observer
+        self._callers: dict[str, _Caller] = {}
+        self._task_paths: dict[str, str] = {}
+        self._lock = threading.RLock()
+
+    def load(self, notes: Iterable[dict[str, Any]], ended: set[str]) -> set[str]:
+        """Take in the notes that a checkpoint has, given the ids of its tasks that have ended.
+
+        Return the ids of those that must run again, since they did not wait for a `@task` that has not ended.
+        """
+        with self._lock:
+            loaded: dict[str, _Caller] = {}
+            for note in sorted(notes, key=lambda it: it["index"]):
+                loaded.setdefault(note["caller"], _Caller(note["caller"])).apply(note)
+            self._callers = loaded | self._callers
+        again: set[str] = set()
+        for ns in sorted(loaded, key=len, reverse=True):
+            tasks = (it for it, call in loaded[ns].calls.items() if call.kind == "task" and it not in loaded[ns].spent)
+            if any(id not in ended or id in again for id in (segment.rpartition(":")[2] for segment in tasks)):
+                again.add(ns.rpartition(":")[2])
+        return again & ended
+
+    def number(self, ns: str, save: Save, arrival: Arrival) -> None:
+        """Begin a call of the task `ns` under the number that is its own."""
+        if (task := self._observer.tasks.get(ns)) is None:
+            arrival.begin(arrival.turn)
+            return
+        digests = call_inputs.digests(arrival.input, task.state)
+        tool = self._observer.running_tool()
+        site = arrival.site.digest + (tool.attempt.scope[:8] if tool and tool.attempt and tool.ns == ns else "")
+        with self._lock:
+            caller = self._callers.setdefault(ns, _Caller(ns))
+            caller.save = save
+            if caller.task is not task:
+                caller.begin_attempt(task)
+            if (earlier := self._find(caller, arrival, site, digests)) is not None:
+                del caller.free[earlier.segment]
+                if earlier.segment in caller.waiting:
+                    caller.note(resumed=[earlier.segment])
+                self._begin(ns, arrival, earlier.number)
+                return
+            self._require_progress(caller, arrival, site)
+            number = self._new_number(caller, arrival)
+            segment = self._begin(ns, arrival, number)
+            if (rival := caller.calls.get(segment)) and segment not in caller.free and rival.kind == "question":
+                return  # Of the questions that one attempt raises, the first is the one that is asked.
+            caller.free.pop(segment, None)
+            call = ChildCall(arrival.kind, arrival.callee, number, segment, site, *digests, caller.attempt)
+            caller.note(call=asdict(call), waiting=[segment] if arrival.kind == "question" else [])
+
+    def _begin(self, ns: str, arrival: Arrival, number: int) -> str:
+        segment = arrival.begin(number)
+        if arrival.kind == "task":
+            self._task_paths[segment.rpartition(":")[2]] = f"{ns}|{segment}"
+        elif arrival.kind == "subgraph" and (scope := current_scope()):
+            scope.kept_calls.add(number)
+        return segment
+
+    def note_pause(self, ns: str, segment: str) -> None:
+        with self._lock:
+            if (caller := self._callers.get(ns)) and segment in caller.calls and segment not in caller.waiting:
+                caller.note(waiting=[segment])
+
+    def note_paused_task(self, task_id: str) -> None:
+        if ns := self._task_paths.get(task_id):
+            self.note_pause(*ns.rsplit("|", 1))
+
+    def _new_number(self, caller: _Caller, arrival: Arrival) -> int:
+        """Number a new call. An answer with no note, from an earlier release or an import, goes by its order."""
+        if arrival.kind == "question":
+            is_unnoted = arrival.turn < arrival.answers and ("question", arrival.turn) not in caller.numbers
+            return arrival.turn if is_unnoted else arrival.answers
+        return next(number for number in itertools.count(arrival.turn) if (arrival.kind, number) not in caller.numbers)
+
+    def _find(self, caller: _Caller, arrival: Arrival, site: str, digests: call_inputs.Digests) -> ChildCall | None:
+        equal = [caller.calls[segment] for segment in caller.by_input.get(digests.exact, ())]
+        equal = [call for call in equal if call.exact == digests.exact and call.has_callee_of(arrival)]
+        if found := next((call for call in equal if call.segment in caller.free), None):
+            return found
+        if taken := next((call for call in equal if call.segment in caller.guessed), None):
+            # A task that had not finished has by now been run with the other call's input.
+            caller.note(is_exact=True, spent=[taken.segment] if taken.kind == "task" else [])
+            self._leg.close(Halt.AGAIN)
+            self._leg.check()
+        for call in caller.free.values():
+            if call.site != site or not call.has_callee_of(arrival):
+                continue
+            if not arrival.site.in_loop or call.timeless == digests.timeless:
+                return call
+            may_vary = call.kind == "question" or call.segment in caller.waiting
+            if may_vary and call.outline == digests.outline and not caller.is_exact:
+                caller.guessed.add(call.segment)
+                return call
+        return None
+
+    def _require_progress(self, caller: _Caller, arrival: Arrival, site: str) -> None:
+        """Fail the run if this line's calls pause again and again, and never come back."""
+        stranded = (caller.calls[segment] for segment in caller.waiting if segment in caller.free)
+        if len({call.attempt for call in stranded if call.site == site}) >= limits.STRANDED_APPROVALS:
+            what = "an interrupt()" if arrival.kind == "question" else f"a {arrival.kind}"
+            message = (
+                f"A loop in {node_path(caller.ns)!r} calls {what} with other input each time the node runs, so it "
+                "cannot be resumed. Work the input out in an earlier node or in a @task, where it is saved. Then "
+                "retry the run."
+            )
+            caller.note(resumed=sorted(caller.waiting))
+            self._leg.close(Problem("arguments_keep_changing", message))
+            self._leg.check()
+
+    def passed_over(self, path: str) -> PassedOver | None:
+        """Return the calls that a task's ancestors passed over when they made the new calls that led to it."""
+        parts, tests = path.split("|"), {}
+        with self._lock:
+            for depth in range(1, len(parts)):
+                caller = self._callers.get("|".join(parts[:depth]))
+                ours = caller.call_above(path) if caller else None
+                if caller and ours and ours.attempt > 1 and (caller.free or caller.spent):
+                    tests[caller.ns] = partial(caller.has_passed_over, ours)
+        if not tests:
+            return None
+        return PassedOver(next(iter(tests)), lambda other: any(test(other) for test in tests.values()))

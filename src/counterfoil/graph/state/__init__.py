@@ -1,0 +1,1 @@
+"""Reading and changing a thread's state."""

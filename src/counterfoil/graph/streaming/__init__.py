@@ -1,0 +1,1 @@
+"""Passing on what a graph streams."""

@@ -1,0 +1,21 @@
+"""`Feed`, which receives a leg's stream parts."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+from langgraph.types import StreamMode
+
+from counterfoil.graph.loading.loaded_graph import Graph
+
+
+class Feed:
+    def __init__(self, modes: Sequence[StreamMode], subgraphs: bool, put: Callable[[Any], None]) -> None:
+        self.modes, self.subgraphs, self.put = modes, subgraphs, put
+
+    def parts(self, graph: Graph, input: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
+        """Run the graph, yielding its v2 stream parts."""
+        parts: AsyncIterator[Any] = graph.astream(input, version="v2", **options)
+        return parts
+
+
+NO_FEED = Feed((), False, lambda _: None)

@@ -1,0 +1,1 @@
+"""Retention, erasure and import, where they need to understand a graph's state."""

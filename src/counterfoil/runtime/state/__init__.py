@@ -1,0 +1,1 @@
+"""A thread's state, read and edited with its graph."""

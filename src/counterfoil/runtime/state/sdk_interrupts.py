@@ -1,0 +1,139 @@
+"""What a run waits for, as the interrupts that LangGraph's clients know.
+
+They are read from the ledger and never from the checkpoint, where only one pause of a task shows and a
+question's id can come back. Each has the id of its approval, question or effect.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from langgraph.checkpoint.serde.types import INTERRUPT
+from langgraph.types import PregelTask
+
+from counterfoil.core.run import RunStatus
+from counterfoil.core.sdk_run import SdkRunStatus
+from counterfoil.core.stream import Part
+from counterfoil.core.values import moment
+from counterfoil.graph.checkpoint.codec import CODEC
+from counterfoil.graph.streaming import sdk_json
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import ledger
+from counterfoil.store.effects.ledger import CalledEffect
+from counterfoil.store.runs import queries, runs, sdk_runs
+from counterfoil.store.runs.queries import ApprovalDetails, QuestionDetails
+from counterfoil.store.runs.sdk_runs import SdkRun
+from counterfoil.store.runs.stops import Pause
+from counterfoil.store.schema import RunRecord
+
+# A run that waits only for a lookup usually goes on within seconds. Its client should not see it stop for that.
+_LINGER_SECONDS = 15.0
+
+
+@dataclass(frozen=True)
+class Shown:
+    path: str
+    """A path that holds the ids of the task that paused and of its ancestors."""
+    interrupt: dict[str, Any]
+
+
+def placed(shown: Sequence[Shown], tasks: Sequence[PregelTask]) -> list[Shown]:
+    """Give the first task each interrupt that has none, such as a spent budget, since clients look under tasks."""
+    return [replace(it, path=it.path or tasks[0].id) for it in shown] if tasks else list(shown)
+
+
+def how_to_answer_doubtful(approval: ApprovalDetails) -> str:
+    return (
+        f"This call of {approval.name} may already have been sent, so no resume decides it. An operator, or a holder "
+        f"of its role, answers in the console or at POST /v1/approvals/{approval.id}/same, /approve or /reject."
+    )
+
+
+def _of_approval(row: ApprovalDetails) -> Shown:
+    """Return an approval as an interrupt.
+
+    A doubtful call has no `action_requests`, or a stock front end would offer to approve it and hide the doubt.
+    """
+    asked: dict[str, Any] = {
+        "action_requests": [{"name": row.name, "args": row.arguments, "description": row.why}],
+        "review_configs": [{"action_name": row.name, "allowed_decisions": ["approve", "reject"]}],
+    }
+    if row.doubt is not None:
+        asked = {
+            "doubtful_call": row.name,
+            "args": row.arguments,
+            "message": f"{row.why} {how_to_answer_doubtful(row)}",
+        }
+    value = {
+        **asked,
+        "approval": {
+            **{name: getattr(row, name) for name in ("role", "roles", "approvers", "approved_by", "already_sent")},
+            "expires_at": moment(row.expires_at),
+        },
+    }
+    return Shown(row.path, {"id": row.id, "value": sdk_json.plain(value)})
+
+
+def _of_question(row: QuestionDetails) -> Shown:
+    schema = {} if row.response_schema is None else {"response_schema": row.response_schema}
+    return Shown(f"{row.ns}|{row.task_id}", {"id": row.id, "value": sdk_json.plain(CODEC.unpack(row.value)), **schema})
+
+
+def _of_doubt(row: CalledEffect) -> Shown:
+    message = (
+        f"{row.name} was sent, and nobody knows yet whether it took effect. The run goes on once the service says "
+        f"so, or an operator does at POST /v1/effects/{row.id}/resolve."
+    )
+    value = {"unknown_outcome": row.name, "attempt": row.attempts, "message": message}
+    return Shown(row.call_path, {"id": row.id, "value": value})
+
+
+def _of_rows(approvals: Sequence[ApprovalDetails], questions: Sequence[QuestionDetails]) -> list[Shown]:
+    """Return approvals and questions as interrupts. Like LangGraph, show none for a breakpoint, which has no task."""
+    return [*map(_of_approval, approvals), *(_of_question(row) for row in questions if row.task_id is not None)]
+
+
+def pending(tx: Tx, run_id: str | None) -> list[Shown]:
+    if run_id is None or runs.get(tx, run_id).status != RunStatus.WAITING:
+        return []
+    asked = _of_rows(queries.pending_approvals(tx, run_id), queries.pending_questions(tx, run_id))
+    return [*asked, *map(_of_doubt, ledger.awaited_by(tx, run_id))]
+
+
+def past(tx: Tx, thread_id: int, checkpoint_ids: Collection[str]) -> dict[str, list[Shown]]:
+    approvals = queries.shown_at(tx, ApprovalDetails, thread_id, checkpoint_ids)
+    questions = queries.shown_at(tx, QuestionDetails, thread_id, checkpoint_ids)
+    return {
+        id: _of_rows([row for row in approvals if row.shown_at == id], [row for row in questions if row.shown_at == id])
+        for id in checkpoint_ids
+    }
+
+
+def after_parking(tx: Tx, run: RunRecord, pause: Pause) -> None:
+    sdk_run = sdk_runs.open_of(tx, run) if run.status == RunStatus.WAITING else None
+    if sdk_run is None:
+        return
+    doubts = ledger.awaited_by(tx, run.id)
+    if pause.refused:
+        message = f"The graph would not take that answer ({pause.refused[0][1]}). The question is still pending."
+        sdk_runs.close(tx, sdk_run, SdkRunStatus.ERROR, {"error": {"error": "bad_answer", "message": message}})
+    elif len(doubts) == len(pending(tx, run.id)) > 0 and all(it.due_at or it.sender for it in doubts):
+        sdk_runs.linger(tx, sdk_run, _LINGER_SECONDS)
+    else:
+        _close(tx, sdk_run)
+
+
+def stop_lingering(tx: Tx, seen: SdkRun) -> None:
+    tx.lock(seen.thread_id)
+    sdk_run = sdk_runs.find(tx, seen.id)
+    if sdk_run is not None and sdk_run.status == SdkRunStatus.OPEN and sdk_run.due_at == seen.due_at:
+        _close(tx, sdk_run)
+
+
+def _close(tx: Tx, sdk_run: SdkRun) -> None:
+    shown = {INTERRUPT: [it.interrupt for it in pending(tx, sdk_run.run_id)]}
+    modes = ("updates", "values") if shown[INTERRUPT] else ("updates",)
+    last = [
+        Part(sdk_run.id, f"waiting.{it}", sdk_json.dumps(shown)) for it in modes if it in sdk_run.options["stream_mode"]
+    ]
+    sdk_runs.close(tx, sdk_run, SdkRunStatus.SUCCESS, {"interrupts": shown[INTERRUPT]}, last)

@@ -1,0 +1,206 @@
+"""Authentication: finding out who is calling. Nothing in a request's body has a say in that.
+
+There are three ways, and a server has one: the project's own `Auth`; else API keys, from the moment the
+database has ever held one; else none, where whoever reaches the loopback address is the OS user with every role.
+"""
+
+import asyncio
+import inspect
+import logging
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from langgraph_sdk import Auth
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+
+from counterfoil.core.errors import CounterfoilError, InvalidInput
+from counterfoil.core.principal import Principal, restored, stored_roles, superuser
+from counterfoil.core.values import checked_id
+from counterfoil.graph.langgraph_internals import authenticator_of
+from counterfoil.graph.loading.auth_user import User
+from counterfoil.graph.streaming import sdk_json
+from counterfoil.runtime.project.manifest import Project, os_user
+from counterfoil.server.http.problems import Refused
+from counterfoil.server.service import Service
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.resources import api_keys
+
+log = logging.getLogger("counterfoil")
+
+T = TypeVar("T")
+
+_PARAMETERS: dict[str, Callable[[HTTPConnection], Any]] = {
+    "request": lambda request: request,
+    "scope": lambda request: request.scope,
+    "path": lambda request: request.scope["path"],  # `request.url` would end it at an encoded question mark.
+    "method": lambda request: request.scope.get("method"),
+    "path_params": lambda request: request.path_params,
+    "query_params": lambda request: dict(request.query_params),
+    "headers": lambda request: dict(request.headers.raw),
+    "authorization": lambda request: request.headers.get("authorization"),
+    "body": lambda request: request.scope.get("counterfoil.body"),
+}
+_USER_FIELDS = ("identity", "display_name", "is_authenticated", "permissions", "tenant")
+_CREDENTIALS = ("authorization", "x-api-key", "cookie")
+
+FOREIGN_COOKIES = "counterfoil.foreign_cookies"
+"""True in the scope of a request that another site's page made with the user's cookies."""
+
+
+@dataclass(frozen=True)
+class Caller:
+    by: Principal
+    user: User | None = None
+    key_id: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+    """The request headers that the project wants in a run's `configurable`."""
+    authenticate_again: Callable[[], Awaitable["Caller"]] | None = field(default=None, compare=False, repr=False)
+    """Shows the same request again to a project's `Auth`, which alone knows when a token ends."""
+
+    @property
+    def user_fields(self) -> dict[str, Any] | None:
+        return None if self.user is None else dict(sdk_json.plain(dict(self.user)))
+
+    def is_locked_out(self, tx: Tx) -> bool:
+        """Return whether the caller's key has since been revoked, which matters to whatever outlasts a request."""
+        return self.key_id is not None and api_keys.is_revoked(tx, self.key_id)
+
+    def require_key(self, tx: Tx) -> None:
+        if self.is_locked_out(tx):
+            raise Refused(401, "unauthenticated", "That API key has been revoked. Connect again with another.")
+
+    def stored(self) -> dict[str, Any]:
+        return {"by": [self.by.id, self.by.tenant, stored_roles(self.by)], "user": self.user_fields}
+
+    @classmethod
+    def restored(cls, stored: Mapping[str, Any], key_id: str | None) -> Self:
+        return cls(restored(*stored["by"]), stored["user"] and User(stored["user"]), key_id)
+
+
+def load_auth(project: Project, path: str) -> Auth:
+    auth = project.load(path, "The project's auth")
+    if not isinstance(auth, Auth) or authenticator_of(auth) is None:
+        why = "must be a langgraph_sdk.Auth with an @auth.authenticate function"
+    elif unknown := [name for name, it in _wanted(auth).items() if name not in _PARAMETERS and it.default is it.empty]:
+        why = f"has an authenticate function that needs {unknown[0]!r}. It can take {', '.join(_PARAMETERS)}"
+    else:
+        return auth
+    raise InvalidInput(f"The project's auth, {path}, {why}.", code="bad_project")
+
+
+def _wanted(auth: Auth) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(authenticator_of(auth)).parameters
+    return {name: it for name, it in parameters.items() if it.kind not in (it.VAR_KEYWORD, it.VAR_POSITIONAL)}
+
+
+class Identities:
+    def __init__(self, service: Service) -> None:
+        # Known from the start, so that a health check by the server's public name never waits on the database.
+        self._service, self._has_keys = service, service.db.read(api_keys.are_in_use)
+        self._wanted = [name for name in _wanted(service.auth) if name in _PARAMETERS] if service.auth else []
+
+    def asks_for(self, *parameters: str) -> bool:
+        return any(name in self._wanted for name in parameters)
+
+    async def is_open(self) -> bool:
+        if self._service.auth is None and not self._has_keys:
+            self._has_keys |= await self._service.peek(api_keys.are_in_use)
+        return self._service.auth is None and not self._has_keys
+
+    async def of(self, request: HTTPConnection) -> Caller:
+        if self._service.auth is not None:
+            if request.scope.get(FOREIGN_COOKIES):
+                raise Refused(
+                    403,
+                    "foreign_origin",
+                    "A page of another origin cannot call this server with cookies. Name it in langgraph.json, under "
+                    "http.cors.allow_origins. `*` does not count.",
+                )
+            by, user = await self._ask_project(self._service.auth, request)
+            return Caller(by, user, None, self._configurable(request), partial(self.of, request))
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        offered = request.headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""
+        # The SDK sends any LangSmith key that it finds in the environment, so other text is as good as none.
+        text = next((it for it in offered if it.startswith(api_keys.PREFIX)), None)
+        if text is None and await self.is_open():
+            return Caller(superuser(os_user()), headers=self._configurable(request))
+        key = await self._service.peek(lambda tx: api_keys.find_valid(tx, text)) if text else None
+        if key is None:
+            raise _unknown(
+                "That API key is not valid, or has been revoked, or suspended by a restore."
+                if text
+                else "This server needs an API key, as `X-Api-Key` or as a bearer token. "
+                "`counterfoil keys create` makes one."
+            )
+        user = User({"identity": key.user, "permissions": key.roles, "tenant": key.tenant})
+        return Caller(Principal(key.user, key.tenant, key.roles), user, key.id, self._configurable(request))
+
+    async def _ask_project(self, auth: Auth, request: HTTPConnection) -> tuple[Principal, User]:
+        function = authenticator_of(auth)
+        arguments = {name: _PARAMETERS[name](request) for name in self._wanted}
+
+        async def authenticate() -> tuple[Principal, User]:
+            is_async = inspect.iscoroutinefunction(function)
+            given = function(**arguments) if is_async else await asyncio.to_thread(function, **arguments)
+            user = _user_from(await given if inspect.isawaitable(given) else given)
+            if not user.get("is_authenticated", True):
+                raise _unknown("The project's authentication did not accept this request.")
+            tenant = checked_id(user.get("tenant", "default"), "The user's tenant")
+            return Principal(checked_id(user.get("identity"), "The user's identity"), tenant, user["permissions"]), user
+
+        return await call_project(self._service, authenticate, _unknown("This request could not be authenticated."))
+
+    def _configurable(self, request: HTTPConnection) -> dict[str, str]:
+        wanted = self._service.server_manifest.http.configurable_headers
+
+        def is_among(name: str, patterns: list[str]) -> bool:  # A credential passes only if it is named in full.
+            return any(
+                name == it.lower() or (name not in _CREDENTIALS and fnmatchcase(name, it.lower())) for it in patterns
+            )
+
+        headers = request.headers.items() if wanted.includes else ()
+        return {
+            name: value
+            for name, value in headers
+            if is_among(name, wanted.includes) and not any(fnmatchcase(name, it.lower()) for it in wanted.excludes)
+        }
+
+
+async def call_project(service: Service, function: Callable[[], Awaitable[T]], otherwise: CounterfoilError) -> T:
+    """Call the project's auth. Any unexpected error raises `otherwise`, since bad credentials are often the cause."""
+    try:
+        return await service.loops.run(function)
+    except Refused:
+        raise
+    except (Auth.exceptions.HTTPException, HTTPException) as error:
+        code = {401: "unauthenticated", 403: "forbidden"}.get(error.status_code, "refused")
+        raise Refused(error.status_code, code, str(error.detail), error.headers) from None
+    except Exception as error:
+        if isinstance(error, CounterfoilError):
+            log.warning("The project's auth cannot be followed. %s", error)
+        elif not isinstance(error, AssertionError):  # Its message is left out, since that often holds the token.
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            log.warning(
+                "The project's auth raised %s at %s, line %s.", type(error).__name__, frame.filename, frame.lineno
+            )
+        raise otherwise from None
+
+
+def _user_from(given: Any) -> User:
+    if isinstance(given, str):
+        given = {"identity": given}
+    if isinstance(given, Mapping):
+        fields, original = dict(given), None
+    else:
+        own = {name: value for name, value in getattr(given, "__dict__", {}).items() if not name.startswith("_")}
+        fields, original = own | {name: getattr(given, name) for name in _USER_FIELDS if hasattr(given, name)}, given
+    return User({**fields, "permissions": fields.get("permissions") or []}, original)
+
+
+def _unknown(message: str) -> Refused:
+    return Refused(401, "unauthenticated", message, {"WWW-Authenticate": "Bearer"})

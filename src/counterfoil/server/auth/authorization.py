@@ -1,0 +1,146 @@
+"""Authorization: what a caller may touch inside their own tenant. No query ever looks outside it.
+
+Where the project's `Auth` has a handler for an action, that handler and its filter decide. Where it has none,
+a thing is its creator's and the operators'.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from uuid import UUID
+
+from langgraph_sdk import Auth
+
+from counterfoil.core import limits
+from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
+from counterfoil.core.principal import OPERATOR, Principal, may_act_for
+from counterfoil.core.values import as_json
+from counterfoil.graph.langgraph_internals import handlers_of
+from counterfoil.graph.streaming import sdk_json
+from counterfoil.server.auth.authentication import Caller, call_project
+from counterfoil.server.service import Service
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.runs import runs, thread_search
+from counterfoil.store.runs.thread_search import ThreadDetails
+from counterfoil.store.schema import ThreadRecord
+
+Resource = Literal["threads", "assistants", "crons", "store"]
+
+
+@dataclass(frozen=True)
+class Grant:
+    by: Principal
+    is_ruled: bool = False
+    """Whether a handler of the project's `Auth` decided this grant."""
+    equal: Mapping[str, Any] = field(default_factory=dict)
+    containing: Mapping[str, list[Any]] = field(default_factory=dict)
+
+    @property
+    def has_filter(self) -> bool:
+        return bool(self.equal or self.containing)
+
+    def fits(self, metadata: Mapping[str, Any] | None) -> bool:
+        has = metadata or {}
+        return all(key in has and _same(has[key], value) for key, value in self.equal.items()) and all(
+            contains(has.get(key), items) for key, items in self.containing.items()
+        )
+
+    def admits(self, owner: str | None, metadata: Mapping[str, Any] | None) -> bool:
+        return self.fits(metadata) if self.is_ruled else may_act_for(self.by, owner or "")
+
+    @property
+    def starter(self) -> str | None:
+        """The one user whose threads a search may find, if it is so confined."""
+        return None if self.is_ruled or OPERATOR in self.by.roles else self.by.id
+
+    def require(self, thread: ThreadRecord) -> None:
+        if not self.is_ruled:
+            runs.require_access(self.by, thread)
+        elif not (self.fits(thread.metadata) or (thread.is_temporary and thread.starter == self.by.id)):
+            raise no_thread(thread.name)
+
+    def thread(self, tx: Tx, name: str) -> ThreadDetails:
+        row = thread_search.find(tx, self.by.tenant, name)
+        if row is None:
+            raise no_thread(name)
+        self.require(row)
+        return row
+
+
+def no_thread(name: str) -> NotFound:
+    return NotFound(f"There is no thread {name!r}.")
+
+
+def _same(one: Any, other: Any) -> bool:
+    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
+
+
+def contains(whole: Any, part: Any) -> bool:
+    """Return whether `whole` contains `part`, as PostgreSQL's `@>` compares JSON."""
+    if isinstance(part, dict):
+        return isinstance(whole, dict) and all(key in whole and contains(whole[key], part[key]) for key in part)
+    if isinstance(part, list):
+        if not isinstance(whole, list):
+            return False
+        plain = {(isinstance(it, bool), it) for it in whole if not isinstance(it, dict | list)}
+        return all(
+            any(contains(it, item) for it in whole)
+            if isinstance(item, dict | list)
+            else (isinstance(item, bool), item) in plain
+            for item in part
+        )
+    return _same(whole, part)
+
+
+def as_uuid(id: str | None) -> UUID | str | None:
+    """Return the id as a UUID if it is one. Handlers expect UUIDs, but a thread can have any name."""
+    with suppress(ValueError):
+        if id is not None and str(UUID(id)) == id:
+            return UUID(id)
+    return id
+
+
+async def grant(service: Service, caller: Caller, resource: Resource, action: Any, value: dict[str, Any]) -> Grant:
+    """Ask the project's handler what the caller may do. It may change `value`, as by adding an owner to `metadata`."""
+    auth, user = service.auth, caller.user
+    if auth is None or user is None:
+        return Grant(caller.by)
+    if not (handlers := handlers_of(auth, resource, action)):
+        return Grant(caller.by)
+    context = Auth.types.AuthContext(user.permissions, user, resource, action)
+
+    async def ask() -> Grant | None:
+        answer = await handlers[-1](ctx=context, value=value)
+        return None if answer is False else _filtered(caller.by, {} if answer in (None, True) else answer)
+
+    refusal = Forbidden(f"The project's auth does not allow {resource}.{action} for this user.")
+    if (granted := await call_project(service, ask, refusal)) is None:
+        raise refusal
+    return granted
+
+
+def _filtered(by: Principal, conditions: Any) -> Grant:
+    equal: dict[str, Any] = {}
+    containing: dict[str, list[Any]] = {}
+    for key, condition in sdk_json.plain(conditions).items():
+        operators = condition if isinstance(condition, dict) else {"$eq": condition}
+        if key.startswith("$") or not operators or operators.keys() - {"$eq", "$contains"}:
+            raise InvalidInput(f"A filter can use only $eq and $contains, and it has {key!r}: {condition!r}.")
+        if "$eq" in operators:
+            equal[key] = operators["$eq"]
+        if "$contains" in operators:
+            items = operators["$contains"]
+            containing[key] = items if isinstance(items, list) else [items]
+    return Grant(by, True, equal, containing)
+
+
+async def thread(service: Service, caller: Caller, action: str, name: str, /, **value: Any) -> ThreadDetails:
+    granted = await grant(service, caller, "threads", action, {"thread_id": as_uuid(name), **value})
+    return await service.peek(lambda tx: granted.thread(tx, name))
+
+
+def stamped(value: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the validated metadata of a value that a handler has seen, and may have changed."""
+    metadata: dict[str, Any] = as_json(value.get("metadata") or {}, "The metadata", limits.METADATA_BYTES)
+    return metadata

@@ -1,0 +1,51 @@
+"""Asking the project's `Auth` again about a caller whose stream is still open."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from counterfoil.core.errors import Forbidden, NotFound
+from counterfoil.server.auth.authentication import Caller
+from counterfoil.server.http.problems import Refused
+
+# How long an answer of the project's `Auth` holds. docs/identity.md states both.
+RECHECK_SECONDS = 5.0
+_ANSWER_SECONDS = 10.0
+
+
+class Recheck:
+    """Checks that one stream's reader is still admitted. Await it before each reading; it raises `Refused`.
+
+    `authorize` repeats the check of the stream's route, for the caller as they are now. Without it they must
+    keep their roles. API keys need none of this: their roles never change, and each reading looks
+    for a revocation in its own transaction.
+    """
+
+    def __init__(self, caller: Caller, authorize: Callable[[Caller], Awaitable[object]] | None = None) -> None:
+        self._caller, self._authorize, self._asked_at = caller, authorize, time.monotonic()
+
+    async def __call__(self) -> None:
+        again, now = self._caller.authenticate_again, time.monotonic()
+        if again is None or now - self._asked_at < RECHECK_SECONDS:
+            return
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await self._require_admitted(await again())
+        except (Forbidden, NotFound):
+            raise _lost_access() from None
+        except TimeoutError:
+            raise Refused(503, "refused", "The project's auth did not answer in time. Join again.") from None
+        self._asked_at = now
+
+    async def _require_admitted(self, present: Caller) -> None:
+        was, now = self._caller.by, present.by
+        if (was.id, was.tenant) != (now.id, now.tenant):
+            raise _lost_access()
+        if self._authorize is not None:
+            await self._authorize(present)
+        elif not was.roles <= now.roles:
+            raise _lost_access()
+
+
+def _lost_access() -> Refused:
+    return Refused(403, "forbidden", "You no longer have the access with which this stream was opened.")

@@ -1,0 +1,94 @@
+"""Firing crons. The transaction that accepts a cron's run also moves the cron on, so each time fires once."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from functools import partial
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+
+from counterfoil.core.errors import CounterfoilError, InvalidInput, Unavailable
+from counterfoil.engine.notifier import POLL_SECONDS
+from counterfoil.engine.slots import guarded
+from counterfoil.server.auth.authentication import Caller
+from counterfoil.server.runs import assistants
+from counterfoil.server.sdk import new_runs
+from counterfoil.server.sdk.requests import RunCreate
+from counterfoil.server.service import Service
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.resources import api_keys, crons
+from counterfoil.store.resources.crons import CronDetails
+from counterfoil.store.runs import workers
+from counterfoil.store.schema import filled
+
+log = logging.getLogger("counterfoil")
+
+
+def next_time(schedule: str, timezone: str | None, after: float, end: float | None) -> float | None:
+    try:
+        zone = ZoneInfo(timezone) if timezone else UTC
+    except (LookupError, ValueError, OSError):
+        raise InvalidInput(f'timezone: There is no zone {timezone!r}. Use a name such as "Europe/Paris".') from None
+    try:
+        following = next(CronSim(schedule, datetime.fromtimestamp(after, zone)), None)
+    except (CronSimError, ValueError) as error:
+        raise InvalidInput(f'schedule: {error}. Use a cron expression, such as "0 9 * * 1-5".') from None
+    return following.timestamp() if following and (end is None or following.timestamp() <= end) else None
+
+
+def run_for(assistant_id: str, payload: dict[str, object]) -> RunCreate:
+    """Return the request for a cron's run. Its input defaults to {}, since none would resume a paused thread."""
+    ending = payload.get("on_run_completed")
+    return RunCreate.model_validate({"input": {}, **payload, "assistant_id": assistant_id, "on_completion": ending})
+
+
+async def keep(service: Service) -> None:
+    async def fire_due() -> None:
+        for cron in await service.read(partial(_due_here, service=service)):
+            await guarded(partial(_fire, service, cron), f"fire cron {cron.id}")
+
+    while not service.worker.is_closing:
+        await guarded(fire_due, "look for crons")
+        await asyncio.sleep(POLL_SECONDS)
+
+
+def _due_here(tx: Tx, service: Service) -> Sequence[CronDetails]:
+    """Return the crons that are due, but for those whose graph only another process has. That one fires them."""
+    if not (due := crons.due(tx)):
+        return due
+    theirs = {graph for it in workers.alive(tx).values() for graph in it.graphs} - {*service.graphs.sources}
+    their_assistants = set(map(assistants.id_for, theirs))
+
+    def is_theirs(cron: CronDetails) -> bool:
+        known = assistants.find(tx, service, cron.tenant, cron.assistant_id)
+        return cron.assistant_id in their_assistants if known is None else known.graph in theirs
+
+    return [cron for cron in due if not (theirs and is_theirs(cron))]
+
+
+async def _fire(service: Service, cron: CronDetails) -> None:
+    """Start a due cron's run, and set its next time. Times that passed while no server ran come to one run."""
+
+    def advance(tx: Tx) -> bool:
+        is_revoked = cron.key_id is not None and api_keys.is_revoked(tx, cron.key_id)
+        following = (
+            None
+            if is_revoked
+            else next_time(cron.schedule, cron.timezone, max(tx.now, filled(cron.next_at)), cron.end_at)
+        )
+        is_over = cron.end_at is not None and tx.now > cron.end_at + 60
+        is_suspended = cron.key_id is not None and api_keys.is_suspended(api_keys.get(tx, cron.key_id))
+        return crons.advance_if_unchanged(tx, cron, following) and not (is_revoked or is_over or is_suspended)
+
+    try:
+        body = run_for(cron.assistant_id, cron.payload)
+        body.metadata["cron_id"] = cron.id
+        commit = await new_runs.prepare(service, Caller.restored(cron.caller, cron.key_id), cron.thread, body)
+        await service.dispatcher.submit(lambda tx: commit(tx) if advance(tx) else None)
+    except Unavailable:
+        raise
+    except CounterfoilError as refusal:
+        if await service.write(advance):
+            log.warning("Cron %s was passed over this time. %s", cron.id, refusal)

@@ -1,0 +1,1 @@
+"""What an operator opens: metrics and the console."""

@@ -1,0 +1,195 @@
+"""A server's life: loading the project, listening, and draining when it is told to stop."""
+
+import asyncio
+import logging
+import socket
+import time
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager, suppress
+from functools import partial
+from types import FrameType
+
+import uvicorn
+from sse_starlette.sse import AppStatus
+from starlette.applications import Starlette
+
+from counterfoil.core import limits
+from counterfoil.core.addresses import is_loopback
+from counterfoil.core.errors import InvalidInput
+from counterfoil.gate.concurrency import in_thread
+from counterfoil.policy.source import Given, Source
+from counterfoil.runtime.project.manifest import Project
+from counterfoil.server import manifest
+from counterfoil.server.app import routes_of
+from counterfoil.server.auth import authentication
+from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.background import cron_scheduler
+from counterfoil.server.background.webhooks import Sender
+from counterfoil.server.http.middleware import OuterMiddleware
+from counterfoil.server.options import Options
+from counterfoil.server.sdk import responses
+from counterfoil.server.service import Service
+from counterfoil.store.db.database import off_loop
+from counterfoil.store.db.engines import URL
+from counterfoil.store.resources import api_keys
+
+log = logging.getLogger("counterfoil")
+
+# The end of the drain is kept for queueing the runs that are still in a step, and recording their sends.
+_HANDING_BACK_SECONDS = 2.0
+# After the drain: for the last replies, for a custom app's lifespan, and for a database that may be away.
+_REPLIES_SECONDS, _LIFESPAN_SECONDS, _RELEASE_SECONDS = 1, 5, 2
+# Longer than clients and proxies keep an idle connection, or one of them would send on it just as it is closed.
+_IDLE_SECONDS = 75
+
+
+def serve(
+    project: Project,
+    url: URL,
+    policy: Given,
+    address: tuple[str, int],
+    announce: Callable[[str, str], None],
+    *,
+    drives: bool,
+) -> None:
+    """Serve until SIGTERM or SIGINT. Once listening, call `announce` with the address and kind of authentication.
+
+    A node may still be blocked in a thread when this returns, so the caller has to end the process.
+    """
+    host, port = address
+    if not drives:
+        _require_postgres(url, "--no-worker")
+    with _opened(project, url, policy, Options.from_environment(), drives=drives) as (service, custom):
+        kind = "the project's auth" if service.auth else "API keys" if service.db.read(api_keys.are_in_use) else None
+        listener = _listen(host, port, is_open=kind is None)
+        where = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        listening = partial(announce, where, kind or "none, so this machine only")
+        asyncio.run(_Server(service, custom, listening).serve([listener]))
+
+
+def work(project: Project, url: URL, policy: Given, options: Options, announce: Callable[[], None]) -> None:
+    """Run a worker. It is a server with no sockets, since the custom app's lifespan may open what graphs need."""
+    _require_postgres(url, "A worker")
+    with _opened(project, url, policy, options, drives=True) as (service, custom):
+        asyncio.run(_Server(service, custom, announce).serve([]))
+
+
+def _require_postgres(url: URL, what: str) -> None:
+    if url.get_backend_name() != "postgresql":
+        raise InvalidInput(f"{what} needs PostgreSQL. Give its URL in --db, or use plain `counterfoil serve`.")
+
+
+@contextmanager
+def _opened(
+    project: Project, url: URL, policy: Given, options: Options, *, drives: bool
+) -> Iterator[tuple[Service, Starlette | None]]:
+    keys_of_file, warnings = manifest.read(project)
+    for warning in warnings:
+        log.warning("%s", warning)
+    project.graph_name(next(iter(project.manifest.graphs), None))
+    graphs = project.graphs()
+    auth = authentication.load_auth(project, keys_of_file.auth.path) if keys_of_file.auth else None
+    custom = _custom_app(project, keys_of_file.http.app) if keys_of_file.http.app else None
+    if (options.webhook_hosts or keys_of_file.webhooks.url.allowed_domains) and not options.webhook_secret:
+        log.warning("Runs' own webhooks will go unsigned, since $COUNTERFOIL_WEBHOOK_SECRET is not set.")
+    service = Service(url, graphs, Source(policy), options, keys_of_file, auth, drives=drives)
+    try:
+        yield service, custom
+    except SystemExit:
+        raise InvalidInput("The custom app's lifespan failed, as is shown above.", code="bad_project") from None
+    finally:
+        futures.wait([in_thread(service.worker.release)], _RELEASE_SECONDS)
+
+
+def _custom_app(project: Project, path: str) -> Starlette:
+    app = project.load(path, "The custom app")
+    if not isinstance(app, Starlette):
+        raise InvalidInput(f"The custom app, {path}, must be a Starlette or FastAPI app.", code="bad_project")
+    return app
+
+
+def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
+    if is_open and not is_loopback(host):
+        raise InvalidInput(
+            f"With no authentication, anyone who reached {host or 'this machine'} could approve anything. Make an "
+            "API key first with `counterfoil keys create`, or give langgraph.json an `auth`.",
+            code="no_authentication",
+        )
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, ValueError, TypeError) as error:
+        why = getattr(error, "strerror", None) or error
+        raise InvalidInput(f"Cannot listen on {host}, port {port}: {why}. Try another --port or --host.") from None
+    # asyncio does this only for sockets that name their protocol. Without it each reply would wait 40 ms.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, custom: Starlette | None, announce: Callable[[], None]) -> None:
+        admitter = Admitter(service)
+        app = OuterMiddleware(admitter, routes_of(admitter), custom)
+        super().__init__(
+            uvicorn.Config(
+                app,
+                interface="asgi3",
+                lifespan="on",
+                log_level="warning",
+                timeout_graceful_shutdown=_REPLIES_SECONDS,
+                timeout_keep_alive=_IDLE_SECONDS,
+                ws_max_size=limits.BODY_BYTES,
+            )
+        )
+        if service.options.log_format == "json":
+            from counterfoil.server import json_logs
+
+            json_logs.write_as_json()
+        self._service, self._announce, self._is_hurried = service, announce, False
+        self._tasks: list[asyncio.Task[None]] = []
+        # A stream that ends cleanly looks finished. One that is cut, as the process ends, is rejoined.
+        AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
+        logging.getLogger("uvicorn.error").addFilter(self._is_news)
+
+    def _is_news(self, record: logging.LogRecord) -> bool:
+        error = record.exc_info[1] if record.exc_info else None
+        text = record.getMessage().rstrip()  # A lifespan's traceback comes as text.
+        is_cut = isinstance(error, asyncio.CancelledError) or text.endswith(
+            ("graceful shutdown exceeded", "CancelledError")
+        )
+        return not (is_cut or isinstance(error, TimeoutError))  # The last is a reader who stopped reading.
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # Not uvicorn's `force_exit`, with which a custom app's lifespan would be cancelled and not closed.
+        self._is_hurried, self.should_exit = self.should_exit, True
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        service = self._service
+        sender = Sender(service, partial(responses.report_of_sdk_run, service))
+        await off_loop(sender.subscribe)
+        await super().startup(sockets)  # The custom app's lifespan may open what the graphs need.
+        self._tasks += await service.dispatcher.start()
+        work = [service.loops.watch(), sender.send(), cron_scheduler.keep(service)]
+        self._tasks += map(asyncio.create_task, work)
+        self._announce()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        worker, slots = self._service.worker, self._service.slots
+        self._service.dispatcher.drain()
+        for server in self.servers:
+            server.close()
+        seconds = self._service.options.drain
+        reserve = min(_HANDING_BACK_SECONDS, seconds / 2)
+        await self._until(lambda: slots.is_idle or self._is_hurried, seconds - reserve)
+        worker.hand_back()
+        await self._until(lambda: slots.is_idle and not worker.heartbeat.is_sending, reserve)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REPLIES_SECONDS + _LIFESPAN_SECONDS):
+                await super().shutdown(sockets)
+
+    @staticmethod
+    async def _until(condition: Callable[[], bool], seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not condition() and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)

@@ -1,0 +1,1 @@
+"""The routes that the LangGraph SDK calls, by resource."""

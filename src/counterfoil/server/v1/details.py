@@ -1,0 +1,163 @@
+"""What a person wants to see around a run or an approval: its graph, its budget, and what led to it."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from pydantic import BaseModel, Field
+
+from counterfoil.core.approval import Approval
+from counterfoil.core.errors import InvalidInput, describe
+from counterfoil.core.principal import require_operator
+from counterfoil.graph.loading.loaded_graph import LoadedGraph
+from counterfoil.graph.state import state_history
+from counterfoil.policy.source import restored
+from counterfoil.runtime import views
+from counterfoil.runtime.telemetry import reliability
+from counterfoil.server.http.routing import CallerDep, Json, Name, ServiceDep, router
+from counterfoil.server.service import Service
+from counterfoil.server.v1 import permissions
+from counterfoil.store.db.database import off_loop
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import budgets
+from counterfoil.store.runs import policies, queries
+from counterfoil.store.runs.queries import ApprovalDetails, RunDetails
+from counterfoil.store.schema import RunRecord
+from counterfoil.store.streams import events
+
+routes = router("v1", "/v1")
+
+# An approver needs the request and the last few turns, not the whole conversation.
+_SAID, _SAID_LENGTH, _STEPS = 12, 4000, 50
+
+
+class GraphName(BaseModel):
+    name: str
+
+
+class Edge(BaseModel):
+    source: str
+    target: str
+    is_conditional: bool
+
+
+class Drawing(BaseModel):
+    nodes: list[str]
+    edges: list[Edge]
+
+
+class Allowance(BaseModel):
+    name: str = Field(description="Its key under `budget` in the policy.")
+    used: Decimal = Field(description="By this run and those that it was forked from.")
+    limit: Decimal | None
+
+
+class Said(BaseModel):
+    role: str
+    name: str | None
+    text: str
+    calls: list[str] = Field(description="The names of the tools that it calls.")
+    is_cut: bool
+
+
+class Background(BaseModel):
+    messages: list[Said] = Field(description="The last request in the state's `messages`, and the latest since then.")
+    steps: list[str]
+    replaced: Approval | None
+
+
+@routes.get("/graphs")
+async def list_graphs(service: ServiceDep, caller: CallerDep) -> list[GraphName]:
+    return [GraphName(name=name) for name in service.graphs.sources]
+
+
+@routes.get("/reliability")
+async def get_reliability(service: ServiceDep, caller: CallerDep, graph: Name) -> reliability.Reliability:
+    """For an operator: how the gates did in the tenant's latest 1,000 runs of the graph."""
+    require_operator(caller.by, "see figures for everyone's runs")
+    return await service.read(lambda tx: reliability.of_graph(tx, caller.by.tenant, graph))
+
+
+async def _graph_of(service: Service, run: RunRecord) -> LoadedGraph | None:
+    await service.make_graph_of(run.id)
+    return service.graphs.of(run)
+
+
+@routes.get("/runs/{id}/graph")
+async def get_run_graph(service: ServiceDep, caller: CallerDep, id: Name) -> Drawing:
+    """As this server's code has it."""
+    run = await permissions.record(service, caller, "read", RunDetails, id)
+    if (loaded := await _graph_of(service, run)) is None:
+        raise InvalidInput(f"This server does not have the graph {run.graph!r}.", code="not_drawable")
+    try:
+        drawn = await off_loop(loaded.graph.get_graph)
+    except Exception as error:
+        raise InvalidInput(f"This graph cannot be drawn: {describe(error)}", code="not_drawable") from error
+    edges = [Edge(source=it.source, target=it.target, is_conditional=it.conditional) for it in drawn.edges]
+    return Drawing(nodes=list(drawn.nodes), edges=edges)
+
+
+@routes.get("/runs/{id}/budget")
+async def get_run_budget(service: ServiceDep, caller: CallerDep, id: Name) -> list[Allowance]:
+    run = await permissions.record(service, caller, "read", RunDetails, id)
+
+    def read(tx: Tx) -> list[Allowance]:
+        stated = restored(policies.of_run(tx, run))._ours.budget
+        account = budgets.Account(tx, run.tenant, run.lineage, lock=False)
+        usages = budgets.usage_in(run.usage), budgets.usage_in(run.carried)
+        counted = ("cost", "model_calls", "tool_calls", "steps", "active_time")
+        used = {
+            **{name: account.used(name) for name in ("amount", "effects")},
+            "tokens": Decimal(sum(it.input_tokens + it.output_tokens for it in usages)),
+            **{name: sum((Decimal(str(getattr(it, name))) for it in usages), Decimal(0)) for name in counted},
+        }
+        return [
+            Allowance(name=name, used=it, limit=account.limit(name, getattr(stated, name))) for name, it in used.items()
+        ]
+
+    return await service.read(read)
+
+
+@routes.get("/approvals/{id}/background", response_model=Background)
+async def get_background(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+    """For whoever may read the approval, though they may not be able to read its thread."""
+    approval = await permissions.record(service, caller, "read", ApprovalDetails, id)
+
+    def read(tx: Tx) -> tuple[RunDetails, list[str], Approval | None]:
+        steps = []
+        for event in events.after(tx, approval.thread_id, 0, run_id=approval.run_id):
+            if event.data.get("approval") == approval.id:
+                break
+            steps += [event.data["node"]] if event.kind == "step" else []
+        replaced = queries.get(tx, ApprovalDetails, approval.replaces) if approval.replaces else None
+        return (
+            queries.get(tx, RunDetails, approval.run_id),
+            steps[-_STEPS:],
+            views.approval_of(replaced) if replaced else None,
+        )
+
+    run, steps, replaced = await service.read(read)
+    state, loaded = None, await _graph_of(service, run)
+    if loaded is not None and (approval.shown_at or approval.status == "pending"):
+        state = await off_loop(
+            state_history.output_at, loaded, service.db, run.thread_id, run.thread, approval.shown_at
+        )
+    return Json(Background(messages=_said_in(state), steps=steps, replaced=replaced))
+
+
+def _said_in(state: Any) -> list[Said]:
+    found = state.get("messages") if isinstance(state, Mapping) else getattr(state, "messages", None)
+    messages = [it for it in found if isinstance(it, BaseMessage)] if isinstance(found, list) else []
+    asked = max((at for at, it in enumerate(messages) if isinstance(it, HumanMessage)), default=0)
+    shown = [it for it in messages[asked:] if isinstance(it, HumanMessage | AIMessage | ToolMessage)]
+    return [
+        Said(
+            role=it.type,
+            name=it.name,
+            text=it.text[:_SAID_LENGTH].encode(errors="replace").decode(),
+            calls=[call["name"] for call in getattr(it, "tool_calls", ())],
+            is_cut=len(it.text) > _SAID_LENGTH,
+        )
+        for it in [*shown[:1], *shown[1:][1 - _SAID :]]
+    ]

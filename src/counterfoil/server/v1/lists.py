@@ -1,0 +1,275 @@
+"""The routes for lists and single records. Every list is newest first, except that of events."""
+
+import json
+import re
+from base64 import urlsafe_b64decode, urlsafe_b64encode
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, Any, Generic, TypeVar
+
+from fastapi import Header, Query, Response
+from pydantic import BaseModel, Field, TypeAdapter
+
+from counterfoil.core import ids
+from counterfoil.core.approval import Approval, ApprovalStatus
+from counterfoil.core.effect import Effect, EffectStatus
+from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
+from counterfoil.core.principal import require_operator
+from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus
+from counterfoil.engine import follower
+from counterfoil.graph.streaming import sdk_json
+from counterfoil.runtime import id_prefixes, views
+from counterfoil.runtime.state import thread_state
+from counterfoil.server.auth import authorization
+from counterfoil.server.auth.authentication import Caller
+from counterfoil.server.auth.authorization import Grant
+from counterfoil.server.auth.recheck import Recheck
+from counterfoil.server.http.problems import Refused
+from counterfoil.server.http.routing import CallerDep, Json, Limit, Name, ServiceDep, router
+from counterfoil.server.sdk import frames, sse
+from counterfoil.server.service import Service
+from counterfoil.server.v1 import permissions
+from counterfoil.store.db.database import off_loop
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.runs import policies, queries
+from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, QuestionDetails, R, RunDetails, RunRows
+from counterfoil.store.streams import events
+
+routes, histories = router("v1", "/v1"), router("v1", "/v1")
+
+T = TypeVar("T")
+
+Seq = Annotated[int, Field(ge=0, lt=2**63)]
+
+_POSITION = TypeAdapter(tuple[Annotated[float, Field(allow_inf_nan=False)], Name])
+
+
+class Page(BaseModel, Generic[T]):
+    items: list[T]
+    next: str | None = Field(description="The `cursor` of the next page, or null on the last.")
+
+
+class Listing(BaseModel):
+    thread: Name | None = None
+    id_prefix: Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")] | None = None
+    limit: Limit = 100
+    cursor: Name | None = None
+
+
+class RunListing(Listing):
+    status: RunStatus | None = None
+    graph: Name | None = None
+    search: Name | None = Field(None, description="Part of a thread, a requester or a request id, or an id's start.")
+
+
+class ApprovalListing(Listing):
+    status: ApprovalStatus | None = None
+
+
+class QuestionListing(Listing):
+    status: QuestionStatus = QuestionStatus.PENDING
+
+
+class EffectListing(Listing):
+    status: EffectStatus | None = None
+    search: Name | None = Field(None, description="Part of a thread, a name or either key, or an id's start.")
+
+
+class Me(BaseModel):
+    id: str
+    tenant: str
+    roles: list[str] | None = Field(description="Null is every role.")
+
+
+class PolicyText(BaseModel):
+    hash: str
+    mode: str | None
+    text: str
+    """JSON, of which `hash` is the SHA-256."""
+
+
+class Ids(BaseModel):
+    thread: str
+    checkpoint: str | None
+
+
+def _position(cursor: str | None) -> tuple[float, str] | None:
+    try:
+        return _POSITION.validate_json(urlsafe_b64decode(cursor)) if cursor else None
+    except ValueError:
+        raise InvalidInput("cursor: It must be the `next` of an earlier page.") from None
+
+
+async def page(
+    service: Service,
+    caller: Caller,
+    kind: type[R],
+    query: RunListing | ApprovalListing | QuestionListing | EffectListing,
+    show: Callable[[Tx, R], Any],
+    **options: Any,
+) -> Json:
+    """Return a page of records. A handler's filter can leave it short, or empty, with more to come."""
+    granted: Grant | None = None
+    try:
+        granted = await permissions.grant(
+            service, caller, "search", limit=query.limit, offset=0, thread_id=authorization.as_uuid(query.thread)
+        )
+    except (Forbidden, Refused):
+        if kind is not ApprovalDetails:
+            raise
+    options |= {"status": query.status, "thread": query.thread, "prefix": query.id_prefix}
+
+    def is_shown(row: R) -> bool:
+        return permissions.is_theirs_to_decide(caller, row) or bool(granted and granted.fits(row.thread_metadata))
+
+    def read(tx: Tx) -> tuple[Sequence[R], list[Any]]:
+        rows = queries.listing(tx, kind, caller.by, limit=query.limit + 1, after=_position(query.cursor), **options)
+        return rows, [show(tx, row) for row in rows[: query.limit] if is_shown(row)]
+
+    rows, items = await service.read(read)
+    last = rows[query.limit - 1] if len(rows) > query.limit else None
+    cursor = last and urlsafe_b64encode(json.dumps([last.created_at, last.id]).encode()).decode()
+    return Json({"items": items, "next": cursor})
+
+
+@routes.get("/me")
+async def get_me(caller: CallerDep) -> Me:
+    """Who the server takes the caller to be."""
+    return Me.model_validate(dict(zip(("id", "tenant", "roles"), caller.stored()["by"], strict=True)))
+
+
+@routes.get("/ids")
+async def expand_ids(service: ServiceDep, caller: CallerDep, thread: Name, checkpoint: Name | None = None) -> Ids:
+    """The whole of a generated thread name, and of one of that thread's checkpoint ids, from their starts."""
+    names = await service.read(lambda tx: id_prefixes.thread_names(tx, thread, caller.by.tenant))
+    if names != [thread]:  # Only those that the caller may read count, so that an ambiguity names nobody else's.
+        readable = []
+        for name in names:
+            with suppress(NotFound, Forbidden, Refused):
+                readable.append((await permissions.thread(service, caller, "read", name)).name)
+        names = readable
+    row = await permissions.thread(service, caller, "read", ids.only(names, "thread", thread))
+    if checkpoint is not None:
+        checkpoint = await service.read(partial(id_prefixes.checkpoint, of=row, prefix=checkpoint, by=caller.by))
+    return Ids(thread=row.name, checkpoint=checkpoint)
+
+
+@routes.get("/runs", response_model=Page[Run])
+async def list_v1_runs(service: ServiceDep, caller: CallerDep, query: Annotated[RunListing, Query()]) -> Json:
+    """Here `output` is always null."""
+
+    def show(tx: Tx, row: RunDetails) -> Run:
+        return permissions.as_shown(caller, views.run_of(RunRows.read(tx, row.id), service.graphs, service.db, None))
+
+    return await page(service, caller, RunDetails, query, show, search=query.search, graph=query.graph)
+
+
+@routes.get("/runs/{id}", response_model=Run)
+async def get_v1_run(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+    await require_readable(service, caller, id)
+    return Json(permissions.as_shown(caller, await off_loop(service.worker.read_run, id)))
+
+
+async def require_readable(service: Service, caller: Caller, run_id: str) -> None:
+    await permissions.record(service, caller, "read", RunDetails, run_id)
+    await service.make_graph_of(run_id)
+
+
+@routes.get("/approvals", response_model=Page[Approval])
+async def list_approvals(service: ServiceDep, caller: CallerDep, query: Annotated[ApprovalListing, Query()]) -> Json:
+    """Those of the caller's threads, and those that need one of the caller's roles."""
+    return await page(service, caller, ApprovalDetails, query, lambda tx, row: views.approval_for(tx, row, caller.by))
+
+
+@routes.get("/approvals/{id}", response_model=Approval)
+async def get_approval(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+    row = await permissions.record(service, caller, "read", ApprovalDetails, id)
+    return Json(await service.read(lambda tx: views.approval_for(tx, row, caller.by)))
+
+
+@routes.get("/questions", response_model=Page[Question])
+async def list_questions(service: ServiceDep, caller: CallerDep, query: Annotated[QuestionListing, Query()]) -> Json:
+    return await page(service, caller, QuestionDetails, query, lambda _, row: views.question_of(row))
+
+
+@routes.get("/questions/{id}", response_model=Question)
+async def get_question(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+    return Json(views.question_of(await permissions.record(service, caller, "read", QuestionDetails, id)))
+
+
+@routes.get("/effects", response_model=Page[Effect])
+async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[EffectListing, Query()]) -> Json:
+    def show(_: Tx, row: EffectDetails) -> Effect:
+        return views.effect_of(row, service.graphs.catalog)
+
+    return await page(service, caller, EffectDetails, query, show, search=query.search)
+
+
+@routes.get("/effects/{id}", response_model=Effect)
+async def get_effect(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+    return Json(
+        views.effect_of(await permissions.record(service, caller, "read", EffectDetails, id), service.graphs.catalog)
+    )
+
+
+@routes.get("/policies/{hash}")
+async def get_policy(service: ServiceDep, caller: CallerDep, hash: Name) -> PolicyText:
+    """For an operator, since its thresholds would show anyone else how to stay under them.
+
+    The hash may be cut to any unambiguous start of four or more characters.
+    """
+    tenant, is_cut = caller.by.tenant, re.fullmatch(r"[0-9a-f]{4,63}", hash)
+    pinned = None if is_cut else await service.read(lambda tx: policies.find(tx, tenant, hash))
+    require_operator(caller.by, "read a policy")  # Ahead of a search, whose ambiguity would list hashes.
+    pinned = pinned or await service.read(lambda tx: policies.find_by_prefix(tx, tenant, hash))
+    return PolicyText(**pinned._asdict())
+
+
+@routes.get("/events", response_model=Page[Event])
+async def list_events(
+    service: ServiceDep, caller: CallerDep, thread: Name, cursor: Seq = 0, limit: Limit = 100, run: Name | None = None
+) -> Json:
+    """Oldest first. The cursor is the `seq` of the last event that was read."""
+    if run is not None and (row := await permissions.record(service, caller, "read", RunDetails, run)).thread == thread:
+        thread_id = row.thread_id  # Also of a deleted thread, which is not found by name.
+    else:
+        thread_id = (await permissions.thread(service, caller, "read", thread)).id
+    found = await service.read(lambda tx: events.after(tx, thread_id, cursor, limit + 1, run))
+    return Json({"items": found[:limit], "next": str(found[limit - 1].seq) if len(found) > limit else None})
+
+
+@routes.get("/events/stream", response_class=sse.EventStream)
+async def follow_events(
+    service: ServiceDep,
+    caller: CallerDep,
+    thread: Name,
+    cursor: Seq = 0,
+    last_event_id: Annotated[Seq | None, Header()] = None,
+) -> Response:
+    """The same events as they are written, and tokens, until the caller leaves."""
+    row = await permissions.thread(service, caller, "read", thread)
+    recheck = Recheck(caller, lambda present: permissions.thread(service, present, "read", thread))
+
+    async def follow() -> AsyncIterator[bytes]:
+        after = cursor if last_event_id is None else last_event_id
+        with service.notifier.listening(row.id) as pause:
+            async for it in follower.follow(service.worker, row.id, after, caller.require_key, pause, recheck=recheck):
+                yield frames.event(it.kind, sdk_json.dumps(it), it.seq)
+
+    return sse.EventStream(follow())
+
+
+@histories.get("/checkpoints", response_model=Page[Checkpoint])
+async def list_checkpoints(
+    service: ServiceDep,
+    caller: CallerDep,
+    thread: Name,
+    cursor: Name | None = None,
+    limit: Limit = 100,
+    run: Name | None = None,
+) -> Json:
+    row = await permissions.thread(service, caller, "read", thread)
+    user = caller.user_fields
+    found = await service.loops.run(lambda: thread_state.history(service.host, row, cursor, limit + 1, user, run))
+    return Json({"items": found[:limit], "next": found[limit - 1].id if len(found) > limit else None})

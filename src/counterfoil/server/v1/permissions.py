@@ -1,0 +1,57 @@
+"""Who may see or move what under `/v1`.
+
+The library's rules always hold. Where the project's `Auth` has a handler for threads, that must agree too,
+or these routes would be a way round it. Roles come from the same `Auth`, so an operator, and an approver for
+their own approvals, need no handler's consent.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from counterfoil.core.principal import OPERATOR
+from counterfoil.core.run import Run
+from counterfoil.engine import approver_view
+from counterfoil.server.auth import authorization
+from counterfoil.server.auth.authentication import Caller
+from counterfoil.server.auth.authorization import Grant
+from counterfoil.server.service import Service
+from counterfoil.store.runs import queries, runs, thread_search
+from counterfoil.store.runs.queries import ApprovalDetails, InThread, R
+from counterfoil.store.schema import ThreadRecord
+
+
+async def grant(service: Service, caller: Caller, action: str, /, **value: Any) -> Grant:
+    if OPERATOR in caller.by.roles:
+        return Grant(caller.by)
+    return await authorization.grant(service, caller, "threads", action, {"metadata": {}, **value})
+
+
+async def require(service: Service, caller: Caller, action: str, thread: ThreadRecord, /, **value: Any) -> None:
+    runs.require_access(caller.by, thread)
+    (await grant(service, caller, action, thread_id=authorization.as_uuid(thread.name), **value)).require(thread)
+
+
+async def thread(service: Service, caller: Caller, action: str, name: str, /, **value: Any) -> ThreadRecord:
+    row = await service.read(lambda tx: queries.thread(tx, name, caller.by))
+    await require(service, caller, action, row, **value)
+    return row
+
+
+def is_theirs_to_decide(caller: Caller, row: InThread) -> bool:
+    return isinstance(row, ApprovalDetails) and approver_view.is_theirs(caller.by, row.role)
+
+
+async def record(service: Service, caller: Caller, action: str, kind: type[R], id: str, /, **value: Any) -> R:
+    row = await service.read(lambda tx: queries.find(tx, kind, id, caller.by))
+    if not is_theirs_to_decide(caller, row):
+        await require(
+            service, caller, action, await service.read(lambda tx: thread_search.get(tx, row.thread_id)), **value
+        )
+    return row
+
+
+def as_shown(caller: Caller, run: Run) -> Run:
+    """Return the run without its traceback, unless for an operator. A traceback shows the server's paths and code."""
+    if run.error is None or OPERATOR in caller.by.roles:
+        return run
+    return replace(run, error=replace(run.error, traceback=None))

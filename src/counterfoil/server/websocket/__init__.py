@@ -1,0 +1,1 @@
+"""The WebSocket, which has the same calls as `/v1`."""

@@ -1,0 +1,158 @@
+"""Parsing database URLs, and making engines whose commits are durable."""
+
+import os
+import sqlite3
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import URL as URL
+from sqlalchemy import Connection, QueuePool, create_engine, event, inspect, make_url
+from sqlalchemy import Engine as Engine
+from sqlalchemy.exc import ArgumentError, DBAPIError
+
+from counterfoil.core.errors import InvalidInput, Unavailable
+
+DEFAULT_URL = "sqlite:///counterfoil.db"
+# Transactions are short and run no user code, so a few connections serve many runs.
+_CONNECTIONS = 10
+# Without these, a host that vanishes holds a caller for as long as the kernel cares to retry.
+_PATIENCE = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
+_RECONNECT_SECONDS = 0.5
+
+clock_offset = 0.0
+"""Seconds that a test has added to SQLite's clock."""
+
+
+def parse(db: str | os.PathLike[str] | None) -> URL:
+    """Check a database's address without touching it. Errors never repeat it: it may hold a password."""
+    if isinstance(db, os.PathLike):
+        url = URL.create("sqlite", database=os.fspath(db))
+    else:
+        try:
+            url = make_url(db if db is not None else os.environ.get("COUNTERFOIL_DB") or DEFAULT_URL)
+        except (ArgumentError, ValueError):
+            url = URL.create("unreadable")
+    backend = url.get_backend_name()
+    if backend == "sqlite":
+        if url.database in (None, "", ":memory:") or url.host or url.query:
+            raise InvalidInput(
+                "A SQLite URL must name a file and nothing else, since runs have to outlive the process: "
+                "sqlite:///relative.db or sqlite:////absolute/path.db.",
+                code="bad_url",
+            )
+        # Resolved now, so that a later change of directory does not open another database.
+        return URL.create("sqlite", database=str(Path(url.database or "").expanduser().resolve()))
+    if backend in ("postgres", "postgresql"):
+        if find_spec("psycopg") is None:
+            raise InvalidInput(
+                "PostgreSQL needs the postgres extra. Install it with: pip install 'psycopg[binary]'",
+                code="missing_extra",
+            )
+        return url.set(drivername="postgresql+psycopg")
+    raise InvalidInput(
+        "The database must be a URL such as sqlite:///counterfoil.db or postgresql://user@host/name.", code="bad_url"
+    )
+
+
+def name_of(url: URL) -> str:
+    """Return the URL for use in messages: without the password, and without the query, which may also hold it."""
+    return url.set(drivername=url.get_backend_name(), query={}).render_as_string()
+
+
+def cause_of(error: DBAPIError) -> str:
+    return str(error.orig).strip().partition("\n")[0]
+
+
+def unavailable(url: URL, error: DBAPIError) -> Unavailable:
+    return Unavailable(
+        f"The database {name_of(url)} cannot be used: {cause_of(error)}. "
+        "Check its address, its permissions and its disk, then try again."
+    )
+
+
+@contextmanager
+def explaining(url: URL) -> Iterator[None]:
+    """Turn a driver's error into `Unavailable`, so that an outage in a library's own queries reads like any other."""
+    try:
+        yield
+    except DBAPIError as error:
+        raise unavailable(url, error) from error
+
+
+def create_sqlite(url: URL, connect: Callable[[], sqlite3.Connection]) -> Engine:
+    return create_engine(
+        url, creator=lambda: with_clock(connect()), poolclass=QueuePool, pool_size=1, hide_parameters=True
+    )
+
+
+def create(url: URL, lease: float, connections: int = _CONNECTIONS) -> Engine:
+    """Make the engine for a PostgreSQL database."""
+    engine = create_engine(
+        with_timeouts(url),
+        pool_size=connections,
+        max_overflow=0,  # One beyond the pool would be closed after each use, and opening one costs a whole run's time.
+        pool_timeout=None,
+        isolation_level="READ COMMITTED",
+        hide_parameters=True,
+    )
+
+    def settings(scope: str) -> str:
+        # A worker frozen inside a transaction would otherwise keep its thread locked for good.
+        return (
+            f"SELECT set_config('idle_in_transaction_session_timeout', '{int(max(lease, 2) * 1000)}', {scope}), "
+            "CASE current_setting('synchronous_commit') "
+            f"WHEN 'off' THEN set_config('synchronous_commit', 'on', {scope}) END"
+        )
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, record: Any) -> None:
+        record.info["is_pooled"] = is_pooled(connection)
+        if record.info["is_pooled"]:
+            connection.prepare_threshold = None
+        else:
+            connection.execute(settings("false"))
+        connection.commit()
+
+    @event.listens_for(engine, "begin")
+    def configure_transaction(connection: Connection) -> None:
+        if connection.info["is_pooled"]:
+            connection.exec_driver_sql(settings("true"))
+
+    return engine
+
+
+def with_timeouts(url: URL) -> URL:
+    return url.update_query_dict({name: value for name, value in _PATIENCE.items() if name not in url.query})
+
+
+def wait_out_outages(engine: Engine) -> None:
+    """Make the engine's connects wait until the server is back, instead of failing."""
+
+    @event.listens_for(engine, "do_connect")
+    def connect(dialect: Any, record: Any, arguments: Any, options: Any) -> Any:
+        while True:
+            try:
+                return dialect.connect(*arguments, **options)
+            except dialect.loaded_dbapi.OperationalError:
+                time.sleep(_RECONNECT_SECONDS)
+
+
+def is_pooled(connection: Any) -> bool:
+    """Return whether PgBouncer, which makes up a process id, is in between. Then nothing may outlast a transaction."""
+    return bool(connection.execute("SELECT pg_backend_pid()").fetchone()[0] != connection.info.backend_pid)
+
+
+def look_for_schema(engine: Engine, name: str) -> tuple[bool, bool]:
+    """Return whether the connection is pooled, and whether the database has the schema `name`."""
+    with engine.connect() as connection:
+        return connection.info["is_pooled"], inspect(connection).has_schema(name)
+
+
+def with_clock(connection: sqlite3.Connection) -> sqlite3.Connection:
+    """Give a SQLite connection the function from which transactions read the time."""
+    connection.create_function("counterfoil_clock", 0, lambda: time.time() + clock_offset)
+    return connection

@@ -1,0 +1,274 @@
+"""`Tx`: one transaction, with the threads that it has locked and the events that it emits.
+
+Whatever changes a thread locks the thread's row first, and only then effects. That one lock orders the
+thread's transitions, numbers its events without gaps and guards its lease.
+"""
+
+from collections.abc import Callable, Collection, Generator, Sequence
+from dataclasses import dataclass, fields
+from functools import cache
+from typing import Any, TypeVar
+
+from sqlalchemy import BigInteger, Connection, Double, Executable, Select, Table, bindparam, func, select
+from sqlalchemy import Row as _Row
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+from counterfoil.core.stream import Part
+from counterfoil.store.db.prepared import Prepared
+from counterfoil.store.encryption.cipher import AS_STORED, Encryption
+from counterfoil.store.schema import ThreadRecord, events, threads, vault
+from counterfoil.store.schema.columns import RecordTable
+
+Row = _Row[*tuple[Any, ...]]
+"""The result of a query that has no record. It stays inside the store."""
+
+R = TypeVar("R")
+
+
+class Clock(FunctionElement[float]):
+    """The database's time. For SQLite that is this machine's, from a function that we register."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(Clock, "sqlite")
+def _sqlite_clock(*_: Any, **__: Any) -> str:
+    return "counterfoil_clock()"
+
+
+@compiles(Clock, "postgresql")
+def _postgresql_clock(*_: Any, **__: Any) -> str:
+    return "CAST(EXTRACT(EPOCH FROM clock_timestamp()) AS DOUBLE PRECISION)"
+
+
+@dataclass
+class Thread:
+    """A locked thread. Changes to it are written when the transaction ends."""
+
+    id: int
+    tenant: str
+    name: str
+    starter: str
+    last_run_id: str | None
+    epoch: int
+    holder: str | None
+    lease_until: float | None
+    event_seq: int
+    checkpoint_seq: int
+    part_seq: int
+    followed_until: float | None
+    graph: str | None
+    redo_from: int | None
+    ancestors: list[int] | None
+    created_at: float
+    updated_at: float
+    deleted_at: float | None
+
+    @property
+    def family(self) -> list[int]:
+        """The ids of this thread and its ancestors, whose effects its state may tell of."""
+        return [self.id, *(self.ancestors or ())]
+
+
+class KeysChanged(Exception):
+    """The database's keys are no longer what this process read."""
+
+
+_KEY_VERSION = select(vault.c.stamp).scalar_subquery()
+_NOW = Prepared(select(Clock(), _KEY_VERSION))
+_TRACKED = [threads.c[field.name] for field in fields(Thread)]
+_CREATE = Prepared(threads.insert().returning(*_TRACKED))
+_LOCK = Prepared(
+    select(*_TRACKED, Clock(), _KEY_VERSION).where(threads.c.id == bindparam("id")).with_for_update(key_share=True)
+)
+_LOCK_BY_NAME = Prepared(
+    select(threads, Clock(), _KEY_VERSION)
+    .where(threads.c.tenant == bindparam("tenant"), threads.c.name == bindparam("name"), threads.c.deleted_at.is_(None))
+    .with_for_update(key_share=True)
+)
+_ADVISORY_LOCK = Prepared(select(func.pg_advisory_xact_lock(bindparam("key", type_=BigInteger))))
+_SCANNED = 200  # Rows at a time.
+_THREAD_LOCKS = int.from_bytes(b"cf") << 48  # Away from the numbers that other programs tend to pick.
+
+
+@cache
+def _get(table: Table, lock: bool) -> Prepared:
+    query = select(table).where(table.c.id == bindparam("id"))
+    return Prepared(query.with_for_update(key_share=True) if lock else query)
+
+
+@cache
+def _insert(table: Table, returning: bool) -> Prepared:
+    return Prepared(table.insert().returning(table) if returning else table.insert().inline())
+
+
+@cache
+def _update(table: Table, returning: bool) -> Prepared:
+    statement = table.update().where(table.c.id == bindparam("_id"))
+    return Prepared(statement.returning(table) if returning else statement)
+
+
+@cache
+def _upsert(table: Table, dialect: str, keep: tuple[str, ...]) -> Prepared:
+    statement = sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
+    replaced = {c.name: statement.excluded[c.name] for c in table.c if not c.primary_key and c.name not in keep}
+    return Prepared(statement.on_conflict_do_update(index_elements=list(table.primary_key), set_=replaced))
+
+
+@cache
+def _insert_if_absent(table: Table, dialect: str) -> Prepared:
+    return Prepared((sqlite if dialect == "sqlite" else postgresql).insert(table).on_conflict_do_nothing())
+
+
+class Tx:
+    def __init__(self, connection: Connection, encryption: Encryption = AS_STORED) -> None:
+        self.connection, self.encryption = connection, encryption
+        self.events: list[dict[str, Any]] = []
+        self.parts: list[Part] = []
+        self.notifications: set[str] = set()
+        """The subjects to notify after the commit, besides those of the transaction's threads."""
+        self._threads: dict[int, tuple[Thread, dict[str, Any]]] = {}
+        self._now: float | None = None
+
+    @property
+    def now(self) -> float:
+        if self._now is None:
+            return self._note(*self.one(_NOW))
+        return self._now
+
+    def _note(self, now: float, key_version: str | None) -> float:
+        if self.encryption.key_version not in (key_version, None):
+            raise KeysChanged
+        self._now = self._now or now
+        return self._now
+
+    def check_keys(self) -> None:
+        """Raise `KeysChanged` if the key version has changed. Locking a thread or asking the time does so too."""
+        if self._now is None and self.encryption.key_version is not None:
+            self._note(*self.one(_NOW))
+
+    @property
+    def locked_threads(self) -> Collection[int]:
+        return self._threads.keys()
+
+    @property
+    def cancelled_runs(self) -> list[str]:
+        return [event["run_id"] for event in self.events if event["kind"] == "run.cancelled"]
+
+    def lock(self, thread_id: int) -> Thread:
+        if thread_id not in self._threads:
+            *columns, now, key_version = self.one(_LOCK, id=thread_id)
+            self._note(now, key_version)
+            self._track(Thread(*columns))
+        return self._threads[thread_id][0]
+
+    def lock_by_name(self, tenant: str, name: str) -> ThreadRecord | None:
+        """Find a thread and lock it, in one statement."""
+        if (row := self.first(_LOCK_BY_NAME, tenant=tenant, name=name)) is None:
+            return None
+        *columns, now, stamp = row
+        self._note(now, stamp)
+        found = ThreadRecord(*columns)
+        if found.id not in self._threads:
+            self._track(Thread(*(getattr(found, column.name) for column in _TRACKED)))
+        return found
+
+    def create_thread(self, **values: Any) -> Thread:
+        thread = Thread(*self.one(_CREATE, **values))
+        self._hold_unborn(thread.id)
+        return self._track(thread)
+
+    def await_writers(self, thread_id: int) -> None:
+        """Wait for any transaction that is still writing to the thread, or creating it."""
+        self._hold_unborn(thread_id)
+        self.first(_LOCK, id=thread_id)
+
+    def _hold_unborn(self, thread_id: int) -> None:
+        # A row that is not committed yet cannot be seen, and so cannot be waited on.
+        if self.connection.dialect.name == "postgresql":
+            self.first(_ADVISORY_LOCK, key=_THREAD_LOCKS + thread_id)
+
+    def _track(self, thread: Thread) -> Thread:
+        self._threads[thread.id] = thread, dict(vars(thread))
+        return thread
+
+    def emit(self, thread_id: int, run_id: str | None, kind: str, /, **data: Any) -> None:
+        thread = self.lock(thread_id)
+        thread.event_seq += 1
+        self.events.append(
+            {
+                "thread_id": thread_id,
+                "seq": thread.event_seq,
+                "run_id": run_id,
+                "kind": kind,
+                "data": {name: value for name, value in data.items() if value is not None},
+                "at": self.now,
+            }
+        )
+
+    def all(self, query: Executable | Prepared, /, **parameters: Any) -> Sequence[Row]:
+        if isinstance(query, Prepared):
+            return query.rows(self.connection, parameters)
+        return self.connection.execute(query, parameters).all()
+
+    def first(self, query: Executable | Prepared, /, **parameters: Any) -> Row | None:
+        if isinstance(query, Prepared):
+            return next(iter(query.rows(self.connection, parameters)), None)
+        return self.connection.execute(query, parameters).first()
+
+    def one(self, query: Prepared, /, **parameters: Any) -> Row:
+        rows: list[Row] = query.rows(self.connection, parameters)
+        [row] = rows
+        return row
+
+    def records(self, kind: type[R], query: Executable | Prepared, /, **parameters: Any) -> list[R]:
+        """Read each row as a `kind`. The query's columns must be exactly its fields."""
+        return [kind(**row._asdict()) for row in self.all(query, **parameters)]
+
+    def record(self, kind: type[R], query: Executable | Prepared, /, **parameters: Any) -> R | None:
+        row = self.first(query, **parameters)
+        return None if row is None else kind(**row._asdict())
+
+    def scan(
+        self, kind: Callable[..., R], query: Select[*tuple[Any, ...]], rows: int = _SCANNED
+    ) -> Generator[R, None, None]:
+        """Yield records as they are fetched, for a filter that SQL cannot apply. Close it if you leave early."""
+        with self.connection.execute(query.execution_options(yield_per=rows)) as result:
+            yield from (kind(**row._asdict()) for row in result)
+
+    def execute(self, statement: Executable | Prepared, /, **parameters: Any) -> int:
+        if isinstance(statement, Prepared):
+            return statement.execute(self.connection, [parameters])
+        return self.connection.execute(statement, parameters).rowcount
+
+    def get(self, table: RecordTable[R], id: str | int, *, lock: bool = False) -> R:
+        return self.records(table.record, _get(table, lock), id=id)[0]
+
+    def change(self, table: Table, id: str | int, /, **values: Any) -> None:
+        self.execute(_update(table, False), _id=id, **values)
+
+    def insert(self, table: RecordTable[R], /, **values: Any) -> R:
+        return self.records(table.record, _insert(table, True), **values)[0]
+
+    def update(self, table: RecordTable[R], id: str, /, **values: Any) -> R:
+        return self.records(table.record, _update(table, True), _id=id, **values)[0]
+
+    def append(self, table: Table, rows: list[dict[str, Any]]) -> None:
+        if rows:
+            _insert(table, False).execute(self.connection, rows)
+
+    def append_if_absent(self, table: Table, row: dict[str, Any]) -> None:
+        self.execute(_insert_if_absent(table, self.connection.dialect.name), **row)
+
+    def upsert(self, table: Table, rows: list[dict[str, Any]], keep: tuple[str, ...] = ()) -> None:
+        if rows:
+            _upsert(table, self.connection.dialect.name, keep).execute(self.connection, rows)
+
+    def finish(self) -> None:
+        self.append(events, self.events)
+        for thread, before in self._threads.values():
+            if changed := {name: value for name, value in vars(thread).items() if value != before[name]}:
+                self.change(threads, thread.id, **changed)

@@ -1,0 +1,1 @@
+"""The ledger, and what people decide about it."""

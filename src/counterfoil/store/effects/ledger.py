@@ -1,0 +1,408 @@
+"""Recording each transition of an effect. `core.effect_state` lists them, and `admission` finds a call's effect.
+
+An outcome is recorded without the thread's lease, since a receipt is true whoever brings it. Sending is
+the opposite: `start` and `resend_if_safe` run only inside a fenced transaction.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import bindparam, or_, select
+
+from counterfoil.core import limits
+from counterfoil.core.approval import STANDING, ApprovalStatus
+from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus, Ending, lookup_delay
+from counterfoil.core.effect_state import TRANSITIONS, Change, State
+from counterfoil.core.run import LIVE, MOVING, WaitKind
+from counterfoil.store import schema
+from counterfoil.store.db.prepared import Prepared
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import budgets
+from counterfoil.store.runs import waits
+from counterfoil.store.runs.runs import Owner
+from counterfoil.store.schema import (
+    ApprovalRecord,
+    EffectRecord,
+    RunRecord,
+    approvals,
+    calls,
+    effects,
+    runs,
+    status_in,
+    threads,
+)
+from counterfoil.store.streams import outbox
+
+DENIAL = "You are not allowed to do this, or to see whether it was done."
+LAPSE = "The approval expired before the action was carried out, so it was not done."
+_NO_ATTEMPT: dict[str, Any] = {"sender": None, "sender_until": None}
+_EVENTS = {
+    Change.START: "effect.started",
+    Change.ABANDON: "effect.abandoned",
+    Change.FIND_NOT_APPLIED: "effect.not_applied",
+    Change.COMMIT: "effect.committed",
+    Change.FAIL: "effect.failed",
+    **dict.fromkeys((Change.LOSE_REPLY, Change.PRESUME_SENT, Change.PRESUME_SENT_UNAPPROVED), "effect.unknown"),
+}
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """A result, ready to be stored."""
+
+    json: Any
+    packed: bytes | None = None
+    flaw: str | None = None
+    """Why the result does not meet the effect's contract."""
+
+
+@dataclass(frozen=True)
+class CalledEffect(EffectRecord):
+    """An effect, with what is known of one call that it answers."""
+
+    tool_call_id: str | None
+    conflict: bool
+    call_path: str
+    due_at: float | None
+    """When the effect is next looked up."""
+
+
+_WAITS = schema.waits
+_IS_OWN_WAIT = (_WAITS.c.subject_id == effects.c.id) & (_WAITS.c.run_id == effects.c.run_id)
+_CALLED = (
+    select(effects, calls.c.tool_call_id, calls.c.conflict, calls.c.path.label("call_path"), _WAITS.c.due_at)
+    .join_from(calls, effects)
+    .outerjoin(_WAITS, _IS_OWN_WAIT)
+    .order_by(effects.c.created_at)
+)
+_APPROVAL = Prepared(
+    select(approvals).where(
+        approvals.c.effect_id == bindparam("id"), status_in(approvals, (*STANDING, ApprovalStatus.USED))
+    )
+)
+
+
+def get(tx: Tx, effect_id: str) -> EffectRecord:
+    return tx.get(effects, effect_id)
+
+
+def get_with_time(tx: Tx, effect_id: str) -> tuple[EffectRecord, float]:
+    return get(tx, effect_id), tx.now
+
+
+def locked(tx: Tx, effect: EffectRecord) -> EffectRecord:
+    tx.lock(effect.thread_id)
+    return tx.get(effects, effect.id, lock=True)
+
+
+def approval_of(tx: Tx, effect_id: str) -> ApprovalRecord | None:
+    """Return the effect's approval that is pending, given or used."""
+    return tx.record(ApprovalRecord, _APPROVAL, id=effect_id)
+
+
+def is_sending(effect: EffectRecord, owner: Owner, now: float) -> bool:
+    return not owner.outlived(effect.sender, effect.sender_until, now)
+
+
+def _move(tx: Tx, effect: EffectRecord, change: Change, data: dict[str, Any], **columns: Any) -> EffectRecord:
+    """Make a transition and write its event. Raise `KeyError` if `TRANSITIONS` does not allow it."""
+    state = TRANSITIONS[change][effect.state]
+    tx.emit(effect.thread_id, effect.run_id, _EVENTS[change], effect=effect.id, name=effect.name, **data)
+    return tx.update(effects, effect.id, state=state, updated_at=tx.now, **columns)
+
+
+def void(tx: Tx, approval: ApprovalRecord, why: str) -> None:
+    tx.update(approvals, approval.id, status=ApprovalStatus.VOID)
+    waits.remove(tx, approval.id)
+    tx.emit(approval.thread_id, approval.run_id, "approval.void", approval=approval.id, why=why)
+
+
+def abandon(tx: Tx, effect: EffectRecord, ending: Ending, message: str, **changes: Any) -> EffectRecord:
+    """End a proposed effect, which was never sent, along with any approval that stands for it."""
+    if approval := approval_of(tx, effect.id):
+        void(tx, approval, message)
+    error = {"code": ending, "message": message}
+    return _move(tx, effect, Change.ABANDON, error, ending=ending, error=error, **changes)
+
+
+def next_attempt(effect: EffectRecord) -> int:
+    """Return the number of an effect's next attempt. No number is used twice, since a resolution names its attempt."""
+    return 2 if effect.state == State.REPROPOSED else effect.attempts + 1
+
+
+def start(
+    tx: Tx, effect: EffectRecord, owner: Owner, approval: ApprovalRecord | None = None, **changes: Any
+) -> EffectRecord:
+    """Put an attempt on record. The caller sends only after this has committed."""
+    if approval is not None:
+        tx.update(approvals, approval.id, status=ApprovalStatus.USED)
+    if effect.status == EffectStatus.UNKNOWN:
+        waits.remove(tx, effect.id, effect.run_id)
+    return _move(
+        tx,
+        effect,
+        Change.START,
+        {"attempt": next_attempt(effect), "approval": approval and approval.id},
+        attempts=next_attempt(effect),
+        sent_at=tx.now,
+        sender=owner.id,
+        sender_until=tx.now + owner.lease,
+        lookups=effect.attempts // limits.SENDS,  # The delay grows with each round of sends, not with each send.
+        error=None,
+        presumed_since=None,
+        **changes,
+    )
+
+
+def may_resend(effect: EffectRecord, now: float) -> bool:
+    return bool(effect.known_not_applied or (effect.resend_until is not None and now < effect.resend_until))
+
+
+def resend_if_safe(tx: Tx, seen: EffectRecord, owner: Owner, *, denial: str | None) -> EffectRecord | None:
+    """Start another attempt under the same key, if the last one is over and the start's checks still pass."""
+    effect = locked(tx, seen)
+    unchanged = (effect.attempts, effect.known_not_applied) == (seen.attempts, seen.known_not_applied)
+    if not (effect.status in OPEN and unchanged and may_resend(effect, tx.now)):
+        return None
+    if is_sending(effect, owner, tx.now):
+        return None
+    approval = approval_of(tx, effect.id)
+    if denial is None and (approval is None or tx.now < approval.expires_at):
+        return start(tx, effect, owner)
+    if effect.known_not_applied:
+        fail(tx, effect, *((Ending.EXPIRED, LAPSE) if denial is None else (Ending.DENIED, denial)))
+    return None
+
+
+def renew_attempt_leases(tx: Tx, effect_ids: Collection[str], owner: Owner) -> None:
+    """Record that this process's attempts at these effects are still running."""
+    ours = (effects.c.id.in_(effect_ids), effects.c.sender == owner.id)
+    tx.execute(effects.update().where(*ours).values(sender_until=tx.now + owner.lease))
+
+
+def commit(tx: Tx, effect: EffectRecord, receipt: Receipt, **evidence: Any) -> EffectRecord:
+    """Record that the effect happened. The first receipt stands."""
+    effect = locked(tx, effect)
+    if effect.status == EffectStatus.FAILED:
+        # Whoever said that it could no longer land was wrong. The state is final, so say it on the record.
+        late = {"effect": effect.id, "name": effect.name, "result": None if effect.erased_at else receipt.json}
+        tx.emit(effect.thread_id, effect.run_id, "effect.contradicted", **late)
+        return tx.update(effects, effect.id, updated_at=tx.now)
+    if effect.status in OPEN or (effect.error and "by" in evidence):  # A person may replace a flawed result.
+        effect = _move(
+            tx,
+            effect,
+            Change.COMMIT,
+            {**evidence, "flaw": receipt.flaw},
+            result=receipt.json,
+            packed_result=receipt.packed,
+            error=receipt.flaw and {"code": "contract", "message": receipt.flaw},
+            **_NO_ATTEMPT,
+        )
+        waits.wake(tx, effect)
+    return effect
+
+
+def note_key(tx: Tx, effect: EffectRecord, idempotency_key: str) -> None:
+    """Record that the service has an open effect under another key than the one that was presumed."""
+    if locked(tx, effect).status in OPEN:
+        tx.change(effects, effect.id, idempotency_key=idempotency_key)
+
+
+def note_flaw(tx: Tx, effect: EffectRecord, flaw: str) -> None:
+    """Record that a stored result does not fit its type, so that a person may replace it."""
+    if not locked(tx, effect).erased_at:
+        tx.update(effects, effect.id, error={"code": "contract", "message": flaw})
+
+
+def _current(tx: Tx, seen: EffectRecord) -> tuple[EffectRecord, bool]:
+    """Lock and return the effect, and whether news about the attempt in `seen` still applies to it."""
+    effect = locked(tx, seen)
+    return effect, effect.status in OPEN and effect.attempts == seen.attempts
+
+
+def fail(
+    tx: Tx, seen: EffectRecord, ending: Ending, message: str, code: str | None = None, **evidence: Any
+) -> EffectRecord:
+    """Record that the effect did not happen and will not be sent again. This frees its key."""
+    effect, applies = _current(tx, seen)
+    if not applies:
+        return effect
+    error = {"code": code or ending, "message": message}
+    effect = _move(tx, effect, Change.FAIL, {**error, **evidence}, ending=ending, error=error, **_NO_ATTEMPT)
+    budgets.release(tx, effect)
+    waits.wake(tx, effect)
+    return effect
+
+
+def mark_unknown(tx: Tx, seen: EffectRecord, message: str, *, still_running: bool = False) -> EffectRecord:
+    """Record that an attempt gave no answer."""
+    effect, applies = _current(tx, seen)
+    if not applies:
+        return effect
+    changes = {} if still_running else _NO_ATTEMPT
+    if effect.state == State.STARTED:
+        return _to_unknown(tx, effect, Change.LOSE_REPLY, message, attempts=effect.attempts, **changes)
+    effect = tx.update(effects, effect.id, updated_at=tx.now, **changes)
+    if effect.known_not_applied and not still_running:  # The resend was waiting for this attempt to end.
+        waits.wake(tx, effect, is_over=False)
+    return effect
+
+
+def presume_sent(
+    tx: Tx, effect: EffectRecord, sent_by: float, why: str, change: Change = Change.PRESUME_SENT, **columns: Any
+) -> EffectRecord:
+    """Record that an attempt which is not on record may have been made, as late as `sent_by`."""
+    columns = {"attempts": effect.attempts, **columns}
+    return _to_unknown(tx, effect, change, why, sent_at=sent_by, lookups=0, **_NO_ATTEMPT, **columns)
+
+
+def _to_unknown(tx: Tx, effect: EffectRecord, change: Change, why: str, **columns: Any) -> EffectRecord:
+    attempt = columns["attempts"]
+    which = {"effect": effect.id, "name": effect.name, "attempt": attempt}
+    outbox.announce(tx, outbox.UNKNOWN, effect.thread_id, effect.run_id, **which)
+    waits.add(tx, WaitKind.UNKNOWN_EFFECT, effect, tx.now)
+    error = {"code": "unknown", "message": why}
+    return _move(tx, effect, change, {"attempt": attempt, "message": why}, error=error, **columns)
+
+
+def mark_unknown_if_deserted(tx: Tx, seen: EffectRecord, owner: Owner) -> EffectRecord:
+    effect = locked(tx, seen)
+    if effect.sender is None or is_sending(effect, owner, tx.now):
+        return effect
+    return mark_unknown(tx, effect, "The process that was sending it stopped before it recorded an outcome.")
+
+
+def mark_not_applied(tx: Tx, seen: EffectRecord, *, ours: bool = False, **evidence: Any) -> EffectRecord:
+    """Record that no attempt was applied. A live run may send again; for any other this is the end.
+
+    `ours` says that the attempt itself reports this, and so is over.
+    """
+    effect, applies = _current(tx, seen)
+    if not applies:
+        return effect
+    if has_lost_its_key(effect) and "by" not in evidence:
+        return schedule(tx, effect, again=False)
+    if tx.get(runs, effect.run_id).status not in LIVE:
+        message = "It was never applied, and its run had ended, so it was not sent again."
+        return fail(tx, effect, Ending.NEVER_APPLIED, message, **evidence)
+    if effect.state == State.UNAPPROVED:
+        return _propose_again(tx, effect, evidence)
+    changes = _NO_ATTEMPT if ours else {}
+    effect = _move(tx, effect, Change.FIND_NOT_APPLIED, evidence, **changes)
+    if effect.status == EffectStatus.UNKNOWN:
+        waits.add(tx, WaitKind.UNKNOWN_EFFECT, effect, due_at=None)
+    waits.wake(tx, effect, is_over=False)
+    return effect
+
+
+def has_lost_its_key(effect: EffectRecord) -> bool:
+    """Return whether the attempt that a restore may have forgotten had another idempotency key than this row.
+
+    A person's word that it was sent counts as that too, so that no lookup overrules them.
+    """
+    if effect.same_as == effect.id:
+        return True
+    return effect.presumed_since is not None and effect.key is None and effect.created_at > effect.presumed_since
+
+
+def _propose_again(tx: Tx, effect: EffectRecord, evidence: dict[str, Any]) -> EffectRecord:
+    """Undo `after_restore.presume`. Other runs that were waiting on its key are free to ask for it themselves."""
+    budgets.release(tx, effect)
+    budgets.Account(tx, effect.tenant, tx.get(runs, effect.run_id).lineage).add(effects=-1)
+    waits.wake(tx, effect)
+    tx.execute(calls.delete().where(calls.c.effect_id == effect.id, calls.c.run_id != effect.run_id))
+    unsent = dict.fromkeys(("idempotency_key", "charge", "sent_at", "error", "presumed_since", "same_as"))
+    return _move(tx, effect, Change.FIND_NOT_APPLIED, evidence, attempts=0, **unsent)
+
+
+def schedule(tx: Tx, seen: EffectRecord, *, again: bool, by: float | None = None) -> EffectRecord:
+    """Set when an unknown effect is next looked at: after a growing delay, but not after `by`."""
+    effect, applies = _current(tx, seen)
+    if not applies or effect.state not in (State.UNKNOWN, State.UNAPPROVED):
+        return effect
+    due = tx.now + lookup_delay(effect.lookups)
+    if by is not None and by > tx.now:
+        due = min(due, by)
+    waits.add(tx, WaitKind.UNKNOWN_EFFECT, effect, due if again else None)
+    return tx.update(effects, effect.id, lookups=effect.lookups + 1)
+
+
+def take_if_due(tx: Tx, seen: EffectRecord, owner: Owner) -> EffectRecord | None:
+    """Return an effect whose lookup is due, and put the next one off, so that only one of several sweepers acts."""
+    effect = mark_unknown_if_deserted(tx, seen, owner)
+    if not any(wait.due_at is not None and wait.due_at <= tx.now for wait in waits.for_subject(tx, effect.id)):
+        return None
+    waits.add(tx, WaitKind.UNKNOWN_EFFECT, effect, tx.now + lookup_delay(effect.lookups))
+    return effect
+
+
+_AT_REST = select(effects).join_from(effects, runs).where(~status_in(runs, MOVING))
+_DUE = Prepared(_AT_REST.join(_WAITS, _IS_OWN_WAIT).where(_WAITS.c.due_at <= bindparam("now")))
+_IN_FLIGHT = Prepared(_AT_REST.where(status_in(effects, OPEN), effects.c.sender_until.is_not(None)))
+
+
+def unattended(tx: Tx, owner: Owner) -> list[EffectRecord]:
+    """Return the open effects that are due or deserted, and that no leg of their own run is about to reach."""
+    deserted = (effect for effect in tx.records(EffectRecord, _IN_FLIGHT) if not is_sending(effect, owner, tx.now))
+    return list({effect.id: effect for effect in (*tx.records(EffectRecord, _DUE, now=tx.now), *deserted)}.values())
+
+
+def share(tx: Tx, seen: EffectRecord, run: RunRecord) -> EffectRecord:
+    """Have a run wait for another run's open effect. Return the effect, which may have ended meanwhile."""
+    effect = tx.get(effects, seen.id, lock=True)
+    if effect.status in OPEN:
+        waits.add(tx, WaitKind.SHARED_EFFECT, effect, run=run)
+    return effect
+
+
+def blocks(tx: Tx, effect_id: str, run: RunRecord, awaited: Collection[str], owner: Owner) -> bool:
+    """Return whether a call that paused for this effect would only pause again. `awaited` has its run's waits."""
+    effect = tx.get(effects, effect_id)
+    if effect.run_id != run.id:
+        return effect.id in awaited
+    if effect.status == EffectStatus.PROPOSED:
+        return (approval := approval_of(tx, effect.id)) is not None and approval.id in awaited
+    return effect.status in OPEN and (not effect.known_not_applied or is_sending(effect, owner, tx.now))
+
+
+def awaiting_approval(tx: Tx) -> list[EffectRecord]:
+    """Return the effects with a pending approval, across all tenants."""
+    return tx.records(
+        EffectRecord, select(effects).join_from(effects, approvals).join(_WAITS, _WAITS.c.subject_id == approvals.c.id)
+    )
+
+
+_OF_RUN = Prepared(
+    select(effects)
+    .where(effects.c.run_id == bindparam("id"), status_in(effects, (EffectStatus.PROPOSED, *OPEN)))
+    .order_by(effects.c.created_at)
+    .with_for_update(key_share=True)
+)
+
+
+def unsettled(tx: Tx, run_id: str) -> list[EffectRecord]:
+    return tx.records(EffectRecord, _OF_RUN, id=run_id)
+
+
+def calls_of(tx: Tx, thread_id: int, tasks: set[str]) -> list[CalledEffect]:
+    """Return the effects that these top-level tasks asked for."""
+    under = or_(False, *(calls.c.path.contains(task, autoescape=True) for task in tasks))
+    family = [thread_id, *(tx.get(threads, thread_id).ancestors or ())]
+    return tx.records(CalledEffect, _CALLED.where(calls.c.thread_id.in_(family), under))
+
+
+def sent_in(tx: Tx, thread_id: int, scopes: set[str]) -> EffectRecord | None:
+    """Return an effect that a call in one of these scopes has, or may have, carried out."""
+    query = select(effects).join_from(calls, effects).where(calls.c.thread_id == thread_id, calls.c.scope.in_(scopes))
+    bound = tx.records(EffectRecord, query.where(status_in(effects, HOLDS_KEY), ~calls.c.conflict))
+    return next((effect for effect in bound if effect.status not in OPEN or not effect.known_not_applied), None)
+
+
+def awaited_by(tx: Tx, run_id: str) -> list[CalledEffect]:
+    """Return the open effects that the run's calls were given."""
+    rows = tx.records(CalledEffect, _CALLED.where(calls.c.run_id == run_id, status_in(effects, OPEN)))
+    # One that is known not to have happened, and is at rest, waits for an answer and not for an outcome.
+    awaited = (row for row in rows if not (row.known_not_applied and row.run_id == run_id and not row.sender))
+    return list({row.id: row for row in awaited}.values())

@@ -1,0 +1,1 @@
+"""Encrypting columns, and changing their keys."""

@@ -1,0 +1,1 @@
+"""The steps of the migration from 0.1.0."""

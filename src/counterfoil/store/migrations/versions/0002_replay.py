@@ -1,0 +1,172 @@
+"""The changes since 0.1.0."""
+
+import sqlalchemy as sa
+from alembic import op
+
+from counterfoil.store.admin import sessions
+from counterfoil.store.effects.history import loose_digest
+from counterfoil.store.migrations.steps.stream import merge_streams
+from counterfoil.store.schema.columns import EncryptedJson
+
+revision = "0002"
+down_revision = "0001"
+
+_BATCH = 2000
+_SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
+_OPEN = "'started', 'not_sent', 'unknown', 'unapproved', 'not_applied'"
+_HOLDS_KEY = f"state IN ({_OPEN}, 'committed')"
+
+
+def _partial_index(name: str, table: str, columns: list[str], where: str, *, unique: bool = False) -> None:
+    op.create_index(name, table, columns, unique=unique, sqlite_where=sa.text(where), postgresql_where=sa.text(where))
+
+
+def upgrade() -> None:
+    _doubtful_calls()
+    _effect_states_and_waits()
+    _folded_keys()
+    _forgotten_time()
+    _shared_settings()
+    _model_replies()
+    merge_streams()
+
+
+def _doubtful_calls() -> None:
+    op.add_column("cf_effects", sa.Column("same_as", sa.Text()))
+    op.add_column("cf_effects", sa.Column("voided", sa.Integer()))
+    op.add_column("cf_calls", sa.Column("reworded", sa.Boolean()))
+    checks = {
+        "cf_approvals_status": "status IN ('pending', 'approved', 'rejected', 'expired', 'void', 'used', 'same')",
+        "cf_approvals_decided": "decided_by IS NOT NULL OR status NOT IN ('approved', 'used', 'rejected', 'same')",
+    }
+    with op.batch_alter_table("cf_approvals") as table:
+        table.add_column(sa.Column("doubt", sa.Text()))
+        table.add_column(sa.Column("rest_of_node", sa.Text()))
+        for name, condition in checks.items():
+            table.drop_constraint(name, type_="check")
+            table.create_check_constraint(name, condition)
+    repeats = "kind IN ('effect.repeated', 'effect.conflict', 'effect.withheld', 'effect.reworded')"
+    findings = (
+        "kind IN ('approval.signed', 'approval.approved', 'approval.rejected', 'approval.expired', 'approval.void', "
+        "'approval.same', "
+        "'effect.unknown', 'effect.not_applied', 'effect.committed', 'effect.failed', 'effect.contradicted')"
+    )
+    for name, column, condition in (("cf_events_repeats", "at", repeats), ("cf_events_findings", "run_id", findings)):
+        op.drop_index(name, "cf_events")
+        _partial_index(name, "cf_events", [column], condition)
+
+
+def _effect_states_and_waits() -> None:
+    """Fold an effect's flags into its state, and move what runs wait for into a table of its own."""
+    _waits()
+    op.add_column("cf_effects", sa.Column("state", sa.Text()))
+    op.execute(
+        """UPDATE cf_effects SET state = CASE
+            WHEN status = 'proposed' AND cleared THEN 'reproposed'
+            WHEN status = 'started' AND cleared THEN 'not_sent'
+            WHEN status = 'unknown' AND lacks_approval THEN 'unapproved'
+            WHEN status = 'unknown' AND cleared THEN 'not_applied'
+            ELSE status END"""
+    )
+    for index in ("one_per_key", "open", "unknown", "run"):
+        op.drop_index(f"cf_effects_{index}", "cf_effects")
+    checks = {
+        "state": f"state IN ('proposed', 'reproposed', {_OPEN}, 'committed', 'failed', 'abandoned')",
+        "sent": "(attempts = 0) = (state IN ('proposed', 'reproposed', 'abandoned'))",
+        "ending": "(ending IS NOT NULL) = (state IN ('failed', 'abandoned'))",
+    }
+    # SQLite drops the table and puts a copy in its place. Ending the deferral forgets the drop's broken references.
+    if is_sqlite := op.get_bind().dialect.name == "sqlite":
+        op.execute("PRAGMA defer_foreign_keys = ON")
+    with op.batch_alter_table("cf_effects") as table:
+        for name in ("status", "sent", "ending"):
+            table.drop_constraint(f"cf_effects_{name}", type_="check")
+        for column in ("status", "cleared", "lacks_approval", "due_at"):
+            table.drop_column(column)
+        table.alter_column("state", nullable=False)
+        for name, condition in checks.items():
+            table.create_check_constraint(f"cf_effects_{name}", condition)
+    if is_sqlite:
+        op.execute("PRAGMA defer_foreign_keys = OFF")
+    _partial_index("cf_effects_one_per_key", "cf_effects", ["identity"], _HOLDS_KEY, unique=True)
+    _partial_index("cf_effects_open", "cf_effects", ["sender_until"], f"state IN ({_OPEN})")
+    op.create_index("cf_effects_run", "cf_effects", ["run_id", "state"])
+
+
+def _waits() -> None:
+    op.create_table(
+        "cf_waits",
+        sa.Column("subject_id", sa.Text(), primary_key=True),
+        sa.Column("run_id", sa.Text(), sa.ForeignKey("cf_runs.id"), primary_key=True),
+        sa.Column("thread_id", _SERIAL, sa.ForeignKey("cf_threads.id"), nullable=False),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("due_at", sa.Double()),
+        sa.Column("created_at", sa.Double(), nullable=False),
+    )
+    op.execute(
+        """INSERT INTO cf_waits
+        SELECT id, run_id, thread_id, tenant, 'approval', expires_at, created_at FROM cf_approvals
+            WHERE status = 'pending'
+        UNION SELECT id, run_id, thread_id, tenant, 'effect', due_at, created_at FROM cf_effects
+            WHERE status = 'unknown'
+        UNION SELECT id, run_id, thread_id, tenant, 'question', NULL, created_at FROM cf_questions
+            WHERE status = 'pending'
+        UNION SELECT e.id, r.id, r.thread_id, r.tenant, 'shared_effect', NULL, e.created_at
+            FROM cf_effects e JOIN cf_calls c ON c.effect_id = e.id JOIN cf_runs r ON r.id = c.run_id
+            WHERE e.status IN ('started', 'unknown') AND r.id != e.run_id
+            AND r.status IN ('queued', 'running', 'waiting')"""
+    )
+    op.create_index("cf_waits_run", "cf_waits", ["run_id"])
+    op.create_index("cf_waits_inbox", "cf_waits", ["tenant", "kind", "created_at"])
+    _partial_index("cf_waits_due", "cf_waits", ["due_at"], "due_at IS NOT NULL")
+    for index in ("cf_approvals_expiring", "cf_approvals_pending", "cf_questions_pending"):
+        op.drop_index(index)
+
+
+def _folded_keys() -> None:
+    """Give each stored key a digest that other spellings of its value share. This needs the encryption keys."""
+    op.add_column("cf_effects", sa.Column("folded", sa.Text()))
+    op.add_column("cf_effects", sa.Column("shares_folded", sa.Boolean()))
+    names = ("id", "tenant", "name", "folded", "shares_folded")
+    effects = sa.table("cf_effects", *map(sa.column, names), sa.column("key", EncryptedJson))
+    keyed = sa.select(*effects.c["id", "tenant", "name", "key"]).where(effects.c.key.is_not(None))
+    # Several may hold one value already, each under its own spelling.
+    fill = effects.update().where(effects.c.id == sa.bindparam("_id")).values(shares_folded=sa.true())
+    connection, last = op.get_bind(), ""
+    with sessions.decrypting(connection) as tx:
+        while rows := tx.all(keyed.where(effects.c.id > last).order_by(effects.c.id).limit(_BATCH)):
+            digests = [{"_id": row.id, "folded": loose_digest(tx, row.tenant, row.name, row.key)} for row in rows]
+            connection.execute(fill, digests)
+            last = rows[-1].id
+    holds = f"{_HOLDS_KEY} AND folded IS NOT NULL AND shares_folded IS NULL"
+    _partial_index("cf_effects_one_per_folded", "cf_effects", ["folded"], holds, unique=True)
+    _partial_index("cf_effects_folded", "cf_effects", ["folded"], "folded IS NOT NULL")
+
+
+def _forgotten_time() -> None:
+    op.create_table(
+        "cf_gaps",
+        sa.Column("id", _SERIAL, primary_key=True),
+        sa.Column("since", sa.Double(), nullable=False),
+        sa.Column("until", sa.Double(), nullable=False),
+        sa.Column("reconciled_at", sa.Double()),
+    )
+    op.add_column("cf_effects", sa.Column("literal_key", sa.Text()))
+    op.add_column("cf_runs", sa.Column("begun_elsewhere", sa.Text()))
+    op.add_column("cf_keys", sa.Column("suspended_at", sa.Double()))
+
+
+def _shared_settings() -> None:
+    op.create_table(
+        "cf_settings", sa.Column("name", sa.Text(), primary_key=True), sa.Column("value", sa.Double(), nullable=False)
+    )
+
+
+def _model_replies() -> None:
+    op.create_table(
+        "cf_replies",
+        sa.Column("thread_id", _SERIAL, sa.ForeignKey("cf_threads.id"), primary_key=True),
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("value", sa.LargeBinary(), nullable=False),
+    )

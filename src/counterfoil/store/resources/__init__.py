@@ -1,0 +1,1 @@
+"""Rows that only a server needs."""

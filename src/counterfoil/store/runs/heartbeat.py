@@ -1,0 +1,181 @@
+"""The heartbeat: a process's background work, on threads that user code cannot block.
+
+It commits journals, renews leases and vouches for sends in flight. On SQLite it also holds a file lock,
+which the OS drops when the process dies, so that a restart need not wait for the lease to lapse.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from math import inf
+from operator import itemgetter
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from counterfoil.core.errors import LeaseLost, Unavailable
+from counterfoil.store.db.database import Database
+from counterfoil.store.db.sqlite_file import owners_folder
+from counterfoil.store.db.transaction import Thread
+from counterfoil.store.effects import ledger
+from counterfoil.store.runs.journal import Journal
+from counterfoil.store.runs.runs import Owner, new_id
+
+log = logging.getLogger("counterfoil")
+
+# How long a checkpoint that is being watched waits for company. A kill within it loses steps that started no effect.
+# A part of a stream waits only if another was committed within this time.
+_LINGER = 0.01
+# One that nobody is watching waits until its run has been quiet for twice that, as it is during a call to a model.
+# Each other run that has one waiting adds as much again, since a busy process's steps are far apart.
+# Steps that keep coming quickly are also quick to repeat, and the first of them waits this long.
+_LONGEST_LINGER = 0.25
+# A lease is renewed at least this often, which is also how soon a cancel from elsewhere is noticed.
+_LONGEST_BEAT = 1.0
+
+
+class Heartbeat:
+    def __init__(self, db: Database, lease: float) -> None:
+        self.db = db
+        self.owner = Owner(new_id(), lease, self._has_died)
+        self._folder = db.path and owners_folder(db.path)
+        self._lock = self._hold_lock()
+        self._guard = threading.Condition()
+        self._journals: set[Journal] = set()
+        self._due: dict[Journal, float] = {}
+        self._deadlines: dict[Journal, float] = {}
+        self._wakes_at = inf
+        self._sends: list[str] = []
+        self._closed = threading.Event()
+        self._threads = [
+            threading.Thread(target=self._commit_batches, name="counterfoil-journal", daemon=True),
+            threading.Thread(target=self._beat, name="counterfoil-heartbeat", daemon=True),
+        ]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        with self._guard:
+            self._guard.notify()
+        for thread in self._threads:
+            thread.join()
+        if self._lock is not None:
+            self._lock.release()
+            Path(self._lock.lock_file).unlink(missing_ok=True)
+
+    @contextmanager
+    def journal(self, thread: Thread, run_id: str) -> Iterator[Journal]:
+        """Keep a lease that was just claimed, for as long as the block lasts."""
+        journal = Journal(self.db, thread, run_id, self.owner.lease, self._note_added)
+        with self._guard:
+            self._journals.add(journal)
+        try:
+            yield journal
+        finally:
+            with self._guard:
+                self._journals.discard(journal)
+                self._due.pop(journal, None)
+                self._deadlines.pop(journal, None)
+
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._sends)
+
+    @contextmanager
+    def sending(self, effect_id: str) -> Iterator[None]:
+        with self._guard:
+            self._sends.append(effect_id)
+        try:
+            yield
+        finally:
+            with self._guard:
+                self._sends.remove(effect_id)
+
+    def _note_added(self, journal: Journal) -> None:
+        now = time.monotonic()
+        if journal.has_parts_ready:
+            deadline = max(now, journal.parts_taken_at + _LINGER)
+        else:
+            deadline = now + (_LINGER if journal.followed else _LONGEST_LINGER)
+        with self._guard:
+            if journal in self._journals:
+                self._deadlines[journal] = deadline = min(deadline, self._deadlines.get(journal, inf))
+                self._due[journal] = due = min(deadline, now + _LINGER * (2 + len(self._due) - (journal in self._due)))
+                if due < self._wakes_at:
+                    self._guard.notify()
+
+    def _next_due(self) -> Journal | None:
+        """Wait until a journal is due to be committed, and return it. Return None once the heartbeat is closed."""
+        with self._guard:
+            while not self._closed.is_set():
+                journal, self._wakes_at = min(self._due.items(), key=itemgetter(1), default=(None, inf))
+                if journal is not None and self._wakes_at <= time.monotonic():
+                    del self._due[journal], self._deadlines[journal]
+                    return journal
+                self._guard.wait(None if journal is None else self._wakes_at - time.monotonic())
+        return None
+
+    def _commit_batches(self) -> None:
+        while (journal := self._next_due()) is not None:
+            if journal in self._journals:
+                _attempt(journal.flush_unless_held)
+
+    def _beat(self) -> None:
+        interval = min(self.owner.lease / 4, _LONGEST_BEAT)
+        while not self._closed.wait(interval):
+            _attempt(self._replace_lost_lock)
+            with self._guard:
+                journals, sends = list(self._journals), set(self._sends)
+            for journal in journals:
+                if time.monotonic() - journal.renewed_at > interval / 2:
+                    _attempt(journal.renew)
+            if sends:
+                _attempt(
+                    partial(self.db.write, partial(ledger.renew_attempt_leases, effect_ids=sends, owner=self.owner))
+                )
+
+    def _hold_lock(self) -> FileLock | None:
+        if self._folder is None or self.db.path is None:
+            return None
+        try:
+            mode = self.db.path.stat().st_mode & 0o666  # Whoever may use the database may use these, and nobody else.
+            with suppress(FileExistsError):
+                self._folder.mkdir(0o700)
+                self._folder.chmod(mode | (mode & 0o444) >> 2)
+            for stale in self._folder.glob("*.lock"):
+                self._has_died(stale.stem)
+            lock = FileLock(self._folder / f"{self.owner.id}.lock", mode=mode, thread_local=False)
+            lock.acquire()
+        except OSError as error:
+            raise Unavailable(f"Cannot write to {self._folder}: {error.strerror}. Check the folder.") from error
+        return lock
+
+    def _replace_lost_lock(self) -> None:
+        """Take the lock again if its file was deleted, or other processes would take this one for dead."""
+        if self._lock is not None and not Path(self._lock.lock_file).exists():
+            self._lock.release()
+            self._lock = self._hold_lock()
+
+    def _has_died(self, owner_id: str) -> bool:
+        if self._folder is None or owner_id == self.owner.id:
+            return False
+        path = self._folder / f"{owner_id}.lock"
+        try:
+            with FileLock(path, blocking=False), suppress(OSError):
+                path.unlink()
+        except (Timeout, OSError):  # Where the lock cannot be tried, the lease decides.
+            return False
+        return True
+
+
+def _attempt(work: Callable[[], object]) -> None:
+    try:
+        work()
+    except (LeaseLost, Unavailable):
+        pass  # The journal has told its leg.
+    except Exception:
+        log.exception("A background write failed")

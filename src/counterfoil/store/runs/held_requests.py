@@ -1,0 +1,94 @@
+"""Requests that wait for their thread or their time. Each is a held SDK run, and becomes a run when it is due."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import ormsgpack
+from sqlalchemy import bindparam, exists, func, select
+
+from counterfoil.core.principal import restored, stored_roles
+from counterfoil.core.run import LIVE, MOVING, Pinned, RunStatus
+from counterfoil.core.sdk_run import NewSdkRun, SdkRunStatus
+from counterfoil.store import schema
+from counterfoil.store.db.prepared import Prepared
+from counterfoil.store.db.transaction import Thread, Tx
+from counterfoil.store.runs import runs, sdk_runs
+from counterfoil.store.runs.runs import Request
+from counterfoil.store.schema import filled, status_in
+
+_SDK_RUNS, _RUNS = schema.legs, schema.runs
+_IS_HELD = status_in(_SDK_RUNS, [SdkRunStatus.HELD])
+_HELD = Prepared(
+    select(*_SDK_RUNS.c["id", "due_at", "opener"])
+    .where(_SDK_RUNS.c.thread_id == bindparam("id"), _IS_HELD)
+    .order_by(_SDK_RUNS.c.number)
+)
+_IS_TAKEN = exists().where(_RUNS.c.thread_id == _SDK_RUNS.c.thread_id, status_in(_RUNS, LIVE))
+_READY = Prepared(
+    select(_SDK_RUNS.c.thread_id).where(_IS_HELD, _SDK_RUNS.c.due_at <= bindparam("now"), ~_IS_TAKEN).distinct()
+)
+_WAITING = Prepared(
+    select(
+        select(func.count()).where(_SDK_RUNS.c.tenant == bindparam("tenant"), _IS_HELD).scalar_subquery()
+        + select(func.count())
+        .where(status_in(_RUNS, MOVING), _RUNS.c.status == RunStatus.QUEUED)
+        .where(_RUNS.c.tenant.concat("") == bindparam("tenant"))  # Or SQLite would walk all of the tenant's runs.
+        .scalar_subquery()
+    )
+)
+
+
+@dataclass(frozen=True)
+class HeldRequest:
+    id: str
+    due_at: float
+    opener: str
+
+
+def hold(tx: Tx, thread: Thread, request: Request, new_sdk_run: NewSdkRun, seconds: float) -> None:
+    by = request.by
+    packed = {field.name: getattr(request, field.name) for field in fields(request)}
+    packed["by"] = [by.id, by.tenant, stored_roles(by)]
+    packed["policy"] = list(request.policy)
+    tx.emit(thread.id, None, "request.held", by=by.id, leg=new_sdk_run.id)
+    values = {"status": SdkRunStatus.HELD, "request": ormsgpack.packb(packed), "due_at": tx.now + seconds}
+    tx.append(_SDK_RUNS, [sdk_runs.row_for(tx, thread, new_sdk_run, **values)])
+
+
+def held(tx: Tx, thread_id: int) -> Sequence[HeldRequest]:
+    """Return a thread's held requests, oldest first."""
+    return tx.records(HeldRequest, _HELD, id=thread_id)
+
+
+def drop(tx: Tx, sdk_run_id: str, why: str) -> None:
+    """Cancel a request if it is still held. The caller must have locked its thread."""
+    if (sdk_run := sdk_runs.find(tx, sdk_run_id)) is not None and sdk_run.status == SdkRunStatus.HELD:
+        tx.emit(sdk_run.thread_id, None, "request.dropped", leg=sdk_run.id, why=why)
+        sdk_runs.close(tx, sdk_run, SdkRunStatus.INTERRUPTED, {"cancel_reason": why})
+
+
+def drop_all(tx: Tx, thread: Thread, why: str) -> None:
+    for sdk_run in held(tx, thread.id):
+        drop(tx, sdk_run.id, why)
+
+
+def ready_threads(tx: Tx) -> list[int]:
+    return [row.thread_id for row in tx.all(_READY, now=tx.now)]
+
+
+def promote(tx: Tx, thread_id: int) -> None:
+    """Accept the thread's oldest request that is due, if the thread is free."""
+    thread = tx.lock(thread_id)
+    first = next((sdk_run for sdk_run in held(tx, thread_id) if sdk_run.due_at <= tx.now), None)
+    if first is not None and runs.live_run(tx, thread) is None:
+        sdk_run = tx.get(_SDK_RUNS, first.id)
+        packed = ormsgpack.unpackb(filled(sdk_run.request))
+        request = Request(**{**packed, "by": restored(*packed["by"]), "policy": Pinned(*packed["policy"])})
+        run = runs.accept(tx, thread, request, NewSdkRun(sdk_run.opener, sdk_run.options, sdk_run.id))
+        if sdk_run.forgot_until is not None:
+            tx.change(_RUNS, run.id, forgot_from=sdk_run.forgot_from, forgot_until=sdk_run.forgot_until)
+
+
+def size(tx: Tx, tenant: str) -> int:
+    """Return how many of the tenant's requests are held, or queued for a worker."""
+    return int(tx.all(_WAITING, tenant=tenant)[0][0])

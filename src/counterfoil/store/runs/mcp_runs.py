@@ -1,0 +1,70 @@
+"""Runs that have no graph. Each is one call of an effect, which a client made to a server.
+
+Only that client can carry one on, by calling again, so a decision leaves it waiting and does not queue it.
+"""
+
+from sqlalchemy import bindparam, exists, literal_column, or_
+
+from counterfoil.core import limits
+from counterfoil.core.effect import EffectStatus
+from counterfoil.core.errors import Problem
+from counterfoil.core.run import LIVE, MCP_RUN, MOVING, RunStatus
+from counterfoil.store import schema
+from counterfoil.store.db.prepared import Prepared
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import approvals, ledger
+from counterfoil.store.runs import queries, runs, stops
+from counterfoil.store.runs.runs import Owner, QueuedRun
+from counterfoil.store.runs.stops import Pause
+from counterfoil.store.schema import IS_IN_DOUBT, status_in
+
+_RUNS, _APPROVALS, _EFFECTS = schema.runs, schema.approvals, schema.effects
+_IS_CLIENT_GONE = (
+    (_RUNS.c.updated_at < bindparam("since"))
+    & ~exists().where(_APPROVALS.c.run_id == _RUNS.c.id, _APPROVALS.c.expires_at >= bindparam("since"))
+    & ~exists().where(
+        _EFFECTS.c.run_id == _RUNS.c.id,
+        or_(
+            _EFFECTS.c.updated_at >= bindparam("since"),
+            IS_IN_DOUBT,
+        ),
+    )
+)
+_IDLE = Prepared(
+    runs.QUEUED_RUNS.where(status_in(_RUNS, LIVE), _RUNS.c.shape == literal_column(f"'{MCP_RUN}'")).where(
+        or_(status_in(_RUNS, MOVING), _IS_CLIENT_GONE)
+    )
+)
+_ONE_IDLE = _IDLE.statement.where(_RUNS.c.id == bindparam("id"))
+
+_CLIENT_GONE = Problem("unclaimed", "The call was not made again in time, so it was not done.")
+
+
+def deserted(tx: Tx, owner: Owner) -> list[QueuedRun]:
+    """Return the MCP runs whose server has died, or whose client has not come back in time."""
+    return [
+        run for run in tx.records(QueuedRun, _IDLE, since=tx.now - limits.UNCLAIMED_SECONDS) if _is_free(tx, run, owner)
+    ]
+
+
+def tidy_if_deserted(tx: Tx, seen: QueuedRun, owner: Owner) -> None:
+    """Park a dead server's run, so that its effect is looked up. If its client is gone, end it as its effect ended."""
+    run, _ = runs.locked(tx, seen)
+    idle = tx.record(QueuedRun, _ONE_IDLE, id=run.id, since=tx.now - limits.UNCLAIMED_SECONDS)
+    if idle is None or not _is_free(tx, idle, owner):
+        return
+    if run.status in MOVING:
+        stops.park(tx, run, Pause(complete=False), owner)
+        return
+    for effect in ledger.unsettled(tx, run.id):
+        if effect.status == EffectStatus.PROPOSED and (approval := ledger.approval_of(tx, effect.id)):
+            approvals.expire(tx, approval)
+    last = next((it for it in reversed(queries.effects_of(tx, run.id)) if it.is_asked_for), None)
+    if last is not None and last.status == EffectStatus.COMMITTED:
+        stops.end(tx, run, RunStatus.SUCCEEDED)
+    else:
+        stops.end(tx, run, RunStatus.FAILED, last.problem if last and last.ending else _CLIENT_GONE)
+
+
+def _is_free(tx: Tx, idle: QueuedRun, owner: Owner) -> bool:
+    return owner.outlived(idle.holder, idle.lease_until, tx.now)

@@ -1,0 +1,293 @@
+"""Finding runs, effects, approvals and questions for a caller, within the caller's tenant."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar
+
+from sqlalchemy import ColumnElement, Select, Table, and_, bindparam, exists, func, or_, select, true
+
+from counterfoil.core.approval import STANDING, ApprovalStatus
+from counterfoil.core.budget import RAISE_BUDGET
+from counterfoil.core.effect import EffectStatus
+from counterfoil.core.errors import InvalidInput, NotFound
+from counterfoil.core.ids import is_whole
+from counterfoil.core.principal import OPERATOR, EveryRole, Principal
+from counterfoil.core.run import LIVE, QuestionStatus
+from counterfoil.store.db.prepared import Prepared
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.runs import runs as run_store
+from counterfoil.store.runs.text_search import matching
+from counterfoil.store.schema import (
+    ApprovalRecord,
+    EffectRecord,
+    QuestionRecord,
+    RunRecord,
+    ThreadRecord,
+    approvals,
+    calls,
+    checkpoints,
+    effects,
+    questions,
+    runs,
+    status_in,
+    threads,
+    waits,
+)
+
+
+@dataclass(frozen=True)
+class InThread:
+    """The fields on which a caller's rights over a record depend."""
+
+    noun: ClassVar[str]
+
+    id: str
+    tenant: str
+    thread_id: int
+    created_at: float
+    thread: str
+    starter: str
+    thread_metadata: dict[str, Any] | None
+
+
+@dataclass(frozen=True)
+class RunDetails(RunRecord, InThread):
+    noun = "run"
+
+
+@dataclass(frozen=True)
+class QuestionDetails(QuestionRecord, InThread):
+    noun = "question"
+
+
+@dataclass(frozen=True)
+class EffectDetails(EffectRecord, InThread):
+    noun = "effect"
+
+    approved_by: list[str] | None
+
+
+@dataclass(frozen=True)
+class RunEffect(EffectDetails):
+    is_asked_for: bool
+    """False if the run only met its key, with other arguments."""
+
+
+@dataclass(frozen=True)
+class ApprovalDetails(ApprovalRecord, InThread):
+    """An approval with its effect's fields, or with those of the limit that it would raise."""
+
+    noun = "approval"
+
+    policy_hash: str
+    same_as: str | None
+    name: str
+    arguments: dict[str, Any]
+    node: str
+    path: str
+
+
+R = TypeVar("R", bound=InThread)
+KINDS: dict[str, type[InThread]] = {
+    kind.noun: kind for kind in (RunDetails, ApprovalDetails, EffectDetails, QuestionDetails)
+}
+
+_TABLES: dict[str, Table] = {"run": runs, "approval": approvals, "effect": effects, "question": questions}
+_OWNER = (threads.c.name.label("thread"), threads.c.starter, threads.c.metadata.label("thread_metadata"))
+_WITHOUT_EFFECT = {"name": RAISE_BUDGET, "arguments": approvals.c.budget, "node": "", "path": ""}
+_APPROVED_BY = (
+    select(approvals.c.approved_by)
+    .where(approvals.c.effect_id == effects.c.id, status_in(approvals, (*STANDING, ApprovalStatus.USED)))
+    .scalar_subquery()
+    .label("approved_by")
+)
+_SELECTS: dict[str, Select[Any]] = {
+    "run": select(runs, *_OWNER).join_from(runs, threads),
+    "effect": select(effects, *_OWNER, _APPROVED_BY).join_from(effects, threads),
+    "question": select(questions, *_OWNER).join_from(questions, threads),
+    "approval": select(approvals, *_OWNER, runs.c.policy_hash, effects.c.same_as)
+    .add_columns(*(func.coalesce(effects.c[name], other).label(name) for name, other in _WITHOUT_EFFECT.items()))
+    .join_from(approvals, threads)
+    .join(runs, runs.c.id == approvals.c.run_id)
+    .outerjoin(effects, effects.c.id == approvals.c.effect_id),
+}
+_BY_ID = {kind: Prepared(query.where(_TABLES[kind].c.id == bindparam("id"))) for kind, query in _SELECTS.items()}
+# The inbox: the status in which each kind waits for a person. Its noun is also its `WaitKind`.
+AWAITING: dict[type[InThread], str] = {
+    ApprovalDetails: ApprovalStatus.PENDING,
+    QuestionDetails: QuestionStatus.PENDING,
+    EffectDetails: EffectStatus.UNKNOWN,
+}
+
+
+def get(tx: Tx, kind: type[R], id: str) -> R:
+    """Return a record without checking its tenant. Use this only for ids that came from the database."""
+    return tx.records(kind, _BY_ID[kind.noun], id=id)[0]
+
+
+def find(tx: Tx, kind: type[R], id: object, by: Principal) -> R:
+    if not isinstance(id, str):
+        raise InvalidInput(f"The {kind.noun}'s id must be text, such as `{kind.noun}.id`. Got a {type(id).__name__}.")
+    row = tx.record(kind, _BY_ID[kind.noun], id=id) if is_whole(id) else None
+    if row is None or row.tenant != by.tenant:
+        raise NotFound(f"There is no {kind.noun} {id!r:.80}. Check the id, the tenant and the database.")
+    return row
+
+
+def find_own(tx: Tx, kind: type[R], id: object, by: Principal) -> R:
+    row = find(tx, kind, id, by)
+    run_store.require_access(by, tx.get(threads, row.thread_id))
+    return row
+
+
+def thread(tx: Tx, name: str, by: Principal) -> ThreadRecord:
+    row = run_store.find_thread(tx, by.tenant, name)
+    if row is None:
+        raise NotFound(f"There is no thread {name!r}. Check the name, the tenant and the database.")
+    run_store.require_access(by, row)
+    return row
+
+
+def listing(
+    tx: Tx,
+    kind: type[R],
+    by: Principal,
+    *,
+    status: str | None,
+    thread: str | None,
+    limit: int,
+    after: tuple[float, str] | None = None,
+    prefix: str | None = None,
+    search: str | None = None,
+    graph: str | None = None,
+    since: float | None = None,
+) -> Sequence[R]:
+    """Return the records that the caller owns or may decide, newest first. `after` is a row's time and id."""
+    table = _TABLES[kind.noun]
+    query, index = _SELECTS[kind.noun].where(_visible(kind.noun, by)), table
+    if status is not None and status == AWAITING.get(kind):
+        query, index = query.join(waits, waits.c.subject_id == table.c.id).where(waits.c.kind == kind.noun), waits
+    elif status is not None:
+        query = query.where(status_in(table, [status]))
+    if thread is not None and (live := run_store.find_thread(tx, by.tenant, thread)):
+        query = query.where(table.c.thread_id == live.id)
+    else:  # A deleted thread's rows stay on record, and are found the slow way.
+        query = query.where(index.c.tenant == by.tenant, true() if thread is None else threads.c.name == thread)
+    if graph is not None:
+        query = query.where(runs.c.graph == graph)
+    if since is not None:
+        query = query.where(table.c.updated_at >= since)
+    if after is not None:
+        at, id = after
+        query = query.where(index.c.created_at <= at, or_(index.c.created_at < at, table.c.id > id))
+    if prefix is not None:
+        query = query.where(table.c.id.startswith(prefix, autoescape=True))
+    query = query.order_by(index.c.created_at.desc(), table.c.id)
+    if search is not None:
+        query = query.where(table.c.id.in_(matching(tx, kind.noun, query, search, limit)))
+    return tx.records(kind, query.limit(limit))
+
+
+def _visible(kind: str, by: Principal) -> ColumnElement[bool]:
+    if isinstance(by.roles, EveryRole) or OPERATOR in by.roles:
+        return true()
+    own = threads.c.starter == by.id
+    return or_(own, approvals.c.role.in_(by.roles)) if kind == "approval" else own
+
+
+def _pending(kind: str, status: str) -> Select[Any]:
+    table = _TABLES[kind]
+    ours = and_(table.c.run_id == bindparam("id"), table.c.status == status)
+    return _SELECTS[kind].where(ours).order_by(table.c.created_at, table.c.id)
+
+
+_PENDING_APPROVALS = _pending("approval", ApprovalStatus.PENDING)
+_PENDING_QUESTIONS = _pending("question", QuestionStatus.PENDING)
+_ASKED_FOR = exists().where(
+    calls.c.run_id == bindparam("id"),
+    calls.c.effect_id == effects.c.id,
+    ~calls.c.conflict,
+    or_(calls.c.reworded.is_not(True), calls.c.thread_id == effects.c.thread_id),
+)
+_EFFECTS = Prepared(
+    _SELECTS["effect"]
+    .add_columns(or_(effects.c.run_id == bindparam("id"), _ASKED_FOR).label("is_asked_for"))
+    .where(
+        effects.c.id.in_(
+            select(calls.c.effect_id)
+            .where(calls.c.run_id == bindparam("id"))
+            .union_all(select(effects.c.id).where(effects.c.run_id == bindparam("id")).correlate(None))
+        )
+    )
+    .order_by(effects.c.created_at, effects.c.id)
+)
+
+
+def pending_approvals(tx: Tx, run_id: str) -> Sequence[ApprovalDetails]:
+    return tx.records(ApprovalDetails, _PENDING_APPROVALS, id=run_id)
+
+
+def approvals_of(tx: Tx, run_id: str) -> Sequence[ApprovalRecord]:
+    """Return every approval that a run has asked for."""
+    return tx.records(ApprovalRecord, select(approvals).where(approvals.c.run_id == run_id))
+
+
+def paths_of_calls(tx: Tx, thread_id: int) -> list[str]:
+    """Return the namespace of each task of a thread that has called an effect."""
+    return [row.path for row in tx.all(select(calls.c.path).where(calls.c.thread_id == thread_id).distinct())]
+
+
+def pending_questions(tx: Tx, run_id: str) -> Sequence[QuestionDetails]:
+    return tx.records(QuestionDetails, _PENDING_QUESTIONS, id=run_id)
+
+
+def shown_at(tx: Tx, kind: type[R], thread_id: int, checkpoint_ids: Collection[str]) -> Sequence[R]:
+    """Return the approvals or questions for which the thread has ever waited at these checkpoints."""
+    table = _TABLES[kind.noun]
+    query = _SELECTS[kind.noun].where(table.c.thread_id == thread_id, table.c.shown_at.in_(checkpoint_ids))
+    return tx.records(kind, query.order_by(table.c.created_at, table.c.id))
+
+
+def in_thread(tx: Tx, kind: type[R], thread_id: int, id: str) -> R | None:
+    row = tx.record(kind, _BY_ID[kind.noun], id=id)
+    return row if row is not None and row.thread_id == thread_id else None
+
+
+def effects_of(tx: Tx, run_id: str) -> Sequence[RunEffect]:
+    """Return the effects that the run proposed, and those of other runs that answered its calls."""
+    return tx.records(RunEffect, _EFFECTS, id=run_id)
+
+
+def ids_starting_with(tx: Tx, kind: str, prefix: str, tenant: str, limit: int) -> list[str]:
+    """Return a tenant's ids of one kind that begin with `prefix`. For threads, return names."""
+    if kind == "checkpoint":
+        column = checkpoints.c.id
+        query = select(column).join(threads).where(threads.c.tenant == tenant, checkpoints.c.ns == "")
+    else:
+        table = threads if kind == "thread" else _TABLES[kind]
+        column = threads.c.name if kind == "thread" else table.c.id
+        query = select(column).where(table.c.tenant == tenant).distinct()
+    rows = tx.all(query.where(column.startswith(prefix, autoescape=True)).order_by(column).limit(limit))
+    return [row[0] for row in rows if row[0].startswith(prefix)]  # SQLite's LIKE ignores case.
+
+
+def graphs_of(tx: Tx, tenant: str) -> list[str]:
+    return sorted(row.graph for row in tx.all(select(runs.c.graph).where(runs.c.tenant == tenant).distinct()))
+
+
+@dataclass(frozen=True)
+class RunRows:
+    """A run with its effects and what it waits for, read at one moment."""
+
+    run: RunDetails
+    approvals: Sequence[ApprovalDetails]
+    questions: Sequence[QuestionDetails]
+    effects: Sequence[RunEffect]
+
+    @classmethod
+    def read(cls, tx: Tx, run_id: str) -> "RunRows":
+        run = get(tx, RunDetails, run_id)
+        if run.status not in LIVE:
+            return cls(run, (), (), effects_of(tx, run_id))
+        pending = pending_approvals(tx, run_id), pending_questions(tx, run_id)
+        return cls(run, *pending, effects_of(tx, run_id))

@@ -1,0 +1,164 @@
+"""Opening, finding and closing SDK runs. `held_requests` has those that have not begun."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import ColumnElement, Select, bindparam, case, null, select
+
+from counterfoil.core.errors import Problem
+from counterfoil.core.run import RunStatus
+from counterfoil.core.sdk_run import NewSdkRun, SdkRunStatus
+from counterfoil.core.stream import BEGAN, ENDED, FAILED, Part
+from counterfoil.store.db.prepared import Prepared
+from counterfoil.store.db.transaction import Thread, Tx
+from counterfoil.store.schema import RunRecord, SdkRunRecord, legs, runs, status_in, threads
+from counterfoil.store.state import checkpoints
+from counterfoil.store.streams import outbox, stream_parts
+
+# The status as the SDK names it. An open SDK run takes it from its run, which stays running during a recovery.
+_PHASE: ColumnElement[str] = case(
+    (legs.c.status == SdkRunStatus.HELD, "pending"),
+    (legs.c.status != SdkRunStatus.OPEN, legs.c.status),
+    (runs.c.status == RunStatus.QUEUED, "pending"),
+    else_="running",
+)
+_SHOWN: Select[Any] = (
+    select(*(column for column in legs.c if column is not legs.c.request), null().label("request"))
+    .add_columns(_PHASE.label("phase"), threads.c.name.label("thread"), threads.c.part_seq.label("last_part"))
+    .join_from(legs, threads)
+    .outerjoin(runs, runs.c.id == legs.c.run_id)
+)
+_BY_ID = Prepared(_SHOWN.where(legs.c.id == bindparam("id")))
+_LINGERED = Prepared(_SHOWN.where(legs.c.due_at <= bindparam("now"), legs.c.status == SdkRunStatus.OPEN))
+_EXCEPTION = re.compile(r"(\w+)(?:: (.*))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class SdkRun(SdkRunRecord):
+    """An SDK run with its phase and its thread's name. It leaves out `request`, which can be large."""
+
+    phase: str
+    thread: str
+    last_part: int
+
+
+def find(tx: Tx, sdk_run_id: str | None) -> SdkRun | None:
+    return tx.record(SdkRun, _BY_ID, id=sdk_run_id) if sdk_run_id else None
+
+
+def open_of(tx: Tx, run: RunRecord) -> SdkRun | None:
+    sdk_run = find(tx, run.leg_id)
+    return sdk_run if sdk_run is not None and sdk_run.status == SdkRunStatus.OPEN else None
+
+
+def of_thread(tx: Tx, thread_id: int, phase: str | None, offset: int, limit: int) -> Sequence[SdkRun]:
+    query = _SHOWN.where(legs.c.thread_id == thread_id, ~legs.c.is_hidden)
+    query = query if phase is None else query.where(_PHASE.in_([phase]))
+    return tx.records(SdkRun, query.order_by(legs.c.number.desc()).offset(offset).limit(limit))
+
+
+def unfinished(tx: Tx, tenant: str, phases: Sequence[str]) -> Sequence[SdkRun]:
+    """Return a tenant's unfinished SDK runs, held ones first, so that cancelling the others does not start them."""
+    query = _SHOWN.where(legs.c.tenant == tenant, _PHASE.in_(phases))
+    return [
+        sdk_run for status in ("held", "open") for sdk_run in tx.records(SdkRun, query.where(status_in(legs, [status])))
+    ]
+
+
+def row_for(tx: Tx, thread: Thread, new_sdk_run: NewSdkRun, **values: Any) -> dict[str, Any]:
+    return {
+        **dict.fromkeys(legs.c.keys()),
+        "id": new_sdk_run.id,
+        "thread_id": thread.id,
+        "number": thread.event_seq,
+        "tenant": thread.tenant,
+        "opener": new_sdk_run.by,
+        "options": new_sdk_run.options,
+        "is_hidden": False,
+        "created_at": tx.now,
+        "updated_at": tx.now,
+        **values,
+    }
+
+
+def begin(tx: Tx, thread: Thread, run_id: str, new_sdk_run: NewSdkRun) -> None:
+    """Open an SDK run, which may have been held until now. The caller sets the run's `leg_id`."""
+    counters = {"checkpoint_seq": thread.checkpoint_seq, "part_seq": thread.part_seq}
+    row = row_for(tx, thread, new_sdk_run, status=SdkRunStatus.OPEN, run_id=run_id, **counters)
+    tx.upsert(legs, [row], keep=("number", "created_at"))
+    stream_parts.add(tx, thread, [Part(new_sdk_run.id, BEGAN)])
+
+
+def begin_next(tx: Tx, run: RunRecord, new_sdk_run: NewSdkRun) -> str:
+    """Open an SDK run for a run that is about to be woken, unless its last is still open. Return the id."""
+    if (sdk_run := open_of(tx, run)) is not None:
+        return str(sdk_run.id)
+    begin(tx, tx.lock(run.thread_id), run.id, new_sdk_run)
+    tx.change(runs, run.id, leg_id=new_sdk_run.id)
+    return new_sdk_run.id
+
+
+def carry_on(tx: Tx, run: RunRecord) -> str | None:
+    """Return the id of the SDK run in which a woken run goes on, opening a new one if the last has closed."""
+    if (last := find(tx, run.leg_id)) is None:
+        return None
+    if last.status == SdkRunStatus.OPEN:
+        tx.change(legs, last.id, due_at=None)
+        return str(last.id)
+    new_sdk_run = NewSdkRun(run.requester, last.options)
+    begin(tx, tx.lock(run.thread_id), run.id, new_sdk_run)
+    return new_sdk_run.id
+
+
+def linger(tx: Tx, sdk_run: SdkRun, seconds: float) -> None:
+    """Keep an SDK run open for `seconds`, though its run is waiting."""
+    tx.change(legs, sdk_run.id, due_at=tx.now + seconds)
+
+
+def done_lingering(tx: Tx) -> Sequence[SdkRun]:
+    return tx.records(SdkRun, _LINGERED, now=tx.now)
+
+
+def end_subject(sdk_run_id: str) -> str:
+    """Return the subject that is notified when an SDK run closes.
+
+    It is short, to fit in a notification. Two SDK runs may share a subject, which costs a needless read.
+    """
+    return f"end:{sdk_run_id[-12:]}"
+
+
+def close(tx: Tx, sdk_run: SdkRun, status: SdkRunStatus, outcome: dict[str, Any], last: Sequence[Part] = ()) -> None:
+    thread = tx.lock(sdk_run.thread_id)
+    values: dict[str, Any] = {"status": status, "outcome": outcome, "request": None, "due_at": None}
+    if sdk_run.status == SdkRunStatus.OPEN:
+        error = [Part(sdk_run.id, FAILED, json.dumps(outcome["error"]).encode())] if "error" in outcome else []
+        stream_parts.add(tx, thread, [*last, *error, Part(sdk_run.id, ENDED)])
+        values |= {
+            "parts_until": tx.now + stream_parts.KEEP_SECONDS,
+            "checkpoint_id": checkpoints.head_id(tx, thread.id),
+        }
+    tx.change(legs, sdk_run.id, updated_at=tx.now, **values)
+    tx.notifications.add(end_subject(sdk_run.id))
+    if sdk_run.options["webhook"]:
+        outbox.add(tx, thread.id, sdk_run.options["webhook"], outbox.SDK_RUN_CLOSED, {"leg": sdk_run.id})
+
+
+def close_with(tx: Tx, run: RunRecord, error: Problem | None, why: str | None) -> None:
+    """Close the SDK run of a run that has just ended, with that run's outcome."""
+    if (sdk_run := open_of(tx, run)) is None:
+        return
+    if run.status == RunStatus.CANCELLED:
+        close(tx, sdk_run, SdkRunStatus.INTERRUPTED, {"cancel_reason": why or "cancelled"})
+    elif error is None:
+        close(tx, sdk_run, SdkRunStatus.SUCCESS, {})
+    else:
+        raised = _EXCEPTION.fullmatch(error.message) if error.code in ("graph_error", "recursion_limit") else None
+        name, message = raised.groups("") if raised else (error.code, error.message)
+        close(tx, sdk_run, SdkRunStatus.ERROR, {"error": {"error": name, "message": message}})
+
+
+def hide(tx: Tx, sdk_run_id: str) -> None:
+    tx.change(legs, sdk_run_id, is_hidden=True)

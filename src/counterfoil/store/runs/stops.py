@@ -1,0 +1,145 @@
+"""The ways in which a leg ends. Each gives up the lease in the transaction that records it."""
+
+from collections.abc import Set
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from counterfoil.core.approval import ApprovalStatus
+from counterfoil.core.budget import Spent
+from counterfoil.core.effect import EffectStatus, Ending
+from counterfoil.core.errors import Conflict, Problem
+from counterfoil.core.principal import Principal
+from counterfoil.core.run import LIVE, NO_POLICY, QuestionStatus, RunStatus, WaitKind
+from counterfoil.store import schema
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import budgets, ledger, questions
+from counterfoil.store.effects.questions import Asked
+from counterfoil.store.runs import queries, runs, sdk_runs, waits
+from counterfoil.store.runs.runs import Owner
+from counterfoil.store.schema import QuestionRecord, RunRecord
+from counterfoil.store.state import checkpoints, replies
+from counterfoil.store.streams import outbox
+
+
+@dataclass(frozen=True)
+class Pause:
+    """What a leg stopped for."""
+
+    effects: Set[str] = frozenset()
+    asked: list[Asked] = field(default_factory=list)
+    answered: Set[str] = frozenset()
+    """The questions that had an answer when the leg began."""
+    refused: list[tuple[QuestionRecord, str]] = field(default_factory=list)
+    """Questions whose answer the graph would not take, and why."""
+    deferred_scopes: Set[str] = frozenset()
+    """Tasks with calls that were held back, behind one that parked."""
+    complete: bool = True
+    """Whether every unfinished task ran, so that whatever none of them asked for is stale."""
+    spent: Spent | None = None
+
+
+def _leave(tx: Tx, run: RunRecord, status: RunStatus, **changes: Any) -> RunRecord:
+    thread = tx.lock(run.thread_id)
+    runs.release(thread)
+    thread.updated_at = tx.now
+    head = checkpoints.head_id(tx, run.thread_id)
+    return tx.update(schema.runs, run.id, status=status, checkpoint_id=head, updated_at=tx.now, **changes)
+
+
+def park(tx: Tx, run: RunRecord, pause: Pause, owner: Owner) -> RunRecord:
+    """Make a run wait, or queue it again if a decision arrived while it was parking."""
+    if pause.complete:
+        _drop_stale_proposals(tx, run, pause)
+        for approval in queries.pending_approvals(tx, run.id) if run.policy_hash != NO_POLICY.hash else ():
+            if approval.budget is not None:  # Its expiry would fail the run.
+                ledger.void(tx, approval, "The run no longer needs it.")
+    answered_meanwhile = _record_questions(tx, run, pause)
+    granted_meanwhile = pause.spent is not None and budgets.was_raised(tx, run, pause.spent)
+    awaited = {wait.subject_id for wait in waits.of_run(tx, run.id)}
+    settled_meanwhile = not all(ledger.blocks(tx, id, run, awaited, owner) for id in pause.effects)
+    if answered_meanwhile or granted_meanwhile or settled_meanwhile:
+        return hand_back(tx, run)
+    tx.emit(run.thread_id, run.id, "run.waiting")
+    run = _leave(tx, run, RunStatus.WAITING)
+    note_shown(tx, run.id, run.checkpoint_id)
+    return run
+
+
+def _drop_stale_proposals(tx: Tx, run: RunRecord, pause: Pause) -> None:
+    """Drop the proposals that no task waits on. An approved one stays while its node waits: its call may yet come."""
+    unsettled = ledger.unsettled(tx, run.id)
+    waiting = {_top_task(effect.path) for effect in unsettled if effect.id in pause.effects}
+    for effect in unsettled:
+        wanted = effect.id in pause.effects or effect.scope in pause.deferred_scopes
+        if effect.status != EffectStatus.PROPOSED or wanted:
+            continue
+        approval = ledger.approval_of(tx, effect.id) if _top_task(effect.path) in waiting else None
+        if approval is None or approval.status != ApprovalStatus.APPROVED:
+            ledger.abandon(tx, effect, Ending.DROPPED, "The graph no longer asks for this action.")
+
+
+def _top_task(path: str) -> str:
+    return path.partition("|")[0]
+
+
+def note_shown(tx: Tx, run_id: str, checkpoint_id: str | None) -> None:
+    for table in (schema.approvals, schema.questions):
+        pending = table.update().where(table.c.run_id == run_id, table.c.status == "pending")
+        tx.execute(pending.values(shown_at=checkpoint_id))
+
+
+def _record_questions(tx: Tx, run: RunRecord, pause: Pause) -> bool:
+    for question, why in pause.refused:
+        questions.reopen(tx, question, why)
+    known = {question.interrupt_id: question for question in questions.of_run(tx, run.id)}
+    answered_meanwhile = False
+    for asked in pause.asked:
+        earlier = known.pop(asked.interrupt_id, None)
+        if earlier is not None and earlier.value == asked.value and earlier.id not in pause.answered:
+            answered_meanwhile |= earlier.status == QuestionStatus.ANSWERED
+            continue
+        if earlier is not None:  # An answer counts only for the question that was shown.
+            questions.void(tx, earlier)
+        questions.ask(tx, run, asked)
+    if pause.complete and not pause.effects:  # A parked effect can hide a question of the same task.
+        for question in known.values():
+            if question.status == QuestionStatus.PENDING:
+                questions.void(tx, question)
+    return answered_meanwhile
+
+
+def hand_back(tx: Tx, run: RunRecord) -> RunRecord:
+    tx.emit(run.thread_id, run.id, "run.queued")
+    return _leave(tx, run, RunStatus.QUEUED)
+
+
+def end(tx: Tx, run: RunRecord, status: RunStatus, error: Problem | None = None, **data: Any) -> RunRecord:
+    """End a run. What it had not sent never will be; what it has in flight or in doubt stays open."""
+    for effect in ledger.unsettled(tx, run.id):
+        if effect.status == EffectStatus.PROPOSED:
+            ledger.abandon(tx, effect, Ending.DROPPED, "Its run ended before it was sent.")
+        elif effect.known_not_applied:
+            ledger.fail(tx, effect, Ending.DROPPED, "It was never applied, and then its run ended.")
+    for wait in sorted(waits.of_run(tx, run.id), key=lambda wait: (wait.kind, wait.created_at)):
+        match wait.kind:
+            case WaitKind.APPROVAL:
+                ledger.void(tx, tx.get(schema.approvals, wait.subject_id), "Its run has ended.")
+            case WaitKind.QUESTION:
+                questions.void(tx, questions.get(tx, wait.subject_id))
+            case WaitKind.SHARED_EFFECT:
+                waits.remove(tx, wait.subject_id, run.id)
+    replies.delete_all(tx, run.thread_id)
+    if error is not None:
+        data.update(code=error.code, message=error.message)
+    tx.emit(run.thread_id, run.id, f"run.{status}", **data)
+    run = _leave(tx, run, status, error=error and asdict(error))
+    outbox.announce(tx, "run.ended", run.thread_id, run.id, status=status, code=error and error.code)
+    sdk_runs.close_with(tx, run, error, data.get("why"))
+    return run
+
+
+def cancel_if_live(tx: Tx, seen: RunRecord, by: Principal, why: str | None = None) -> RunRecord:
+    run, _ = runs.locked(tx, seen)
+    if run.status not in LIVE:
+        raise Conflict(f"Run {run.id} has already ended ({run.status}). There is nothing to cancel.", code="ended")
+    return end(tx, run, RunStatus.CANCELLED, by=by.id, why=why)

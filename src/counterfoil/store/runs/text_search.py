@@ -1,0 +1,89 @@
+"""Searching the ledger and the runs for a piece of text.
+
+Python decides what matches, so the answer is the same on both databases, with or without encryption. SQL only leaves
+out the rows that cannot match, where it can read them.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from sqlalchemy import ColumnElement, Select, Text, or_, select, type_coerce
+
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.schema import approvals, effects
+from counterfoil.store.schema.columns import EncryptedJson
+
+# As much of an id as the console and the command show. Less would match other rows by chance.
+_ID_PREFIX = 8
+_GENERATED_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[0-9]{0,23}[a-f])[0-9a-f]{24,}")
+# What JSON stores as it is, and both databases compare without regard to case: ASCII but for controls, " and \.
+_PLAIN = re.compile(r"[ !#-\[\]-~]+")
+
+
+@dataclass(frozen=True)
+class _Fields:
+    ids: tuple[str, ...]
+    """The columns that match by their start."""
+    texts: tuple[str, ...]
+    """The columns that match by any part."""
+
+
+_FIELDS = {
+    "run": _Fields(("id",), ("thread", "requester", "request_id")),
+    "effect": _Fields(("id", "run_id", "idempotency_key"), ("thread", "name", "key", "arguments", "approved_by")),
+}
+
+
+def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int) -> list[str]:
+    """Return the ids of the first `limit` rows of a listing of runs or effects that have `text`."""
+    wanted, fields = _folded(text), _FIELDS[kind]
+    is_long = len(wanted) >= _ID_PREFIX
+    ids = fields.ids if is_long else ()
+    columns = {name: listing.selected_columns[name] for name in (*ids, *fields.texts)}
+    query = listing.with_only_columns(*({"id": listing.selected_columns["id"]} | columns).values())
+    is_encrypted = any(tx.encryption.keys.values()) and any(
+        isinstance(it.type, EncryptedJson) for it in columns.values()
+    )
+    plain = max(_PLAIN.findall(unicodedata.normalize("NFC", text)), key=len, default="")
+    if plain and not is_encrypted:
+        query = query.where(or_(*(_may_have(tx, name, column, plain) for name, column in columns.items())))
+
+    def matches(row: dict[str, Any]) -> bool:
+        texts = (_folded(it) for name in fields.texts for it in _texts_in(row[name]))
+        return any(_folded(row[name] or "").startswith(wanted) for name in ids) or any(
+            wanted in it and (is_long or any(wanted in part for part in _GENERATED_ID.split(it))) for it in texts
+        )
+
+    with closing(tx.scan(dict[str, Any], query)) as rows:
+        return [row["id"] for row in islice(filter(matches, rows), limit)]
+
+
+def _may_have(tx: Tx, name: str, column: ColumnElement[Any], plain: str) -> ColumnElement[bool]:
+    if name == "approved_by":  # One pass over the approvals, in place of a look-up for each effect.
+        approved = select(approvals.c.effect_id).where(_may_have(tx, "", approvals.c.approved_by, plain))
+        return effects.c.id.in_(approved)
+    stored = type_coerce(column, Text)
+    is_sqlite = tx.connection.dialect.name == "sqlite"  # Its LIKE ignores case, and `lower` would triple the time.
+    return (stored.contains if is_sqlite else stored.icontains)(plain, autoescape=True)
+
+
+def _texts_in(value: Any, *, is_nested: bool = False) -> Iterator[str]:
+    """Yield the text and numbers in JSON data. The arguments' own names are left out, as every call has them."""
+    if isinstance(value, dict):
+        yield from value if is_nested else ()
+        value = list(value.values())
+    if isinstance(value, list):
+        for item in value:
+            yield from _texts_in(item, is_nested=True)
+    elif value is not None and not isinstance(value, bool):
+        yield str(value)
+
+
+def _folded(text: str) -> str:
+    # `lower` gives a sigma another form at the end of a word.
+    return unicodedata.normalize("NFC", text).lower().replace("\N{GREEK SMALL LETTER FINAL SIGMA}", "\u03c3")

@@ -1,0 +1,56 @@
+"""The table of what runs wait for. Parking, waking, expiry, the inbox and the sweep all read it.
+
+A row is written in the transaction that begins the wait, and deleted in the one that ends it. Its subject, such as an
+approval, has a table of its own, which stays on record.
+"""
+
+from sqlalchemy import bindparam, select
+
+from counterfoil.core.run import WaitKind
+from counterfoil.store.db.prepared import Prepared
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.runs import runs
+from counterfoil.store.schema import ApprovalRecord, EffectRecord, QuestionRecord, RunRecord, WaitRecord, waits
+
+Subject = ApprovalRecord | QuestionRecord | EffectRecord
+
+_IS_FOR = waits.c.subject_id == bindparam("id")
+_FOR = Prepared(select(waits).where(_IS_FOR))
+_REMOVE = Prepared(waits.delete().where(_IS_FOR))
+_OF_RUN = Prepared(select(waits).where(waits.c.run_id == bindparam("id")))
+_DUE = Prepared(select(waits).where(waits.c.due_at <= bindparam("now"), waits.c.kind == bindparam("kind")))
+
+
+def add(tx: Tx, kind: WaitKind, subject: Subject, due_at: float | None = None, run: RunRecord | None = None) -> None:
+    """Record that a run waits, or change when its wait is due. The run is the subject's own unless another is given."""
+    thread_id, run_id = (run.thread_id, run.id) if run else (subject.thread_id, subject.run_id)
+    tx.upsert(
+        waits, [vars(WaitRecord(subject.id, run_id, thread_id, subject.tenant, kind, due_at, subject.created_at))]
+    )
+
+
+def remove(tx: Tx, subject_id: str, run_id: str | None = None) -> None:
+    """End the waits for a subject, or only one run's, without waking anyone."""
+    tx.execute(_REMOVE if run_id is None else _REMOVE.statement.where(waits.c.run_id == run_id), id=subject_id)
+
+
+def wake(tx: Tx, subject: Subject, *, is_over: bool = True) -> None:
+    """Queue the subject's own run and each other that waits for it. Unless `is_over`, they may wait for it again."""
+    found = for_subject(tx, subject.id)
+    if found and is_over:
+        remove(tx, subject.id)
+    for thread_id, run_id in sorted({(it.thread_id, it.run_id) for it in (subject, *found)}):
+        runs.wake_if_waiting(tx, thread_id, run_id)
+
+
+def for_subject(tx: Tx, subject_id: str) -> list[WaitRecord]:
+    return tx.records(WaitRecord, _FOR, id=subject_id)
+
+
+def of_run(tx: Tx, run_id: str) -> list[WaitRecord]:
+    return tx.records(WaitRecord, _OF_RUN, id=run_id)
+
+
+def due(tx: Tx, kind: WaitKind) -> list[WaitRecord]:
+    """Return the waits of one kind whose time has come, across all tenants."""
+    return tx.records(WaitRecord, _DUE, now=tx.now, kind=kind)

@@ -1,0 +1,1 @@
+"""The state of graphs, as opaque values: checkpoints, memories and model replies."""

@@ -1,0 +1,1 @@
+"""Events, stream parts, spans and webhooks: what others read or are sent."""

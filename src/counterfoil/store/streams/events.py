@@ -1,0 +1,84 @@
+"""Reading a thread's events, and the short-lived tokens that go between them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import BigInteger, and_, bindparam, func, select, text
+
+from counterfoil.core.run import Event, RunStatus
+from counterfoil.core.values import moment
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.schema import EffectRecord, events, runs, stream
+from counterfoil.store.schema.runs_and_effects import FINDINGS
+
+# A follower renews its mark well within this; one that vanished stops costing anything after it.
+FOLLOW_SECONDS = 30.0
+
+_AFTER = (
+    select(events)
+    .where(events.c.thread_id == bindparam("thread_id"), events.c.seq > bindparam("seq"))
+    .order_by(events.c.seq)
+    .limit(bindparam("limit", type_=BigInteger))
+)
+_OF_RUN = _AFTER.where(events.c.run_id == bindparam("run_id"))
+_OF_THREAD = stream.c.thread_id == bindparam("thread_id"), stream.c.at.is_not(None)
+_LAST_TOKEN = select(func.max(stream.c.id)).where(*_OF_THREAD)
+_TOKENS = (
+    select(stream)
+    .where(*_OF_THREAD, stream.c.id > bindparam("token"))
+    .where(stream.c.after_seq.between(bindparam("first"), bindparam("last")))
+    .order_by(stream.c.id)
+)
+
+
+def after(tx: Tx, thread_id: int, seq: int, limit: int | None = None, run_id: str | None = None) -> list[Event]:
+    given = {"thread_id": thread_id, "seq": seq, "limit": limit or 2**62}
+    rows = tx.all(_AFTER, **given) if run_id is None else tx.all(_OF_RUN, **given, run_id=run_id)
+    return [Event(e.seq, e.kind, e.data, e.run_id, moment(e.at)) for e in rows]
+
+
+def was_cleared_by_person(tx: Tx, effect: EffectRecord) -> bool:
+    """Return whether a person has said of any attempt of this effect that it was never applied."""
+    ours = text(FINDINGS), events.c.run_id == effect.run_id, events.c.kind == "effect.not_applied"
+    return any(it.data["effect"] == effect.id and "by" in it.data for it in tx.all(select(events).where(*ours)))
+
+
+def mark_followed(tx: Tx, thread_id: int) -> int:
+    """Ask the thread's driver for tokens, and return the cursor of the last token so far."""
+    tx.lock(thread_id).followed_until = tx.now + FOLLOW_SECONDS
+    return int(tx.all(_LAST_TOKEN, thread_id=thread_id)[0][0] or 0)
+
+
+def with_tokens(tx: Tx, thread_id: int, seq: int, token: int, limit: int) -> tuple[list[Event], int]:
+    """Return a page of events with the tokens in their places, and the new token cursor."""
+    page = after(tx, thread_id, seq, limit)
+    last = page[-1].seq if page else seq
+    rows = tx.all(_TOKENS, thread_id=thread_id, token=token, first=seq, last=last)
+    live = [
+        Event(it.after_seq, it.kind, json.loads(it.data) | {"number": it.id}, it.run_id, moment(it.at)) for it in rows
+    ]
+    return sorted([*page, *live], key=lambda event: event.seq), rows[-1].id if rows else token
+
+
+@dataclass(frozen=True)
+class GateEvent:
+    """A gate's verdict, with the id and the status of its run."""
+
+    id: str
+    status: RunStatus
+    kind: str | None
+    data: dict[str, Any] | None
+
+
+def verdicts_of_latest(tx: Tx, tenant: str, graph: str, limit: int) -> list[GateEvent]:
+    """Return the gate events of a graph's latest runs to succeed or fail, in order.
+
+    A run with no gate events has one row, whose `kind` and `data` are None.
+    """
+    ours = runs.c.tenant == tenant, runs.c.graph == graph, runs.c.status.in_([RunStatus.SUCCEEDED, RunStatus.FAILED])
+    latest = select(*runs.c["id", "thread_id", "status"]).where(*ours).order_by(runs.c.created_at.desc()).limit(limit)
+    run = latest.subquery()
+    is_verdict = and_(events.c.thread_id == run.c.thread_id, events.c.run_id == run.c.id, events.c.kind.like("gate.%"))
+    query = select(run.c.id, run.c.status, events.c.kind, events.c.data).outerjoin_from(run, events, is_verdict)
+    return tx.records(GateEvent, query.order_by(events.c.seq))

@@ -1,0 +1,72 @@
+"""The short-lived stream. A part is numbered by its thread and committed before any client sees it.
+
+So a reader needs only a cursor: it holds up no run, and can go on in another process.
+"""
+
+import json
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+from sqlalchemy import bindparam, func, select
+
+from counterfoil.core.limits import MB
+from counterfoil.core.stream import Part
+from counterfoil.store.db.prepared import Prepared
+from counterfoil.store.db.transaction import Thread, Tx
+from counterfoil.store.schema import SdkRunRecord, legs, stream
+
+# How long a closed SDK run's stream can be rejoined.
+KEEP_SECONDS = 600.0
+# Long enough for a slow follower. The finished message is in the thread's state for anyone later.
+_TOKEN_SECONDS = 60.0
+# What a reader holds at once, unless one part is larger.
+_PAGE_ROWS, _PAGE_BYTES = 500, MB
+
+_LATER = (stream.c.thread_id == bindparam("thread_id"), stream.c.seq > bindparam("after"))
+_SIZES = Prepared(select(func.length(stream.c.data)).where(*_LATER).order_by(stream.c.seq).limit(_PAGE_ROWS))
+_PAGE = Prepared(select(*stream.c[Part._fields]).where(*_LATER).order_by(stream.c.seq).limit(bindparam("rows")))
+_DUE = Prepared(
+    select(*legs.c["id", "thread_id", "part_seq"])
+    .where(legs.c.parts_until <= bindparam("now"))
+    .order_by(legs.c.parts_until)
+    .limit(_PAGE_ROWS)
+)
+_PURGE = Prepared(stream.delete().where(*_LATER, stream.c.leg_id == bindparam("leg_id")))
+_PURGE_TOKENS = Prepared(stream.delete().where(stream.c.at < bindparam("before")))
+
+
+def add(tx: Tx, thread: Thread, new: Sequence[Part]) -> None:
+    numbered = [part._replace(seq=seq) for seq, part in enumerate(new, thread.part_seq + 1)]
+    thread.part_seq += len(new)
+    tx.append(stream, [{"thread_id": thread.id, **part._asdict()} for part in numbered])
+    tx.parts += numbered
+
+
+def add_token(tx: Tx, thread: Thread, run_id: str, data: dict[str, Any]) -> None:
+    place = {"thread_id": thread.id, "after_seq": thread.event_seq, "run_id": run_id, "at": tx.now}
+    tx.append(stream, [{**place, "kind": "token", "data": json.dumps(data).encode()}])
+
+
+def page(tx: Tx, thread_id: int, after: int) -> Sequence[Part]:
+    sizes = [size for (size,) in tx.all(_SIZES, thread_id=thread_id, after=after)]
+    fitting = sum(total <= _PAGE_BYTES for total in accumulate(sizes))
+    return tx.records(Part, _PAGE, thread_id=thread_id, after=after, rows=fitting or 1) if sizes else []
+
+
+def start_of_sdk_run(tx: Tx, thread_id: int, seq: int) -> int:
+    """Return the cursor from which to read, so as to have the whole of the SDK run that goes on after `seq`."""
+    begun = legs.c.thread_id == thread_id, legs.c.part_seq <= seq
+    return int(tx.all(select(func.max(legs.c.part_seq)).where(*begun))[0][0] or 0)
+
+
+def digests(tx: Tx, sdk_run: SdkRunRecord) -> set[int]:
+    query = select(stream.c.digest).where(*_LATER, stream.c.digest.is_not(None))
+    return {row.digest for row in tx.all(query, thread_id=sdk_run.thread_id, after=sdk_run.part_seq)}
+
+
+def purge(tx: Tx) -> None:
+    tx.execute(_PURGE_TOKENS, before=tx.now - _TOKEN_SECONDS)
+    for sdk_run in tx.all(_DUE, now=tx.now):
+        tx.execute(_PURGE, thread_id=sdk_run.thread_id, after=sdk_run.part_seq, leg_id=sdk_run.id)
+        tx.change(legs, sdk_run.id, parts_until=None)

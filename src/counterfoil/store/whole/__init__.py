@@ -1,1 +1,0 @@
-"""Work on a database as a whole: backing up, restoring, moving and checking it."""
