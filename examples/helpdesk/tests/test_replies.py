@@ -80,6 +80,22 @@ def test_staff_settle_an_unknown_mail(desk, alice, sam, on_next_mail, outcome, s
     assert sam.say(f"/replies/{draft}/settle", outcome="send_again").status_code == 409
 
 
+def test_a_second_click_on_send_again_mails_nothing_more(desk, alice, sam, on_next_mail):
+    id = alice.open(REFUND)
+    draft = sam.draft(id)
+    on_next_mail(hang_up)
+    on_next_mail(hang_up)
+    sam.do(f"/replies/{draft}/approve")
+    click = {"outcome": "send_again", "attempt": sam.wait(id, "unknown")["replies"][0]["attempt"]}
+    sam.do(f"/replies/{draft}/settle", **click)
+    sam.wait(id, "unknown", lambda it: it["replies"][0]["attempt"] == 2)
+
+    assert (sam.say(f"/replies/{draft}/settle", **click).status_code, len(desk.catcher.mails())) == (409, 2)
+
+    sam.do(f"/replies/{draft}/settle", outcome="send_again", attempt=2)
+    assert (statuses(sam.wait(id, "answered")), len(desk.catcher.mails())) == (["sent"], 3)
+
+
 def test_a_mail_stays_unknown_and_can_be_settled_after_the_customer_writes_again(desk, alice, sam, on_next_mail):
     id = alice.open(REFUND)
     draft = sam.draft(id)

@@ -163,11 +163,11 @@ def reject(request: HttpRequest, id: int, body: schemas.Rejection) -> Status[Non
 @api.post("/replies/{int:id}/settle", response={202: None})
 def settle(request: HttpRequest, id: int, body: schemas.Settlement) -> Status[None]:
     """Say what became of a mail whose outcome is unknown."""
-    effect = _reply(request.user, id).effect_id
+    shown = {"id": _reply(request.user, id).effect_id, "attempt": body.attempt}
     findings = {
         # The effect's result is a Message-ID, and the crash lost it.
-        "arrived": wire.Resolved(id=effect, outcome="applied", result="unrecorded"),
-        "send_again": wire.Resolved(id=effect, outcome="never_applied"),
-        "give_up": wire.Resolved(id=effect, outcome="declined"),
+        "arrived": wire.Resolved(**shown, outcome="applied", result="unrecorded"),
+        "send_again": wire.Resolved(**shown, outcome="never_applied"),
+        "give_up": wire.Resolved(**shown, outcome="declined"),
     }
     return _decide(request.user, wire.Resolve(payload=findings[body.outcome]))

@@ -106,7 +106,7 @@ def _apply_effect(ticket: Ticket, event: wire.EffectChange) -> None:
     reply = ticket.replies.filter(effect_id=event.effect_id).last()
     if reply is None or event.change not in AFTER_EFFECT:
         return
-    reply.status = AFTER_EFFECT[event.change]
+    reply.status, reply.attempt = AFTER_EFFECT[event.change], event.attempt or reply.attempt
     reply.save()
     if event.by:
         note(ticket, f"{_name(event.by)} {SETTLEMENTS[event.change]}.")

@@ -143,6 +143,7 @@ class Reply(models.Model):
     subject = models.TextField()
     body = models.TextField()
     status = models.CharField(max_length=16, choices=Status, default=Status.PENDING)
+    attempt = models.PositiveIntegerField(null=True, help_text="The latest attempt to send it, counting from 1.")
 
     class Meta:
         ordering = ("pk",)

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Annotated, Literal
 from uuid import UUID
 
-from pydantic import BaseModel, StringConstraints
+from pydantic import BaseModel, Field, StringConstraints
 
 from desk.models import State
 
@@ -47,7 +47,10 @@ class Rejection(BaseModel):
 
 
 class Settlement(BaseModel):
+    """It names the attempt that staff were shown, so a second click cannot send a mail a third time."""
+
     outcome: Literal["arrived", "send_again", "give_up"]
+    attempt: Annotated[int, Field(ge=1)] | None = None
 
 
 class Quote(BaseModel):
@@ -69,6 +72,7 @@ class Reply(BaseModel, from_attributes=True):
     subject: str
     body: str
     status: Literal["pending", "approved", "rejected", "expired", "void", "sending", "unknown", "sent", "failed"]
+    attempt: int | None
 
 
 class Summary(BaseModel):

@@ -86,16 +86,18 @@ function Write({ ticket, text, close }: { ticket: Ticket; text?: string; close: 
 
 function Settle({ reply }: { reply: Reply }) {
   function settle({ outcome }: Record<string, string>) {
-    const body = { outcome } as Schemas["Settlement"];
+    const body = { outcome, attempt: reply.attempt } as Schemas["Settlement"];
     return data(api.POST("/api/replies/{id}/settle", { params: { path: { id: reply.id } }, body }));
   }
   return (
     <section className="card doubt" aria-labelledby="settle">
       <h2 id="settle">Did this mail arrive?</h2>
       <p>The mail server may have taken it, so it is not sent again unless you say so. Look there first.</p>
+      {(reply.attempt ?? 1) > 1 && <p>It was sent again, and attempt {reply.attempt} is not confirmed either.</p>}
       <Mail reply={reply} />
       <Form send={settle}>
-        <div className="row">
+        {/* By the second press of a double click, this card may be about the next attempt. */}
+        <div className="row" onClick={(event) => event.detail > 1 && event.preventDefault()}>
           <button name="outcome" value="arrived">
             It arrived
           </button>
