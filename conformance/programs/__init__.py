@@ -1,0 +1,1 @@
+"""Generates small programs, runs each through pauses and kills, and checks what reached the service."""
