@@ -1,12 +1,13 @@
 """The changes since 0.1.0."""
 
+import json
+
 import sqlalchemy as sa
 from alembic import op
 
 from counterfoil.store.admin import sessions
 from counterfoil.store.effects.history import loose_digest
-from counterfoil.store.migrations.steps.stream import merge_streams
-from counterfoil.store.schema.columns import EncryptedJson
+from counterfoil.store.schema.columns import EncryptedBinary, EncryptedJson
 
 revision = "0002"
 down_revision = "0001"
@@ -15,6 +16,16 @@ _BATCH = 2000
 _SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 _OPEN = "'started', 'not_sent', 'unknown', 'unapproved', 'not_applied'"
 _HOLDS_KEY = f"state IN ({_OPEN}, 'committed')"
+# A part that is stored whole under its event's name is sent as it is, so only these need a new kind.
+_COPY_PARTS = """
+INSERT INTO cf_stream (thread_id, seq, leg_id, digest, data, kind) SELECT thread_id, seq, leg_id, digest, data,
+CASE event WHEN 'metadata' THEN 'began' WHEN 'error' THEN 'failed' WHEN 'done' THEN 'ended' ELSE event END FROM cf_parts
+"""
+# Followers hold a token's id as their cursor, so the numbering goes on from where it was.
+_KEEP_NUMBERING = {
+    "sqlite": "UPDATE sqlite_sequence SET name = 'cf_stream' WHERE name = 'cf_tokens'",
+    "postgresql": "SELECT setval('cf_stream_id_seq', nextval(pg_get_serial_sequence('cf_tokens', 'id')))",
+}
 
 
 def _partial_index(name: str, table: str, columns: list[str], where: str, *, unique: bool = False) -> None:
@@ -28,7 +39,7 @@ def upgrade() -> None:
     _forgotten_time()
     _shared_settings()
     _model_replies()
-    merge_streams()
+    _merge_streams()
 
 
 def _doubtful_calls() -> None:
@@ -170,3 +181,27 @@ def _model_replies() -> None:
         sa.Column("id", sa.Text(), primary_key=True),
         sa.Column("value", sa.LargeBinary(), nullable=False),
     )
+
+
+def _merge_streams() -> None:
+    """Move both tables' rows into `cf_stream`, under the cursors that clients hold. This needs the encryption keys."""
+    stream = op.create_table(
+        "cf_stream",
+        sa.Column("id", _SERIAL, primary_key=True),
+        sa.Column("thread_id", _SERIAL, sa.ForeignKey("cf_threads.id"), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        *(sa.Column(name, sa.BigInteger()) for name in ("seq", "after_seq")),
+        *(sa.Column(name, sa.Text()) for name in ("leg_id", "digest", "run_id")),
+        sa.Column("at", sa.Double()),
+        sa.Column("data", EncryptedBinary(), nullable=False),
+        sa.Index("cf_stream_parts", "thread_id", "seq", unique=True),
+        sqlite_autoincrement=True,
+    )
+    _partial_index("cf_stream_tokens", "cf_stream", ["thread_id", "id"], "at IS NOT NULL")
+    op.execute(_KEEP_NUMBERING[op.get_bind().dialect.name])
+    with sessions.decrypting(op.get_bind()) as tx:
+        for it in tx.all(sa.text("SELECT * FROM cf_tokens").columns(data=EncryptedJson)):
+            tx.execute(stream.insert(), **it._asdict() | {"kind": "token", "data": json.dumps(it.data).encode()})
+    op.execute(_COPY_PARTS)
+    op.drop_table("cf_tokens")
+    op.drop_table("cf_parts")

@@ -1,1 +1,0 @@
-"""The steps of the migration from 0.1.0."""
