@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -84,8 +85,8 @@ def examine(url: URL, of_payloads: Mapping[str, Check], report: Report) -> list[
             return findings + [
                 Finding(name, "skipped", ["It needs this release's schema."]) for name in plain | encrypted
             ]
-        findings += [run(name, lambda: check(tx)) for name, check in plain.items()]  # noqa: B023
-        return findings + [run(name, lambda: decrypting(check)) for name, check in encrypted.items()]  # noqa: B023
+        findings += [run(name, partial(check, tx)) for name, check in plain.items()]
+        return findings + [run(name, partial(decrypting, check)) for name, check in encrypted.items()]
 
 
 def _schema(connection: Connection, mark: migrations.Mark) -> Iterator[str]:
@@ -120,9 +121,8 @@ def _storage(connection: Connection) -> Iterator[str]:
         text("SELECT has_function_privilege(to_regprocedure('bt_index_check(regclass,bool)'), 'execute')")
     ):
         connection.execute(text(f"SELECT bt_index_check(indexrelid::regclass, true) {ours} AND indisvalid"), tables)
-    copy_rows.sums_of(
-        connection
-    )  # PostgreSQL has no check of its own for tables, but notices a bad page when it reads it.
+    # PostgreSQL has no check of its own for tables, but notices a bad page when it reads it.
+    copy_rows.sums_of(connection)
 
 
 def _each(tx: Tx, query: Select[*tuple[Any, ...]], message: str) -> Iterator[str]:

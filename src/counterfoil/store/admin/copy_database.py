@@ -33,7 +33,7 @@ class Moved:
 
 
 def move(source_url: URL, target_url: URL, report: Report) -> Moved:
-    if sessions.path_of(source_url) is None or sessions.path_of(target_url) is not None:
+    if engines.path_of(source_url) is None or engines.path_of(target_url) is not None:
         raise InvalidInput(
             "copy moves a SQLite database to PostgreSQL, as in `counterfoil db copy postgresql://user@host/name --db "
             "counterfoil.db`. Any other way, use backup and restore."

@@ -70,8 +70,10 @@ class Sweep:
         return tx.execute(self._statement)
 
 
-def advance(tx: Tx, pieces: list[Piece], at: int) -> int:
+def advance(tx: Tx, pieces: list[Piece], at: int, thread_id: int | None) -> int:
     """Run one transaction's share of the pieces. Return the index at which the next transaction begins."""
+    if thread_id is not None:
+        tx.lock(thread_id)
     changed = 0
     while at < len(pieces) and changed < ROWS:
         count = pieces[at](tx)
@@ -123,7 +125,7 @@ def _webhook(tx: Tx, row: Row, terms: Terms) -> dict[str, Any]:
 
 
 def _run(tx: Tx, run: Row, terms: Terms) -> dict[str, Any]:
-    tx.execute(schema.spending.delete().where(*_ACCOUNT), tenant=run.tenant, account=run.id)
+    tx.execute(schema.spending.delete().filter_by(tenant=run.tenant, account=run.id))
     made_it = run.request_digest is not None  # Then its request, should it come again, has to be recognised.
     request_id = run.request_id if run.request_digest == ERASED else None
     return {
@@ -134,9 +136,6 @@ def _run(tx: Tx, run: Row, terms: Terms) -> dict[str, Any]:
         "request_digest": ERASED if made_it else None,
         "error": run.error and {"code": ERASED, "message": _GONE},
     }
-
-
-_ACCOUNT = [schema.spending.c[name] == bindparam(name) for name in ("tenant", "account")]
 
 
 def _approval(tx: Tx, approval: Row, terms: Terms) -> dict[str, Any]:

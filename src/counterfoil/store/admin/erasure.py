@@ -1,6 +1,5 @@
 """Erasing a thread, a user or a tenant: finding the subject's data, and keeping a record of the erasure."""
 
-import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -8,7 +7,7 @@ from sqlalchemy import Select, select
 
 from counterfoil.core.erasure import Erasure, Kind
 from counterfoil.core.errors import Conflict, Forbidden, NotFound
-from counterfoil.core.principal import OPERATOR, Principal
+from counterfoil.core.principal import Principal, require_operator
 from counterfoil.core.values import moment
 from counterfoil.store import schema
 from counterfoil.store.admin import erase_thread
@@ -26,8 +25,7 @@ _THREADS = select(*threads.c["id", "starter", "erased_at"])
 
 def erase(db: Database, kind: Kind, name: str, by: Principal, no_settings: bytes) -> Erasure:
     """Erase the subject. `no_settings` replaces each run's settings."""
-    if OPERATOR not in by.roles:
-        raise Forbidden(f"Only someone with the role {OPERATOR!r} can erase.")
+    require_operator(by, "erase")
     if kind == "tenant" and name != by.tenant:
         raise Forbidden(f"Only an operator of the tenant {name!r} can erase it, and {by.id} is in {by.tenant!r}.")
     if kind == "thread" and not db.read(partial(_threads_of, kind=kind, name=name, tenant=by.tenant)):
@@ -104,17 +102,9 @@ def _withdraw_unless_in_doubt(tx: Tx, thread_id: int, terms: Terms) -> tuple[lis
 
 
 def _work_off(db: Database, pieces: list[Piece], thread_id: int | None = None) -> None:
-    def advance(tx: Tx, at: int) -> int:
-        if thread_id is not None:
-            tx.lock(thread_id)
-        return erase_thread.advance(tx, pieces, at)
-
     at = 0
     while at < len(pieces):
-        began = time.monotonic()
-        at = db.write(partial(advance, at=at))
-        if db.path:  # SQLite has no queue for its one write lock, so others get it only while it is left free.
-            time.sleep(time.monotonic() - began)
+        at = db.write_and_rest(partial(erase_thread.advance, pieces=pieces, at=at, thread_id=thread_id))
 
 
 def _memories_of(tenant: str, user: str | None) -> Piece:

@@ -54,7 +54,7 @@ class Stock:
 
 @contextmanager
 def opened(url: URL) -> Iterator[Stock]:
-    path, name = sessions.path_of(url), sessions.name_of(url)
+    path, name = engines.path_of(url), sessions.name_of(url)
     if path is not None and not path.is_file():
         raise NotFound(f"There is no file {path}.")
     if path is None:
@@ -66,17 +66,13 @@ def opened(url: URL) -> Iterator[Stock]:
             try:
                 stock.checkpoints("")
             except errors as error:
+                saver = "SqliteSaver" if path else "PostgresSaver"
                 raise InvalidInput(
-                    f"{name} is not the database of a {'SqliteSaver' if path else 'PostgresSaver'}: {_cause(error)}.",
-                    code="not_a_saver",
+                    f"{name} is not the database of a {saver}: {engines.cause_of(error)}.", code="not_a_saver"
                 ) from error
             yield stock
     except errors as error:
-        raise Unavailable(f"{name} cannot be read: {_cause(error)}. Check it, then import again.") from error
-
-
-def _cause(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+        raise Unavailable(f"{name} cannot be read: {engines.cause_of(error)}. Check it, then import again.") from error
 
 
 def _sqlite(path: Path) -> sqlite3.Connection:

@@ -15,7 +15,7 @@ from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.store import migrations, schema
 from counterfoil.store.admin import backups, copy_rows, sessions
 from counterfoil.store.admin.copy_rows import Report
-from counterfoil.store.db import dump_detection, sqlite_file
+from counterfoil.store.db import dump_detection, engines, sqlite_file
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import after_restore, gaps, ledger
 from counterfoil.store.migrations import Mark
@@ -53,8 +53,7 @@ def restore(file: Path, url: URL, next_time: NextTime, report: Report) -> Restor
         with sessions.decrypting(backup):  # Better to hear of a missing key now than after the copying.
             pass
         with sessions.connected(url, "rwc") as target:
-            if sessions.path_of(url):
-                sessions.take_alone(target)
+            sessions.take_alone(target)
             with sessions.writing(target):
                 copy_rows.make_room(target)
                 manifest.require_match(copy_rows.transfer(backup, target, report), file)
@@ -65,15 +64,14 @@ def restore(file: Path, url: URL, next_time: NextTime, report: Report) -> Restor
 def restore_in_place(url: URL, next_time: NextTime, report: Report) -> Restored:
     """Treat as restored a database that was brought back some other way, as from a snapshot or a dump."""
     with sessions.connected(url) as target:
-        if sessions.path_of(url):
-            sessions.take_alone(target)
+        sessions.take_alone(target)
         with sessions.writing(target):
             sessions.required_mark(target)
             migrations.upgrade(Tx(target))
-            if sessions.path_of(url) is None:
+            if engines.path_of(url) is None:
                 sessions.require_no_workers(target)
             restored = _put_in_doubt(target, copy_rows.last_change(target), next_time, report)
-    if path := sessions.path_of(url):
+    if path := engines.path_of(url):
         sqlite_file.accept_as_current(path)
     return restored
 

@@ -26,17 +26,13 @@ _NO_TIMEOUTS = (
 
 
 def name_of(url: URL) -> str:
-    return str(path_of(url) or engines.name_of(url))
-
-
-def path_of(url: URL) -> Path | None:
-    return Path(url.database or "") if url.get_backend_name() == "sqlite" else None
+    return str(engines.path_of(url) or engines.name_of(url))
 
 
 @contextmanager
 def connected(url: URL, mode: str = "rw") -> Iterator[Connection]:
     """Connect to a database. A SQLite file keeps its journal mode, and is created only with the mode "rwc"."""
-    path = path_of(url)
+    path = engines.path_of(url)
     if path is None:
         # Without this, an SQL_ASCII database could not even be asked for its encoding.
         engine = engines.create(url.update_query_dict({"client_encoding": "utf8"}), lease=0)
@@ -62,7 +58,7 @@ def _connect(path: Path, mode: str) -> sqlite3.Connection:
 def reading(url: URL) -> Iterator[Connection]:
     """Open a read-only snapshot, which holds up no writer."""
     with connected(url) as connection:
-        if path_of(url):
+        if engines.path_of(url):
             connection.exec_driver_sql("PRAGMA query_only = ON")
             connection.exec_driver_sql("BEGIN")
             connection.exec_driver_sql("PRAGMA schema_version").all()  # The moment is that of the first read.
@@ -111,9 +107,11 @@ def decrypting(connection: Connection) -> Iterator[Tx]:
 def take_alone(connection: Connection) -> None:
     """Refuse a SQLite file that any program has open, and keep them all out until this connection closes."""
     url = connection.engine.url
+    if (path := engines.path_of(url)) is None:
+        return
     try:
         # A process that forks closes its connections, but keeps its lock.
-        for owner in sqlite_file.owners_folder(Path(url.database or "")).glob("*.lock"):
+        for owner in sqlite_file.owners_folder(path).glob("*.lock"):
             with FileLock(owner, blocking=False):
                 pass
         connection.exec_driver_sql("PRAGMA busy_timeout = 500")

@@ -16,7 +16,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import copy_context
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from sqlalchemy import URL, Connection, Dialect, select, text
@@ -52,7 +51,7 @@ class Database:
         self.keys = {} if as_stored else cipher.keys_in_environment()
         self._encryption = AS_STORED
         self.name = engines.name_of(url)
-        self.path = Path(url.database or "") if url.get_backend_name() == "sqlite" else None
+        self.path = engines.path_of(url)
         self._file = SqliteFile(self.path) if self.path else None
         self._engine = engines.create_sqlite(url, self._file.connect) if self._file else engines.create(url, lease)
         # SQLite has one writer anyway, and a lock wakes the next one sooner than its busy handler would.
@@ -128,14 +127,11 @@ class Database:
         """
         if self._file is None:
             return
-        try:
-            with self._turn, self._connected() as connection:
-                self._file.require_in_place()
-                connection.exec_driver_sql("VACUUM")
-                self._file.checkpoint()
-                is_blocked = connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
-        except DBAPIError as error:
-            raise engines.unavailable(self.url, error) from error
+        with engines.explaining(self.url), self._turn, self._connected() as connection:
+            self._file.require_in_place()
+            connection.exec_driver_sql("VACUUM")
+            self._file.checkpoint()
+            is_blocked = connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").one()[0]
         if is_blocked:
             raise Unavailable(
                 f"Another program is in the middle of reading {self.name}, so its files still hold the old text. "
@@ -144,6 +140,14 @@ class Database:
 
     def write(self, work: Callable[[Tx], T]) -> T:
         return self._run(work, write=True)
+
+    def write_and_rest(self, work: Callable[[Tx], T]) -> T:
+        """Do one `write` of a long job, and then leave the database to others for as long as it took."""
+        began = time.monotonic()
+        result = self.write(work)
+        if self.path:  # SQLite has no queue for its one write lock, so others get it only while it is left free.
+            time.sleep(time.monotonic() - began)
+        return result
 
     def read(self, work: Callable[[Tx], T]) -> T:
         """Run `work` in a read transaction, which sees one snapshot however many queries it makes."""

@@ -58,13 +58,18 @@ def parse(db: str | os.PathLike[str] | None) -> URL:
     )
 
 
+def path_of(url: URL) -> Path | None:
+    return Path(url.database or "") if url.get_backend_name() == "sqlite" else None
+
+
 def name_of(url: URL) -> str:
     """Return the URL for use in messages: without the password, and without the query, which may also hold it."""
     return url.set(drivername=url.get_backend_name(), query={}).render_as_string()
 
 
-def cause_of(error: DBAPIError) -> str:
-    return str(error.orig).strip().partition("\n")[0]
+def cause_of(error: Exception) -> str:
+    """Return the first line of what the driver said, whether or not SQLAlchemy has wrapped it."""
+    return str(error.orig if isinstance(error, DBAPIError) else error).strip().partition("\n")[0]
 
 
 def unavailable(url: URL, error: DBAPIError) -> Unavailable:

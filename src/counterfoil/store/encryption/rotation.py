@@ -93,10 +93,7 @@ def _rewrite_table(db: Database, table: Table, id: str) -> int:
         if after is None:
             return rewritten
         if stale:
-            began = time.monotonic()
-            rewritten += db.write(partial(_rewrite, table=table, rows=stale))
-            if db.path:  # SQLite has no queue for its one write lock, so others get it only while it is left free.
-                time.sleep(time.monotonic() - began)
+            rewritten += db.write_and_rest(partial(_rewrite, table=table, rows=stale))
 
 
 def _next_stale(tx: Tx, table: Table, id: str, after: Position | None) -> tuple[list[Position], Position | None]:
