@@ -34,30 +34,26 @@ _ANY = "\0"
 _DAY = 86400
 
 
-def _leaves(value: Any, path: Path = (), *, by_position: bool) -> Iterator[tuple[Path, Any]]:
+def leaves(value: Any, path: Path = (), *, by_position: bool = True) -> Iterator[tuple[Path, Any]]:
+    """Yield each value in the data that holds no others, with its place."""
     if isinstance(value, dict):
         for name, item in value.items():
-            yield from _leaves(item, (*path, name), by_position=by_position)
+            yield from leaves(item, (*path, name), by_position=by_position)
     elif isinstance(value, list):
         for index, item in enumerate(value):
-            yield from _leaves(item, (*path, str(index)) if by_position else path, by_position=by_position)
+            yield from leaves(item, (*path, str(index)) if by_position else path, by_position=by_position)
     else:
         yield path, value
 
 
-def leaves(data: Any) -> Iterator[tuple[Path, Any]]:
-    """Yield each value in the data that holds no others, with its place."""
-    return _leaves(data, by_position=True)
-
-
 def values_in(data: Any) -> set[str]:
     """Return every text and number in the data, as text."""
-    return {str(value) for _, value in _leaves(data, by_position=False)}
+    return {str(value) for _, value in leaves(data, by_position=False)}
 
 
 def differences(one: Arguments, other: Arguments) -> dict[Path, tuple[Any, Any]]:
     """Return the two values at each place where they differ. One that is absent is `...`."""
-    ours, theirs = dict(_leaves(one, by_position=True)), dict(_leaves(other, by_position=True))
+    ours, theirs = dict(leaves(one)), dict(leaves(other))
     pairs = ((path, (ours.get(path, ...), theirs.get(path, ...))) for path in ours | theirs)
     return {path: pair for path, pair in pairs if pair[0] != pair[1]}
 
@@ -143,9 +139,9 @@ def outline(arguments: Arguments, *, keyed_at: float | None = None) -> Outline:
     For a keyless call, amounts go too. A key is the user's word that calls differ, so for a keyed call less goes:
     `keyed_at` is when it was made, and only times near that count as readings of the clock.
     """
-    leaves = list(_leaves(arguments, by_position=False))
+    found = list(leaves(arguments, by_position=False))
     # With nothing else to name what is acted on, a UUID in a keyed call is taken to be that name.
-    is_named = any(isinstance(value, str) and _steady(value, keyed_at, True) == value for _, value in leaves)
+    is_named = any(isinstance(value, str) and _steady(value, keyed_at, True) == value for _, value in found)
     masks_ids = keyed_at is None or is_named
 
     def masked(path: Path, value: Any) -> Any:
@@ -155,7 +151,7 @@ def outline(arguments: Arguments, *, keyed_at: float | None = None) -> Outline:
             return value
         return _ANY if keyed_at is None or _is_near(str(value), keyed_at) else value
 
-    return frozenset((path, masked(path, value)) for path, value in leaves)
+    return frozenset((path, masked(path, value)) for path, value in found)
 
 
 def _steady(text: str, keyed_at: float | None, masks_ids: bool) -> str:
@@ -180,7 +176,7 @@ def _is_near(time: str, now: float, within: float = _DAY) -> bool:
 
 def are_items_of(given: Set[str], one: Arguments, other: Arguments) -> bool:
     """Return whether the calls differ by values that their task was given, as two turns of a loop do."""
-    ours, theirs = (set(_leaves(arguments, by_position=False)) for arguments in (one, other))
+    ours, theirs = (set(leaves(arguments, by_position=False)) for arguments in (one, other))
     places = [{path for path, value in own if str(value) in given} for own in (ours - theirs, theirs - ours)]
     return bool(places[0] & places[1])
 

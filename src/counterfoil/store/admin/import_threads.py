@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, replace
 
 from counterfoil.core.erasure import ERASED
 from counterfoil.core.errors import Conflict, Problem
-from counterfoil.core.run import QuestionStatus, RunStatus
+from counterfoil.core.run import RunStatus
 from counterfoil.core.values import digest
 from counterfoil.store import schema
 from counterfoil.store.db.transaction import Tx
@@ -14,7 +14,6 @@ from counterfoil.store.effects.questions import Asked
 from counterfoil.store.runs import runs, stops
 from counterfoil.store.runs.journal import Batch
 from counterfoil.store.runs.runs import Request
-from counterfoil.store.schema import RunRecord
 from counterfoil.store.state import checkpoints
 
 _MIDWAY = Problem(
@@ -70,8 +69,8 @@ def record(tx: Tx, request: Request, state: Batch, imported: ImportedState, by: 
         [{**row, "thread_id": thread.id} for row in rows] for rows in (state.checkpoints, state.blobs, state.writes)
     )
     Batch(saved, blobs, writes).save_state(tx, thread, run.id)
-    for asked, answer in imported.answered:
-        _note_answered(tx, run, asked, answer)
+    for asked, answer in imported.answered:  # A task gets its answers from these rows, in order.
+        questions.insert(tx, run, asked, answer)
     for asked in imported.asked:
         questions.ask(tx, run, asked)
     head, error = checkpoints.head_id(tx, thread.id), _MIDWAY if imported.status == RunStatus.FAILED else None
@@ -83,10 +82,3 @@ def record(tx: Tx, request: Request, state: Batch, imported: ImportedState, by: 
         thread.id, run.id, f"run.{imported.status}", **({"code": error.code, "message": error.message} if error else {})
     )
     return True
-
-
-def _note_answered(tx: Tx, run: RunRecord, asked: Asked, answer: bytes) -> None:
-    """Store a question that was answered before the import. A task gets its answers from these rows, in order."""
-    where = {"id": runs.new_id(), "thread_id": run.thread_id, "run_id": run.id, "tenant": run.tenant}
-    outcome = {"status": QuestionStatus.ANSWERED, "answer": answer, "created_at": tx.now}
-    tx.insert(schema.questions, **where, **outcome, **asdict(asked))

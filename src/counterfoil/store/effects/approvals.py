@@ -211,7 +211,15 @@ def decide_if_pending(
 
 
 def _original(tx: Tx, approval: ApprovalRecord, effect_id: str | None) -> EffectRecord:
-    original = ledger.get(tx, _chosen(approval, effect_id))
+    """Return the effect that a person named among those already sent. The only one needs no naming."""
+    ids: list[str] = [sent["id"] for sent in approval.already_sent]
+    if not (effect_id in ids or (effect_id is None and len(ids) == 1)):
+        raise InvalidInput(
+            f"Say which of the effects in `already_sent` the call of approval {approval.id} is the same as: "
+            f"{', '.join(ids)}.",
+            code="which_effect",
+        )
+    original = ledger.get(tx, effect_id or ids[0])
     if original.status not in HOLDS_KEY and original.id != approval.effect_id:
         raise Conflict(
             f"Effect {original.id} has turned out not to have happened, so nothing can be the same as it. Approve or "
@@ -230,17 +238,6 @@ def _take_as_same(tx: Tx, approval: ApprovalRecord, original: EffectRecord, by: 
         message = f"A person said that it is the same as effect {original.id}, so it was not sent again."
         _abandon(tx, approval, Ending.DUPLICATE, message, same_as=original.id)
     return approval
-
-
-def _chosen(approval: ApprovalRecord, effect_id: str | None) -> str:
-    ids: list[str] = [sent["id"] for sent in approval.already_sent]
-    if effect_id in ids or (effect_id is None and len(ids) == 1):
-        return effect_id or ids[0]
-    raise InvalidInput(
-        f"Say which of the effects in `already_sent` the call of approval {approval.id} is the same as: "
-        f"{', '.join(ids)}.",
-        code="which_effect",
-    )
 
 
 def _abandon(tx: Tx, approval: ApprovalRecord, ending: Ending, message: str, **changes: Any) -> None:

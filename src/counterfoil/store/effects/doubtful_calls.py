@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import BindParameter, bindparam, or_, select
+from sqlalchemy import bindparam, or_, select
 
 from counterfoil.core import likeness, limits
 from counterfoil.core.approval import Answer, ApprovalStatus, Doubt
@@ -28,7 +28,6 @@ LOOKALIKE = "An action was already sent under a key that differs from this one o
 _REPLAYED = "This node is running again, and it already sent this effect with arguments that have not come back."
 _REDONE = "This work is being done again, and it already sent this effect."
 
-_FAMILY: BindParameter[int] = bindparam("family", expanding=True)
 _SENT = (
     select(effects)
     .where(effects.c.name == bindparam("name"), status_in(effects, HOLDS_KEY))
@@ -40,7 +39,7 @@ _SENT_IN_RETRIES = _KEYLESS_SENT.where(
     effects.c.run_id == bindparam("run_id"), or_(effects.c.unsettled_under.is_not(None), bindparam("retrying"))
 )
 _SENT_IN_RANGE = _KEYLESS_SENT.where(
-    effects.c.thread_id.in_(_FAMILY),
+    effects.c.thread_id.in_(bindparam("family", expanding=True)),
     effects.c.checkpoint_seq >= bindparam("first"),
     effects.c.checkpoint_seq < bindparam("until"),
 )

@@ -11,7 +11,7 @@ doubtful. There is no earlier effect to show for it, so its approval lists its o
 from dataclasses import dataclass
 from datetime import datetime
 
-from sqlalchemy import BindParameter, bindparam, func, select
+from sqlalchemy import bindparam, func, select
 
 from counterfoil.core.values import moment
 from counterfoil.store.db.prepared import Prepared
@@ -24,9 +24,8 @@ IMPORTED = "This thread was imported, and the program that had it before may hav
 
 _IS_OPEN = gaps.c.reconciled_at.is_(None)
 _OPEN = Prepared(select(func.min(gaps.c.since), func.max(gaps.c.until)).where(_IS_OPEN))
-_FAMILY: BindParameter[int] = bindparam("family", expanding=True)
 _BEGUN_ELSEWHERE = select(runs.c.begun_elsewhere).where(
-    runs.c.thread_id.in_(_FAMILY), runs.c.begun_elsewhere.is_not(None)
+    runs.c.thread_id.in_(bindparam("family", expanding=True)), runs.c.begun_elsewhere.is_not(None)
 )
 
 

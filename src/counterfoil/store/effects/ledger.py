@@ -243,7 +243,7 @@ def mark_unknown(tx: Tx, seen: EffectRecord, message: str, *, still_running: boo
         return effect
     changes = {} if still_running else _NO_ATTEMPT
     if effect.state == State.STARTED:
-        return _to_unknown(tx, effect, Change.LOSE_REPLY, message, attempts=effect.attempts, **changes)
+        return _to_unknown(tx, effect, Change.LOSE_REPLY, message, **changes)
     effect = tx.update(effects, effect.id, updated_at=tx.now, **changes)
     if effect.known_not_applied and not still_running:  # The resend was waiting for this attempt to end.
         waits.wake(tx, effect, is_over=False)
@@ -254,12 +254,11 @@ def presume_sent(
     tx: Tx, effect: EffectRecord, sent_by: float, why: str, change: Change = Change.PRESUME_SENT, **columns: Any
 ) -> EffectRecord:
     """Record that an attempt which is not on record may have been made, as late as `sent_by`."""
-    columns = {"attempts": effect.attempts, **columns}
     return _to_unknown(tx, effect, change, why, sent_at=sent_by, lookups=0, **_NO_ATTEMPT, **columns)
 
 
 def _to_unknown(tx: Tx, effect: EffectRecord, change: Change, why: str, **columns: Any) -> EffectRecord:
-    attempt = columns["attempts"]
+    attempt = columns.get("attempts", effect.attempts)
     which = {"effect": effect.id, "name": effect.name, "attempt": attempt}
     outbox.announce(tx, outbox.UNKNOWN, effect.thread_id, effect.run_id, **which)
     waits.add(tx, WaitKind.UNKNOWN_EFFECT, effect, tx.now)
@@ -397,7 +396,7 @@ def sent_in(tx: Tx, thread_id: int, scopes: set[str]) -> EffectRecord | None:
     """Return an effect that a call in one of these scopes has, or may have, carried out."""
     query = select(effects).join_from(calls, effects).where(calls.c.thread_id == thread_id, calls.c.scope.in_(scopes))
     bound = tx.records(EffectRecord, query.where(status_in(effects, HOLDS_KEY), ~calls.c.conflict))
-    return next((effect for effect in bound if effect.status not in OPEN or not effect.known_not_applied), None)
+    return next((effect for effect in bound if not effect.known_not_applied), None)
 
 
 def awaited_by(tx: Tx, run_id: str) -> list[CalledEffect]:

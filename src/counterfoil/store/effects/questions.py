@@ -50,17 +50,22 @@ def get(tx: Tx, question_id: str) -> QuestionRecord:
     return tx.get(questions, question_id)
 
 
-def ask(tx: Tx, run: RunRecord, asked: Asked) -> None:
-    question = tx.insert(
+def insert(tx: Tx, run: RunRecord, asked: Asked, answer: bytes | None = None) -> QuestionRecord:
+    return tx.insert(
         questions,
         id=runs.new_id(),
         thread_id=run.thread_id,
         run_id=run.id,
         tenant=run.tenant,
-        status=QuestionStatus.PENDING,
+        status=QuestionStatus.PENDING if answer is None else QuestionStatus.ANSWERED,
+        answer=answer,
         created_at=tx.now,
         **asdict(asked),
     )
+
+
+def ask(tx: Tx, run: RunRecord, asked: Asked) -> None:
+    question = insert(tx, run, asked)
     waits.add(tx, WaitKind.QUESTION, question)
     tx.emit(run.thread_id, run.id, "question.asked", question=question.id, node=asked.node)
 

@@ -67,11 +67,6 @@ def drop(tx: Tx, sdk_run_id: str, why: str) -> None:
         sdk_runs.close(tx, sdk_run, SdkRunStatus.INTERRUPTED, {"cancel_reason": why})
 
 
-def drop_all(tx: Tx, thread: Thread, why: str) -> None:
-    for sdk_run in held(tx, thread.id):
-        drop(tx, sdk_run.id, why)
-
-
 def ready_threads(tx: Tx) -> list[int]:
     return [row.thread_id for row in tx.all(_READY, now=tx.now)]
 

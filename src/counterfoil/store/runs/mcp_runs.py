@@ -22,13 +22,7 @@ _RUNS, _APPROVALS, _EFFECTS = schema.runs, schema.approvals, schema.effects
 _IS_CLIENT_GONE = (
     (_RUNS.c.updated_at < bindparam("since"))
     & ~exists().where(_APPROVALS.c.run_id == _RUNS.c.id, _APPROVALS.c.expires_at >= bindparam("since"))
-    & ~exists().where(
-        _EFFECTS.c.run_id == _RUNS.c.id,
-        or_(
-            _EFFECTS.c.updated_at >= bindparam("since"),
-            IS_IN_DOUBT,
-        ),
-    )
+    & ~exists().where(_EFFECTS.c.run_id == _RUNS.c.id, or_(_EFFECTS.c.updated_at >= bindparam("since"), IS_IN_DOUBT))
 )
 _IDLE = Prepared(
     runs.QUEUED_RUNS.where(status_in(_RUNS, LIVE), _RUNS.c.shape == literal_column(f"'{MCP_RUN}'")).where(
@@ -42,16 +36,15 @@ _CLIENT_GONE = Problem("unclaimed", "The call was not made again in time, so it 
 
 def deserted(tx: Tx, owner: Owner) -> list[QueuedRun]:
     """Return the MCP runs whose server has died, or whose client has not come back in time."""
-    return [
-        run for run in tx.records(QueuedRun, _IDLE, since=tx.now - limits.UNCLAIMED_SECONDS) if _is_free(tx, run, owner)
-    ]
+    idle = tx.records(QueuedRun, _IDLE, since=tx.now - limits.UNCLAIMED_SECONDS)
+    return [run for run in idle if owner.outlived(run.holder, run.lease_until, tx.now)]
 
 
 def tidy_if_deserted(tx: Tx, seen: QueuedRun, owner: Owner) -> None:
     """Park a dead server's run, so that its effect is looked up. If its client is gone, end it as its effect ended."""
     run, _ = runs.locked(tx, seen)
     idle = tx.record(QueuedRun, _ONE_IDLE, id=run.id, since=tx.now - limits.UNCLAIMED_SECONDS)
-    if idle is None or not _is_free(tx, idle, owner):
+    if idle is None or not owner.outlived(idle.holder, idle.lease_until, tx.now):
         return
     if run.status in MOVING:
         stops.park(tx, run, Pause(complete=False), owner)
@@ -64,7 +57,3 @@ def tidy_if_deserted(tx: Tx, seen: QueuedRun, owner: Owner) -> None:
         stops.end(tx, run, RunStatus.SUCCEEDED)
     else:
         stops.end(tx, run, RunStatus.FAILED, last.problem if last and last.ending else _CLIENT_GONE)
-
-
-def _is_free(tx: Tx, idle: QueuedRun, owner: Owner) -> bool:
-    return owner.outlived(idle.holder, idle.lease_until, tx.now)

@@ -12,8 +12,8 @@ from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import ApprovalRecord, EffectRecord, RunRecord, approvals, effects, policies, runs
 
-_OF_TENANT = select(policies).where(policies.c.tenant == bindparam("tenant"))
-_BY_HASH = Prepared(_OF_TENANT.where(policies.c.hash == bindparam("hash")))
+_IS_IT = (policies.c.tenant == bindparam("tenant"), policies.c.hash == bindparam("hash"))
+_BY_HASH = Prepared(select(*policies.c[Pinned._fields]).where(*_IS_IT))
 
 
 def keep(tx: Tx, tenant: str, pinned: Pinned) -> None:
@@ -25,10 +25,9 @@ def find(tx: Tx, tenant: str, hash: str) -> Pinned:
     """Return a tenant's policy by its hash, with the mode under which it was first used."""
     if hash == NO_POLICY.hash:
         return NO_POLICY
-    row = tx.first(_BY_HASH, tenant=tenant, hash=hash)
-    if row is None:
+    if (pinned := tx.record(Pinned, _BY_HASH, tenant=tenant, hash=hash)) is None:
         raise NotFound(f"No run of this tenant has had the policy {hash!r:.80}. Check the hash and the database.")
-    return Pinned(row.hash, row.mode, row.text)
+    return pinned
 
 
 def find_by_prefix(tx: Tx, tenant: str, prefix: str) -> Pinned:

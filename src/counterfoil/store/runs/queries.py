@@ -11,7 +11,7 @@ from counterfoil.core.budget import RAISE_BUDGET
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.ids import is_whole
-from counterfoil.core.principal import OPERATOR, EveryRole, Principal
+from counterfoil.core.principal import OPERATOR, Principal
 from counterfoil.core.run import LIVE, QuestionStatus
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
@@ -189,7 +189,7 @@ def listing(
 
 
 def _visible(kind: str, by: Principal) -> ColumnElement[bool]:
-    if isinstance(by.roles, EveryRole) or OPERATOR in by.roles:
+    if OPERATOR in by.roles:
         return true()
     own = threads.c.starter == by.id
     return or_(own, approvals.c.role.in_(by.roles)) if kind == "approval" else own

@@ -245,7 +245,7 @@ def recoveries_after_claim(run: RunRecord, thread: Thread) -> int:
     """Return how many takeovers in a row, this claim included, found the run no further on."""
     if run.status != RunStatus.RUNNING:
         return 0
-    return int(run.recoveries + 1 if run.claimed_at_seq == thread.checkpoint_seq else 1)
+    return run.recoveries + 1 if run.claimed_at_seq == thread.checkpoint_seq else 1
 
 
 def claim(tx: Tx, run: RunRecord, owner: Owner, **changes: Any) -> RunRecord:
@@ -303,8 +303,7 @@ def wake_if_waiting(tx: Tx, thread_id: int, run_id: str) -> None:
 
 
 def retry_if_failed(tx: Tx, run: RunRecord, by: Principal) -> None:
-    thread = tx.lock(run.thread_id)
-    run = tx.get(runs, run.id)
+    run, thread = locked(tx, run)
     if run.status != RunStatus.FAILED:
         raise Conflict(f"Run {run.id} is {run.status}. Only a failed run can be retried.", code="not_failed")
     if thread.last_run_id != run.id or thread.redo_from is not None:

@@ -95,7 +95,7 @@ def begin(tx: Tx, thread: Thread, run_id: str, new_sdk_run: NewSdkRun) -> None:
 def begin_next(tx: Tx, run: RunRecord, new_sdk_run: NewSdkRun) -> str:
     """Open an SDK run for a run that is about to be woken, unless its last is still open. Return the id."""
     if (sdk_run := open_of(tx, run)) is not None:
-        return str(sdk_run.id)
+        return sdk_run.id
     begin(tx, tx.lock(run.thread_id), run.id, new_sdk_run)
     tx.change(runs, run.id, leg_id=new_sdk_run.id)
     return new_sdk_run.id
@@ -107,7 +107,7 @@ def carry_on(tx: Tx, run: RunRecord) -> str | None:
         return None
     if last.status == SdkRunStatus.OPEN:
         tx.change(legs, last.id, due_at=None)
-        return str(last.id)
+        return last.id
     new_sdk_run = NewSdkRun(run.requester, last.options)
     begin(tx, tx.lock(run.thread_id), run.id, new_sdk_run)
     return new_sdk_run.id

@@ -8,7 +8,6 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -23,28 +22,17 @@ _ID_PREFIX = 8
 _GENERATED_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[0-9]{0,23}[a-f])[0-9a-f]{24,}")
 # What JSON stores as it is, and both databases compare without regard to case: ASCII but for controls, " and \.
 _PLAIN = re.compile(r"[ !#-\[\]-~]+")
-
-
-@dataclass(frozen=True)
-class _Fields:
-    ids: tuple[str, ...]
-    """The columns that match by their start."""
-    texts: tuple[str, ...]
-    """The columns that match by any part."""
-
-
-_FIELDS = {
-    "run": _Fields(("id",), ("thread", "requester", "request_id")),
-    "effect": _Fields(("id", "run_id", "idempotency_key"), ("thread", "name", "key", "arguments", "approved_by")),
-}
+# By kind of record: the columns that match by their start, and those that match by any part.
+_IDS = {"run": ("id",), "effect": ("id", "run_id", "idempotency_key")}
+_TEXTS = {"run": ("thread", "requester", "request_id"), "effect": ("thread", "name", "key", "arguments", "approved_by")}
 
 
 def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int) -> list[str]:
     """Return the ids of the first `limit` rows of a listing of runs or effects that have `text`."""
-    wanted, fields = _folded(text), _FIELDS[kind]
+    wanted = _folded(text)
     is_long = len(wanted) >= _ID_PREFIX
-    ids = fields.ids if is_long else ()
-    columns = {name: listing.selected_columns[name] for name in (*ids, *fields.texts)}
+    ids = _IDS[kind] if is_long else ()
+    columns = {name: listing.selected_columns[name] for name in (*ids, *_TEXTS[kind])}
     query = listing.with_only_columns(*({"id": listing.selected_columns["id"]} | columns).values())
     is_encrypted = any(tx.encryption.keys.values()) and any(
         isinstance(it.type, EncryptedJson) for it in columns.values()
@@ -54,7 +42,7 @@ def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int) -> 
         query = query.where(or_(*(_may_have(tx, name, column, plain) for name, column in columns.items())))
 
     def matches(row: dict[str, Any]) -> bool:
-        texts = (_folded(it) for name in fields.texts for it in _texts_in(row[name]))
+        texts = (_folded(it) for name in _TEXTS[kind] for it in _texts_in(row[name]))
         return any(_folded(row[name] or "").startswith(wanted) for name in ids) or any(
             wanted in it and (is_long or any(wanted in part for part in _GENERATED_ID.split(it))) for it in texts
         )

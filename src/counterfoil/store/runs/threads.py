@@ -55,8 +55,8 @@ def copy(tx: Tx, source_id: int, by: Principal, name: str, metadata: dict[str, A
         note_redo(thread, head.seq)
 
 
-def note_redo(thread: Thread, seq: int) -> None:
-    thread.redo_from = runs.redo(thread, seq, thread.redo_from)["redo_from"]
+def note_redo(thread: Thread, *since: int | None) -> None:
+    thread.redo_from = runs.redo(thread, *since, thread.redo_from)["redo_from"]
 
 
 def reopen_decisions(tx: Tx, run: RunRecord, since: int) -> None:
@@ -102,13 +102,14 @@ def stop_sdk_run(tx: Tx, sdk_run_id: str, by: Principal, why: str, *, roll_back:
     if roll_back:
         checkpoints.delete_after(tx, thread.id, filled(sdk_run.checkpoint_seq))
         head = checkpoints.find(tx, thread.id, "")
-        note_redo(thread, runs.redo(thread, head.seq if head else 0, live.redo_from)["redo_from"])
+        note_redo(thread, head.seq if head else runs.EVER, live.redo_from)
         tx.emit(thread.id, live.id, "run.rolled_back", by=by.id)
 
 
 def clear(tx: Tx, thread: Thread, by: Principal, why: str, *, roll_back: bool = False) -> None:
     """Cancel all that the thread has under way."""
-    held_requests.drop_all(tx, thread, why)
+    for held in held_requests.held(tx, thread.id):
+        held_requests.drop(tx, held.id, why)
     if (live := runs.live_run(tx, thread)) is None:
         return
     if roll_back and live.leg_id and live.status != RunStatus.WAITING:
