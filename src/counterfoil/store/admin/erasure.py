@@ -9,7 +9,6 @@ from counterfoil.core.erasure import Erasure, Kind
 from counterfoil.core.errors import Conflict, Forbidden, NotFound
 from counterfoil.core.principal import Principal, require_operator
 from counterfoil.core.values import moment
-from counterfoil.store import schema
 from counterfoil.store.admin import erase_thread
 from counterfoil.store.admin.erase_thread import Piece, Sweep, Terms, pseudonym
 from counterfoil.store.db.database import Database
@@ -17,7 +16,7 @@ from counterfoil.store.db.transaction import Row, Tx
 from counterfoil.store.resources import api_keys, assistants
 from counterfoil.store.runs import threads as thread_store
 from counterfoil.store.runs.runs import new_id
-from counterfoil.store.schema import ErasureRecord, erasures, threads
+from counterfoil.store.schema import ErasureRecord, crons, erasures, keys, memories, threads
 
 _SHOWN = 10
 _THREADS = select(*threads.c["id", "starter", "erased_at"])
@@ -32,15 +31,17 @@ def erase(db: Database, kind: Kind, name: str, by: Principal, no_settings: bytes
         raise NotFound(f"There is no thread {name!r}. Check the name, the tenant and the database.")
     record = db.write(partial(_begin, kind=kind, name=name, by=by))
     terms = Terms(record.id, by, lambda id: kind == "tenant" or (kind, name) == ("user", id), no_settings)
+    user = name if kind == "user" else None
     if kind != "thread":  # First, or a cron or a key could go on making threads.
-        _work_off(db, _access_of(by.tenant, name if kind == "user" else None, terms))
+        _work_off(db, _access_of(by.tenant, user, terms))
     in_doubt: list[str] = []
     for thread in db.read(partial(_threads_left, kind=kind, name=name, record=record, terms=terms)):
         held_by, pieces = db.write(partial(_withdraw_unless_in_doubt, thread_id=thread, terms=terms))
         in_doubt += held_by
         _work_off(db, pieces, thread)
     if kind != "thread":
-        _work_off(db, [_memories_of(by.tenant, name if kind == "user" else None)])
+        written_by = [] if user is None else [memories.c.written_by == user]
+        _work_off(db, [Sweep(memories, memories.c.tenant == by.tenant, *written_by)])
     db.scrub()
     if in_doubt:
         raise Conflict(
@@ -107,11 +108,6 @@ def _work_off(db: Database, pieces: list[Piece], thread_id: int | None = None) -
         at = db.write_and_rest(partial(erase_thread.advance, pieces=pieces, at=at, thread_id=thread_id))
 
 
-def _memories_of(tenant: str, user: str | None) -> Piece:
-    memories = schema.memories
-    return Sweep(memories, memories.c.tenant == tenant, *([] if user is None else [memories.c.written_by == user]))
-
-
 def _access_of(tenant: str, user: str | None, terms: Terms) -> list[Piece]:
     """Return the work that removes a user's API keys, crons and assistants, or with no user all of the tenant's."""
 
@@ -120,7 +116,7 @@ def _access_of(tenant: str, user: str | None, terms: Terms) -> list[Piece]:
         theirs = [key for key in api_keys.listing(tx, tenant) if user in (None, key.user)]
         for key in theirs:
             api_keys.revoke(tx, key.id)
-            tx.change(schema.keys, key.id, user=terms.person(tx, key.user))
+            tx.change(keys, key.id, user=terms.person(tx, key.user))
         return len(theirs)
 
     def delete_assistants(tx: Tx) -> int:
@@ -129,6 +125,5 @@ def _access_of(tenant: str, user: str | None, terms: Terms) -> list[Piece]:
             assistants.delete(tx, assistant)
         return len(theirs)
 
-    crons = schema.crons
     made_by = [] if user is None else [crons.c.creator == user]
     return [revoke_keys, Sweep(crons, crons.c.tenant == tenant, *made_by), delete_assistants]

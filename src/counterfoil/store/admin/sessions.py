@@ -105,7 +105,10 @@ def decrypting(connection: Connection) -> Iterator[Tx]:
 
 
 def take_alone(connection: Connection) -> None:
-    """Refuse a SQLite file that any program has open, and keep them all out until this connection closes."""
+    """Refuse a SQLite file that any program has open, and keep them all out until this connection closes.
+
+    For PostgreSQL this does nothing: see `require_no_workers`.
+    """
     url = connection.engine.url
     if (path := engines.path_of(url)) is None:
         return
