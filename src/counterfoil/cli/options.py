@@ -1,7 +1,8 @@
-"""The options that several commands share."""
+"""The options that several commands share, and choosing from them where a command acts."""
 
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
-from counterfoil.cli.backends.base import Backend
-from counterfoil.cli.backends.choose import choose, on_database
+from counterfoil.cli.backends.base import DB, KEY, URL, Backend
 from counterfoil.core import limits
+from counterfoil.core.errors import InvalidInput
 
 if TYPE_CHECKING:
     from counterfoil.cli.backends.workspace import Workspace
@@ -77,12 +78,59 @@ class Scope:
     policy: PolicyPath = None
     mode: Mode = None
 
+    @property
+    def implies_server(self) -> bool:
+        """Whether $COUNTERFOIL_URL is set, and no option names a database in its place."""
+        return bool(os.environ.get(URL)) and self.db is None and self.config is None
+
     def backend(self) -> Backend:
-        return choose(self.url, self.db, self.config, self.tenant, self.policy, self.mode)
+        """An option wins over a variable, and the shell over the project's `.env`. A tie is refused, never guessed."""
+        if self.url is not None or self.implies_server:
+            return self._server()
+        from counterfoil.cli.backends.local import Local
+
+        space = self.workspace()
+        # Obeying it would let a folder choose who gets the API key. Passing over it would act in the wrong place.
+        if self.implies_server:
+            raise InvalidInput(
+                f"The project's environment sets {URL}, which is read only from the shell. Export it or give --url "
+                "to act through the server, or give --config to act on the project's database.",
+                code="two_places",
+            )
+        return Local(space)
+
+    def _server(self) -> Backend:
+        source = f"${URL}" if self.url is None else "--url"
+        if self.db is not None or self.config is not None:
+            other = "--config" if self.db is None else "--db"
+            raise InvalidInput(f"Give --url to act through a server, or {other} to act on a database, but not both.")
+        if self.url is None and os.environ.get(DB):
+            raise InvalidInput(
+                f"Both ${URL} and ${DB} are set. Unset one, or say where to act with --url, --db or --config.",
+                code="two_places",
+            )
+        if self.tenant is not None:
+            raise InvalidInput(
+                f"--tenant does not go with {source}: a server takes the tenant from the key. "
+                f"Set ${KEY} to a key of that tenant."
+            )
+        if self.policy is not None or self.mode is not None:
+            raise InvalidInput(
+                f"{'--mode' if self.policy is None else '--policy'} does not go with {source}: "
+                "a server has its own policy. Give the option to `counterfoil serve`."
+            )
+        from counterfoil.cli.backends.remote import Remote
+
+        return Remote(self.url)
 
     def database(self) -> "Workspace":
-        """Return the workspace, unless $COUNTERFOIL_URL suggests that a server was meant."""
-        return on_database(self.db, self.config, self.tenant)
+        """Return the workspace, for a command that no server offers and that must not act on the wrong database."""
+        if self.implies_server:
+            raise InvalidInput(
+                f"${URL} is set, but this command works only on a database. Name one with --db or --config.",
+                code="two_places",
+            )
+        return self.workspace()
 
     def workspace(self) -> "Workspace":
         from counterfoil.cli.backends.workspace import Workspace

@@ -1,6 +1,5 @@
 """`counterfoil keys`. These always work on a database: no route of a server makes or revokes a key."""
 
-import os
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -134,7 +133,7 @@ def reinstate(
 
 def _workspace(scope: Scope) -> "Workspace":
     space = scope.workspace()
-    if os.environ.get(URL) and scope.db is None and scope.config is None:
+    if scope.implies_server:
         _say(f"Warning: ${URL} does not apply to keys. These are the keys of {space.address}.")
     return space
 

@@ -4,9 +4,8 @@ from typing import Annotated
 
 from typer import Option
 
-from counterfoil.cli.backends.choose import choose
 from counterfoil.cli.commands import listing
-from counterfoil.cli.options import Anywhere, Config, Graph, Json, Limit, OfThread, RunId, Thread, Url
+from counterfoil.cli.options import Anywhere, Graph, Json, Limit, OfThread, RunId, Scope, Thread
 from counterfoil.cli.output import display, documents, spinner, terminal
 
 Status = Annotated[str, Option("--status", metavar="STATUS", help="Only those with this status, or `all`.")]
@@ -77,9 +76,9 @@ def history(
     listing.note_if_cut(len(checkpoints), limit)
 
 
-def graph(name: Graph = None, url: Url = None, config: Config = None, as_json: Json = False) -> None:
+def graph(name: Graph = None, *, scope: Annotated[Scope, "url", "config"], as_json: Json = False) -> None:
     """Print a graph as Mermaid text, which is drawn on this machine."""
-    name, mermaid = choose(url, None, config, None).mermaid(name)
+    name, mermaid = scope.backend().mermaid(name)
     if as_json:
         documents.emit({"graph": name, "mermaid": mermaid})
         return

@@ -1,17 +1,14 @@
 """`counterfoil reliability`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 from counterfoil.cli import files
-from counterfoil.cli.options import InTenant, Json
+from counterfoil.cli.options import InTenant, Json, Scope
 from counterfoil.cli.output import documents, terminal
 from counterfoil.core.errors import InvalidInput
-
-if TYPE_CHECKING:
-    from counterfoil.cli.backends.workspace import Workspace
 
 _MOST_STEPS = 10_000
 
@@ -59,7 +56,7 @@ def reliability(
     if accuracy is None:
         if any(it is not None for it in (catch, steps, repair_cost, target, plot)):
             raise InvalidInput("That needs --accuracy, as in: --accuracy 0.98 --catch 0.9 --steps 10.")
-        _of_runs(scope.database(), graph, report, as_json=as_json)
+        _of_runs(scope, graph, report, as_json=as_json)
         return
     from counterfoil.evals import law, plots
 
@@ -98,7 +95,8 @@ def reliability(
     terminal.line("This assumes that steps fail independently.")
 
 
-def _of_runs(space: "Workspace", graph: str | None, report: Path | None, *, as_json: bool) -> None:
+def _of_runs(scope: Scope, graph: str | None, report: Path | None, *, as_json: bool) -> None:
+    space = scope.database()
     from counterfoil.evals.report import Report
     from counterfoil.runtime.telemetry import reliability
     from counterfoil.store.runs import queries
