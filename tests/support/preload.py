@@ -8,7 +8,7 @@ os.environ.pop("COUNTERFOIL_ENCRYPTION_KEYS", None)  # Of whichever test happens
 for name in (
     *("tests.support.agents", "tests.support.server", "pytest", "psycopg", "alembic.command", "omegaconf", "cel"),
     *("counterfoil.runtime.sync_app", "counterfoil.gate.declare.decorator", "counterfoil.server.process"),
-    *(f"counterfoil.cli.{name}" for name in ("program", "commands.listing", "output.display")),
+    *(f"counterfoil.cli.{name}" for name in ("program", "output.display")),
     *(f"counterfoil.cli.backends.{name}" for name in ("local", "remote", "workspace")),
     *("sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "rich.status", "langchain.chat_models"),
     *("uvicorn.protocols.http.auto", "uvicorn.protocols.websockets.auto", "jsonschema", "dbos", "structlog"),

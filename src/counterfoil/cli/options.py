@@ -56,7 +56,6 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Graph = Annotated[str | None, Option("--graph", metavar="NAME", help="Which graph, if the project has several.")]
 Limit = Annotated[int, Option("--limit", metavar="N", min=1, max=limits.PAGE, help="At most this many, newest first.")]
-OfThread = Annotated[str | None, Option("--thread", metavar="NAME", help="Only those of this thread.")]
 
 RunId = Annotated[str, Argument(metavar="RUN", help="The run's id, or the start of it.")]
 Thread = Annotated[str, Argument(metavar="THREAD", help="The thread's name.")]

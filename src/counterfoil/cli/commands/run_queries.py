@@ -1,23 +1,34 @@
 """The commands that only read. Of these, only `history` and `graph` import the project's code."""
 
+import sys
 from typing import Annotated
 
 from typer import Option
 
-from counterfoil.cli.commands import listing
-from counterfoil.cli.options import Anywhere, Graph, Json, Limit, OfThread, RunId, Scope, Thread
+from counterfoil.cli.backends.base import Kind
+from counterfoil.cli.options import Anywhere, Graph, Json, Limit, RunId, Scope, Thread
 from counterfoil.cli.output import display, documents, spinner, terminal
+from counterfoil.core.approval import ApprovalStatus
+from counterfoil.core.effect import EffectStatus
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.run import RunStatus
 
 Status = Annotated[str, Option("--status", metavar="STATUS", help="Only those with this status, or `all`.")]
+OfThread = Annotated[str | None, Option("--thread", metavar="NAME", help="Only those of this thread.")]
 
 _LIMIT = 50  # About a screenful.
+_STATUSES: dict[Kind, list[str]] = {
+    "run": list(RunStatus),
+    "approval": list(ApprovalStatus),
+    "effect": list(EffectStatus),
+}
 
 
 def runs(
     status: Status = "all", thread: OfThread = None, limit: Limit = _LIMIT, *, scope: Anywhere, as_json: Json = False
 ) -> None:
     """List runs."""
-    listing.print_rows(scope, "run", status, thread, limit, as_json=as_json)
+    _list(scope, "run", status, thread, limit, as_json=as_json)
 
 
 def show(id: RunId, scope: Anywhere, as_json: Json = False) -> None:
@@ -43,14 +54,14 @@ def approvals(
     as_json: Json = False,
 ) -> None:
     """List what waits for approval, with its exact arguments."""
-    listing.print_rows(scope, "approval", status, thread, limit, as_json=as_json)
+    _list(scope, "approval", status, thread, limit, as_json=as_json)
 
 
 def effects(
     status: Status = "all", thread: OfThread = None, limit: Limit = _LIMIT, *, scope: Anywhere, as_json: Json = False
 ) -> None:
     """List the ledger: what was sent, and how it went."""
-    listing.print_rows(scope, "effect", status, thread, limit, as_json=as_json)
+    _list(scope, "effect", status, thread, limit, as_json=as_json)
 
 
 def history(
@@ -73,7 +84,7 @@ def history(
         documents.emit(documents.document(checkpoints))
         return
     display.history(checkpoints)
-    listing.note_if_cut(len(checkpoints), limit)
+    _note_if_cut(len(checkpoints), limit)
 
 
 def graph(name: Graph = None, *, scope: Annotated[Scope, "url", "config"], as_json: Json = False) -> None:
@@ -84,3 +95,26 @@ def graph(name: Graph = None, *, scope: Annotated[Scope, "url", "config"], as_js
         return
     for text in mermaid.expandtabs(4).splitlines():
         terminal.line(text)
+
+
+def _list(scope: Scope, kind: Kind, status: str, thread: str | None, limit: int, *, as_json: bool) -> None:
+    known, wanted = [*_STATUSES[kind], "all"], None if status == "all" else status
+    if status not in known:
+        raise InvalidInput(f"--status must be one of {', '.join(known)}. Got {status!r:.80}.")
+    backend = scope.backend()
+    rows = backend.listing(kind, wanted, thread, limit)
+    if as_json:
+        documents.emit(documents.document(rows))
+    elif not rows:
+        terminal.line(f"No {wanted} {kind}s." if wanted else f"No {kind}s.")
+    else:
+        if kind == "approval":
+            display.approvals(rows, backend.suggest)
+        else:
+            (display.runs if kind == "run" else display.effects)(rows)
+        _note_if_cut(len(rows), limit)
+
+
+def _note_if_cut(count: int, limit: int) -> None:
+    if count == limit:
+        print(f"These are the newest {limit}. Raise --limit to see any others.", file=sys.stderr)
