@@ -33,20 +33,20 @@ _STYLES = {
 
 def crashtest(
     target: Annotated[str, Argument(metavar="MODULE:GRAPH", help="Or ./file.py:graph, or its name in langgraph.json.")],
-    input: Annotated[str, Option("--input", metavar="FILE", help="The graph's input, as JSON. - is standard input.")],
+    input: Annotated[str, Option(metavar="FILE", help="The graph's input, as JSON. - is standard input.")],
     read_only: Annotated[
-        list[str] | None, Option("--read-only", metavar="TOOL", help="A tool that changes nothing. Repeat it.")
+        list[str] | None, Option(metavar="TOOL", help="A tool that changes nothing. Repeat it.")
     ] = None,
     reset: Annotated[
-        str | None, Option("--reset", metavar="COMMAND", help="A shell command that undoes a run, run before each.")
+        str | None, Option(metavar="COMMAND", help="A shell command that undoes a run, run before each.")
     ] = None,
     answer: Annotated[
-        list[str] | None, Option("--answer", metavar="JSON", help="For the graph's own interrupt(). One for each.")
+        list[str] | None, Option(metavar="JSON", help="For the graph's own interrupt(). One for each.")
     ] = None,
-    context: Annotated[str | None, Option("--context", metavar="JSON", help="The run's context.")] = None,
-    point: Annotated[str | None, Option("--point", metavar="NAME", help="Kill only here.")] = None,
-    timeout: Annotated[float, Option("--timeout", metavar="SECONDS", min=1, max=86400, help="For each process.")] = 120,
-    junit: Annotated[Path | None, Option("--junit", metavar="FILE", help="Also write JUnit XML.")] = None,
+    context: Annotated[str | None, Option(metavar="JSON", help="The run's context.")] = None,
+    point: Annotated[str | None, Option(metavar="NAME", help="Kill only here.")] = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", min=1, max=86400, help="For each process.")] = 120,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Also write JUnit XML.")] = None,
     yes: Annotated[bool, Option("--yes", help="Do not ask before calling the tools.")] = False,
     *,
     scope: InProject,

@@ -33,9 +33,7 @@ def init(
 
 def demo(
     serve: Annotated[bool, Option("--serve", help="Open the console on a support desk with work waiting.")] = False,
-    port: Annotated[
-        int, Option("--port", metavar="N", min=0, max=65535, help="For --serve. By default a free one.")
-    ] = 0,
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="For --serve. By default a free one.")] = 0,
     as_json: Json = False,
 ) -> Code:
     """Kill an agent as it pays, with and without Counterfoil."""

@@ -23,7 +23,7 @@ def create(
         list[str] | None,
         Option("--role", metavar="NAME", help="Such as operator, or one that an approval needs. May be repeated."),
     ] = None,
-    tenant: Annotated[str, Option("--tenant", metavar="NAME", help="The tenant that it acts in.")] = "default",
+    tenant: Annotated[str, Option(metavar="NAME", help="The tenant that it acts in.")] = "default",
     *,
     scope: OnDatabase,
     as_json: Json = False,
@@ -51,7 +51,7 @@ def create(
 
 
 def list_keys(
-    tenant: Annotated[str | None, Option("--tenant", metavar="NAME", help="Only this tenant's.")] = None,
+    tenant: Annotated[str | None, Option(metavar="NAME", help="Only this tenant's.")] = None,
     *,
     scope: OnDatabase,
     as_json: Json = False,

@@ -45,11 +45,9 @@ def run(
     input: Annotated[str | None, _json_option("--input", "The graph's input, in place of a message.")] = None,
     graph: Graph = None,
     thread: Annotated[
-        str | None, Option("--thread", metavar="NAME", help="The thread to start or continue. By default a new one.")
+        str | None, Option(metavar="NAME", help="The thread to start or continue. By default a new one.")
     ] = None,
-    request_id: Annotated[
-        str | None, Option("--request-id", metavar="ID", help="Given again, it returns the same run.")
-    ] = None,
+    request_id: Annotated[str | None, Option(metavar="ID", help="Given again, it returns the same run.")] = None,
     context: Annotated[str | None, _json_option("--context", "The graph's runtime context.")] = None,
     configurable: Annotated[str | None, _json_option("--configurable", "The config's `configurable`.")] = None,
     supersede: Annotated[bool, Option("--supersede", help="Cancel the thread's unfinished run first.")] = False,
@@ -165,8 +163,7 @@ def resolve(
         str | None, _json_option("--result", "With applied: what the effect would have returned.")
     ] = None,
     attempt: Annotated[
-        int | None,
-        Option("--attempt", metavar="N", min=1, help="The attempt that you checked. Refused if there is a later one."),
+        int | None, Option(metavar="N", min=1, help="The attempt that you checked. Refused if there is a later one.")
     ] = None,
     reason: Reason = None,
     *,
@@ -215,7 +212,7 @@ def fork(
     checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="An id from `history`, or the start of it.")],
     update: Annotated[str | None, _json_option("--update", "A change to the state.")] = None,
     as_node: Annotated[
-        str | None, Option("--as-node", metavar="NODE", help="Apply the update as if this node had written it.")
+        str | None, Option(metavar="NODE", help="Apply the update as if this node had written it.")
     ] = None,
     *,
     scope: Driving,

@@ -66,9 +66,7 @@ def effects(
 
 def history(
     thread: Thread,
-    before: Annotated[
-        str | None, Option("--before", metavar="CHECKPOINT", help="Only those older than this one.")
-    ] = None,
+    before: Annotated[str | None, Option(metavar="CHECKPOINT", help="Only those older than this one.")] = None,
     limit: Limit = _LIMIT,
     *,
     scope: Anywhere,

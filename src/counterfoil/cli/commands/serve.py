@@ -25,10 +25,9 @@ from counterfoil.core.errors import InvalidInput
 def serve(
     db: Db = None,
     host: Annotated[
-        str,
-        Option("--host", metavar="ADDRESS", help="Any but a loopback address needs API keys or the project's auth."),
+        str, Option(metavar="ADDRESS", help="Any but a loopback address needs API keys or the project's auth.")
     ] = "127.0.0.1",
-    port: Annotated[int, Option("--port", metavar="N", min=0, max=65535, help="0 picks one that is free.")] = 8123,
+    port: Annotated[int, Option(metavar="N", min=0, max=65535, help="0 picks one that is free.")] = 8123,
     config: Config = None,
     policy: PolicyPath = None,
     mode: Mode = None,
@@ -63,12 +62,9 @@ def serve(
 
 def worker(
     scope: WithPolicy,
-    concurrency: Annotated[
-        int | None, Option("--concurrency", metavar="N", min=1, help="Runs driven at once. By default 64.")
-    ] = None,
+    concurrency: Annotated[int | None, Option(metavar="N", min=1, help="Runs driven at once. By default 64.")] = None,
     lease: Annotated[
-        str | None,
-        Option("--lease", metavar="TIME", help="How soon its runs are taken over if it dies. By default 10s."),
+        str | None, Option(metavar="TIME", help="How soon its runs are taken over if it dies. By default 10s.")
     ] = None,
 ) -> None:
     """Drive the project's runs that are queued in a PostgreSQL database. Start as many as you like."""

@@ -34,11 +34,11 @@ def import_threads(
         list[str] | None, Option("--thread", metavar="NAME", help="Only this thread. May be repeated.")
     ] = None,
     user: Annotated[
-        str | None, Option("--user", metavar="NAME", help="Whose threads they become. By default the OS user's.")
+        str | None, Option(metavar="NAME", help="Whose threads they become. By default the OS user's.")
     ] = None,
-    tenant: Annotated[str, Option("--tenant", metavar="NAME", help="The tenant that gets them.")] = "default",
+    tenant: Annotated[str, Option(metavar="NAME", help="The tenant that gets them.")] = "default",
     context: Annotated[
-        str | None, Option("--context", metavar="JSON", help="The runtime context with which paused ones go on.")
+        str | None, Option(metavar="JSON", help="The runtime context with which paused ones go on.")
     ] = None,
     *,
     scope: WithPolicy,

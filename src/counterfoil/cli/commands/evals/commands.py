@@ -35,25 +35,20 @@ class Group(TyperGroup):
 
 def run(
     file: Annotated[Path, Argument(metavar="CASES", help="YAML, JSONL or CSV.")],
-    graph: Annotated[
-        str | None, Option("--graph", metavar="NAME", help="Its name in langgraph.json, or MODULE:GRAPH.")
-    ] = None,
-    repeats: Annotated[int, Option("--repeats", metavar="K", min=1, max=100, help="Tries of each case.")] = 1,
-    concurrency: Annotated[int, Option("--concurrency", metavar="N", min=1, max=256, help="Tries at once.")] = 4,
+    graph: Annotated[str | None, Option(metavar="NAME", help="Its name in langgraph.json, or MODULE:GRAPH.")] = None,
+    repeats: Annotated[int, Option(metavar="K", min=1, max=100, help="Tries of each case.")] = 1,
+    concurrency: Annotated[int, Option(metavar="N", min=1, max=256, help="Tries at once.")] = 4,
     max_cost: Annotated[
-        float | None,
-        Option("--max-cost", metavar="DOLLARS", min=1e-6, max=1e9, help="Stop when models have cost this."),
+        float | None, Option(metavar="DOLLARS", min=1e-6, max=1e9, help="Stop when models have cost this.")
     ] = None,
-    min_pass: Annotated[
-        float, Option("--min-pass", metavar="RATE", min=0, max=1, help="Exit with 1 below this pass rate.")
-    ] = 0,
-    timeout: Annotated[float, Option("--timeout", metavar="SECONDS", min=0.1, max=86400, help="For each try.")] = 300,
+    min_pass: Annotated[float, Option(metavar="RATE", min=0, max=1, help="Exit with 1 below this pass rate.")] = 0,
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0.1, max=86400, help="For each try.")] = 300,
     real_effects: Annotated[bool, Option("--real-effects", help="Really send effects, in place of stand-ins.")] = False,
     evaluator: Annotated[
-        list[str] | None, Option("--evaluator", metavar="MODULE:NAME", help="A further pydantic-evals evaluator.")
+        list[str] | None, Option(metavar="MODULE:NAME", help="A further pydantic-evals evaluator.")
     ] = None,
-    out: Annotated[Path, Option("--out", metavar="FILE", help="The report, as JSON.")] = Path("eval.json"),
-    html: Annotated[Path | None, Option("--html", metavar="FILE", help="Also write one page, with plots.")] = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The report, as JSON.")] = Path("eval.json"),
+    html: Annotated[Path | None, Option(metavar="FILE", help="Also write one page, with plots.")] = None,
     resume: Annotated[bool, Option("--resume", help="Go on with an eval that was interrupted or capped.")] = False,
     *,
     scope: InProject,
@@ -151,7 +146,7 @@ def _show(report: "Report", out: Path) -> None:
 def compare(
     before: Annotated[Path, Argument(metavar="BEFORE", help="A report.")],
     after: Annotated[Path, Argument(metavar="AFTER", help="One of the same cases, after the change.")],
-    alpha: Annotated[float, Option("--alpha", metavar="P", min=0, max=1, help="The test's level.")] = 0.05,
+    alpha: Annotated[float, Option(metavar="P", min=0, max=1, help="The test's level.")] = 0.05,
     as_json: Json = False,
 ) -> Code:
     """Say whether a change made things worse, and exit with 1 if so."""

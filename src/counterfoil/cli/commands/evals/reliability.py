@@ -32,21 +32,18 @@ def _rate(text: str, what: str) -> float:
 
 def reliability(
     accuracy: Annotated[
-        str | None,
-        Option("--accuracy", metavar="RATES", help="Of every step, or of each. Without it, real runs are read."),
+        str | None, Option(metavar="RATES", help="Of every step, or of each. Without it, real runs are read.")
     ] = None,
-    catch: Annotated[
-        str | None, Option("--catch", metavar="RATES", help="The share of errors that a gate catches.")
-    ] = None,
-    steps: Annotated[int | None, Option("--steps", metavar="N", min=1, max=_MOST_STEPS, help="By default 10.")] = None,
-    repair: Annotated[str, Option("--repair", metavar="RATE", help="The chance that a repair is right.")] = "1",
-    repairs: Annotated[int, Option("--repairs", metavar="N", min=0, max=100, help="The most for one step.")] = 1,
+    catch: Annotated[str | None, Option(metavar="RATES", help="The share of errors that a gate catches.")] = None,
+    steps: Annotated[int | None, Option(metavar="N", min=1, max=_MOST_STEPS, help="By default 10.")] = None,
+    repair: Annotated[str, Option(metavar="RATE", help="The chance that a repair is right.")] = "1",
+    repairs: Annotated[int, Option(metavar="N", min=0, max=100, help="The most for one step.")] = 1,
     repair_cost: Annotated[
-        float | None, Option("--repair-cost", metavar="X", min=0, max=1e9, help="Show costs, where a step costs 1.")
+        float | None, Option(metavar="X", min=0, max=1e9, help="Show costs, where a step costs 1.")
     ] = None,
-    target: Annotated[str | None, Option("--target", metavar="RATE", help="Find the catch rate for this.")] = None,
-    plot: Annotated[Path | None, Option("--plot", metavar="FILE.svg", help="Also draw both curves.")] = None,
-    graph: Annotated[str | None, Option("--graph", metavar="NAME", help="Only this graph's real runs.")] = None,
+    target: Annotated[str | None, Option(metavar="RATE", help="Find the catch rate for this.")] = None,
+    plot: Annotated[Path | None, Option(metavar="FILE.svg", help="Also draw both curves.")] = None,
+    graph: Annotated[str | None, Option(metavar="NAME", help="Only this graph's real runs.")] = None,
     report: Annotated[Path | None, Option("--eval", metavar="REPORT", help="Take catch rates from an eval.")] = None,
     *,
     scope: InTenant,

@@ -14,7 +14,7 @@ _IN_FORCE = "By default the policy file in force."
 
 def check(
     file: Annotated[str | None, Argument(metavar="FILE", help=_IN_FORCE)] = None,
-    mode: Annotated[str | None, Option("--mode", metavar="NAME", help="Only this mode. By default all.")] = None,
+    mode: Annotated[str | None, Option(metavar="NAME", help="Only this mode. By default all.")] = None,
     config: Config = None,
     as_json: Json = False,
 ) -> Code:
