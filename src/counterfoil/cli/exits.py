@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import Any, NoReturn
+from typing import Any
 
 import typer
 
@@ -58,7 +58,9 @@ def reporting(command: Callable[..., Code | None]) -> Callable[..., None]:
             code = command(*args, **kwargs) or Code.DONE
             sys.stdout.flush()
         except KeyboardInterrupt as interrupt:
-            _leave_interrupted(str(interrupt), as_json)
+            _report("interrupted", f"Interrupted. {interrupt}".strip(), as_json)
+            # The app is closed by now. A normal exit would still wait for any node that is blocked in a thread.
+            os._exit(Code.INTERRUPTED)
         except BrokenPipeError:
             raise  # The reader has left, as `head` does. Typer ends quietly.
         except CounterfoilError as error:
@@ -86,12 +88,6 @@ def if_interrupted(advice: str) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         raise KeyboardInterrupt(advice) from None
-
-
-def _leave_interrupted(advice: str, as_json: bool) -> NoReturn:
-    _report("interrupted", f"Interrupted. {advice}".strip(), as_json)
-    # The app is closed by now. A normal exit would still wait for any node that is blocked in a thread.
-    os._exit(Code.INTERRUPTED)
 
 
 def _one_line(message: str) -> str:

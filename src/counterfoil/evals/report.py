@@ -148,7 +148,5 @@ def compare(old: Report, new: Report, alpha: float) -> Comparison:
         if before[name] != after[name]
     ]
     p_value = statistics.chance_of_no_more([after[name] - before[name] for name in paired])
-    totals = (_rate([float(it) for it in side.values()]) for side in (before, after))
-    return Comparison(
-        p_value < alpha, p_value, next(totals), next(totals), changes, sorted({*befores, *afters} - {*paired})
-    )
+    was, now = (_rate([float(it) for it in side.values()]) for side in (before, after))
+    return Comparison(p_value < alpha, p_value, was, now, changes, sorted({*befores, *afters} - {*paired}))

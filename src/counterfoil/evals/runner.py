@@ -28,9 +28,8 @@ _ANSWER_LENGTH = 2000
 
 
 def digest_of(case: Case) -> str:
-    return digest(json.dumps(case.model_dump(mode="json", exclude={"notes"}, exclude_defaults=True), sort_keys=True))[
-        :16
-    ]
+    fields = case.model_dump(mode="json", exclude={"notes"}, exclude_defaults=True)
+    return digest(json.dumps(fields, sort_keys=True))[:16]
 
 
 class _Stopped(Exception):
@@ -53,7 +52,7 @@ class CostCap:
 
     left: Decimal | None
     slots: int
-    spent: Callable[[Decimal], None] = lambda _: None
+    spent: Callable[[Decimal], None]
     """Called with the cost of a try that is not reported, since the cap or Ctrl-C cut it short."""
     is_empty: bool = field(default=False, init=False)
 

@@ -97,7 +97,6 @@ def crashtest(
 
 
 def _show(results: Sequence["Result"]) -> None:
-
     def cells(result: "Result") -> list[terminal.Part]:
         if not result.findings:
             return [result.point, ("ok", "green"), ""]

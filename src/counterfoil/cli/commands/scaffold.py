@@ -13,7 +13,7 @@ _DOT = "dot-"
 
 def write(folder: Path) -> list[str]:
     """Copy all of the template's files to `folder`, or none of them. Return their names."""
-    sources = {_name_of(file): file for file in sorted(_TEMPLATE.rglob("*")) if _is_part(file)}
+    sources = _sources()
     if taken := [name for name in sources if os.path.lexists(folder / name)]:
         raise Conflict(f"{folder} already has {', '.join(taken)}. Name a new folder.", code="exists")
     made: list[Path] = []
@@ -32,14 +32,11 @@ def write(folder: Path) -> list[str]:
     return list(sources)
 
 
-def _is_part(file: Path) -> bool:
-    """Return whether the file belongs to the template. Installers leave bytecode beside its files."""
-    return file.is_file() and not any(part.startswith((".", "__pycache__")) for part in _relative(file).parts)
-
-
-def _name_of(file: Path) -> str:
-    return _relative(file).as_posix().replace(_DOT, ".")
-
-
-def _relative(file: Path) -> Path:
-    return file.relative_to(_TEMPLATE)
+def _sources() -> dict[str, Path]:
+    """Return the template's files, by the names of their copies. Installers leave bytecode beside them."""
+    files = {file.relative_to(_TEMPLATE): file for file in sorted(_TEMPLATE.rglob("*")) if file.is_file()}
+    return {
+        name.as_posix().replace(_DOT, "."): file
+        for name, file in files.items()
+        if not any(part.startswith((".", "__pycache__")) for part in name.parts)
+    }

@@ -224,21 +224,11 @@ def _text(message: Mapping[str, Any]) -> str:
 
 
 def runs(rows: Sequence[Run]) -> None:
-    table(
-        ("ID", "STATUS", "TIME", "POLICY", "GRAPH", "THREAD", "NOTE"),
-        (
-            (
-                short(r.id),
-                status(r.status),
-                when(r.created_at),
-                _policy(r.policy_hash),
-                r.graph,
-                _thread(r.thread),
-                _note(r),
-            )
-            for r in rows
-        ),
-    )
+    def cells(it: Run) -> tuple[Part, ...]:
+        policy, thread = _policy(it.policy_hash), _thread(it.thread)
+        return short(it.id), status(it.status), when(it.created_at), policy, it.graph, thread, _note(it)
+
+    table(("ID", "STATUS", "TIME", "POLICY", "GRAPH", "THREAD", "NOTE"), map(cells, rows))
 
 
 def _kind_of(it: Approval) -> str:

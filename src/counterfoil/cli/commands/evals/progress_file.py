@@ -14,8 +14,6 @@ class Journal:
     def __init__(self, report: Path, conditions: dict[str, Any], *, resume: bool) -> None:
         """Open the progress file of `report`. Earlier tries count only if they had the same `conditions`."""
         self.file = report.with_name(f"{report.name}.partial")
-        self.trials: list[Trial] = []
-        self.spent = 0.0
         lines = self._read()
         if lines[1:] and not resume:
             raise Conflict(
@@ -28,7 +26,7 @@ class Journal:
             )
         try:
             self.trials = [Trial.model_validate(it) for it in lines[1:] if "case" in it]
-            self.spent = sum(it["cost"] for it in lines[1:])
+            self.spent: float = sum(it["cost"] for it in lines[1:])
         except (ValueError, TypeError, KeyError):
             raise InvalidInput(f"{self.file} cannot be read. Delete it.") from None
         if lines[1:]:  # Not written anew, which a kill could cut short.
