@@ -17,6 +17,7 @@ from functools import partial
 from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
 
 from counterfoil.core.errors import InvalidInput
+from counterfoil.engine.run_queue import Queue
 from counterfoil.engine.slots import SUSPECT, Slots
 from counterfoil.gate.concurrency import in_thread
 from counterfoil.store.db import engines
@@ -64,7 +65,7 @@ def _migrate(engine: engines.Engine, address: str) -> None:
         )
 
 
-class DbosQueue:
+class DbosQueue(Queue):
     """The queue between machines. A process can have only one, since DBOS is global."""
 
     def __init__(self, slots: Slots, drain_seconds: float) -> None:

@@ -2,8 +2,12 @@
 
 import asyncio
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 def new(threads: int) -> asyncio.AbstractEventLoop:
@@ -25,3 +29,12 @@ def start(loop: asyncio.AbstractEventLoop) -> threading.Thread:
     thread = threading.Thread(target=run, name="counterfoil-loop", daemon=True)
     thread.start()
     return thread
+
+
+def submit(loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> Future[T]:
+    """Call `work` on a loop that another thread runs, and await it there."""
+
+    async def call() -> T:
+        return await work()
+
+    return asyncio.run_coroutine_threadsafe(call(), loop)

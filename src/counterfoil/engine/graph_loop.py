@@ -10,8 +10,8 @@ import logging
 import sys
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from counterfoil.engine import event_loop
 
@@ -36,16 +36,12 @@ class GraphLoop:
 
     async def run(self, work: Callable[[], Awaitable[T]]) -> T:
         """Call `work` on the project's loop, and wait for its result."""
-
-        async def call() -> T:
-            return await work()
-
-        return await on(self.shared, call())
+        return await on(self.shared, work)
 
     async def watch(self) -> None:
         """Warn whenever one task keeps the project's loop from answering. A loop that is only busy changes tasks."""
         while True:
-            answer = on(self.shared, asyncio.sleep(0))
+            answer = on(self.shared, lambda: asyncio.sleep(0))
             suspect, since = None, time.monotonic()
             while not (await asyncio.wait([answer], timeout=_TICK))[0]:
                 if (task := asyncio.current_task(self.shared)) is not suspect:
@@ -67,5 +63,5 @@ class GraphLoop:
         )
 
 
-def on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
-    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+def on(loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> asyncio.Future[T]:
+    return asyncio.wrap_future(event_loop.submit(loop, work))

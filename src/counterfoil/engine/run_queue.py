@@ -4,7 +4,6 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Protocol
 
 from counterfoil.engine.slots import Slots
 from counterfoil.store.db.database import off_loop
@@ -13,18 +12,22 @@ from counterfoil.store.runs import runs
 from counterfoil.store.runs.runs import QueuedRun
 
 
-class Queue(Protocol):
+class Queue:
     """Chooses among the runs that the runs' table says are claimable, taking tenants in turn."""
 
-    async def start(self) -> None: ...
+    async def start(self) -> None:
+        """Begin to take runs that other processes queue."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Take no more of them."""
 
     def has_waiting(self, tx: Tx) -> bool:
         """Return whether other processes have queued runs that a new one must not pass."""
+        return False
 
     async def hand_out(self) -> bool:
         """Give claimable runs to slots, and return whether any may be left waiting."""
+        raise NotImplementedError
 
     async def tidy(self) -> None:
         """Repair what dead processes have left in the queue."""
@@ -34,18 +37,6 @@ class LocalQueue(Queue):
     def __init__(self, slots: Slots) -> None:
         self._slots, self._count = slots, itertools.count(1)
         self._last_turns: dict[str, int] = {}
-
-    async def start(self) -> None:
-        pass
-
-    def stop(self) -> None:
-        pass
-
-    def has_waiting(self, tx: Tx) -> bool:
-        return False
-
-    async def tidy(self) -> None:
-        pass
 
     async def hand_out(self) -> bool:
         slots, worker, last = self._slots, self._slots.worker, self._last_turns

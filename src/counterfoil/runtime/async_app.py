@@ -19,6 +19,7 @@ from counterfoil.core.principal import LOCAL, Principal
 from counterfoil.core.run import Checkpoint, Event, Run, RunStatus
 from counterfoil.core.values import Duration, checked_id, checked_name, seconds
 from counterfoil.engine import decisions, follower, sweeper
+from counterfoil.engine.decisions import Decision
 from counterfoil.engine.intake import Start
 from counterfoil.engine.worker import Worker
 from counterfoil.graph.loading.loaded_graph import LoadedGraph
@@ -179,7 +180,7 @@ class AsyncApp:
 
         Of a doubtful call this says that it is new, and with `rest_of_node` that the node's other doubtful calls are.
         """
-        return await self._decide(decisions.Decision(id, _principal(by), Answer.NEW, reason, rest_of_node), wait)
+        return await self._decide(Decision(id, _principal(by), Answer.NEW, reason, rest_of_node), wait)
 
     async def reject(
         self,
@@ -191,7 +192,7 @@ class AsyncApp:
         wait: bool = True,
     ) -> Run:
         """Refuse an effect. The model gets the reason as a tool error."""
-        return await self._decide(decisions.Decision(id, _principal(by), Answer.REJECT, reason, rest_of_node), wait)
+        return await self._decide(Decision(id, _principal(by), Answer.REJECT, reason, rest_of_node), wait)
 
     async def same(
         self,
@@ -207,11 +208,9 @@ class AsyncApp:
 
         `effect` is the id of one in the approval's `already_sent`, and can be left out where there is only one.
         """
-        return await self._decide(
-            decisions.Decision(id, _principal(by), Answer.SAME, reason, rest_of_node, effect), wait
-        )
+        return await self._decide(Decision(id, _principal(by), Answer.SAME, reason, rest_of_node, effect), wait)
 
-    async def _decide(self, decision: decisions.Decision, wait: bool) -> Run:
+    async def _decide(self, decision: Decision, wait: bool) -> Run:
         worker = await self._opened()
         return await worker.spawn(decisions.decide(worker, decision, wait=wait))
 

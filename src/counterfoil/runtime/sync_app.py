@@ -45,11 +45,7 @@ def _wait(work: Callable[[], Awaitable[T]]) -> T:
     loop = _loop_of(os.getpid())
     if is_current(loop):
         raise CounterfoilError("App was called from an async node, which it would block for ever. Use AsyncApp.")
-
-    async def perform() -> T:
-        return await work()
-
-    future = asyncio.run_coroutine_threadsafe(perform(), loop)
+    future = event_loop.submit(loop, work)
     try:
         return future.result()
     finally:

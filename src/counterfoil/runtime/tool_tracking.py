@@ -10,6 +10,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tracers.context import register_configure_hook
 
 from counterfoil.gate.call import calling_tools
+from counterfoil.gate.concurrency import setting
 
 
 class _Tracker(BaseCallbackHandler):
@@ -40,9 +41,5 @@ register_configure_hook(_tracker, inheritable=False)
 @contextmanager
 def tracked() -> Iterator[None]:
     """Track the tools of one run. A run that a tool starts is not inside that tool, or its recovery would differ."""
-    token = _tracker.set(_Tracker())
-    try:
-        with calling_tools.only(()):
-            yield
-    finally:
-        _tracker.reset(token)
+    with setting(_tracker, _Tracker()), calling_tools.only(()):
+        yield

@@ -28,11 +28,6 @@ def author_of(tx: Tx, thread: ThreadRecord) -> RunRecord | None:
     return runs.get(tx, run_id) if run_id else None
 
 
-def graph_name(thread: ThreadRecord) -> str | None:
-    name = thread.graph or (thread.metadata or {}).get("graph_id")
-    return name if isinstance(name, str) else None
-
-
 @asynccontextmanager
 async def graph_of(
     host: GraphHost,
@@ -46,7 +41,8 @@ async def graph_of(
         async with host.graph_of(author, thread.name, access) as loaded:
             yield loaded
         return
-    if (name := graph_name(thread)) is None:
+    name = thread.graph or (thread.metadata or {}).get("graph_id")
+    if not isinstance(name, str):
         raise InvalidInput(
             f"Thread {thread.name!r} has no graph yet. Run it once, or give it `graph_id` in its metadata.",
             code="no_graph",

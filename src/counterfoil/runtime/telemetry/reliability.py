@@ -42,9 +42,9 @@ class Reliability:
     """The contracts, led by the one whose improvement would help most."""
 
 
-def of_graph(tx: Tx, tenant: str, graph: str, limit: int = RUNS) -> Reliability:
+def of_graph(tx: Tx, tenant: str, graph: str) -> Reliability:
     statuses, verdicts = dict[str, str](), defaultdict[str, list[Any]](list)
-    for row in events.verdicts_of_latest(tx, tenant, graph, limit):
+    for row in events.verdicts_of_latest(tx, tenant, graph, RUNS):
         statuses[row.id] = row.status
         verdicts[row.id] += [(row.kind, row.data)] if row.kind else []
     return summed(graph, [(status == RunStatus.SUCCEEDED, passages(verdicts[id])) for id, status in statuses.items()])

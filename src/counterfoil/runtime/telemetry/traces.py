@@ -30,11 +30,11 @@ UNFINISHED = "unfinished"
 # Active time is put on record every second. A leg that was silent for longer than this had died before its cancel.
 _LONGEST_SILENCE = timedelta(seconds=3)
 
-# By the event that begins a wait: its kind, the field with its subject's id, and the events that end it.
-_WAITS: dict[str, tuple[Kind, str, tuple[str, ...]]] = {
-    "approval.requested": ("approval", "approval", ("approved", "rejected", "same", "expired", "void")),
-    "question.asked": ("question", "question", ("answered", "void")),
-    "effect.unknown": ("doubt", "effect", ("committed", "failed", "started")),
+# By the event that begins a wait: its kind, and the events that end it.
+_WAITS: dict[str, tuple[Kind, tuple[str, ...]]] = {
+    "approval.requested": ("approval", ("approved", "rejected", "same", "expired", "void")),
+    "question.asked": ("question", ("answered", "void")),
+    "effect.unknown": ("doubt", ("committed", "failed", "started")),
 }
 
 Closed = tuple[Span, int | None]
@@ -94,10 +94,10 @@ class Material:
                 ending = {"counterfoil.outcome": change, **({"user.id": by} if (by := event.data.get("by")) else {})}
                 yield replace(span, end=event.at, attributes=span.attributes | ending), event.seq
             elif key not in waiting and event.kind in _WAITS:
-                kind, field, endings = _WAITS[event.kind]
+                kind, endings = _WAITS[event.kind]
                 id = span_id_of(key[1]) if kind != "doubt" else f"{key[1][:8]}{event.seq:08x}"
                 name = f"{'unknown' if kind == 'doubt' else kind} {event.data.get('name') or event.data.get('node')}"
-                about = {f"counterfoil.{field}.id": key[1]}
+                about = {f"counterfoil.{topic}.id": key[1]}
                 ids = id, span_id_of(self.run.id), self.run.id
                 waiting[key] = Span(*ids, kind, encodable(name), event.at, None, None, about), endings
         yield from ((span, None) for span, _ in waiting.values())

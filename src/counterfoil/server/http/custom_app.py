@@ -6,6 +6,7 @@ It runs on the graphs' loop, since they may use what its lifespan opens. Our rou
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
 from starlette.applications import Starlette
@@ -44,11 +45,11 @@ class Custom:
 
     async def _needs_authentication(self) -> bool:
         wanted = self._admitter.service.server_manifest.http.enable_custom_route_auth
-        return not await on(self._loop, self._admitter.identities.is_open()) if wanted is None else wanted
+        return not await on(self._loop, self._admitter.identities.is_open) if wanted is None else wanted
 
     async def _to_routes(self, scope: Scope, receive: Receive, send: Send) -> None:
         channels = _from_elsewhere(receive), _from_elsewhere(send)
-        await on(self._loop, self._routes.__call__(dict(scope), *channels))
+        await on(self._loop, partial(self._routes, dict(scope), *channels))
 
     async def _to_theirs_if_known(self, scope: Scope, path_params: Any, receive: Receive, send: Send) -> None:
         taken = deque[Message]()  # What `authenticate` reads of the body, the route still has to get.
@@ -60,9 +61,9 @@ class Custom:
         async def receive_again() -> Message:
             return taken.popleft() if taken else await receive()
 
+        admit = partial(self._admitter.admit_to_custom, {**scope, "path_params": path_params}, _from_elsewhere(take))
         try:
-            admission = self._admitter.admit_to_custom({**scope, "path_params": path_params}, _from_elsewhere(take))
-            caller = await on(self._loop, admission)
+            caller = await on(self._loop, admit)
         except CounterfoilError as error:
             await problems.response_to(error)(scope, receive, send)
             return
@@ -78,8 +79,4 @@ def _route_for(app: Starlette, scope: Scope) -> Scope | None:
 def _from_elsewhere(function: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
     """Wrap `function` so that it runs on the present event loop, whichever loop calls it."""
     loop = asyncio.get_running_loop()
-
-    async def call(*arguments: Any) -> Any:
-        return await function(*arguments)
-
-    return lambda *arguments: on(loop, call(*arguments))
+    return lambda *arguments: on(loop, partial(function, *arguments))
