@@ -8,7 +8,7 @@ from sqlalchemy import Engine, event
 
 from counterfoil import Principal, current
 from counterfoil.engine import sweeper
-from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.auth.authentication import Admitter
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.prepared import Prepared
 from tests.support.agents import pipeline

@@ -8,7 +8,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from counterfoil.core.errors import Unavailable
-from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.http import problems
 from counterfoil.server.http.problems import ProblemDetails, Refused
 from counterfoil.server.http.routing import ServiceDep

@@ -23,7 +23,7 @@ from counterfoil.runtime.project.manifest import Project
 from counterfoil.server import manifest
 from counterfoil.server.app import routes_of
 from counterfoil.server.auth import authentication
-from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.background import cron_scheduler
 from counterfoil.server.background.webhooks import Sender
 from counterfoil.server.http.middleware import OuterMiddleware

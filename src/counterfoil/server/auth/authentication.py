@@ -7,16 +7,22 @@ database has ever held one; else none, where whoever reaches the loopback addres
 import asyncio
 import inspect
 import logging
+import math
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Self, TypeVar
 
 from langgraph_sdk import Auth
+from limits import parse
+from limits.aio import storage, strategies  # The other kind starts a thread at nearly every request.
 from starlette.exceptions import HTTPException
-from starlette.requests import HTTPConnection
+from starlette.requests import ClientDisconnect, HTTPConnection
+from starlette.types import Receive, Scope
 
 from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.core.principal import Principal, restored, stored_roles, superuser
@@ -25,7 +31,8 @@ from counterfoil.graph.langgraph_internals import authenticator_of
 from counterfoil.graph.loading.auth_user import User
 from counterfoil.graph.streaming import sdk_json
 from counterfoil.runtime.project.manifest import Project, os_user
-from counterfoil.server.http.problems import Refused
+from counterfoil.server.http.problems import Refused, too_many
+from counterfoil.server.http.request_body import CheckedRequest
 from counterfoil.server.service import Service
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.resources import api_keys
@@ -98,22 +105,44 @@ def _wanted(auth: Auth) -> dict[str, inspect.Parameter]:
     return {name: it for name, it in parameters.items() if it.kind not in (it.VAR_KEYWORD, it.VAR_POSITIONAL)}
 
 
-class Identities:
+class Admitter:
+    """Authenticates each request's caller, and applies their tenant's rate limit."""
+
     def __init__(self, service: Service) -> None:
         # Known from the start, so that a health check by the server's public name never waits on the database.
-        self._service, self._has_keys = service, service.db.read(api_keys.are_in_use)
+        self.service, self._has_keys = service, service.db.read(api_keys.are_in_use)
         self._wanted = [name for name in _wanted(service.auth) if name in _PARAMETERS] if service.auth else []
+        self._rate = parse(service.options.rate)
+        self._limiter = strategies.FixedWindowRateLimiter(storage.MemoryStorage())
+
+    async def admit(self, request: HTTPConnection) -> Caller:
+        caller = await self.authenticate(request)
+        if not await self._limiter.hit(self._rate, caller.by.tenant):
+            wait = (await self._limiter.get_window_stats(self._rate, caller.by.tenant)).reset_time - time.time()
+            message = f"This tenant has passed its rate of requests, {self._rate}. Wait, and send this one again."
+            raise too_many("rate_limited", message, max(1, math.ceil(wait)))
+        return caller
+
+    async def admit_to_custom(self, scope: Scope, receive: Receive) -> Caller:
+        """Admit a request to the project's own app, whose routes may take a body of any kind and size."""
+        if scope["type"] != "http":
+            return await self.admit(HTTPConnection(scope))
+        request = CheckedRequest(scope, receive)
+        if self.asks_for("body"):
+            with suppress(CounterfoilError, ClientDisconnect):
+                await request.json()
+        return await self.admit(request)
 
     def asks_for(self, *parameters: str) -> bool:
         return any(name in self._wanted for name in parameters)
 
     async def is_open(self) -> bool:
-        if self._service.auth is None and not self._has_keys:
-            self._has_keys |= await self._service.peek(api_keys.are_in_use)
-        return self._service.auth is None and not self._has_keys
+        if self.service.auth is None and not self._has_keys:
+            self._has_keys |= await self.service.peek(api_keys.are_in_use)
+        return self.service.auth is None and not self._has_keys
 
-    async def of(self, request: HTTPConnection) -> Caller:
-        if self._service.auth is not None:
+    async def authenticate(self, request: HTTPConnection) -> Caller:
+        if self.service.auth is not None:
             if request.scope.get(FOREIGN_COOKIES):
                 raise Refused(
                     403,
@@ -121,15 +150,15 @@ class Identities:
                     "A page of another origin cannot call this server with cookies. Name it in langgraph.json, under "
                     "http.cors.allow_origins. `*` does not count.",
                 )
-            by, user = await self._ask_project(self._service.auth, request)
-            return Caller(by, user, None, self._configurable(request), partial(self.of, request))
+            by, user = await self._ask_project(self.service.auth, request)
+            return Caller(by, user, None, self._configurable(request), partial(self.authenticate, request))
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         offered = request.headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""
         # The SDK sends any LangSmith key that it finds in the environment, so other text is as good as none.
         text = next((it for it in offered if it.startswith(api_keys.PREFIX)), None)
         if text is None and await self.is_open():
             return Caller(superuser(os_user()), headers=self._configurable(request))
-        key = await self._service.peek(lambda tx: api_keys.find_valid(tx, text)) if text else None
+        key = await self.service.peek(lambda tx: api_keys.find_valid(tx, text)) if text else None
         if key is None:
             raise _unknown(
                 "That API key is not valid, or has been revoked, or suspended by a restore."
@@ -153,10 +182,10 @@ class Identities:
             tenant = checked_id(user.get("tenant", "default"), "The user's tenant")
             return Principal(checked_id(user.get("identity"), "The user's identity"), tenant, user["permissions"]), user
 
-        return await call_project(self._service, authenticate, _unknown("This request could not be authenticated."))
+        return await call_project(self.service, authenticate, _unknown("This request could not be authenticated."))
 
     def _configurable(self, request: HTTPConnection) -> dict[str, str]:
-        wanted = self._service.server_manifest.http.configurable_headers
+        wanted = self.service.server_manifest.http.configurable_headers
 
         def is_among(name: str, patterns: list[str]) -> bool:  # A credential passes only if it is named in full.
             return any(

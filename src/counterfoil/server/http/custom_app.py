@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from counterfoil.core.errors import CounterfoilError
 from counterfoil.engine.graph_loop import on
-from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.http import problems
 
 
@@ -45,7 +45,7 @@ class Custom:
 
     async def _needs_authentication(self) -> bool:
         wanted = self._admitter.service.server_manifest.http.enable_custom_route_auth
-        return not await on(self._loop, self._admitter.identities.is_open) if wanted is None else wanted
+        return not await on(self._loop, self._admitter.is_open) if wanted is None else wanted
 
     async def _to_routes(self, scope: Scope, receive: Receive, send: Send) -> None:
         channels = _from_elsewhere(receive), _from_elsewhere(send)

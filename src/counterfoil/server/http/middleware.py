@@ -12,8 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from counterfoil.core.addresses import is_loopback
 from counterfoil.core.errors import CounterfoilError, NotFound
-from counterfoil.server.auth.authentication import FOREIGN_COOKIES
-from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.auth.authentication import FOREIGN_COOKIES, Admitter
 from counterfoil.server.http import problems
 from counterfoil.server.http.custom_app import Custom
 from counterfoil.server.http.problems import Refused
@@ -75,7 +74,7 @@ class OuterMiddleware:
         origin = headers.get("origin")
         is_foreign = not (origin is None or self._cors.names(origin) or _is_local(origin))
         header = "Host" if not _is_local(f"//{headers.get('host')}") else "Origin" if is_foreign else None
-        if header is not None and await self._admitter.identities.is_open():
+        if header is not None and await self._admitter.is_open():
             raise Refused(
                 403,
                 f"foreign_{header.lower()}",

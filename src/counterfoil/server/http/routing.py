@@ -14,8 +14,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
 from counterfoil.graph.streaming import sdk_json
-from counterfoil.server.auth.authentication import Caller
-from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.auth.authentication import Admitter, Caller
 from counterfoil.server.http.request_body import CheckedRequest
 from counterfoil.server.service import Service
 
@@ -59,7 +58,7 @@ class _Route(APIRoute):
             request = CheckedRequest(given.scope, given.receive)
             admitter: Admitter = request.app.state.admitter
             try:
-                if admitter.identities.asks_for("body", "request"):
+                if admitter.asks_for("body", "request"):
                     await request.json()
                 request.scope[_CALLER] = await admitter.admit(request)
                 await request.json()

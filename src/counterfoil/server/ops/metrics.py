@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from counterfoil.core.principal import require_operator
-from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.auth.authentication import Admitter
 from counterfoil.store.resources import metrics
 
 routes = APIRouter(tags=["metrics"])

@@ -21,8 +21,7 @@ from counterfoil.core.approval import Answer
 from counterfoil.core.errors import Conflict, CounterfoilError, Forbidden, InvalidInput
 from counterfoil.core.run import Run
 from counterfoil.graph.streaming import sdk_json
-from counterfoil.server.auth.authentication import Caller
-from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.auth.authentication import Admitter, Caller
 from counterfoil.server.http import problems
 from counterfoil.server.http.request_body import parsed
 from counterfoil.server.http.routing import traced
@@ -102,11 +101,11 @@ class LiveConsumer(AsyncJsonWebsocketConsumer):
 
     async def receive_message(self, message: BaseMessage) -> None:
         token = message.payload.token if isinstance(message, messages.Hello) else self._token
-        with_body = self._admitter.identities.asks_for("body", "request", "scope")
+        with_body = self._admitter.asks_for("body", "request", "scope")
         request_with = partial(as_request.request_for, message, self.scope, with_body=with_body)
         caller = await self._admitter.admit(request_with(token))
         if caller.authenticate_again is not None:  # A later `hello` renews the token for what is being followed.
-            caller = replace(caller, authenticate_again=lambda: self._admitter.identities.of(request_with(self._token)))
+            caller = replace(caller, authenticate_again=lambda: self._admitter.authenticate(request_with(self._token)))
         if self._caller is not None and (caller.by.id, caller.by.tenant) != (self._by.by.id, self._by.by.tenant):
             raise Forbidden("A connection belongs to one user. Open another for this one.", code="other_user")
         self._caller, self._token = caller, token

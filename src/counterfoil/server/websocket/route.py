@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 from fastapi import APIRouter, Request, WebSocket
 
 from counterfoil.core.errors import InvalidInput
-from counterfoil.server.auth.rate_limit import Admitter
+from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.http import problems
 from counterfoil.server.http.problems import Refused
 from counterfoil.server.http.routing import Json
@@ -33,9 +33,7 @@ async def connect(socket: WebSocket) -> None:
 
 async def _may_connect(admitter: Admitter, socket: WebSocket) -> bool:
     """Return whether the origin may connect. Any page's handshake has cookies, and no CORS, so `*` does not count."""
-    if (
-        origin := socket.headers.get("origin")
-    ) is None or await admitter.identities.is_open():  # `OuterMiddleware` guards that.
+    if (origin := socket.headers.get("origin")) is None or await admitter.is_open():  # `OuterMiddleware` guards that.
         return True
     cors, is_own = admitter.service.server_manifest.http.cors, False
     with suppress(ValueError):
