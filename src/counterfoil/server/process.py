@@ -28,7 +28,6 @@ from counterfoil.server.background import cron_scheduler
 from counterfoil.server.background.webhooks import Sender
 from counterfoil.server.http.middleware import OuterMiddleware
 from counterfoil.server.options import Options
-from counterfoil.server.sdk import responses
 from counterfoil.server.service import Service
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.engines import URL
@@ -166,7 +165,7 @@ class _Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         service = self._service
-        sender = Sender(service, partial(responses.report_of_sdk_run, service))
+        sender = Sender(service)
         await off_loop(sender.subscribe)
         await super().startup(sockets)  # The custom app's lifespan may open what the graphs need.
         self._tasks += await service.dispatcher.start()

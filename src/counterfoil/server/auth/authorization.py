@@ -19,6 +19,7 @@ from counterfoil.core.values import as_json
 from counterfoil.graph.langgraph_internals import handlers_of
 from counterfoil.graph.streaming import sdk_json
 from counterfoil.server.auth.authentication import Caller, call_project
+from counterfoil.server.http.problems import Refused
 from counterfoil.server.service import Service
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import runs, thread_search
@@ -26,6 +27,9 @@ from counterfoil.store.runs.thread_search import ThreadDetails
 from counterfoil.store.schema import ThreadRecord
 
 Resource = Literal["threads", "assistants", "crons", "store"]
+
+DENIALS = (Forbidden, NotFound, Refused)
+"""What a check of access may raise. A project's handler chooses the status of a `Refused`."""
 
 
 @dataclass(frozen=True)
@@ -35,10 +39,6 @@ class Grant:
     """Whether a handler of the project's `Auth` decided this grant."""
     equal: Mapping[str, Any] = field(default_factory=dict)
     containing: Mapping[str, list[Any]] = field(default_factory=dict)
-
-    @property
-    def has_filter(self) -> bool:
-        return bool(self.equal or self.containing)
 
     def fits(self, metadata: Mapping[str, Any] | None) -> bool:
         has = metadata or {}
@@ -104,9 +104,7 @@ def as_uuid(id: str | None) -> UUID | str | None:
 async def grant(service: Service, caller: Caller, resource: Resource, action: Any, value: dict[str, Any]) -> Grant:
     """Ask the project's handler what the caller may do. It may change `value`, as by adding an owner to `metadata`."""
     auth, user = service.auth, caller.user
-    if auth is None or user is None:
-        return Grant(caller.by)
-    if not (handlers := handlers_of(auth, resource, action)):
+    if auth is None or user is None or not (handlers := handlers_of(auth, resource, action)):
         return Grant(caller.by)
     context = Auth.types.AuthContext(user.permissions, user, resource, action)
 
@@ -142,5 +140,9 @@ async def thread(service: Service, caller: Caller, action: str, name: str, /, **
 
 def stamped(value: Mapping[str, Any]) -> dict[str, Any]:
     """Return the validated metadata of a value that a handler has seen, and may have changed."""
-    metadata: dict[str, Any] = as_json(value.get("metadata") or {}, "The metadata", limits.METADATA_BYTES)
+    return checked_metadata(value.get("metadata") or {})
+
+
+def checked_metadata(given: Any, what: str = "The metadata") -> dict[str, Any]:
+    metadata: dict[str, Any] = as_json(given, what, limits.METADATA_BYTES)
     return metadata

@@ -73,11 +73,8 @@ async def _fire(service: Service, cron: CronDetails) -> None:
 
     def advance(tx: Tx) -> bool:
         is_revoked = cron.key_id is not None and api_keys.is_revoked(tx, cron.key_id)
-        following = (
-            None
-            if is_revoked
-            else next_time(cron.schedule, cron.timezone, max(tx.now, filled(cron.next_at)), cron.end_at)
-        )
+        after = max(tx.now, filled(cron.next_at))
+        following = None if is_revoked else next_time(cron.schedule, cron.timezone, after, cron.end_at)
         is_over = cron.end_at is not None and tx.now > cron.end_at + 60
         is_suspended = cron.key_id is not None and api_keys.is_suspended(api_keys.get(tx, cron.key_id))
         return crons.advance_if_unchanged(tx, cron, following) and not (is_revoked or is_over or is_suspended)

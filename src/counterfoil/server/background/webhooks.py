@@ -8,7 +8,7 @@ import asyncio
 import logging
 import re
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
@@ -22,6 +22,7 @@ from counterfoil.core.errors import InvalidInput, Unavailable
 from counterfoil.core.values import moment
 from counterfoil.engine.slots import guarded
 from counterfoil.graph.streaming import sdk_json
+from counterfoil.server.sdk import responses
 from counterfoil.server.service import Service
 from counterfoil.store.effects import ledger
 from counterfoil.store.schema import WebhookRecord
@@ -73,8 +74,8 @@ def _hosts(addresses: Iterable[str]) -> str:
 
 
 class Sender:
-    def __init__(self, service: Service, report_of_sdk_run: Callable[[str], Awaitable[Any]]) -> None:
-        self._service, self._report_of_sdk_run = service, report_of_sdk_run
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._endpoints = [str(url) for url in service.options.webhook_urls or ()]
         self._unlisted: set[str] = set()
         """The receivers of runs' own webhooks that this process has found that it may not send to."""
@@ -169,7 +170,7 @@ class Sender:
     async def _payload(self, row: WebhookRecord) -> Any:
         """Return the webhook's body, or None if it is no longer to be sent."""
         if row.kind == outbox.SDK_RUN_CLOSED:
-            return await self._report_of_sdk_run(row.data["leg"])
+            return await responses.report_of_sdk_run(self._service, row.data["leg"])
         if row.kind == outbox.UNKNOWN:
             effect = await self._service.read(partial(ledger.get, effect_id=row.data["effect"]))
             if effect.status != EffectStatus.UNKNOWN:

@@ -37,17 +37,14 @@ class Json(Response):
 @contextmanager
 def traced(headers: Mapping[str, str]) -> Iterator[None]:
     """Join runs begun in the block to the `traceparent` header's trace, unless the project's app began a span."""
-    is_own = "traceparent" in headers and not trace.get_current_span().get_span_context().is_valid
-    token = (
-        context.attach(TraceContextTextMapPropagator().extract({"traceparent": headers["traceparent"]}))
-        if is_own
-        else None
-    )
+    if "traceparent" not in headers or trace.get_current_span().get_span_context().is_valid:
+        yield
+        return
+    token = context.attach(TraceContextTextMapPropagator().extract({"traceparent": headers["traceparent"]}))
     try:
         yield
     finally:
-        if token is not None:
-            context.detach(token)
+        context.detach(token)
 
 
 class _Route(APIRoute):

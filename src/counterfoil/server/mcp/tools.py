@@ -16,13 +16,13 @@ from mcp.types import (
     ToolAnnotations,
 )
 
-from counterfoil.core.errors import Conflict, CounterfoilError, Forbidden, NotFound, Unavailable, describe
+from counterfoil.core.errors import Conflict, CounterfoilError, Unavailable, describe
 from counterfoil.core.values import checked_name, digest
 from counterfoil.graph.loading.loaded_graph import LoadedGraph
 from counterfoil.mcp import wire
 from counterfoil.server.auth.authentication import Caller
+from counterfoil.server.auth.authorization import DENIALS
 from counterfoil.server.http import problems
-from counterfoil.server.http.problems import Refused
 from counterfoil.server.mcp import results, schemas
 from counterfoil.server.runs import assistants
 from counterfoil.server.sdk.routes.graphs import described
@@ -63,7 +63,7 @@ class Tools:
     async def _tool(self, graph: str) -> Tool:
         """Describe a graph as a tool. A caller who may not read its assistant can still run it, and gets its name."""
         service, schema, description = self._service, schemas.ANY_OBJECT, None
-        with suppress(Forbidden, NotFound, Refused):
+        with suppress(*DENIALS):
             found = await assistants.read(service, self._caller, graph)
             description = service.server_manifest.graphs.get(graph)
             try:
@@ -117,7 +117,7 @@ class Tools:
         if isinstance(source := service.graphs.named(graph), LoadedGraph):
             schema = await asyncio.to_thread(schemas.of_input, graph, source.graph)
         else:
-            with suppress(Forbidden, NotFound, Refused):  # No factory runs for a caller whom no handler has admitted.
+            with suppress(*DENIALS):  # No factory runs for a caller whom no handler has admitted.
                 found = await assistants.read(service, self._caller, graph)
                 schema = await described(service, self._caller, found, schemas.of_input)
         return arguments[schemas.WRAPPER] if schemas.is_wrapped(schema) else arguments

@@ -20,17 +20,10 @@ _NAMESPACE = uuid.UUID("6ba7b821-9dad-11d1-80b4-00c04fd430c8")
 
 
 @dataclass(frozen=True)
-class Assistant:
-    id: str
-    version: int
-    content: dict[str, Any]
-    creator: str | None
-    created_at: float
-    updated_at: float
-
+class Assistant(AssistantRecord):
     @classmethod
     def of(cls, row: AssistantRecord) -> Self:
-        return cls(row.id, row.version, row.content, row.creator, row.created_at, row.updated_at)
+        return cls(**vars(row))
 
     @property
     def graph(self) -> str:
@@ -64,12 +57,12 @@ def id_of(service: Service, given: str) -> str:
     return id_for(given) if given in service.graphs.sources else given
 
 
-def built_in(service: Service) -> dict[str, Assistant]:
+def built_in(service: Service, tenant: str) -> dict[str, Assistant]:
     """Return each graph's own assistant, by id. Such an assistant gets a row only when it is changed."""
     plain = {"description": None, "config": {}, "context": {}, "metadata": {"created_by": "system"}}
     at = service.started_at
     made = (
-        Assistant(id_for(name), 1, {"graph_id": name, "name": name, **plain}, None, at, at)
+        Assistant(tenant, id_for(name), 1, {"graph_id": name, "name": name, **plain}, at, None, at)
         for name in service.graphs.sources
     )
     return {assistant.id: assistant for assistant in made}
@@ -78,7 +71,7 @@ def built_in(service: Service) -> dict[str, Assistant]:
 def find(tx: Tx, service: Service, tenant: str, id: str, *, lock: bool = False) -> Assistant | None:
     id = id_of(service, id)
     row = assistants.find(tx, tenant, id, lock=lock)
-    return built_in(service).get(id) if row is None else Assistant.of(row)
+    return built_in(service, tenant).get(id) if row is None else Assistant.of(row)
 
 
 def visible(tx: Tx, service: Service, grant: Grant, id: str, *, lock: bool = False) -> Assistant:
@@ -90,7 +83,7 @@ def visible(tx: Tx, service: Service, grant: Grant, id: str, *, lock: bool = Fal
 
 def of_tenant(tx: Tx, service: Service, tenant: str) -> list[Assistant]:
     stored = {row.id: Assistant.of(row) for row in assistants.of_tenant(tx, tenant)}
-    return list({**built_in(service), **stored}.values())
+    return list({**built_in(service, tenant), **stored}.values())
 
 
 async def read(service: Service, caller: Caller, id: str) -> Assistant:

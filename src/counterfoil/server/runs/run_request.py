@@ -8,11 +8,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Pinned
 from counterfoil.core.sdk_run import NewSdkRun, SdkRunOptions
-from counterfoil.core.values import as_json
 from counterfoil.engine import intake
 from counterfoil.engine.intake import Accepted, IfBusy
 from counterfoil.graph.loading.loaded_graph import LoadedGraph
@@ -39,6 +37,7 @@ _OURS = ("thread_id", "run_id", "assistant_id", "graph_id", "checkpoint_id", "ch
 _OUR_PREFIXES = ("__", "langgraph_", "lc_tool_call_id")
 _OUR_TAGS = ("graph:step:", "seq:step:", "langsmith:hidden")
 _RETRY_SECONDS = 5
+_METADATA = "The thread's metadata"
 
 Commit = Callable[[Tx], Accepted]
 
@@ -121,9 +120,8 @@ async def authorize(service: Service, caller: Caller, asked: RunRequest) -> Perm
     if service.auth is not None:
         assistant = await assistants.to_run(service, caller, asked.assistant)
         names = ("input", "context", "webhook", "stream_mode", "interrupt_before", "interrupt_after", "command")
-        kwargs = {it: getattr(asked, it) for it in names} | {
-            "config": merged(assistant.content["config"], asked.config)
-        }
+        kwargs = {it: getattr(asked, it) for it in names}
+        kwargs["config"] = merged(assistant.content["config"], asked.config)
         ids = {"assistant_id": assistant.id, "thread_id": asked.thread, "run_id": sdk_run_id}
         value = {
             **{it: getattr(asked, it) for it in ("metadata", "multitask_strategy", "after_seconds")},
@@ -204,9 +202,8 @@ def accept(
             add_metadata(tx, found, labels)
             return tx.lock(found.id)
         columns = dict(permit.new_thread or {})
-        return threads.create(
-            tx, permit.caller.by, permit.thread, _fitting(columns.pop("metadata") | labels), **columns
-        )
+        metadata = authorization.checked_metadata(columns.pop("metadata") | labels, _METADATA)
+        return threads.create(tx, permit.caller.by, permit.thread, metadata, **columns)
 
     command = intake.Start(request_for(intent), if_busy, intent.new_sdk_run, permit.asked.after_seconds, **start)
     return intake.accept(tx, command, open_thread)
@@ -219,11 +216,7 @@ def require_room(tx: Tx, service: Service, tenant: str) -> None:
 
 
 def add_metadata(tx: Tx, locked: ThreadRecord, more: dict[str, Any]) -> None:
-    thread_search.set_metadata(tx, locked, _fitting({**(locked.metadata or {}), **more}))
-
-
-def _fitting(metadata: dict[str, Any]) -> Any:
-    return as_json(metadata, "The thread's metadata", limits.METADATA_BYTES)
+    thread_search.set_metadata(tx, locked, authorization.checked_metadata((locked.metadata or {}) | more, _METADATA))
 
 
 def origin_for(caller: Caller, assistant_id: str, graph: str) -> Origin:

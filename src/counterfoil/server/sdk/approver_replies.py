@@ -5,13 +5,10 @@ from typing import Any
 
 from langgraph.checkpoint.serde.types import INTERRUPT
 
-from counterfoil.core.errors import Forbidden, NotFound
 from counterfoil.core.principal import Principal
 from counterfoil.engine import approver_view
 from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
-from counterfoil.server.http.problems import Refused
-from counterfoil.server.sdk import responses
 from counterfoil.server.service import Service
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import queries
@@ -26,14 +23,9 @@ async def are_due(service: Service, caller: Caller, run_id: str | None) -> bool:
         return False
     try:
         await authorization.thread(service, caller, "read", run.thread)
-    except (Forbidden, NotFound, Refused):
+    except authorization.DENIALS:
         return True
     return False
-
-
-def of_sdk_run(sdk_run: SdkRun, by: Principal) -> dict[str, Any]:
-    """Describe an SDK run. A decision can join someone else's SDK run, whose metadata is then left out."""
-    return responses.of_sdk_run(sdk_run) | ({} if sdk_run.opener == by.id else {"metadata": {}})
 
 
 def result(tx: Tx, sdk_run: SdkRun, by: Principal) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """Deleting and pruning threads on a caller's behalf."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 
-from counterfoil.core.errors import Forbidden, NotFound
 from counterfoil.runtime.admin import retention
 from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
-from counterfoil.server.http.problems import Refused
 from counterfoil.server.service import Service
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.runs import threads
@@ -21,13 +20,11 @@ async def prune_each(service: Service, caller: Caller, names: Iterable[str], str
     """Delete or prune the named threads that the caller may delete, and return how many were changed."""
     done = 0
     for name in names:
-        try:
+        with suppress(*authorization.DENIALS):
             if strategy == "delete":
                 await delete(service, caller, name)
                 done += 1
             else:
                 thread = await authorization.thread(service, caller, "delete", name)
                 done += await off_loop(retention.keep_latest, service.db, thread.id)
-        except (NotFound, Forbidden, Refused):
-            continue
     return done

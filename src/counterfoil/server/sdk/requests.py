@@ -9,14 +9,10 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, StringCo
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
-from counterfoil.core.values import as_json
 from counterfoil.graph.streaming.sdk_recorder import MODES
+from counterfoil.server.auth.authorization import checked_metadata
 from counterfoil.server.http.routing import Limit, Name, Offset
 from counterfoil.server.runs.run_request import RunRequest
-
-
-def _within_limit(metadata: dict[str, Any]) -> Any:
-    return as_json(metadata, "The metadata", limits.METADATA_BYTES)
 
 
 def listed(value: Any) -> Any:
@@ -35,7 +31,7 @@ def _fits_a_path(name: str) -> str:
     return name
 
 
-Metadata = Annotated[dict[str, Any], AfterValidator(_within_limit), Field(default_factory=dict)]
+Metadata = Annotated[dict[str, Any], AfterValidator(checked_metadata), Field(default_factory=dict)]
 NewId = Annotated[Name, AfterValidator(_fits_a_path)]
 Namespace = Annotated[str, StringConstraints(max_length=limits.KEY_LENGTH, pattern=r"^[^\x00]*$")]
 Modes = Annotated[

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.types import PregelTask, StateSnapshot
 
@@ -87,16 +88,15 @@ def _of_task(task: PregelTask, shown: Sequence[Shown]) -> dict[str, Any]:
     }
 
 
-def no_state(thread: ThreadRecord) -> StateSnapshot:
+def _no_state(thread: ThreadRecord) -> StateSnapshot:
     return StateSnapshot({}, (), address(thread.name), None, None, None, (), ())
 
 
 async def reading(
     service: Service, thread: ThreadRecord, read: Callable[[Graph], T], caller: Caller | None = None
 ) -> T:
-    graph = state_history.reader(
-        await service.graph_to_read(thread, caller.user_fields if caller else None), service.db, thread.id
-    )
+    loaded = await service.graph_to_read(thread, caller.user_fields if caller else None)
+    graph = state_history.reader(loaded, service.db, thread.id)
     try:
         return await off_loop(read, graph)
     except CounterfoilError:
@@ -104,6 +104,14 @@ async def reading(
     except Exception as error:
         message = f"The state of thread {thread.name!r} cannot be read by its graph: {describe(error)}"
         raise Conflict(message, code="unreadable_state") from error
+
+
+async def state_at(
+    service: Service, thread: ThreadRecord, where: RunnableConfig, caller: Caller | None, *, subgraphs: bool = False
+) -> StateSnapshot:
+    if not thread.checkpoint_seq:
+        return _no_state(thread)
+    return await reading(service, thread, lambda it: state_history.present(it, where, subgraphs=subgraphs)[0], caller)
 
 
 async def _state_if_readable(
@@ -114,24 +122,18 @@ async def _state_if_readable(
     Such a thread must stay in lists, or it could not even be deleted.
     """
     try:
-        if thread.checkpoint_seq:
-            return await reading(
-                service,
-                thread,
-                lambda graph: state_history.present(graph, address(thread.name, "", checkpoint_id))[0],
-                caller,
-            )
+        return await state_at(service, thread, address(thread.name, "", checkpoint_id), caller)
     except Unavailable:
         raise
     except CounterfoilError as error:
         log.warning("%s", error)
-    return no_state(thread)
+    return _no_state(thread)
 
 
 async def of_thread(
     service: Service, caller: Caller, thread: ThreadDetails, *, with_state: bool = True
 ) -> dict[str, Any]:
-    state = await _state_if_readable(service, thread, None, caller) if with_state else no_state(thread)
+    state = await _state_if_readable(service, thread, None, caller) if with_state else _no_state(thread)
     is_paused = with_state and thread.status == "interrupted"
     shown = await service.read(lambda tx: sdk_interrupts.pending(tx, thread.last_run_id)) if is_paused else []
     shown = sdk_interrupts.placed(shown, state.tasks)
@@ -176,7 +178,7 @@ async def report_of_sdk_run(service: Service, sdk_run_id: str) -> dict[str, Any]
         return None
     thread, outcome = await service.read(lambda tx: thread_search.get(tx, sdk_run.thread_id)), sdk_run.outcome or {}
     state = (
-        await _state_if_readable(service, thread, sdk_run.checkpoint_id) if sdk_run.checkpoint_id else no_state(thread)
+        await _state_if_readable(service, thread, sdk_run.checkpoint_id) if sdk_run.checkpoint_id else _no_state(thread)
     )
     times = {"run_started_at": moment(sdk_run.created_at), "run_ended_at": moment(sdk_run.updated_at)}
     ending = {"values": state.values, "error": outcome.get("error"), "interrupts": outcome.get("interrupts", [])}

@@ -47,6 +47,7 @@ from counterfoil.store.state import checkpoints
 
 _APPROVE = '{"decisions": [{"type": "approve"}]}'
 _IDS_SHOWN = 5
+_DOUBTFUL = "doubtful_call"
 
 
 class _Decision(BaseModel):
@@ -56,10 +57,6 @@ class _Decision(BaseModel):
 
 class _Decisions(BaseModel):
     decisions: tuple[_Decision]
-
-
-class _Doubtful(Conflict):
-    code = "doubtful_call"
 
 
 @dataclass
@@ -168,7 +165,7 @@ def _add(tx: Tx, service: Service, by: Principal, reply: _Reply, id: str, value:
     thread_id = reply.run.thread_id
     if approval := queries.in_thread(tx, ApprovalDetails, thread_id, id):
         if approval.doubt is not None and approval.status == ApprovalStatus.PENDING:
-            raise _Doubtful(sdk_interrupts.how_to_answer_doubtful(approval))
+            raise Conflict(sdk_interrupts.how_to_answer_doubtful(approval), code=_DOUBTFUL)
         Decision(id, by, Answer.NEW).check(approval)
         _require_unexpired(approval)
         given = _decision(id, value)
@@ -195,7 +192,7 @@ def _decision(id: str, value: Any) -> _Decision:
 
 
 def _with_advice(tx: Tx, reply: _Reply, stale: Conflict | Expired) -> Conflict:
-    if isinstance(stale, _Doubtful):
+    if stale.code == _DOUBTFUL:  # Its message is the advice.
         return Conflict(stale.message, code=stale.code)
     run = reply.run
     pending = queries.pending_approvals(tx, run.id)

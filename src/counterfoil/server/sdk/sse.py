@@ -13,7 +13,6 @@ from counterfoil.core.sdk_run import UNFINISHED, SdkRunStatus
 from counterfoil.core.stream import ENDED, Part
 from counterfoil.engine.notifier import Tail
 from counterfoil.graph.loading.loaded_graph import address
-from counterfoil.graph.state import state_history
 from counterfoil.graph.streaming import sdk_json
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.recheck import Recheck
@@ -186,9 +185,7 @@ async def of_thread(
             for chunk in frames.of(page):
                 yield chunk
             if "state_update" in modes and latest not in (head, None):
-                state = await responses.reading(
-                    service, thread, lambda graph: state_history.present(graph, address(seen.name))[0], caller
-                )
+                state = await responses.state_at(service, thread, address(seen.name), caller)
                 yield event("state_update", sdk_json.dumps({"state": responses.of_state(state, [])}))
             head, at = latest, page[-1].seq if page else thread.part_seq
             if not page:

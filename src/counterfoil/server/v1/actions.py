@@ -9,14 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field
 from counterfoil.core import limits
 from counterfoil.core.approval import Answer as ApprovalAnswer
 from counterfoil.core.effect import Applied, Declined, NeverApplied
-from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
+from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Run
 from counterfoil.engine import approver_view, decisions
 from counterfoil.graph.loading.run_config import Settings
 from counterfoil.runtime import run_requests
 from counterfoil.runtime.state import thread_state
 from counterfoil.server.auth.authentication import Caller
-from counterfoil.server.http.problems import Refused
+from counterfoil.server.auth.authorization import DENIALS
 from counterfoil.server.http.routing import CallerDep, Json, Name, ServiceDep, router
 from counterfoil.server.runs import assistants, run_request
 from counterfoil.server.sdk.requests import Config
@@ -216,7 +216,7 @@ async def decide(
 async def _as_decider_sees(service: Service, caller: Caller, run: Run) -> Run:
     try:
         await permissions.record(service, caller, "read", RunDetails, run.id)
-    except (Forbidden, NotFound, Refused):  # An approver's role opens the approval, and not the conversation.
+    except DENIALS:  # An approver's role opens the approval, and not the conversation.
         return await service.read(lambda tx: approver_view.of_run(tx, run, caller.by))
     return run
 

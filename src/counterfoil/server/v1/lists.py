@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 from counterfoil.core import ids
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
-from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
+from counterfoil.core.errors import Forbidden, InvalidInput
 from counterfoil.core.principal import require_operator
 from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus
 from counterfoil.engine import follower
@@ -146,7 +146,7 @@ async def expand_ids(service: ServiceDep, caller: CallerDep, thread: Name, check
     if names != [thread]:  # Only those that the caller may read count, so that an ambiguity names nobody else's.
         readable = []
         for name in names:
-            with suppress(NotFound, Forbidden, Refused):
+            with suppress(*authorization.DENIALS):
                 readable.append((await permissions.thread(service, caller, "read", name)).name)
         names = readable
     row = await permissions.thread(service, caller, "read", ids.only(names, "thread", thread))
@@ -208,9 +208,8 @@ async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[
 
 @routes.get("/effects/{id}", response_model=Effect)
 async def get_effect(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
-    return Json(
-        views.effect_of(await permissions.record(service, caller, "read", EffectDetails, id), service.graphs.catalog)
-    )
+    row = await permissions.record(service, caller, "read", EffectDetails, id)
+    return Json(views.effect_of(row, service.graphs.catalog))
 
 
 @routes.get("/policies/{hash}")

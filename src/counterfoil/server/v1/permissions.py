@@ -31,9 +31,9 @@ async def require(service: Service, caller: Caller, action: str, thread: ThreadR
     (await grant(service, caller, action, thread_id=authorization.as_uuid(thread.name), **value)).require(thread)
 
 
-async def thread(service: Service, caller: Caller, action: str, name: str, /, **value: Any) -> ThreadRecord:
+async def thread(service: Service, caller: Caller, action: str, name: str) -> ThreadRecord:
     row = await service.read(lambda tx: queries.thread(tx, name, caller.by))
-    await require(service, caller, action, row, **value)
+    await require(service, caller, action, row)
     return row
 
 
@@ -44,9 +44,8 @@ def is_theirs_to_decide(caller: Caller, row: InThread) -> bool:
 async def record(service: Service, caller: Caller, action: str, kind: type[R], id: str, /, **value: Any) -> R:
     row = await service.read(lambda tx: queries.find(tx, kind, id, caller.by))
     if not is_theirs_to_decide(caller, row):
-        await require(
-            service, caller, action, await service.read(lambda tx: thread_search.get(tx, row.thread_id)), **value
-        )
+        its_thread = await service.read(lambda tx: thread_search.get(tx, row.thread_id))
+        await require(service, caller, action, its_thread, **value)
     return row
 
 

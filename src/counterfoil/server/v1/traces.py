@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import Query
 from pydantic import BaseModel
 
-from counterfoil.core.errors import Forbidden, NotFound
+from counterfoil.core.errors import NotFound
 from counterfoil.core.ids import is_whole
 from counterfoil.core.principal import OPERATOR
 from counterfoil.core.run import LIVE, RunStatus
@@ -16,7 +16,7 @@ from counterfoil.core.trace import Span, Trace, trace_id_of
 from counterfoil.core.values import moment
 from counterfoil.gate.usage.span_recorder import is_plain
 from counterfoil.runtime.telemetry import traces
-from counterfoil.server.http.problems import Refused
+from counterfoil.server.auth.authorization import DENIALS
 from counterfoil.server.http.routing import CallerDep, Json, Name, ServiceDep, router
 from counterfoil.server.v1 import permissions
 from counterfoil.server.v1.lists import Page, RunListing, page
@@ -62,7 +62,7 @@ async def get_trace(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
     joined = await service.read(lambda tx: stored.runs_in(tx, caller.by.tenant, id)) if is_whole(id) else []
     runs: list[RunDetails] = []
     for run_id in (id, *joined):
-        with suppress(*((NotFound, Forbidden, Refused) if joined else (NotFound,))):
+        with suppress(*(DENIALS if joined else (NotFound,))):
             runs.append(await permissions.record(service, caller, "read", RunDetails, run_id))
     since = await service.read(lambda tx: stored.kept_since(tx, service.host.tracing.trace_keep))
     if not (runs := [run for run in runs if run.updated_at >= since or run.status in LIVE]):

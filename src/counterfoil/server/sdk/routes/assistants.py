@@ -24,6 +24,8 @@ from counterfoil.store.schema import AssistantRecord
 
 routes = router("assistants", "/assistants")
 
+_EMPTY: Any = {"graph_id": None, "name": None, "description": None, "config": {}, "context": {}, "metadata": {}}
+
 
 class AssistantChange(Body):
     graph_id: Name | None = None
@@ -65,7 +67,7 @@ class Latest(Body):
 
 def _content(service: Service, before: dict[str, Any], value: dict[str, Any]) -> dict[str, Any]:
     content = {key: before[key] if value.get(key) is None else value[key] for key in before}
-    content["metadata"] = authorization.stamped({"metadata": {**before["metadata"], **authorization.stamped(value)}})
+    content["metadata"] = authorization.checked_metadata(before["metadata"] | authorization.stamped(value))
     service.graphs.named(content["graph_id"])
     return dict(as_json(content, "The assistant", limits.VALUE_BYTES))
 
@@ -75,12 +77,7 @@ async def create_assistant(service: ServiceDep, caller: CallerDep, body: Assista
     id, by = body.assistant_id or str(uuid.uuid4()), caller.by
     value = {"config": {}, "context": {}, "name": "Untitled", **body.value(id), "if_exists": body.if_exists}
     await authorization.grant(service, caller, "assistants", "create", value)
-    empty: dict[str, Any] = dict.fromkeys(("graph_id", "name", "description")) | {
-        "config": {},
-        "context": {},
-        "metadata": {},
-    }
-    content = _content(service, empty, value)
+    content = _content(service, _EMPTY, value)
 
     def create(tx: Tx) -> AssistantRecord | None:
         return None if assistants.find(tx, service, by.tenant, id) else stored.create(tx, by.tenant, id, content, by.id)

@@ -22,7 +22,7 @@ from counterfoil.store.db.transaction import Tx
 from counterfoil.store.resources import crons
 from counterfoil.store.resources.crons import CronDetails
 from counterfoil.store.runs import runs
-from counterfoil.store.schema import ThreadRecord
+from counterfoil.store.schema import ThreadRecord, filled
 
 routes = router("crons")
 
@@ -121,7 +121,7 @@ async def _create(service: Service, caller: Caller, thread: str | None, body: Cr
     payload, metadata = _after_handler(value)
     assistant_id, row = await _rehearse(service, caller, thread, body.assistant_id, payload)
 
-    def create(tx: Tx) -> CronDetails | None:
+    def create(tx: Tx) -> CronDetails:
         first = cron_scheduler.next_time(body.schedule, body.timezone, tx.now, end)
         crons.create(
             tx,
@@ -138,11 +138,9 @@ async def _create(service: Service, caller: Caller, thread: str | None, body: Cr
             next_at=first if body.enabled else None,
             **body.model_dump(include={"schedule", "timezone", "enabled"}),
         )
-        return crons.find(tx, by.tenant, id)
+        return filled(crons.find(tx, by.tenant, id))
 
-    created = await service.write(create)
-    assert created is not None
-    return Json(_document(created))
+    return Json(_document(await service.write(create)))
 
 
 @routes.post("/runs/crons")
@@ -156,9 +154,7 @@ async def create_thread_cron(service: ServiceDep, caller: CallerDep, thread_id: 
 
 
 async def _matching(service: Service, caller: Caller, body: CronFilter) -> list[dict[str, Any]]:
-    assistant_id = body.assistant_id
-    if assistant_id in service.graphs.sources:
-        assistant_id = assistants.id_for(assistant_id)
+    assistant_id = body.assistant_id and assistants.id_of(service, body.assistant_id)
     value = {"limit": 0, "offset": 0, **body.model_dump(include={"limit", "offset", "metadata"})}
     value |= {"assistant_id": authorization.as_uuid(assistant_id), "thread_id": authorization.as_uuid(body.thread_id)}
     granted = await authorization.grant(service, caller, "crons", "search", value)
@@ -206,7 +202,7 @@ async def update_cron(service: ServiceDep, caller: CallerDep, cron_id: Name, bod
             raise Forbidden(f"Cron {cron_id} runs as {cron.creator}, so others can only disable or delete it.")
         payload, metadata = _after_handler(value)
         changes["payload"] = {**cron.payload, **payload}
-        changes["metadata"] = authorization.stamped({"metadata": {**cron.metadata, **metadata}})
+        changes["metadata"] = authorization.checked_metadata(cron.metadata | metadata)
         changes |= {"caller": caller.stored(), "key_id": caller.key_id}
         await _rehearse(service, caller, cron.thread, cron.assistant_id, changes["payload"])
     if "end_time" in body.model_fields_set:

@@ -8,14 +8,13 @@ from fastapi import Body as InBody
 from fastapi import Header, Query, Response
 
 from counterfoil.core import limits
-from counterfoil.core.errors import Conflict, Forbidden, InvalidInput, NotFound
+from counterfoil.core.errors import Conflict, InvalidInput, NotFound
 from counterfoil.core.sdk_run import UNFINISHED
 from counterfoil.engine.intake import Accepted
 from counterfoil.graph.streaming.sdk_recorder import MODES
 from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.recheck import Recheck
-from counterfoil.server.http.problems import Refused
 from counterfoil.server.http.routing import CallerDep, Json, Limit, Name, Offset, ServiceDep, router
 from counterfoil.server.sdk import approver_replies, new_runs, responses, sse
 from counterfoil.server.sdk.requests import Body, Ids, NewId, RunCreate, Selection, selected
@@ -64,7 +63,7 @@ async def _to_stop(service: Service, caller: Caller, thread: str, sdk_run_id: st
 
 def _cancel_on_leaving(service: Service, caller: Caller, sdk_run: SdkRun, is_wanted: bool) -> sse.OnLeaving:
     async def cancel() -> None:
-        with suppress(Conflict, Forbidden, NotFound, Refused):
+        with suppress(Conflict, *authorization.DENIALS):
             latest = await _to_stop(service, caller, sdk_run.thread, sdk_run.id, "interrupt")
             if latest.status in UNFINISHED and not service.worker.is_closing:
                 await _stop(service, caller, latest, "interrupt", "its client disconnected")
@@ -115,8 +114,9 @@ async def _joined(service: Service, caller: Caller, name: str, sdk_run_id: str) 
 
 
 async def _described(service: Service, caller: Caller, sdk_run: SdkRun, body: RunCreate) -> dict[str, Any]:
-    is_approver = await _is_approver(service, caller, sdk_run, body)
-    return approver_replies.of_sdk_run(sdk_run, caller.by) if is_approver else responses.of_sdk_run(sdk_run)
+    """Describe an SDK run. An approver's decision can join someone else's, whose metadata is then left out."""
+    hides_metadata = await _is_approver(service, caller, sdk_run, body) and sdk_run.opener != caller.by.id
+    return responses.of_sdk_run(sdk_run) | ({"metadata": {}} if hides_metadata else {})
 
 
 @routes.post("/threads/{thread_id}/runs")
@@ -262,14 +262,12 @@ async def cancel_runs(service: ServiceDep, caller: CallerDep, body: Cancellation
     elif body.status is not None and not body.run_ids:
         phases, found = ("pending", "running") if body.status == "all" else (body.status,), []
         for sdk_run in await service.read(lambda tx: sdk_runs.unfinished(tx, caller.by.tenant, phases)):
-            with suppress(Forbidden, NotFound, Refused):
+            with suppress(*authorization.DENIALS):
                 if body.thread_id in (None, sdk_run.thread):
                     found.append(await _to_stop(service, caller, sdk_run.thread, sdk_run.id, action))
     else:
         raise InvalidInput("Send either a status, or a thread_id with run_ids.")
-    for sdk_run in sorted(
-        found, key=lambda sdk_run: sdk_run.run_id is not None
-    ):  # Or stopping one would start the next.
+    for sdk_run in sorted(found, key=lambda it: it.run_id is not None):  # Or stopping one would start the next.
         with suppress(Conflict):
             await _stop(service, caller, sdk_run, action)
 

@@ -8,7 +8,6 @@ from langgraph.types import StateSnapshot
 from pydantic import BeforeValidator
 
 from counterfoil.graph.loading.loaded_graph import address
-from counterfoil.graph.state import state_history
 from counterfoil.runtime.state import revisions, sdk_interrupts
 from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
@@ -82,12 +81,7 @@ async def _state(service: Service, caller: Caller, name: str, query: StateQuery)
     thread, ns, at = await authorization.thread(service, caller, "read", name), query.checkpoint.checkpoint_ns, query.at
     if at or ns:
         await service.read(lambda tx: checkpoints.addressed(tx, thread, ns, at))
-    state = responses.no_state(thread)
-    if thread.checkpoint_seq:
-        where = address(thread.name, ns, at)
-        state = await responses.reading(
-            service, thread, lambda graph: state_history.present(graph, where, subgraphs=query.subgraphs)[0], caller
-        )
+    state = await responses.state_at(service, thread, address(thread.name, ns, at), caller, subgraphs=query.subgraphs)
     return Json((await _documents(service, thread, [state], query.select, is_present=not at))[0])
 
 
@@ -119,11 +113,8 @@ async def get_state_by_id(
 @routes.post("/state")
 async def update_state(service: ServiceDep, caller: CallerDep, thread_id: Name, body: StateChange) -> Json:
     """On a paused thread this voids every approval that is unused. They are asked for again when it goes on."""
-    thread, ns = (
-        await authorization.thread(service, caller, "update", thread_id, metadata={}),
-        body.checkpoint.checkpoint_ns,
-    )
-    updates = [(body.values, body.as_node)]
+    thread = await authorization.thread(service, caller, "update", thread_id, metadata={})
+    ns, updates = body.checkpoint.checkpoint_ns, [(body.values, body.as_node)]
     revision = await service.loops.run(
         lambda: revisions.revise(service.host, thread, caller.by, updates, ns, body.at, caller.user_fields)
     )

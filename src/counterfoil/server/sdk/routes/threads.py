@@ -75,15 +75,11 @@ class Prune(Body):
     strategy: Literal["delete", "keep_latest"] = "delete"
 
 
-async def _fresh(service: Service, caller: Caller, name: str) -> ThreadDetails:
+async def _shown(service: Service, caller: Caller, name: str) -> Json:
     row = await service.peek(lambda tx: thread_search.find(tx, caller.by.tenant, name))
     if row is None:
         raise authorization.no_thread(name)
-    return row
-
-
-async def _shown(service: Service, caller: Caller, name: str) -> Json:
-    return Json(await responses.of_thread(service, caller, await _fresh(service, caller, name)))
+    return Json(await responses.of_thread(service, caller, row))
 
 
 @routes.post("")
