@@ -67,9 +67,11 @@ class Meter:
             budget.require_room("active_time", limit, Decimal(f"{self._active_time():.3f}"))
 
     def _require_room(self, name: str, *fields: str, wanted: int = 0) -> None:
+        if (limit := self._limits[name]) is None:
+            return
         with budget.exactly():
             used = sum(getattr(usage, field) for usage in (self._own, self._carried) for field in fields or [name])
-            budget.require_room(name, self._limits[name], used + self._held[name] + self._more[name], wanted)
+            budget.require_room(name, limit, used + self._held[name] + self._more[name], wanted)
 
     def hold(self, name: str, *, regardless: bool) -> None:
         """Reserve one of `steps` or `tool_calls` until its task is over. Raises `Overspent`."""
@@ -107,13 +109,12 @@ class Meter:
             self._add(model_calls=1)
 
     def add_tokens(self, tokens: Tokens, cost: Decimal) -> None:
-        with self._lock:
+        with self._lock, budget.exactly():
             self._add(input_tokens=tokens.input_tokens, output_tokens=tokens.output_tokens, cost=cost)
 
     def _add(self, **more: int | Decimal) -> None:
         """Add to the counts. The caller holds the lock, so that totals reach the journal in order."""
-        with budget.exactly():
-            self._more.update(more)
+        self._more.update(more)
         if self.budget.model_fields_set:  # The defaults are not worth a write with every commit.
             self._publish()
 
