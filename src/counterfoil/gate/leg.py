@@ -137,6 +137,10 @@ class Leg:
         place = place or self.host.locate("")
         return self.veto(spent, place.site.scope, place.site.path, can_pause=place.can_pause)
 
+    def failure_for(self, spent: Spent) -> Problem | None:
+        """Return the problem with which a spent budget fails the run, or None if the run is to pause and ask."""
+        return spent.problem() if self.meter.budget.when_spent == "fail" else None
+
     def pause_call(self, call: PausedCall, place: CallLocation, value: Any) -> BaseException:
         """Record that a call has to wait, and return the exception that stops it."""
         self.paused_calls[place.site.scope, call.name, place.site.ordinal] = call

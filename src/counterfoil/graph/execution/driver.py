@@ -141,9 +141,7 @@ class Driver:
         return stop
 
     def _out_of_budget(self, spent: Spent, pause: Pause | None) -> Pause | Problem:
-        if self._leg.meter.budget.when_spent == "fail":
-            return spent.problem()
-        return replace(pause or self._parked(), complete=False, spent=spent)
+        return self._leg.failure_for(spent) or replace(pause or self._parked(), complete=False, spent=spent)
 
     def _parked(self) -> Pause:
         paused_calls = list(self._leg.paused_calls.values())

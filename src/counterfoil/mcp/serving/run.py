@@ -197,8 +197,8 @@ class ServedCall:
             if isinstance(leg.closure, Problem):
                 return leg.closure
         spent = leg.closure if isinstance(leg.closure, Spent) else leg.spent
-        if spent is not None and leg.meter.budget.when_spent == "fail":
-            return Problem(spent.problem().code, str(spent))
+        if spent is not None and (failure := leg.failure_for(spent)):
+            return Problem(failure.code, str(spent))  # Without its advice, which is of no use to a client.
         if (asked := _asked_of_us(leg)) is not None and "approval_id" not in asked:
             return Problem("question", "A service asked a question that nobody can answer here, so nothing was done.")
         awaited = {call.effect_id for call in leg.paused_calls.values() if call.effect_id}
