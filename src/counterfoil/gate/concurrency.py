@@ -44,6 +44,10 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
     return future
 
 
+def await_thread(function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
+    return asyncio.wrap_future(in_thread(lambda: function(*args)))
+
+
 def outcome_of(value: Any, loop: asyncio.AbstractEventLoop | None, timeout: float | None = None) -> Any:
     """Return the value, awaiting it if need be. A coroutine runs on `loop`, to which its clients may be bound."""
     if not inspect.isawaitable(value):

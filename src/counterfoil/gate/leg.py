@@ -4,8 +4,8 @@ import threading
 import time
 from asyncio import AbstractEventLoop
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,6 +15,7 @@ from counterfoil.core.action import Site
 from counterfoil.core.budget import Overspent, Spent
 from counterfoil.core.errors import LegClosed, Problem, Unavailable
 from counterfoil.gate.call.service_question import Asking
+from counterfoil.gate.concurrency import setting
 from counterfoil.gate.current import Current
 from counterfoil.gate.declare.catalog import Catalog
 from counterfoil.gate.declare.results import Codec
@@ -209,14 +210,9 @@ Watch = Callable[[], AbstractContextManager[None]]
 _watchers: ContextVar[tuple[tuple[object, Watch], ...]] = ContextVar("counterfoil_watchers", default=())
 
 
-@contextmanager
-def watched_by(watch: Watch) -> Iterator[None]:
+def watched_by(watch: Watch) -> AbstractContextManager[None]:
     """Run each effect that this context goes on to call in its leg inside `watch()`, which may refuse it."""
-    token = _watchers.set((*_watchers.get(), (active.get(), watch)))
-    try:
-        yield
-    finally:
-        _watchers.reset(token)
+    return setting(_watchers, (*_watchers.get(), (active.get(), watch)))
 
 
 class Ungated:
@@ -231,10 +227,5 @@ def active_leg() -> Leg | None:
     return leg if isinstance(leg := active.get(), Leg) else None
 
 
-@contextmanager
-def activated(leg: Leg | Ungated | None) -> Iterator[None]:
-    token = active.set(leg)
-    try:
-        yield
-    finally:
-        active.reset(token)
+def activated(leg: Leg | Ungated) -> AbstractContextManager[None]:
+    return setting(active, leg)

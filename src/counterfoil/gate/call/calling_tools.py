@@ -1,11 +1,12 @@
 """The tools through which an effect is being called. A policy's rule may name one of them in place of the effect."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 
 from counterfoil.gate import pydantic_ai_internals
+from counterfoil.gate.concurrency import setting
 
 
 @dataclass
@@ -25,14 +26,9 @@ def enter(name: str) -> Running:
     return running
 
 
-@contextmanager
-def only(tools: Iterable[str]) -> Iterator[None]:
+def only(tools: Iterable[str]) -> AbstractContextManager[None]:
     """Count the block as running in these tools and no others."""
-    token = _running.set(tuple(map(Running, tools)))
-    try:
-        yield
-    finally:
-        _running.reset(token)
+    return setting(_running, tuple(map(Running, tools)))
 
 
 def names() -> tuple[str, ...]:

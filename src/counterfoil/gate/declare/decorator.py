@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from counterfoil.gate.call.flow import Call
-from counterfoil.gate.concurrency import in_thread, running_loop
+from counterfoil.gate.concurrency import await_thread, running_loop
 from counterfoil.gate.current import outside_run
 from counterfoil.gate.declare.catalog import MARK, declare
 from counterfoil.gate.declare.definition import Definition
@@ -81,14 +81,13 @@ def gated(
     @functools.wraps(function)
     async def acall(*args: Any, **kwargs: Any) -> Any:
         if (leg := _own_leg()) is None:
-            return await _served(definition, find_request).acall(
-                Invocation(definition, function, parameters, args, kwargs)
-            )
+            request = _served(definition, find_request)
+            return await request.acall(Invocation(definition, function, parameters, args, kwargs))
         if isinstance(leg, Ungated):
             return await parameters.call(function, parameters.take(args, kwargs))
         passing = Call(leg, definition, function, parameters, asyncio.get_running_loop())
         try:
-            return await asyncio.wrap_future(in_thread(lambda: passing.run(args, kwargs)))
+            return await await_thread(passing.run, args, kwargs)
         except asyncio.CancelledError:
             passing.abandon()
             raise

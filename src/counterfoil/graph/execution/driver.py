@@ -26,7 +26,7 @@ from counterfoil.core.budget import Spent
 from counterfoil.core.errors import CounterfoilError, Problem, describe
 from counterfoil.core.run import QuestionStatus
 from counterfoil.engine.host import UNREAD, Finished, StopReason
-from counterfoil.gate.concurrency import in_thread
+from counterfoil.gate.concurrency import await_thread
 from counterfoil.gate.current import using
 from counterfoil.gate.leg import BUDGET_PAUSE, Closure, Halt, Leg, activated, active_leg
 from counterfoil.gate.usage.model_replies import Replies
@@ -200,12 +200,10 @@ class Driver:
         if leg.run.input is not None:
             input = self._loaded_graph.codec.unpack(leg.run.input)
             if graph_commands.ends(input) and leg.run.base_id is None:
-                await asyncio.wrap_future(in_thread(self._drop_tasks))
+                await await_thread(self._drop_tasks)
                 input = Command(update=input.update) if input.update else None
             elif beginning.needs_repair and not isinstance(input, Command):
-                await asyncio.wrap_future(
-                    in_thread(lambda: dangling_tool_calls.answer_open_calls(leg, self._graph, self._saver))
-                )
+                await await_thread(dangling_tool_calls.answer_open_calls, leg, self._graph, self._saver)
         else:
             asked = await self._breakpoints()
             if asked or any(q.task_id is None and q not in self._answered for q in beginning.questions):
@@ -256,7 +254,7 @@ class Driver:
             for part in self._graph.stream(input, version="v2", **options):
                 leg.loop.call_soon_threadsafe(self._take, part)
 
-        await asyncio.wrap_future(in_thread(run_blocking))
+        await await_thread(run_blocking)
 
     def _take(self, part: Any) -> None:
         if part["type"] == "values" and not part["ns"]:

@@ -1,8 +1,6 @@
 """The middleware that `govern` adds. It only informs the client: the gate on the function does the enforcing."""
 
-import asyncio
 from collections.abc import Awaitable, Sequence
-from functools import partial
 from typing import Any
 
 from fastmcp import Context
@@ -11,7 +9,7 @@ from fastmcp.server.middleware import CallNext, Middleware, MiddlewareContext
 from fastmcp.tools import Tool, ToolResult
 from mcp.types import CallToolRequestParams, ListToolsRequest, TextContent
 
-from counterfoil.gate.concurrency import in_thread
+from counterfoil.gate.concurrency import await_thread, setting
 from counterfoil.gate.declare.catalog import definition_of
 from counterfoil.gate.declare.definition import Definition
 from counterfoil.mcp import wire
@@ -43,15 +41,13 @@ class GovernMiddleware(Middleware):
         serving = context.fastmcp_context
         assert serving is not None
         request = Request(self._setup, serving, context.message.name)
-        token = governed.set(request)
         try:
-            result = await self._call(request, serving, context.message.name, call_next(context))
+            with setting(governed, request):
+                result = await self._call(request, serving, context.message.name, call_next(context))
         except Exception as error:
             if request.is_nested or not (request.waits or isinstance(error, Unanswered)):
                 raise
             return _in_place_of_result(request, error)
-        finally:
-            governed.reset(token)
         if request.is_nested:
             return result
         if request.waits:  # Whatever the tool made of that, it has not done its job.
@@ -70,8 +66,8 @@ class GovernMiddleware(Middleware):
             if effect is not None and len(request.done) > done_before:  # Its timeout throws a late result away.
                 raise outcomes.unknown("result_lost", "Its result could not be sent.").as_error() from error
             if effect is not None and isinstance(error, ValidationError):
-                refuse = partial(invalid, self._setup, request.caller(effect.name), str(error))
-                raise (await asyncio.wrap_future(in_thread(refuse))).as_error() from error
+                outcome = await await_thread(invalid, self._setup, request.caller(effect.name), str(error))
+                raise outcome.as_error() from error
             raise
 
 

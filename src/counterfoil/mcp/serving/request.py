@@ -19,7 +19,7 @@ from fastmcp.server.dependencies import get_access_token, get_context
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import checked_name, digest
 from counterfoil.gate.call import calling_tools
-from counterfoil.gate.concurrency import in_thread, running_loop
+from counterfoil.gate.concurrency import await_thread, running_loop
 from counterfoil.gate.declare.decorator import Invocation
 from counterfoil.mcp import wire
 from counterfoil.mcp.fastmcp_internals import TOOL_CALLER, message_of
@@ -54,7 +54,7 @@ class Request:
         return self._deliver(self._prepare(invocation)())
 
     async def acall(self, invocation: Invocation) -> Any:
-        running = asyncio.wrap_future(in_thread(self._prepare(invocation)))
+        running = await_thread(self._prepare(invocation))
         try:
             return self._deliver(await asyncio.shield(running))
         except asyncio.CancelledError:
