@@ -76,9 +76,8 @@ def trouble_behind(
         inner = [it for it in _inner_errors(link) if it is not unrelated]
         if _never_connected(link):
             found.append(Trouble(type(link).__name__, may_have_arrived=False))
-            if not _is_standard(
-                link
-            ):  # The socket's error inside is this same one. Behind that may lie an earlier one.
+            # The socket's error inside is this same one. Behind that may lie an earlier one.
+            if not _is_standard(link):
                 inner = [behind for it in inner for behind in (_inner_errors(it) if _is_standard(it) else [it])]
                 inner = [it for it in inner if not _is_cancellation(it)]
         elif what := _by_status(link, of_earlier_attempt) or _by_type(link):

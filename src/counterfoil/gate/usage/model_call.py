@@ -24,13 +24,14 @@ def may_block(leg: Leg) -> bool:
 
 
 class ModelCall:
+    span: Span
+    """This is set by `begin`."""
+
     def __init__(
         self, leg: Leg, model: str, provider: str | None, prompt_size: Callable[[], int], url: str | None = None
     ) -> None:
         self._leg, self._meter, self._prompt_size = leg, leg.meter, prompt_size
         self._model, self.provider, self._url = model, provider, url
-        self.span: Span | None = None
-        self._is_frameworks_span = False
 
     def excess(self) -> str | None:
         """Return why the prompt is too large to send, or None."""
@@ -71,7 +72,7 @@ class ModelCall:
             self.span = self._leg.tracer.begin("model", f"chat {self._model}", attributes)
 
     def leave(self, error: BaseException | None = None) -> None:
-        if self.span is not None and not self._is_frameworks_span:
+        if not self._is_frameworks_span:
             self.span.finish(error)
 
     def end(self, tokens: Tokens, reply_size: Callable[[], int]) -> None:
@@ -81,15 +82,12 @@ class ModelCall:
             tokens = replace(tokens, input_tokens=self._prompt_size(), output_tokens=reply_size())
         if not tokens.is_empty:
             meter.add_tokens(tokens, (cost := self._cost(tokens)) or Decimal(0))
-            if self.span is not None:
-                self.span.attributes.update(
-                    {
-                        "gen_ai.usage.input_tokens": tokens.input_tokens,
-                        "gen_ai.usage.output_tokens": tokens.output_tokens,
-                        "gen_ai.usage.cache_read.input_tokens": tokens.cache_read_tokens or None,
-                        "counterfoil.cost": None if cost is None else float(cost),
-                    }
-                )
+            self.span.attributes |= {
+                "gen_ai.usage.input_tokens": tokens.input_tokens,
+                "gen_ai.usage.output_tokens": tokens.output_tokens,
+                "gen_ai.usage.cache_read.input_tokens": tokens.cache_read_tokens or None,
+                "counterfoil.cost": None if cost is None else float(cost),
+            }
 
     def _cost(self, tokens: Tokens) -> Decimal | None:
         return cost_of(self._model, self.provider, tokens, self._meter.budget.prices, self._url)

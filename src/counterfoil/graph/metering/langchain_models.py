@@ -131,7 +131,7 @@ def _add_messages(call: ModelCall, name: str, messages: Sequence[BaseMessage]) -
         for it in getattr(message, "tool_calls", ()):
             yield {"type": "tool_call", "id": it["id"], "name": it["name"], "arguments": it["args"]}
 
-    if call.span is not None and call.span.tracer.has_content:
+    if call.span.tracer.has_content:
         call.span.add_content(name, [{"role": _ROLES.get(it.type, it.type), "parts": [*parts(it)]} for it in messages])
 
 

@@ -52,9 +52,8 @@ class _Collector(SpanProcessor):
             )
 
     def on_end(self, span: ReadableSpan) -> None:
-        if (tracer := _tracer_of(span)) is None or (
-            ours := tracer.framework_spans.pop(span.context.span_id, None)
-        ) is None:
+        tracer = _tracer_of(span)
+        if tracer is None or (ours := tracer.framework_spans.pop(span.context.span_id, None)) is None:
             return
         for name, value in (span.attributes or {}).items():
             if span_recorder.is_plain(name) or name.startswith("server."):
