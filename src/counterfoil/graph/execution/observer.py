@@ -4,6 +4,7 @@ The handler runs inline, in the context of the code that it follows, so what it 
 """
 
 import threading
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +12,7 @@ from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import ToolMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.constants import TAG_HIDDEN
 from langgraph.errors import GraphBubbleUp, GraphDrained, GraphInterrupt
 from pydantic_core import to_jsonable_python
@@ -27,7 +28,7 @@ from counterfoil.gate.host import Attempt
 from counterfoil.gate.leg import Leg
 from counterfoil.gate.usage.model_replies import Replies, Scope
 from counterfoil.gate.usage.span_recorder import Span
-from counterfoil.graph.execution import tool_calls
+from counterfoil.graph.execution import repeated_results
 from counterfoil.graph.langgraph_internals import STEP_TAG
 from counterfoil.graph.loading.loaded_graph import node_names, node_path
 from counterfoil.graph.replay import call_inputs
@@ -41,6 +42,8 @@ class Task:
 
     run_id: UUID
     input: Any
+    state: dict[Any, Any]
+    """The entries of its input, as they were when it began."""
     is_hidden: bool
     is_functional: bool
     can_pause: bool
@@ -54,11 +57,6 @@ class Task:
     tool_calls: int = 0
     step: int | None = None
     reply_scope: Scope | None = None
-    state: dict[Any, Any] = field(init=False)
-    """The entries of its input, as they were when it began."""
-
-    def __post_init__(self) -> None:
-        self.state = call_inputs.fields_of(self.input)
 
     @cached_property
     def values(self) -> set[str]:
@@ -89,6 +87,21 @@ _tool_run: ContextVar[ToolRun | None] = ContextVar("counterfoil_tool_run", defau
 
 def scope_of(*parts: Any) -> str:
     return digest(*parts)[:32]
+
+
+def _calls_in(node_input: Any) -> list[Any]:
+    """Return the tool calls that a node was given, directly or in the last model message of its state."""
+    if isinstance(node_input, Mapping) and isinstance(node_input.get("tool_call"), Mapping):
+        node_input = [node_input["tool_call"]]
+    if isinstance(node_input, list):
+        if all(isinstance(call, Mapping) and {"id", "name", "args"} <= call.keys() for call in node_input):
+            return node_input
+        lists = [node_input]
+    else:
+        state = node_input if isinstance(node_input, Mapping) else getattr(node_input, "__dict__", {})
+        lists = [state[key] for key in sorted(state, key=str) if isinstance(state[key], list)]
+    latest = (next((m for m in reversed(items) if isinstance(m, AIMessage)), None) for items in lists)
+    return [call for message in latest if message is not None for call in message.tool_calls]
 
 
 def _leave(scope: Scope | None) -> None:
@@ -128,24 +141,25 @@ class Observer(BaseCallbackHandler):
         **_: Any,
     ) -> None:
         self._root = self._root or run_id
-        if (ns := (metadata or {}).get("langgraph_checkpoint_ns")) is None:
+        metadata, tags = metadata or {}, tags or []
+        if (ns := metadata.get("langgraph_checkpoint_ns")) is None:
             return
         self._namespaces[run_id] = ns
         # A `@task` has no step tag. Its path holds that of its caller, and it is the first thing in its namespace.
-        is_functional = any(isinstance(part, tuple) for part in (metadata or {}).get("langgraph_path", ()))
+        is_functional = any(isinstance(part, tuple) for part in metadata.get("langgraph_path", ()))
         is_first = ns not in self.tasks or self.tasks[ns].run_id not in self._namespaces
-        if (is_functional and is_first) or any(tag.startswith(STEP_TAG) for tag in tags or ()):
+        if (is_functional and is_first) or any(tag.startswith(STEP_TAG) for tag in tags):
             self._check()
             top = self.tasks.get(ns.partition("|")[0]) if "|" in ns else None
             can_pause = parent_run_id == self._root or (top is not None and top.can_pause)
-            task = Task(run_id, inputs, TAG_HIDDEN in (tags or ()), is_functional, can_pause)
+            task = Task(run_id, inputs, call_inputs.fields_of(inputs), TAG_HIDDEN in tags, is_functional, can_pause)
             if not task.is_hidden:
                 self._hold("steps", task, ns)
-                task.step, names = (metadata or {}).get("langgraph_step"), node_names(ns)
+                task.step, names = metadata.get("langgraph_step"), node_names(ns)
                 self._begin(run_id, "node", names[-1], {"counterfoil.node": "/".join(names)})
                 branches.enter(len(names) - 1, None if is_functional else task.step, ns, run_id)
             self.tasks[ns] = task
-            task.reply_scope = self._enter_task(ns, metadata or {})
+            task.reply_scope = self._enter_task(ns, metadata)
             token_callback.attached.set(token_callback.Tap(self._leg, ns) if self._leg.journal.followed else None)
 
     def _enter_task(self, ns: str, metadata: dict[str, Any]) -> Scope:
@@ -203,7 +217,7 @@ class Observer(BaseCallbackHandler):
         messages = (it for value in written if isinstance(value, list) for it in value if isinstance(it, ToolMessage))
         if not (failed := {it.tool_call_id for it in messages if it.status == "error"}):
             return
-        calls = enumerate(tool_calls.given_in(task.input))
+        calls = enumerate(_calls_in(task.input))
         if scopes := {scope_of(ns, at) for at, call in calls if call["id"] in failed and at not in task.started}:
             sent = self._leg.journal.db.read(lambda tx: ledger.sent_in(tx, self._leg.run.thread_id, scopes))
             if sent is not None:
@@ -246,7 +260,7 @@ class Observer(BaseCallbackHandler):
         if task is None or (parent is not None and parent.ns == ns):
             return
         self._check()
-        calls = tool_calls.given_in(task.input)
+        calls = _calls_in(task.input)
         with self._lock:
             position = self._position(ns, task, calls, tool_call_id, serialized.get("name"), inputs)
             self._hold("tool_calls", task, ns, position)
@@ -302,7 +316,7 @@ class Observer(BaseCallbackHandler):
         self._finish(run_id, "tool_error" if isinstance(output, ToolMessage) and output.status == "error" else None)
         run = self._tool_ending(run_id)
         if run and run.tool_call_id and run.attempt and (run.attempt.repeats or run.attempt.reworded):
-            tool_calls.tell_of_repeat(output, run.tool_call_id, run.attempt.repeats, run.attempt.reworded)
+            repeated_results.tell_of_repeat(output, run.tool_call_id, run.attempt.repeats, run.attempt.reworded)
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self._finish(run_id, error)

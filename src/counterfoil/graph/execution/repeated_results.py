@@ -1,9 +1,10 @@
-"""Fits an effect's stored result to the call that repeats it.
+"""Fits an effect's stored result to the call that repeats it, and tells the model that it is a repeat.
 
 A result can hold parts of the run that first asked: a `Command` with its state and its next node, a `Send`, the
 conversation, a `ToolMessage` addressed to its call. `call_id` is the id of the repeating tool call, or None in a node.
 """
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import asdict, fields, is_dataclass, replace
@@ -21,7 +22,7 @@ _NO_COMMAND = asdict(Command())
 
 def for_another_thread(result: Any, call_id: str | None) -> Any:
     """Return the result without its first thread: of a `Command`, only the tool's own message is left."""
-    is_answered = call_id is None or bool(answers_in(result))
+    is_answered = call_id is None or bool(_answers_in(result))
 
     def cut(command: Command[Any]) -> Command[Any]:
         nonlocal is_answered
@@ -66,7 +67,23 @@ def for_its_own_thread(result: Any, call_id: str | None) -> Any:
     return result
 
 
-def answers_in(output: Any) -> list[ToolMessage]:
+def tell_of_repeat(output: Any, tool_call_id: str, names: list[str], reworded: list[tuple[str, Any]]) -> None:
+    """Add a note to a tool's answer that these effects had been sent before, the reworded ones with other arguments."""
+    done = ", ".join(sorted({*names, *(name for name, _ in reworded)}))
+    sent = "".join(
+        f" What was sent: {name} with {json.dumps(arguments, ensure_ascii=False) if arguments else 'other arguments'}."
+        for name, arguments in reworded
+    )
+    note = f"({done} had already been done. This is its earlier result; it was not repeated.{sent})"
+    for message in _answers_in(output):
+        if message.tool_call_id == tool_call_id:
+            content = message.content
+            message.content = (
+                f"{content}\n{note}" if isinstance(content, str) else [*content, {"type": "text", "text": note}]
+            )
+
+
+def _answers_in(output: Any) -> list[ToolMessage]:
     """Return the messages with which a tool's output answers its own call, and none that it only passes on."""
     answers: list[Any] = []
     for item in output if isinstance(output, list) else [output]:
