@@ -100,25 +100,22 @@ class Remote:
     async def attempt(
         self, arguments: dict[str, Any], identity: str, answers: Mapping[str, Any], key: str | None
     ) -> dict[str, Any]:
-        attempt = self._attempt(arguments, identity, answers, key)
+        meta = None if key is None else {wire.KEY: key}
+        exchange = Exchange(self.name, arguments, meta, identity, answers, self.server.credentials)
         if (tracer := span_recorder.tracer()) is None:
-            return await attempt
+            return await self._send(exchange)
         attributes = {"mcp.method.name": "tools/call", "gen_ai.tool.name": self.tool}
         span = tracer.begin("mcp", f"tools/call {self.tool}", attributes | {"counterfoil.mcp.server": self.server.name})
         try:
             with span.running():
-                return await attempt
+                return await self._send(exchange)
         except Exception as error:
             span.finish(None if isinstance(error, Asking) else error)
             raise
         finally:
             span.finish()
 
-    async def _attempt(
-        self, arguments: dict[str, Any], identity: str, answers: Mapping[str, Any], key: str | None
-    ) -> dict[str, Any]:
-        meta = None if key is None else {wire.KEY: key}
-        exchange = Exchange(self.name, arguments, meta, identity, answers, self.server.credentials)
+    async def _send(self, exchange: Exchange) -> dict[str, Any]:
         async with sessions.of(self.server).checked() as (connection, listing):
             if change := still_pinned(self.name, self.pin, listing.get(self.tool)):
                 log.error("%s", change)

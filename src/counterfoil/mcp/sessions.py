@@ -9,10 +9,9 @@ import atexit
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from concurrent.futures import Future, wait
 from contextlib import asynccontextmanager
-from typing import Any
 
 from counterfoil.core.effect import NotSent
 from counterfoil.mcp import background
@@ -72,11 +71,8 @@ class Session:
         """Release a connection. A retired one is closed by its last user, so that calls in flight get their replies."""
         connection.users -= 1
         if connection.is_retired and connection.users <= 0:
-            self._spawn(connection.close())
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        self._closing.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._closing.discard)
+            self._closing.add(task := asyncio.create_task(connection.close()))
+            task.add_done_callback(self._closing.discard)
 
     async def close(self) -> None:
         if (connection := self._connection) is not None:

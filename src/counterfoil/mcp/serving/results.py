@@ -6,20 +6,17 @@ from fastmcp.tools import ToolResult
 from fastmcp.utilities.types import Audio, File, Image
 from mcp.types import CallToolResult
 
-from counterfoil.graph.checkpoint.codec import CODEC
+from counterfoil.graph.checkpoint.codec import Codec
 
 _RESULT, _BLOCK = "counterfoil/tool-result", "counterfoil/content-block"
 
 
-class ResultCodec:
+class ResultCodec(Codec):
     def pack(self, value: Any, what: str, limit: int) -> bytes:
-        return CODEC.pack(_plain(value), what, limit)
+        return super().pack(_plain(value), what, limit)
 
     def unpack(self, data: bytes) -> Any:
-        return _revived(CODEC.unpack(data))
-
-    def for_repeat(self, result: Any, tool_call_id: str | None, *, is_own_thread: bool) -> Any:
-        return CODEC.for_repeat(result, tool_call_id, is_own_thread=is_own_thread)
+        return _revived(super().unpack(data))
 
 
 def _plain(value: Any) -> Any:
@@ -27,9 +24,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, ToolResult):
         parts = {"structured_content": value.structured_content, "is_error": value.is_error, "_meta": value.meta}
-        return {
-            _RESULT: CallToolResult.model_validate({"content": value.content, **parts}).model_dump_json(by_alias=True)
-        }
+        result = CallToolResult.model_validate({"content": value.content, **parts})
+        return {_RESULT: result.model_dump_json(by_alias=True)}
     if isinstance(value, Image | Audio | File):
         return {_BLOCK: CallToolResult(content=ToolResult(value).content).model_dump_json(by_alias=True)}
     return value

@@ -9,7 +9,7 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable
 from contextvars import Context
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fastmcp.exceptions import ToolError
 from fastmcp.server.auth import AccessToken
@@ -17,13 +17,12 @@ from fastmcp.server.auth import AccessToken
 from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.core.principal import LOCAL, Principal
 from counterfoil.core.run import MCP_RUN
+from counterfoil.engine.worker import Worker
 from counterfoil.gate.concurrency import in_thread
+from counterfoil.mcp.serving.results import ResultCodec
 from counterfoil.policy.source import Given, Source
 from counterfoil.store.db import engines
 from counterfoil.store.runs import runs
-
-if TYPE_CHECKING:
-    from counterfoil.engine.worker import Worker
 
 log = logging.getLogger("counterfoil")
 
@@ -56,10 +55,8 @@ class Setup:
             raise ToolError("The server could not tell who is calling, so this call was not carried out.") from None
         return found
 
-    def worker(self) -> "Worker[Any]":
+    def worker(self) -> Worker[Any]:
         """Return the worker. It opens at the first effect, so a server starts quickly and reads need no database."""
-        from counterfoil.engine.worker import Worker
-        from counterfoil.mcp.serving.results import ResultCodec
         from counterfoil.runtime.graph_host import open_worker
         from counterfoil.runtime.project.registry import Graphs
 
@@ -75,7 +72,7 @@ class Setup:
             self._sweep_at = time.monotonic() + _SWEEP_SECONDS
             Context().run(in_thread, partial(self._sweep, self._worker, loop))  # It is no part of this request.
 
-    def _sweep(self, worker: "Worker[Any]", loop: AbstractEventLoop) -> None:
+    def _sweep(self, worker: Worker[Any], loop: AbstractEventLoop) -> None:
         from counterfoil.engine import sweeper
 
         try:
