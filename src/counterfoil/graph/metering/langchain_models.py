@@ -24,8 +24,7 @@ from counterfoil.gate.leg import BUDGET_PAUSE, Leg
 from counterfoil.gate.usage.model_call import ModelCall, may_block
 from counterfoil.graph.langchain_internals import MODEL_TYPE
 from counterfoil.graph.metering import client_taps
-from counterfoil.graph.metering.message_usage import tokens_of
-from counterfoil.graph.metering.token_counts import Report, part, report_in, size_of_prompt, tokens_in
+from counterfoil.graph.metering.token_counts import Report, part, report_in, size_of_prompt, tokens_in, tokens_of
 from counterfoil.graph.replay.model_replay import REPLAYED
 
 _MESSAGES_TRACED, _TEXT_TRACED = 10, 3000

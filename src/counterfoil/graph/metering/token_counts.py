@@ -1,12 +1,12 @@
-"""Counts the tokens of a request or a response that is in a provider's own form, and not LangChain's."""
+"""Reads a call's usage in the units that `genai-prices` has prices for, from its provider's form or LangChain's."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import BaseMessage, HumanMessage
 from langchain_core.messages.utils import count_tokens_approximately
 from pydantic import BaseModel
 
@@ -16,6 +16,17 @@ Report = dict[str, Any]
 """What a response, or one event of a stream, says that bears on its price. It is plain data."""
 
 _VERTEX_TIERS = {"ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
+# OpenAI's client puts these in front of the names of its counts.
+_TIERS = ("priority", "flex")
+_INPUTS = {
+    "cache_read": "cache_read_tokens",
+    "cache_creation": "cache_write_tokens",
+    "ephemeral_5m_input_tokens": "cache_write_5m_tokens",
+    "ephemeral_1h_input_tokens": "cache_write_1h_tokens",
+    "audio": "input_audio_tokens",
+    "image": "input_image_tokens",
+}
+_OUTPUTS = {"reasoning": "output_reasoning_tokens", "audio": "output_audio_tokens", "image": "output_image_tokens"}
 
 
 def part(of: Any, *path: str) -> Any:
@@ -35,7 +46,7 @@ def report_in(response: Any) -> Report:
         used = used.model_dump(mode="json", by_alias=True, exclude_none=True, warnings=False)
     used = {name: it for name, it in used.items() if it is not None} if isinstance(used, Mapping) else {}
     model = part(response, "model") or part(response, "model_version")
-    searches = part(response, "tool_usage", "web_search", "num_requests") or searches_in(part(response, "output"))
+    searches = part(response, "tool_usage", "web_search", "num_requests") or _searches_in(part(response, "output"))
     report = {
         "usage": used,
         "model": model,
@@ -46,7 +57,7 @@ def report_in(response: Any) -> Report:
     return {name: it for name, it in report.items() if it}
 
 
-def searches_in(output: Any) -> int:
+def _searches_in(output: Any) -> int:
     """Count the web searches in the output of OpenAI's Responses API. Opening a page is free."""
     calls = (it for it in output if part(it, "type") == "web_search_call") if isinstance(output, list) else ()
     return sum(part(call, "action", "type") == "search" for call in calls)
@@ -91,6 +102,34 @@ def _units_in(used: Mapping[str, Any], provider: str | None) -> dict[str, Any]:
                 found = extract_usage({"usage": used, "usageMetadata": used}, provider_id=id, api_flavor=flavor)
                 return dict(vars(found.usage))
     return {}
+
+
+def tokens_of(message: BaseMessage, llm_output: Mapping[str, Any] | None, reports: Sequence[Report]) -> Tokens:
+    """Return a call's tokens, preferring the provider's report: from a tap, or Anthropic's in the metadata."""
+    metadata = {**(llm_output or {}), **message.response_metadata}
+    if not reports and metadata.get("model_provider") == "anthropic":
+        reports = [report_in(metadata)]
+    if reports and not (tokens := tokens_in(reports)).is_empty:
+        return tokens
+    used = getattr(message, "usage_metadata", None) or {}
+    inputs, outputs = (used.get(f"{side}_token_details") or {} for side in ("input", "output"))
+    tier = next((it for it in _TIERS if it in inputs), None)
+    units = {name: used.get(name) for name in ("input_tokens", "output_tokens")}
+    for details, names in (inputs, _INPUTS), (outputs, _OUTPUTS):
+        units |= {unit: details.get(f"{tier}_{name}") or details.get(name) or None for name, unit in names.items()}
+    # Where it says how long the writes last, it gives their total as 0.
+    timed = sum(units[f"cache_write_{time}_tokens"] or 0 for time in ("5m", "1h"))
+    units["cache_write_tokens"] = max(units["cache_write_tokens"] or 0, timed)
+    units["web_searches"] = _searches_of(message) or None
+    return Tokens.of(units, {"service_tier": tier or metadata.get("service_tier")}, metadata.get("model_name"))
+
+
+def _searches_of(message: BaseMessage) -> int:
+    """Count OpenAI's web searches, in whichever of its three forms the message is."""
+    blocks = message.content if isinstance(message.content, list) else []
+    standard = (it for it in blocks if (part(it, "type"), part(it, "name")) == ("server_tool_call", "web_search"))
+    searches = sum(part(it, "args", "type") == "search" for it in standard)
+    return searches + _searches_in(blocks) + _searches_in(message.additional_kwargs.get("tool_outputs"))
 
 
 def size_of_prompt(content: Any, tools: Any = None) -> int:
