@@ -1,7 +1,6 @@
 """LangGraph as a host of the engine: finding a run's graph, and making the driver for each of its legs."""
 
 import logging
-import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -22,7 +21,7 @@ from counterfoil.gate.current import using
 from counterfoil.gate.declare.results import Codec
 from counterfoil.gate.leg import Leg
 from counterfoil.graph.checkpoint.codec import CODEC
-from counterfoil.graph.execution import forked_processes, graph_questions, thread_pools
+from counterfoil.graph.execution import graph_questions, thread_pools
 from counterfoil.graph.execution.driver import Beginning, Driver
 from counterfoil.graph.loading.factory import RUNNING, Factory, Occasion
 from counterfoil.graph.loading.loaded_graph import LoadedGraph
@@ -51,9 +50,6 @@ from counterfoil.store.streams import spans
 log = logging.getLogger("counterfoil")
 
 W = TypeVar("W")
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=forked_processes.leave_run)
 
 
 class Outputs(dict[str | None, Any]):

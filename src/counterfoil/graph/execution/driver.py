@@ -6,6 +6,7 @@ value or its next nodes: user code can swallow an exception, and only one pause 
 
 import asyncio
 import logging
+import os
 import sys
 import time
 import traceback
@@ -28,7 +29,7 @@ from counterfoil.core.run import QuestionStatus
 from counterfoil.engine.host import UNREAD, Finished, StopReason
 from counterfoil.gate.concurrency import await_thread
 from counterfoil.gate.current import using
-from counterfoil.gate.leg import BUDGET_PAUSE, Closure, Halt, Leg, activated, active_leg
+from counterfoil.gate.leg import BUDGET_PAUSE, Closure, Halt, Leg, activated, active, active_leg
 from counterfoil.gate.usage.model_replies import Replies
 from counterfoil.graph import langchain_internals, langgraph_internals
 from counterfoil.graph.checkpoint.leg_saver import LegSaver, swallowed
@@ -37,8 +38,10 @@ from counterfoil.graph.execution.gate_adapter import MARKER, LangGraphHost
 from counterfoil.graph.execution.observer import Observer
 from counterfoil.graph.loading.loaded_graph import LoadedGraph, address, node_path
 from counterfoil.graph.loading.run_config import Settings
+from counterfoil.graph.metering import langchain_models
 from counterfoil.graph.metering.langchain_models import Metering, PromptTooLarge
 from counterfoil.graph.replay.child_calls import ChildCalls
+from counterfoil.graph.streaming import token_callback
 from counterfoil.graph.streaming.feed import NO_FEED, Feed
 from counterfoil.graph.streaming.sdk_recorder import Recorder
 from counterfoil.store.db.database import off_loop
@@ -326,3 +329,21 @@ class Driver:
         code = "recursion_limit" if isinstance(error, GraphRecursionError) else "graph_error"
         trace = "".join(traceback.format_exception(error))[-20_000:]
         return Problem(error.code if isinstance(error, CounterfoilError) else code, describe(error), trace)
+
+
+def _leave_run() -> None:
+    """Put a process that a node has just forked outside the run. `current()` and the config can still be read.
+
+    It inherits the node's context, and with it a copy of the leg, whose counters and queue the run never sees again.
+    """
+    if active_leg() is None:
+        return
+    active.set(None)
+    langchain_models.attached.set(None)
+    token_callback.attached.set(None)
+    if config := var_child_runnable_config.get():
+        var_child_runnable_config.set({**config, "callbacks": None})
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_run)
