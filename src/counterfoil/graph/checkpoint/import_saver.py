@@ -169,9 +169,7 @@ class Reader:
                     earlier = Asked(digest(ns, task_id, position)[:32], node, ns, checkpoint_id, unknown, task_id)
                     answered.append((replace(earlier, position=position), CODEC.dump(answer, "An answer")))
                 for interrupt in () if ERROR in written else written.get(INTERRUPT, ()):
-                    raised[interrupt.id] = graph_questions.asked(
-                        Raised(interrupt, ns, checkpoint_id, task_id, len(answers)), node
-                    )
+                    raised[interrupt.id] = Raised(interrupt, ns, checkpoint_id, task_id, len(answers)).asked(node)
                     surfaced |= {} if ns else {interrupt.id: None}
         asked = [raised[id] for id in surfaced]
         # A task that has begun has passed its breakpoint.

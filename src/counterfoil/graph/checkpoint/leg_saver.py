@@ -20,12 +20,13 @@ from counterfoil.core.errors import InvalidInput, Problem
 from counterfoil.gate.leg import Halt, Leg, PausedCall
 from counterfoil.gate.usage.model_replies import Replies
 from counterfoil.graph import langgraph_internals
-from counterfoil.graph.checkpoint.codec import Codec
+from counterfoil.graph.checkpoint.codec import CODEC, Codec
 from counterfoil.graph.checkpoint.saver import Saver
 from counterfoil.graph.loading.loaded_graph import Graph, address
 from counterfoil.graph.replay import child_calls
 from counterfoil.graph.replay.child_calls import ChildCalls
 from counterfoil.store.db.database import off_loop
+from counterfoil.store.effects.questions import Asked
 from counterfoil.store.schema import QuestionRecord, filled
 
 T = TypeVar("T")
@@ -42,6 +43,11 @@ class Raised:
     checkpoint_id: str
     task_id: str
     position: int
+
+    def asked(self, node: str) -> Asked:
+        value, schema = CODEC.dump(self.interrupt.value, "The question"), self.interrupt.response_schema
+        schema = schema if isinstance(schema, dict) else None
+        return Asked(self.interrupt.id, node, self.ns, self.checkpoint_id, value, self.task_id, self.position, schema)
 
 
 @dataclass

@@ -289,7 +289,7 @@ class Driver:
         ours = {BUDGET_PAUSE, *(park.interrupt_id for park in paused_calls)}
         for raised in (trail.raised[id] for id in trail.surfaced if id not in ours):
             ns = next((ns for ns in list(observer.tasks) if ns.endswith(raised.task_id)), raised.ns)
-            asked.append(graph_questions.asked(raised, node_path(ns)))
+            asked.append(raised.asked(node_path(ns)))
         parked = self._parked()
         return replace(parked, asked=[*asked, *parked.asked], deferred_scopes=leg.deferred_scopes, complete=True)
 

@@ -13,27 +13,12 @@ from counterfoil.core.limits import VALUE_BYTES
 from counterfoil.core.values import as_json, digest
 from counterfoil.gate.call.service_question import Asking
 from counterfoil.graph.checkpoint.codec import CODEC
-from counterfoil.graph.checkpoint.leg_saver import Raised
 from counterfoil.graph.langgraph_internals import using
 from counterfoil.graph.loading.loaded_graph import Graph, LoadedGraph, address, node_names
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger
 from counterfoil.store.effects.questions import Asked
 from counterfoil.store.schema import QuestionRecord, filled
-
-
-def asked(raised: Raised, node: str) -> Asked:
-    interrupt, schema = raised.interrupt, raised.interrupt.response_schema
-    return Asked(
-        interrupt_id=interrupt.id,
-        node=node,
-        ns=raised.ns,
-        checkpoint_id=raised.checkpoint_id,
-        task_id=raised.task_id,
-        position=raised.position,
-        value=CODEC.dump(interrupt.value, "The question"),
-        response_schema=schema if isinstance(schema, dict) else None,
-    )
 
 
 def of_service(question: Asking, site: Site) -> Asked:

@@ -5,8 +5,6 @@ from typing import Any
 import pydantic_core
 from langgraph.types import Send
 
-_OPTIONS: dict[str, Any] = {"by_alias": False, "bytes_mode": "base64", "inf_nan_mode": "null"}
-
 
 def _other(value: Any) -> Any:
     if isinstance(value, Send):
@@ -18,7 +16,7 @@ def _other(value: Any) -> Any:
 
 def dumps(value: Any) -> bytes:
     try:
-        return pydantic_core.to_json(value, fallback=_other, **_OPTIONS)
+        return pydantic_core.to_json(value, fallback=_other, by_alias=False, bytes_mode="base64", inf_nan_mode="null")
     except ValueError as error:  # A cycle, or text that is not Unicode.
         return pydantic_core.to_json({"error": "NotJSON", "message": ascii(str(error))[:200]})
 
