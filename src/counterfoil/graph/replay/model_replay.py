@@ -6,10 +6,11 @@ tasks they only pass the call on.
 """
 
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, closing, contextmanager
-from functools import wraps
-from typing import Any
+from functools import update_wrapper
+from types import SimpleNamespace
+from typing import Any, cast
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessageChunk, BaseMessage, convert_to_messages
@@ -25,6 +26,8 @@ REPLAYED = "counterfoil-recorded-reply"
 """The `_type` with which callbacks hear of a replayed call."""
 _RANK = "counterfoil_rank_in_batch"
 _TRACING = ("callbacks", "tags", "metadata", "run_name", "run_id")
+_WRAPPED = ("generate", "agenerate", "stream", "astream", "batch")
+_ORIGINAL = SimpleNamespace(**{name: getattr(BaseChatModel, name) for name in _WRAPPED})
 
 
 class RecordedReply(BaseChatModel):
@@ -107,101 +110,84 @@ def _messages_in(input: Any) -> list[BaseMessage]:
     return convert_to_messages([input] if isinstance(input, str) else input)
 
 
-def _generate(original: Callable[..., LLMResult]) -> Callable[..., LLMResult]:
-    def generate(self: BaseChatModel, messages: Any, stop: Any = None, callbacks: Any = None, **given: Any) -> Any:
-        if (scope := _scope_for(self)) is None:
-            return original(self, messages, stop, callbacks, **given)
-        options, tracing = _split(stop, callbacks, given)
-        with _exchange(scope, self, messages, options) as exchange:
-            if exchange.recorded is not None:
-                told = original(RecordedReply.of(self, exchange.recorded), messages, **tracing)
-                return exchange.recorded.model_copy(update={"run": told.run})
-            with exchange.asking():
-                exchange.keep(result := original(self, messages, stop, callbacks, **given))
-            return result
-
-    return generate
+def _generate(self: BaseChatModel, messages: Any, stop: Any = None, callbacks: Any = None, **given: Any) -> Any:
+    if (scope := _scope_for(self)) is None:
+        return _ORIGINAL.generate(self, messages, stop, callbacks, **given)
+    options, tracing = _split(stop, callbacks, given)
+    with _exchange(scope, self, messages, options) as exchange:
+        if exchange.recorded is not None:
+            told = _ORIGINAL.generate(RecordedReply.of(self, exchange.recorded), messages, **tracing)
+            return exchange.recorded.model_copy(update={"run": told.run})
+        with exchange.asking():
+            exchange.keep(result := _ORIGINAL.generate(self, messages, stop, callbacks, **given))
+        return result
 
 
-def _agenerate(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def agenerate(
-        self: BaseChatModel, messages: Any, stop: Any = None, callbacks: Any = None, **given: Any
-    ) -> Any:
-        if (scope := _scope_for(self)) is None:
-            return await original(self, messages, stop, callbacks, **given)
-        options, tracing = _split(stop, callbacks, given)
-        with _exchange(scope, self, messages, options) as exchange:
-            if exchange.recorded is not None:
-                told = await original(RecordedReply.of(self, exchange.recorded), messages, **tracing)
-                return exchange.recorded.model_copy(update={"run": told.run})
-            with exchange.asking():
-                exchange.keep(result := await original(self, messages, stop, callbacks, **given))
-            return result
-
-    return agenerate
+async def _agenerate(self: BaseChatModel, messages: Any, stop: Any = None, callbacks: Any = None, **given: Any) -> Any:
+    if (scope := _scope_for(self)) is None:
+        return await _ORIGINAL.agenerate(self, messages, stop, callbacks, **given)
+    options, tracing = _split(stop, callbacks, given)
+    with _exchange(scope, self, messages, options) as exchange:
+        if exchange.recorded is not None:
+            told = await _ORIGINAL.agenerate(RecordedReply.of(self, exchange.recorded), messages, **tracing)
+            return exchange.recorded.model_copy(update={"run": told.run})
+        with exchange.asking():
+            exchange.keep(result := await _ORIGINAL.agenerate(self, messages, stop, callbacks, **given))
+        return result
 
 
-def _stream(original: Callable[..., Any]) -> Callable[..., Any]:
-    def stream(self: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
-        if (scope := _scope_for(self)) is None:
-            yield from original(self, input, config, **options)
+def _stream(self: BaseChatModel, input: Any, config: Any = None, **options: Any) -> Iterator[Any]:
+    if (scope := _scope_for(self)) is None:
+        yield from _ORIGINAL.stream(self, input, config, **options)
+        return
+    with _exchange(scope, self, [_messages_in(input)], options) as exchange:
+        if exchange.recorded is not None:
+            yield from _ORIGINAL.stream(exchange.streamer(), input, config)
             return
-        with _exchange(scope, self, [_messages_in(input)], options) as exchange:
-            if exchange.recorded is not None:
-                yield from original(exchange.streamer(), input, config)
-                return
-            chunks: list[Any] = []
-            with closing(original(self, input, config, **options)) as source:
-                while True:
-                    with exchange.asking():  # Not around the `yield`, where the reader's own code runs.
-                        if (chunk := next(source, None)) is None:
-                            return exchange.keep_stream(chunks)
-                    chunks.append(chunk)
-                    yield chunk
-
-    return stream
+        chunks: list[Any] = []
+        with closing(_ORIGINAL.stream(self, input, config, **options)) as source:
+            while True:
+                with exchange.asking():  # Not around the `yield`, where the reader's own code runs.
+                    if (chunk := next(source, None)) is None:
+                        return exchange.keep_stream(chunks)
+                chunks.append(chunk)
+                yield chunk
 
 
-def _astream(original: Callable[..., Any]) -> Callable[..., Any]:
-    async def astream(self: BaseChatModel, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
-        if (scope := _scope_for(self)) is None:
-            async with aclosing(original(self, input, config, **options)) as source:
+async def _astream(self: BaseChatModel, input: Any, config: Any = None, **options: Any) -> AsyncIterator[Any]:
+    if (scope := _scope_for(self)) is None:
+        async with aclosing(_ORIGINAL.astream(self, input, config, **options)) as source:
+            async for chunk in source:
+                yield chunk
+        return
+    with _exchange(scope, self, [_messages_in(input)], options) as exchange:
+        if exchange.recorded is not None:
+            async with aclosing(_ORIGINAL.astream(exchange.streamer(), input, config)) as source:
                 async for chunk in source:
                     yield chunk
             return
-        with _exchange(scope, self, [_messages_in(input)], options) as exchange:
-            if exchange.recorded is not None:
-                async with aclosing(original(exchange.streamer(), input, config)) as source:
-                    async for chunk in source:
-                        yield chunk
-                return
-            chunks: list[Any] = []
-            async with aclosing(original(self, input, config, **options)) as source:
-                while True:
-                    with exchange.asking():
-                        if (chunk := await anext(source, None)) is None:
-                            exchange.keep_stream(chunks)
-                            return
-                    chunks.append(chunk)
-                    yield chunk
-
-    return astream
+        chunks: list[Any] = []
+        async with aclosing(_ORIGINAL.astream(self, input, config, **options)) as source:
+            while True:
+                with exchange.asking():
+                    if (chunk := await anext(source, None)) is None:
+                        exchange.keep_stream(chunks)
+                        return
+                chunks.append(chunk)
+                yield chunk
 
 
-def _batch(original: Callable[..., Any]) -> Callable[..., Any]:
-    def batch(self: BaseChatModel, inputs: Any, config: Any = None, **options: Any) -> Any:
-        """Number equal inputs before they are sent, because a batch's threads begin in any order."""
-        if not inputs or _scope_for(self) is None:
-            return original(self, inputs, config, **options)
-        configs, seen = [], Counter[str]()
-        for text, each in zip(map(repr, inputs), get_config_list(config, len(inputs)), strict=True):
-            configs.append({**each, "metadata": {**each.get("metadata", {}), _RANK: seen[text]}})
-            seen[text] += 1
-        return original(self, inputs, configs, **options)
-
-    return batch
+def _batch(self: BaseChatModel, inputs: Any, config: Any = None, **options: Any) -> Any:
+    """Number equal inputs before they are sent, because a batch's threads begin in any order."""
+    if not inputs or _scope_for(self) is None:
+        return _ORIGINAL.batch(self, inputs, config, **options)
+    configs, seen = [], Counter[str]()
+    for text, each in zip(map(repr, inputs), get_config_list(config, len(inputs)), strict=True):
+        configs.append({**each, "metadata": {**each.get("metadata", {}), _RANK: seen[text]}})
+        seen[text] += 1
+    return _ORIGINAL.batch(self, inputs, configs, **options)
 
 
 for _wrapper in _generate, _agenerate, _stream, _astream, _batch:
-    _original = getattr(BaseChatModel, _name := _wrapper.__name__.removeprefix("_"))
-    setattr(BaseChatModel, _name, wraps(_original)(_wrapper(_original)))
+    _name = _wrapper.__name__.removeprefix("_")
+    setattr(BaseChatModel, _name, update_wrapper(cast(Any, _wrapper), getattr(_ORIGINAL, _name)))
