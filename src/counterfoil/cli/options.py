@@ -55,9 +55,14 @@ Mode = Annotated[
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 Graph = Annotated[str | None, Option("--graph", metavar="NAME", help="Which graph, if the project has several.")]
+Reason = Annotated[str | None, Option("--reason", metavar="TEXT", help="Why. It is kept on record.")]
+RestOfNode = Annotated[
+    bool, Option("--rest-of-node", help="For a doubtful call: give the same answer for the rest of its node.")
+]
 Limit = Annotated[int, Option("--limit", metavar="N", min=1, max=limits.PAGE, help="At most this many, newest first.")]
 
 RunId = Annotated[str, Argument(metavar="RUN", help="The run's id, or the start of it.")]
+ApprovalId = Annotated[str, Argument(metavar="APPROVAL", help="The approval's id, or the start of it.")]
 Thread = Annotated[str, Argument(metavar="THREAD", help="The thread's name.")]
 
 

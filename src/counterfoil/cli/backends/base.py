@@ -4,11 +4,12 @@ import shlex
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from counterfoil.core.effect import Applied, Declined, NeverApplied
 from counterfoil.core.run import Checkpoint, Event, Pinned, Run
 from counterfoil.core.trace import Trace
 
 Kind = Literal["run", "approval", "effect", "question"]
-Verb = Literal["approve", "reject", "same", "answer", "resolve", "retry"]
+Outcome = Applied[Any] | NeverApplied | Declined
 
 DB, URL, KEY = "COUNTERFOIL_DB", "COUNTERFOIL_URL", "COUNTERFOIL_API_KEY"
 POLICY, MODE = "COUNTERFOIL_POLICY", "COUNTERFOIL_MODE"
@@ -16,17 +17,16 @@ POLICY, MODE = "COUNTERFOIL_POLICY", "COUNTERFOIL_MODE"
 
 @dataclass(frozen=True)
 class Found:
-    kind: Kind
     id: str
     run_id: str
     thread: str
-    already_sent: tuple[str, ...]
+    already_sent: tuple[str, ...] = ()
     """For an approval, the ids of the effects that its call may repeat."""
 
     @classmethod
     def of(cls, kind: Kind, record: Any) -> "Found":
         sent = tuple(it["id"] for it in record.already_sent) if kind == "approval" else ()
-        return cls(kind, record.id, record.id if kind == "run" else record.run_id, record.thread, sent)
+        return cls(record.id, record.id if kind == "run" else record.run_id, record.thread, sent)
 
 
 @dataclass(frozen=True)
@@ -87,10 +87,17 @@ class Backend(Protocol):
 
     def start(self, request: Start) -> Run: ...
 
-    def act(self, subject: Found, verb: Verb, **fields: Any) -> Run:
-        """Call the `App` method or the route that is named `verb`. `fields` are the method's keywords."""
+    def decide(self, approval: Found, reason: str | None, *, approve: bool, rest_of_node: bool) -> Run: ...
+
+    def same(self, approval: Found, effect: str | None, reason: str | None, *, rest_of_node: bool) -> Run: ...
+
+    def answer(self, question: Found, value: Any) -> Run: ...
+
+    def resolve(self, effect: Found, outcome: Outcome, attempt: int | None, reason: str | None) -> Run: ...
 
     def cancel(self, run: Found) -> Run: ...
+
+    def retry(self, run: Found) -> Run: ...
 
     def fork(self, thread: str, checkpoint: str, update: Any, as_node: str | None) -> Run: ...
 

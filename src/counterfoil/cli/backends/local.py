@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from counterfoil.cli.backends.base import Found, Kind, Start, Suggest, Verb
+from counterfoil.cli.backends.base import Found, Kind, Outcome, Start, Suggest
 from counterfoil.cli.backends.workspace import Workspace
 from counterfoil.cli.exits import if_interrupted
 from counterfoil.cli.output import display, spinner
@@ -84,12 +84,35 @@ class Local:
         options = {**vars(request), "graph": self.space.required_project().graph_name(request.graph)}
         return self._drive(request.thread, lambda app: app.start(by=self._by, **options), create=True)
 
-    def act(self, subject: Found, verb: Verb, **fields: Any) -> Run:
-        return self._drive(subject.thread, lambda app: getattr(app, verb)(subject.id, by=self._by, **fields))
+    def decide(self, approval: Found, reason: str | None, *, approve: bool, rest_of_node: bool) -> Run:
+        def decide(app: "App") -> Run:
+            return (app.approve if approve else app.reject)(
+                approval.id, by=self._by, reason=reason, rest_of_node=rest_of_node
+            )
+
+        return self._drive(approval.thread, decide)
+
+    def same(self, approval: Found, effect: str | None, reason: str | None, *, rest_of_node: bool) -> Run:
+        def same(app: "App") -> Run:
+            return app.same(approval.id, effect, by=self._by, reason=reason, rest_of_node=rest_of_node)
+
+        return self._drive(approval.thread, same)
+
+    def answer(self, question: Found, value: Any) -> Run:
+        return self._drive(question.thread, lambda app: app.answer(question.id, value, by=self._by))
+
+    def resolve(self, effect: Found, outcome: Outcome, attempt: int | None, reason: str | None) -> Run:
+        def resolve(app: "App") -> Run:
+            return app.resolve(effect.id, outcome, attempt=attempt, by=self._by, reason=reason)
+
+        return self._drive(effect.thread, resolve)
 
     def cancel(self, run: Found) -> Run:
         with self.space.app(graphs=False) as app:  # It has to work when the project's code is what is broken.
             return app.cancel(run.id, by=self._by)
+
+    def retry(self, run: Found) -> Run:
+        return self._drive(run.thread, lambda app: app.retry(run.id, by=self._by))
 
     def fork(self, thread: str, checkpoint: str, update: Any, as_node: str | None) -> Run:
         by = self._by

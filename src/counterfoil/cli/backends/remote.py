@@ -12,13 +12,13 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from counterfoil.cli.backends.base import URL, Found, Kind, Start, Suggest, Verb
+from counterfoil.cli.backends.base import URL, Found, Kind, Outcome, Start, Suggest
 from counterfoil.cli.backends.http import Connection
 from counterfoil.cli.exits import if_interrupted
 from counterfoil.cli.output import display, spinner
 from counterfoil.core import ids, limits
 from counterfoil.core.approval import Approval
-from counterfoil.core.effect import Applied, Declined, Effect, NeverApplied
+from counterfoil.core.effect import Applied, Declined, Effect
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Checkpoint, Event, Pinned, Question, QuestionStatus, Run
 from counterfoil.core.trace import Trace
@@ -162,12 +162,35 @@ class Remote:
             raise InvalidInput("For a server, --request-id must be printable ASCII with no space at either end.")
         return self._move("/v1/runs", body, request.thread, doubt, key)
 
-    def act(self, subject: Found, verb: Verb, **fields: Any) -> Run:
-        body = fields | _outcome_fields(fields["outcome"]) if verb == "resolve" else fields
-        return self._move(f"/v1/{subject.kind}s/{subject.id}/{verb}", body, subject.thread, self._doubt_about(subject))
+    def decide(self, approval: Found, reason: str | None, *, approve: bool, rest_of_node: bool) -> Run:
+        return self._decide(approval, "approve" if approve else "reject", reason=reason, rest_of_node=rest_of_node)
+
+    def same(self, approval: Found, effect: str | None, reason: str | None, *, rest_of_node: bool) -> Run:
+        return self._decide(approval, "same", effect=effect, reason=reason, rest_of_node=rest_of_node)
+
+    def _decide(self, approval: Found, verb: str, **body: Any) -> Run:
+        # An approver may not be able to read the run.
+        look = self.suggest("approvals", "--status", "all", "--thread", shlex.quote(approval.thread))
+        doubt = f"The decision may be on record. To see: {look}"
+        return self._move(f"/v1/approvals/{approval.id}/{verb}", body, approval.thread, doubt)
+
+    def answer(self, question: Found, value: Any) -> Run:
+        path = f"/v1/questions/{question.id}/answer"
+        return self._move(path, {"value": value}, question.thread, self._doubt_about(question))
+
+    def resolve(self, effect: Found, outcome: Outcome, attempt: int | None, reason: str | None) -> Run:
+        body: dict[str, Any] = {"outcome": "never_applied", "attempt": attempt, "reason": reason}
+        if isinstance(outcome, Applied):
+            body |= {"outcome": "applied", "result": outcome.result}
+        elif isinstance(outcome, Declined):
+            body |= {"outcome": "declined", "message": outcome.message}
+        return self._move(f"/v1/effects/{effect.id}/resolve", body, effect.thread, self._doubt_about(effect))
 
     def cancel(self, run: Found) -> Run:
         return self._move(f"/v1/runs/{run.id}/cancel", None, None, self._doubt_about(run))
+
+    def retry(self, run: Found) -> Run:
+        return self._move(f"/v1/runs/{run.id}/retry", {}, run.thread, self._doubt_about(run))
 
     def fork(self, thread: str, checkpoint: str, update: Any, as_node: str | None) -> Run:
         body = {"thread": thread, "checkpoint": checkpoint, "update": update, "as_node": as_node}
@@ -185,9 +208,6 @@ class Remote:
         return self.suggest("runs", *(() if thread is None else ("--thread", shlex.quote(thread))))
 
     def _doubt_about(self, it: Found) -> str:
-        if it.kind == "approval":  # An approver may not be able to read the run.
-            look = self.suggest("approvals", "--status", "all", "--thread", shlex.quote(it.thread))
-            return f"The decision may be on record. To see: {look}"
         return f"It may be on record. To see: {self.suggest('show', display.short(it.run_id))}"
 
     def _move(
@@ -205,11 +225,3 @@ class Remote:
             if thread is not None:
                 shown.latest = last_event
             return self._server.post(Run, path, {} if body is None else {**body, "wait": True}, doubt, key)
-
-
-def _outcome_fields(outcome: Applied[Any] | NeverApplied | Declined) -> dict[str, Any]:
-    if isinstance(outcome, Applied):
-        return {"outcome": "applied", "result": outcome.result}
-    if isinstance(outcome, Declined):
-        return {"outcome": "declined", "message": outcome.message}
-    return {"outcome": "never_applied"}

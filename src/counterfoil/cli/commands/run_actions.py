@@ -8,19 +8,24 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from counterfoil.cli import json_input
-from counterfoil.cli.backends.base import Backend, Found, Kind, Start, Verb
+from counterfoil.cli.backends.base import Backend, Found, Outcome, Start
 from counterfoil.cli.exits import Code, of_run
-from counterfoil.cli.options import AllTenants, Anywhere, Driving, Graph, Json, RunId, Scope, Thread
+from counterfoil.cli.options import (
+    AllTenants,
+    Anywhere,
+    ApprovalId,
+    Driving,
+    Graph,
+    Json,
+    Reason,
+    RestOfNode,
+    RunId,
+    Thread,
+)
 from counterfoil.cli.output import display, documents, terminal
 from counterfoil.core.effect import Applied, Declined, NeverApplied
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Run
-
-ApprovalId = Annotated[str, Argument(metavar="APPROVAL", help="The approval's id, or the start of it.")]
-Reason = Annotated[str | None, Option("--reason", metavar="TEXT", help="Why. It is kept on record.")]
-RestOfNode = Annotated[
-    bool, Option("--rest-of-node", help="For a doubtful call: give the same answer for the rest of its node.")
-]
 
 
 def _json_option(name: str, help: str) -> Any:
@@ -33,11 +38,6 @@ def _report(backend: Backend, run: Run, as_json: bool) -> Code:
     else:
         display.outcome(run, backend.suggest)
     return of_run(run.status)
-
-
-def _act(scope: Scope, verb: Verb, kind: Kind, id: str, as_json: bool, **fields: Any) -> Code:
-    backend = scope.backend()
-    return _report(backend, backend.act(backend.find(kind, id), verb, **fields), as_json)
 
 
 def run(
@@ -80,14 +80,18 @@ def approve(
     id: ApprovalId, reason: Reason = None, rest_of_node: RestOfNode = False, *, scope: Driving, as_json: Json = False
 ) -> Code:
     """Let an effect go ahead with exactly the arguments shown, or raise a budget."""
-    return _act(scope, "approve", "approval", id, as_json, reason=reason, rest_of_node=rest_of_node)
+    backend = scope.backend()
+    approval = backend.find("approval", id)
+    return _report(backend, backend.decide(approval, reason, approve=True, rest_of_node=rest_of_node), as_json)
 
 
 def reject(
     id: ApprovalId, reason: Reason = None, rest_of_node: RestOfNode = False, *, scope: Driving, as_json: Json = False
 ) -> Code:
     """Refuse an effect. The model is told the reason."""
-    return _act(scope, "reject", "approval", id, as_json, reason=reason, rest_of_node=rest_of_node)
+    backend = scope.backend()
+    approval = backend.find("approval", id)
+    return _report(backend, backend.decide(approval, reason, approve=False, rest_of_node=rest_of_node), as_json)
 
 
 def same(
@@ -105,7 +109,7 @@ def same(
     """Say that a doubtful call was already sent. It gets the stored result."""
     backend = scope.backend()
     approval = backend.find("approval", id)
-    moved = backend.act(approval, "same", effect=_sent_as(approval, effect), reason=reason, rest_of_node=rest_of_node)
+    moved = backend.same(approval, _sent_as(approval, effect), reason, rest_of_node=rest_of_node)
     return _report(backend, moved, as_json)
 
 
@@ -141,7 +145,8 @@ def answer(
     if (value is None) == (text is None):
         raise InvalidInput("Give the answer either as JSON, such as true, or with --text.")
     reply = text if value is None else json_input.parse(value, "The answer", "For plain text, use --text.")
-    return _act(scope, "answer", "question", id, as_json, value=reply)
+    backend = scope.backend()
+    return _report(backend, backend.answer(backend.find("question", id), reply), as_json)
 
 
 class Finding(StrEnum):
@@ -173,12 +178,13 @@ def resolve(
     """Say what became of an effect whose outcome is unknown."""
     if (finding == Finding.APPLIED) != (result is not None):
         raise InvalidInput("`applied` needs --result (null, if the effect returns nothing). No other outcome takes it.")
-    outcomes = {
+    outcomes: dict[Finding, Outcome] = {
         Finding.APPLIED: Applied(json_input.parse(result, "--result", """Text needs its quotes: --result '"sent"'.""")),
         Finding.NEVER_APPLIED: NeverApplied(),
         Finding.DECLINED: Declined(reason or "A person found that this was not done, and it will not be."),
     }
-    return _act(scope, "resolve", "effect", id, as_json, outcome=outcomes[finding], attempt=attempt, reason=reason)
+    backend = scope.backend()
+    return _report(backend, backend.resolve(backend.find("effect", id), outcomes[finding], attempt, reason), as_json)
 
 
 def cancel(id: RunId, scope: Anywhere, as_json: Json = False) -> None:
@@ -189,7 +195,8 @@ def cancel(id: RunId, scope: Anywhere, as_json: Json = False) -> None:
 
 def retry(id: RunId, scope: Driving, as_json: Json = False) -> Code:
     """Carry a failed run on from its last checkpoint."""
-    return _act(scope, "retry", "run", id, as_json)
+    backend = scope.backend()
+    return _report(backend, backend.retry(backend.find("run", id)), as_json)
 
 
 def recover(scope: AllTenants, as_json: Json = False) -> None:
