@@ -8,7 +8,6 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel
 
 from counterfoil.core.errors import Unavailable
-from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.http import problems
 from counterfoil.server.http.problems import ProblemDetails, Refused
 from counterfoil.server.http.routing import ServiceDep
@@ -16,7 +15,6 @@ from counterfoil.server.manifest import Http
 from counterfoil.server.mcp import route as mcp_route
 from counterfoil.server.ops import console, metrics
 from counterfoil.server.sdk.routes import assistants, crons, graphs, runs, state, store, thread_stream, threads
-from counterfoil.server.v1 import actions, details, lists, traces
 from counterfoil.server.websocket import route as live
 
 _PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}}
@@ -58,13 +56,13 @@ async def info() -> dict[str, Any]:
     return {"server": "counterfoil", **versions, "flags": flags}
 
 
-def routes_of(admitter: Admitter) -> FastAPI:
-    app = routes_for(admitter.service.server_manifest.http)
-    app.state.admitter = admitter
+def routes_for(http: Http) -> FastAPI:
+    app = routes_without_v1(http)
+    add_v1(app, http)
     return app
 
 
-def routes_for(http: Http) -> FastAPI:
+def routes_without_v1(http: Http) -> FastAPI:
     app = FastAPI(
         title="Counterfoil",
         version=version("counterfoil"),
@@ -74,7 +72,8 @@ def routes_for(http: Http) -> FastAPI:
         redirect_slashes=False,
     )
     problems.install(app)
-    for router, is_off in (
+    _include(
+        app,
         (health, False),
         (meta, http.disable_meta),
         (assistants.routes, http.disable_assistants),
@@ -85,23 +84,33 @@ def routes_for(http: Http) -> FastAPI:
         (crons.routes, http.disable_runs),  # Ahead of the runs', where `crons` would pass for an id.
         (runs.routes, http.disable_runs),
         (store.routes, http.disable_store),
-        (lists.routes, False),
-        (actions.routes, False),
-        (details.routes, False),
-        (traces.routes, False),
         (live.routes, False),
         (live.documents, http.disable_meta),
         (metrics.routes, http.disable_meta),
         (console.routes, http.disable_ui),
+        (mcp_route.routes, http.disable_mcp or http.disable_runs),
+    )
+    app.openapi = lambda: _document(app)  # type: ignore[method-assign]
+    return app
+
+
+def add_v1(app: FastAPI, http: Http) -> None:
+    """Add the routes under /v1. They take a tenth of a second to make, so a server does this when it needs them."""
+    from counterfoil.server.v1 import actions, details, lists, traces
+
+    _include(
+        app,
+        *((it.routes, False) for it in (lists, actions, details, traces)),
         (lists.histories, http.disable_threads),
         (actions.starts, http.disable_runs),
         (actions.forks, http.disable_runs or http.disable_threads),
-        (mcp_route.routes, http.disable_mcp or http.disable_runs),
-    ):
+    )
+
+
+def _include(app: FastAPI, *routers: tuple[APIRouter, bool]) -> None:
+    for router, is_off in routers:
         if not is_off:
             app.include_router(router, responses=_PROBLEMS)
-    app.openapi = lambda: _document(app)  # type: ignore[method-assign]
-    return app
 
 
 def _document(app: FastAPI) -> dict[str, Any]:

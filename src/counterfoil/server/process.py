@@ -21,7 +21,6 @@ from counterfoil.gate.concurrency import in_thread
 from counterfoil.policy.source import Given, Source
 from counterfoil.runtime.project.manifest import Project
 from counterfoil.server import manifest
-from counterfoil.server.app import routes_of
 from counterfoil.server.auth import authentication
 from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.background import cron_scheduler
@@ -128,11 +127,9 @@ def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, custom: Starlette | None, announce: Callable[[], None]) -> None:
-        admitter = Admitter(service)
-        app = OuterMiddleware(admitter, routes_of(admitter), custom)
         super().__init__(
             uvicorn.Config(
-                app,
+                OuterMiddleware(Admitter(service), custom),
                 interface="asgi3",
                 lifespan="on",
                 log_level="warning",

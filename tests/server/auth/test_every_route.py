@@ -11,7 +11,7 @@ from langgraph.types import interrupt
 from langgraph_sdk import Auth
 
 from counterfoil import current
-from counterfoil.server.app import routes_of
+from counterfoil.server.app import routes_for
 from counterfoil.server.manifest import ServerManifest
 from counterfoil.store import schema
 from tests.support.agents import pipeline
@@ -323,7 +323,7 @@ def stored(server):
 def test_every_route_has_a_row(serve_on, sqlite_db, service):
     document = serve_on(sqlite_db, lambda: graphs(service)).http().get("/openapi.json").json()
     documented = {f"{method.upper()} {path}" for path, methods in document["paths"].items() for method in methods}
-    app = routes_of(SimpleNamespace(service=SimpleNamespace(server_manifest=ServerManifest())))
+    app = routes_for(ServerManifest().http)
     routes = list(iter_route_contexts(app.routes))
     served = {f"{method} {it.path_format}" for it in routes for method in it.methods or () if method != "HEAD"}
 
