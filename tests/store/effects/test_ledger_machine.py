@@ -20,6 +20,7 @@ from counterfoil.core.approval import Answer
 from counterfoil.core.effect import Ending
 from counterfoil.core.errors import LeaseLost, Problem
 from counterfoil.core.run import RunStatus
+from counterfoil.store import schema
 from counterfoil.store.admin import check
 from counterfoil.store.db import engines
 from counterfoil.store.db.database import Database
@@ -263,6 +264,9 @@ class LedgerMachine(RuleBasedStateMachine):
         for thread_id in {run.thread_id for run in self.listing("run")}:
             numbers = [event.seq for event in self.db.read(lambda tx, id=thread_id: events.after(tx, id, 0))]
             assert numbers == list(range(1, len(numbers) + 1))
+        # Each step checks the whole ledger, so what earlier examples left would make the test quadratic.
+        tables = [table for table in reversed(schema.metadata.sorted_tables) if table is not schema.vault]
+        self.db.write(lambda tx: [tx.execute(table.delete()) for table in tables])
 
 
 @pytest.mark.slow
