@@ -31,7 +31,7 @@ from counterfoil.core.principal import Principal
 from counterfoil.crashtest.replies import Recorded, Replies
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.usage import span_recorder
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json
 from counterfoil.policy.document import Policy
 from counterfoil.runtime.async_app import AsyncApp
 from counterfoil.runtime.sync_app import worker_of
@@ -120,7 +120,7 @@ class _Reporter(BaseCallbackHandler):
             span = span.parent
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **details: Any) -> None:
-        arguments = sdk_json.dumps(details.get("inputs") or input_str).decode()
+        arguments = plain_json.dumps(details.get("inputs") or input_str).decode()
         call = Call(str(serialized.get("name")), arguments, is_effect=False)
         self._note_enclosing_tools(but_for=call.name)  # Its own span may have begun already.
         self._tools[run_id] = call
@@ -166,7 +166,7 @@ async def _run(subject: Subject, app: AsyncApp, reporter: _Reporter, before: set
 
     def describe_send(effect_id: str) -> None:
         effect = worker.db.read(partial(ledger.get, effect_id=effect_id))
-        call = Call(effect.name, sdk_json.dumps(effect.arguments).decode(), is_effect=True)
+        call = Call(effect.name, plain_json.dumps(effect.arguments).decode(), is_effect=True)
         reporter.tell("resend" if effect.attempts > 1 and effect.resend_until is not None else "call", call)
 
     reporter.describe_send = describe_send

@@ -22,7 +22,7 @@ from counterfoil.core.run import Event, Run
 from counterfoil.evals.cases import Case
 from counterfoil.gate.call import flow
 from counterfoil.gate.declare.definition import Definition
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json
 from counterfoil.policy.document import Policy
 from counterfoil.runtime.async_app import AsyncApp
 from counterfoil.runtime.project.registry import Graphs
@@ -51,7 +51,7 @@ class Outcome:
     def answer(self) -> str:
         """The text of the state's last message or, with no messages, the state as JSON."""
         messages = self.messages
-        return str(messages[-1].text) if messages else sdk_json.dumps(self.run.output).decode()
+        return str(messages[-1].text) if messages else plain_json.dumps(self.run.output).decode()
 
     @property
     def messages(self) -> list[Any]:
@@ -72,7 +72,7 @@ class Bench:
         verdicts: list[tuple[str, Any]] = []
 
         def note(contract: str, verdict: Verdict[Any]) -> None:
-            verdicts.append((contract, sdk_json.plain(verdict.value) if verdict else None))
+            verdicts.append((contract, plain_json.plain(verdict.value) if verdict else None))
 
         attempts.watcher.set(note)
         flow.stand_in.set(None if self.real_effects else lambda definition: _stand_in(definition, case))

@@ -9,7 +9,7 @@ from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.graph.loading.loaded_graph import address
 from counterfoil.graph.loading.run_config import Settings
 from counterfoil.graph.state import state_history
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json
 from counterfoil.runtime.graph_host import GraphWorker
 from counterfoil.store.effects import questions
 from counterfoil.store.runs import runs
@@ -34,7 +34,7 @@ def case_of(worker: GraphWorker, run_id: str) -> dict[str, Any]:
     for question in sorted(db.read(lambda tx: questions.of_run(tx, run_id)), key=lambda it: it.created_at):
         if question.status != QuestionStatus.ANSWERED or question.task_id is None:
             continue
-        asked, answer = CODEC.unpack(question.value), sdk_json.plain(CODEC.unpack(filled(question.answer)))
+        asked, answer = CODEC.unpack(question.value), plain_json.plain(CODEC.unpack(filled(question.answer)))
         if isinstance(asked, dict) and "action_requests" in asked:
             for call, decision in zip(asked["action_requests"], answer["decisions"], strict=False):
                 approvals[call["name"]] = "reject" if decision["type"] == "reject" else "approve"
@@ -44,11 +44,11 @@ def case_of(worker: GraphWorker, run_id: str) -> dict[str, Any]:
     case = {
         "name": f"run-{run_id[:8]}",
         "input": _input_of(worker, row, taken.run.thread),
-        "context": sdk_json.plain(Settings.unpack(row.settings).context),
+        "context": plain_json.plain(Settings.unpack(row.settings).context),
         "roles": row.roles,
         "approvals": approvals,
         "answers": answers,
-        "results": {it.name: sdk_json.plain(it.result) for it in done},
+        "results": {it.name: plain_json.plain(it.result) for it in done},
         "expect": {
             "status": row.status.value,
             "route": taken.nodes,
@@ -73,7 +73,7 @@ def _input_of(worker: GraphWorker, row: RunRecord, thread: str) -> Any:
     state = first if (first.metadata or {}).get("source") != "input" else graph.get_state(address(thread, "", ids[-2]))
     if not isinstance(state.values, dict) or not state.values:
         raise InvalidInput("Only the run of a StateGraph can be turned into a case.")
-    return _without_blanks(sdk_json.plain(state.values))
+    return _without_blanks(plain_json.plain(state.values))
 
 
 def _without_blanks(value: Any) -> Any:

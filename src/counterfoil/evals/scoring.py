@@ -8,7 +8,7 @@ from typing import Any
 from counterfoil.core.effect import EffectStatus, Ending
 from counterfoil.evals.attempt import Outcome
 from counterfoil.evals.cases import Expect
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json
 from counterfoil.testing.path import is_in_order
 
 _ABSENT = "(absent)"
@@ -62,7 +62,7 @@ def _flaws_of_outcome(expect: Expect, it: Outcome) -> Iterator[str]:
     run = it.run
     if run.status != expect.status:
         yield it.trouble or f"It was {run.status}. {run.error or ''}".strip()
-    state = sdk_json.plain(run.output)
+    state = plain_json.plain(run.output)
     for path, wanted in expect.output.items():
         if not _fits(found := _at(state, path), wanted):
             yield f"{path} was {_shown(found)}, not {_shown(wanted)}."

@@ -235,10 +235,9 @@ def test_an_error_ends_the_stream(sdk, beside):
 
 
 def test_values_that_json_lacks_do_not_break_a_stream(sdk):
-    *values, surrogate = (data for _, data in streamed(sdk, "odd", EMPTY, "custom"))
+    values = [data for _, data in streamed(sdk, "odd", EMPTY, "custom")]
 
-    assert values == ["_w==", None, [1], "<lock>", "a\r\nb\u2028c"]
-    assert surrogate["error"] == "NotJSON"
+    assert values == ["/w==", None, [1], None, "a\r\nb\u2028c", "?"]
 
 
 def test_joining_filters_by_mode(sdk, thread):

@@ -1,25 +1,134 @@
-"""A graph's values as the JSON that LangGraph's clients expect."""
+"""Encodes a graph's values as the JSON that LangGraph's server gives, which its clients expect.
 
+`conformance/differential` compares the two, type by type.
+"""
+
+import dataclasses
+import re
+from base64 import b64encode
+from collections import deque
+from collections.abc import Callable
+from datetime import date, time, timedelta, tzinfo
+from decimal import Decimal
+from enum import Enum
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from pathlib import PurePath
 from typing import Any
+from uuid import UUID
 
+import meteorjson
 import pydantic_core
+from langgraph.errors import EmptyInputError, GraphBubbleUp, InvalidUpdateError, TaskNotFound
 from langgraph.types import Send
 
+from counterfoil.core.errors import CounterfoilError
 
-def _other(value: Any) -> Any:
-    if isinstance(value, Send):
-        return {"node": value.node, "input": value.arg}
-    if isinstance(value, BaseException):
-        return {"error": type(value).__name__, "message": str(value)}
-    return f"<{type(value).__name__}>"  # Not its repr, which for a client or a connection may hold a password.
+_OPTIONS = meteorjson.OPT_NON_STR_KEYS | meteorjson.OPT_SERIALIZE_NUMPY
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_DEEPEST = 150
+# The message of any other error, such as a driver's, may hold an address or a password.
+_TOLD_ERRORS = (
+    *(ValueError, TypeError, KeyError, AttributeError, RuntimeError, TimeoutError),
+    *(EmptyInputError, GraphBubbleUp, InvalidUpdateError, TaskNotFound, CounterfoilError),
+)
 
 
 def dumps(value: Any) -> bytes:
+    """Encode any value. A part that has no JSON form is null, and never spoils the rest."""
     try:
-        return pydantic_core.to_json(value, fallback=_other, by_alias=False, bytes_mode="base64", inf_nan_mode="null")
-    except ValueError as error:  # A cycle, or text that is not Unicode.
-        return pydantic_core.to_json({"error": "NotJSON", "message": ascii(str(error))[:200]})
+        return meteorjson.dumps(value, _substitute, _OPTIONS)
+    except TypeError:  # A lone surrogate, a long integer, an odd key or a cycle.
+        return meteorjson.dumps(repaired(value, _encoded))
 
 
 def plain(value: Any) -> Any:
     return pydantic_core.from_json(dumps(value), cache_strings="keys")  # Or each id would stay in its cache.
+
+
+def repaired(value: Any, leaf: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
+    """Return the value as lists, dicts and valid text, with no cycle. `leaf` converts whatever has no parts."""
+    if id(value) in within or len(within) > _DEEPEST:
+        return None
+    within = (*within, id(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value) if not field.name.startswith("_"))
+        value = {name: getattr(value, name, None) for name in names}
+    elif not isinstance(value, dict | list) and (parts := _parts_if_any(value)) is not None:
+        value = parts
+    if isinstance(value, dict):
+        return {_key(key): repaired(item, leaf, within) for key, item in value.items()}
+    if isinstance(value, list):
+        return [repaired(item, leaf, within) for item in value]
+    return _SURROGATE.sub("?", value) if isinstance(value, str) and not isinstance(value, Enum) else leaf(value)
+
+
+def _substitute(value: Any) -> Any:
+    """Return what stands for a value that the encoder does not know."""
+    parts = _parts(value)
+    return _scalar(value) if parts is None else parts
+
+
+def _parts(value: Any) -> Any:
+    if isinstance(value, Send):
+        return {"node": value.node, "args": value.arg}
+    for method in () if isinstance(value, type) else ("model_dump", "dict", "_asdict"):
+        if callable(fields := getattr(value, method, None)):
+            return fields()
+    if isinstance(value, BaseException):
+        message = str(value) if isinstance(value, _TOLD_ERRORS) else "An internal error occurred"
+        return {"error": type(value).__name__, "message": message}
+    return list(value) if isinstance(value, set | frozenset | deque | tuple) else None
+
+
+def _parts_if_any(value: Any) -> Any:
+    try:
+        return _parts(value)
+    except Exception:  # The object's own method failed.
+        return None
+
+
+def _scalar(value: Any) -> Any:
+    match value:
+        case bytes() | bytearray():
+            return b64encode(value).decode()
+        case Decimal():
+            is_whole = value.is_finite() and int(value.as_tuple().exponent) >= 0 and value.adjusted() < 309
+            return int(value) if is_whole else float(value)
+        case timedelta():
+            return value.total_seconds()
+        case tzinfo():
+            return value.tzname(None)
+        case re.Pattern():
+            return value.pattern
+        case UUID() | PurePath() | IPv4Address() | IPv4Network() | IPv6Address() | IPv6Network():
+            return _SURROGATE.sub("?", str(value))
+        case date() | time():  # A subclass, such as pandas' `Timestamp`.
+            return value.isoformat()
+        case float():
+            return float(value)
+    return None  # Not its repr, which for a client or a connection may hold a password.
+
+
+def _encoded(value: Any) -> meteorjson.Fragment:
+    try:
+        number = _scalar(value) if isinstance(value, Decimal) else value
+        return meteorjson.Fragment(
+            str(number) if type(number) is int else meteorjson.dumps(value, _substitute, _OPTIONS)
+        )
+    except (TypeError, ValueError):
+        return meteorjson.Fragment("null")
+
+
+def _key(key: Any) -> str:
+    data = meteorjson.dumps(repaired(key, _encoded))
+    return str(meteorjson.loads(data)) if data.startswith(b'"') else data.decode()
+
+
+def as_data(value: Any) -> Any:
+    """Return the value as its JSON would be read, but leave in place each object that has no JSON form."""
+
+    def convert(leaf: Any) -> Any:
+        data = plain(leaf)
+        return leaf if data is None and not isinstance(leaf, float | Decimal) else data
+
+    return repaired(value, convert)

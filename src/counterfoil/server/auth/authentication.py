@@ -29,7 +29,7 @@ from counterfoil.core.principal import Principal, restored, stored_roles, superu
 from counterfoil.core.values import checked_id
 from counterfoil.graph.langgraph_internals import authenticator_of
 from counterfoil.graph.loading.auth_user import User
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json
 from counterfoil.runtime.project.manifest import Project, os_user
 from counterfoil.server.http.problems import Refused, too_many
 from counterfoil.server.http.request_body import CheckedRequest
@@ -71,7 +71,7 @@ class Caller:
 
     @property
     def user_fields(self) -> dict[str, Any] | None:
-        return None if self.user is None else dict(sdk_json.plain(dict(self.user)))
+        return None if self.user is None else dict(plain_json.plain(dict(self.user)))
 
     def is_locked_out(self, tx: Tx) -> bool:
         """Return whether the caller's key has since been revoked, which matters to whatever outlasts a request."""

@@ -17,7 +17,7 @@ from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
 from counterfoil.core.principal import OPERATOR, Principal, may_act_for
 from counterfoil.core.values import as_json
 from counterfoil.graph.langgraph_internals import handlers_of
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json
 from counterfoil.server.auth.authentication import Caller, call_project
 from counterfoil.server.http.problems import Refused
 from counterfoil.server.service import Service
@@ -121,7 +121,7 @@ async def grant(service: Service, caller: Caller, resource: Resource, action: An
 def _filtered(by: Principal, conditions: Any) -> Grant:
     equal: dict[str, Any] = {}
     containing: dict[str, list[Any]] = {}
-    for key, condition in sdk_json.plain(conditions).items():
+    for key, condition in plain_json.plain(conditions).items():
         operators = condition if isinstance(condition, dict) else {"$eq": condition}
         if key.startswith("$") or not operators or operators.keys() - {"$eq", "$contains"}:
             raise InvalidInput(f"A filter can use only $eq and $contains, and it has {key!r}: {condition!r}.")

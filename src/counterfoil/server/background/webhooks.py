@@ -21,7 +21,7 @@ from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput, Unavailable
 from counterfoil.core.values import moment
 from counterfoil.engine.slots import guarded
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json, sdk_json
 from counterfoil.server.sdk import responses
 from counterfoil.server.service import Service
 from counterfoil.store.effects import ledger
@@ -135,7 +135,8 @@ class Sender:
             return
         try:
             payload = await self._payload(row)
-            failure = None if payload is None else await self._post(row, sdk_json.dumps(payload))
+            encode = sdk_json.dumps if row.kind == outbox.SDK_RUN_CLOSED else plain_json.dumps
+            failure = None if payload is None else await self._post(row, encode(payload))
         except Unavailable:
             raise
         except Exception as error:  # Counted like any other failure, or it would be tried for ever.

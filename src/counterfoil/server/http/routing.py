@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, HTTPConnection
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json, sdk_json
 from counterfoil.server.auth.authentication import Admitter, Caller
 from counterfoil.server.http.request_body import CheckedRequest
 from counterfoil.server.service import Service
@@ -28,10 +28,19 @@ Offset = Annotated[int, Field(ge=0, lt=2**31)]
 
 
 class Json(Response):
+    """A reply of the SDK's routes."""
+
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
         return sdk_json.dumps(content)
+
+
+class PlainJson(Json):
+    """A reply of the routes under `/v1`."""
+
+    def render(self, content: Any) -> bytes:
+        return plain_json.dumps(content)
 
 
 @contextmanager

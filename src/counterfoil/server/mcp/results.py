@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 from counterfoil.core.effect import HOLDS_KEY, EffectStatus
 from counterfoil.core.errors import Problem
 from counterfoil.core.run import MOVING, Run, RunStatus
-from counterfoil.graph.streaming import sdk_json as values
+from counterfoil.graph.streaming import plain_json as values
 from counterfoil.mcp import wire
 
 

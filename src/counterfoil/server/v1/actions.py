@@ -17,7 +17,7 @@ from counterfoil.runtime import run_requests
 from counterfoil.runtime.state import thread_state
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.authorization import DENIALS
-from counterfoil.server.http.routing import CallerDep, Json, Name, ServiceDep, router
+from counterfoil.server.http.routing import CallerDep, Name, PlainJson, ServiceDep, router
 from counterfoil.server.runs import assistants, run_request
 from counterfoil.server.sdk.requests import Config
 from counterfoil.server.service import Service
@@ -110,8 +110,8 @@ class Resolution(Finding, Move):
     pass
 
 
-def _shown(caller: Caller, run: Run) -> Json:
-    return Json(permissions.as_shown(caller, run))
+def _shown(caller: Caller, run: Run) -> PlainJson:
+    return PlainJson(permissions.as_shown(caller, run))
 
 
 async def _may_carry_on(
@@ -125,7 +125,7 @@ async def _may_carry_on(
 @starts.post("/runs", response_model=Run)
 async def start_run(
     service: ServiceDep, caller: CallerDep, body: Start, idempotency_key: Annotated[Name | None, Header()] = None
-) -> Json:
+) -> PlainJson:
     """The same `Idempotency-Key` returns the same run. With another body it is a 409."""
     run_id = await start(service, caller, body, idempotency_key)
     return _shown(caller, await service.worker.outcome(run_id, wait=body.wait))
@@ -168,7 +168,7 @@ async def start(
 
 
 @forks.post("/forks", response_model=Run)
-async def fork_thread(service: ServiceDep, caller: CallerDep, body: Fork) -> Json:
+async def fork_thread(service: ServiceDep, caller: CallerDep, body: Fork) -> PlainJson:
     """Run a thread on from an earlier checkpoint, as a new run. This cancels a run that is waiting."""
     thread = await permissions.thread(service, caller, "update", body.thread)
     if (author := await service.read(lambda tx: thread_state.author_of(tx, thread))) is None:
@@ -187,7 +187,7 @@ async def fork_thread(service: ServiceDep, caller: CallerDep, body: Fork) -> Jso
 
 
 @routes.post("/runs/{id}/cancel", response_model=Run)
-async def cancel_v1_run(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+async def cancel_v1_run(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
     """Nothing is undone, and a send in flight is still recorded."""
     return _shown(caller, await cancel(service, caller, id))
 
@@ -198,7 +198,7 @@ async def cancel(service: Service, caller: Caller, id: str) -> Run:
 
 
 @starts.post("/runs/{id}/retry", response_model=Run)
-async def retry_run(service: ServiceDep, caller: CallerDep, id: Name, body: Move = Move()) -> Json:  # noqa: B008
+async def retry_run(service: ServiceDep, caller: CallerDep, id: Name, body: Move = Move()) -> PlainJson:  # noqa: B008
     """Carry a failed run on from its last checkpoint."""
     await _may_carry_on(service, caller, RunDetails, id)
     return _shown(caller, await decisions.retry(service.worker, id, caller.by, wait=body.wait))
@@ -222,25 +222,25 @@ async def _as_decider_sees(service: Service, caller: Caller, run: Run) -> Run:
 
 
 @routes.post("/approvals/{id}/approve", response_model=Run)
-async def approve(service: ServiceDep, caller: CallerDep, id: Name, body: Decision = Decision()) -> Json:  # noqa: B008
+async def approve(service: ServiceDep, caller: CallerDep, id: Name, body: Decision = Decision()) -> PlainJson:  # noqa: B008
     """Let one effect go ahead, with exactly the arguments that the approval shows. A doubtful call is new."""
     return _shown(caller, await decide(service, caller, id, body, ApprovalAnswer.NEW, wait=body.wait))
 
 
 @routes.post("/approvals/{id}/reject", response_model=Run)
-async def reject(service: ServiceDep, caller: CallerDep, id: Name, body: Decision = Decision()) -> Json:  # noqa: B008
+async def reject(service: ServiceDep, caller: CallerDep, id: Name, body: Decision = Decision()) -> PlainJson:  # noqa: B008
     """The model gets the reason as a tool error."""
     return _shown(caller, await decide(service, caller, id, body, ApprovalAnswer.REJECT, wait=body.wait))
 
 
 @routes.post("/approvals/{id}/same", response_model=Run)
-async def same(service: ServiceDep, caller: CallerDep, id: Name, body: SameDecision = SameDecision()) -> Json:  # noqa: B008
+async def same(service: ServiceDep, caller: CallerDep, id: Name, body: SameDecision = SameDecision()) -> PlainJson:  # noqa: B008
     """Say that a doubtful call is an effect that was already sent. Nothing is sent, and it gets that one's outcome."""
     return _shown(caller, await decide(service, caller, id, body, ApprovalAnswer.SAME, wait=body.wait))
 
 
 @routes.post("/questions/{id}/answer", response_model=Run)
-async def answer(service: ServiceDep, caller: CallerDep, id: Name, body: Answer) -> Json:
+async def answer(service: ServiceDep, caller: CallerDep, id: Name, body: Answer) -> PlainJson:
     return _shown(caller, await give_answer(service, caller, id, body.value, wait=body.wait))
 
 
@@ -250,7 +250,7 @@ async def give_answer(service: Service, caller: Caller, id: str, value: Any, *, 
 
 
 @routes.post("/effects/{id}/resolve", response_model=Run)
-async def resolve(service: ServiceDep, caller: CallerDep, id: Name, body: Resolution) -> Json:
+async def resolve(service: ServiceDep, caller: CallerDep, id: Name, body: Resolution) -> PlainJson:
     """An operator ends an unknown effect. `never_applied` sends it again; `declined` does not."""
     return _shown(caller, await resolve_effect(service, caller, id, body, wait=body.wait))
 

@@ -15,7 +15,7 @@ from counterfoil.graph.state import state_history
 from counterfoil.policy.source import restored
 from counterfoil.runtime import views
 from counterfoil.runtime.telemetry import reliability
-from counterfoil.server.http.routing import CallerDep, Json, Name, ServiceDep, router
+from counterfoil.server.http.routing import CallerDep, Name, PlainJson, ServiceDep, router
 from counterfoil.server.service import Service
 from counterfoil.server.v1 import permissions
 from counterfoil.store.db.database import off_loop
@@ -120,7 +120,7 @@ async def get_run_budget(service: ServiceDep, caller: CallerDep, id: Name) -> li
 
 
 @routes.get("/approvals/{id}/background", response_model=Background)
-async def get_background(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+async def get_background(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
     """For whoever may read the approval, though they may not be able to read its thread."""
     approval = await permissions.record(service, caller, "read", ApprovalDetails, id)
 
@@ -143,7 +143,7 @@ async def get_background(service: ServiceDep, caller: CallerDep, id: Name) -> Js
         state = await off_loop(
             state_history.output_at, loaded, service.db, run.thread_id, run.thread, approval.shown_at
         )
-    return Json(Background(messages=_said_in(state), steps=steps, replaced=replaced))
+    return PlainJson(Background(messages=_said_in(state), steps=steps, replaced=replaced))
 
 
 def _said_in(state: Any) -> list[Said]:

@@ -18,7 +18,7 @@ from counterfoil.core.errors import Forbidden, InvalidInput
 from counterfoil.core.principal import require_operator
 from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus
 from counterfoil.engine import follower
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json
 from counterfoil.runtime import id_prefixes, views
 from counterfoil.runtime.state import thread_state
 from counterfoil.server.auth import authorization
@@ -26,7 +26,7 @@ from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.authorization import Grant
 from counterfoil.server.auth.recheck import Recheck
 from counterfoil.server.http.problems import Refused
-from counterfoil.server.http.routing import CallerDep, Json, Limit, Name, ServiceDep, router
+from counterfoil.server.http.routing import CallerDep, Limit, Name, PlainJson, ServiceDep, router
 from counterfoil.server.sdk import frames, sse
 from counterfoil.server.service import Service
 from counterfoil.server.v1 import permissions
@@ -108,7 +108,7 @@ async def page(
     query: RunListing | ApprovalListing | QuestionListing | EffectListing,
     show: Callable[[Tx, R], Any],
     **options: Any,
-) -> Json:
+) -> PlainJson:
     """Return a page of records. A handler's filter can leave it short, or empty, with more to come."""
     granted: Grant | None = None
     try:
@@ -130,7 +130,7 @@ async def page(
     rows, items = await service.read(read)
     last = rows[query.limit - 1] if len(rows) > query.limit else None
     cursor = last and urlsafe_b64encode(json.dumps([last.created_at, last.id]).encode()).decode()
-    return Json({"items": items, "next": cursor})
+    return PlainJson({"items": items, "next": cursor})
 
 
 @routes.get("/me")
@@ -156,7 +156,7 @@ async def expand_ids(service: ServiceDep, caller: CallerDep, thread: Name, check
 
 
 @routes.get("/runs", response_model=Page[Run])
-async def list_v1_runs(service: ServiceDep, caller: CallerDep, query: Annotated[RunListing, Query()]) -> Json:
+async def list_v1_runs(service: ServiceDep, caller: CallerDep, query: Annotated[RunListing, Query()]) -> PlainJson:
     """Here `output` is always null."""
 
     def show(tx: Tx, row: RunDetails) -> Run:
@@ -166,9 +166,9 @@ async def list_v1_runs(service: ServiceDep, caller: CallerDep, query: Annotated[
 
 
 @routes.get("/runs/{id}", response_model=Run)
-async def get_v1_run(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+async def get_v1_run(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
     await require_readable(service, caller, id)
-    return Json(permissions.as_shown(caller, await off_loop(service.worker.read_run, id)))
+    return PlainJson(permissions.as_shown(caller, await off_loop(service.worker.read_run, id)))
 
 
 async def require_readable(service: Service, caller: Caller, run_id: str) -> None:
@@ -177,29 +177,33 @@ async def require_readable(service: Service, caller: Caller, run_id: str) -> Non
 
 
 @routes.get("/approvals", response_model=Page[Approval])
-async def list_approvals(service: ServiceDep, caller: CallerDep, query: Annotated[ApprovalListing, Query()]) -> Json:
+async def list_approvals(
+    service: ServiceDep, caller: CallerDep, query: Annotated[ApprovalListing, Query()]
+) -> PlainJson:
     """Those of the caller's threads, and those that need one of the caller's roles."""
     return await page(service, caller, ApprovalDetails, query, lambda tx, row: views.approval_for(tx, row, caller.by))
 
 
 @routes.get("/approvals/{id}", response_model=Approval)
-async def get_approval(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+async def get_approval(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
     row = await permissions.record(service, caller, "read", ApprovalDetails, id)
-    return Json(await service.read(lambda tx: views.approval_for(tx, row, caller.by)))
+    return PlainJson(await service.read(lambda tx: views.approval_for(tx, row, caller.by)))
 
 
 @routes.get("/questions", response_model=Page[Question])
-async def list_questions(service: ServiceDep, caller: CallerDep, query: Annotated[QuestionListing, Query()]) -> Json:
+async def list_questions(
+    service: ServiceDep, caller: CallerDep, query: Annotated[QuestionListing, Query()]
+) -> PlainJson:
     return await page(service, caller, QuestionDetails, query, lambda _, row: views.question_of(row))
 
 
 @routes.get("/questions/{id}", response_model=Question)
-async def get_question(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
-    return Json(views.question_of(await permissions.record(service, caller, "read", QuestionDetails, id)))
+async def get_question(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
+    return PlainJson(views.question_of(await permissions.record(service, caller, "read", QuestionDetails, id)))
 
 
 @routes.get("/effects", response_model=Page[Effect])
-async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[EffectListing, Query()]) -> Json:
+async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[EffectListing, Query()]) -> PlainJson:
     def show(_: Tx, row: EffectDetails) -> Effect:
         return views.effect_of(row, service.graphs.catalog)
 
@@ -207,9 +211,9 @@ async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[
 
 
 @routes.get("/effects/{id}", response_model=Effect)
-async def get_effect(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+async def get_effect(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
     row = await permissions.record(service, caller, "read", EffectDetails, id)
-    return Json(views.effect_of(row, service.graphs.catalog))
+    return PlainJson(views.effect_of(row, service.graphs.catalog))
 
 
 @routes.get("/policies/{hash}")
@@ -228,14 +232,14 @@ async def get_policy(service: ServiceDep, caller: CallerDep, hash: Name) -> Poli
 @routes.get("/events", response_model=Page[Event])
 async def list_events(
     service: ServiceDep, caller: CallerDep, thread: Name, cursor: Seq = 0, limit: Limit = 100, run: Name | None = None
-) -> Json:
+) -> PlainJson:
     """Oldest first. The cursor is the `seq` of the last event that was read."""
     if run is not None and (row := await permissions.record(service, caller, "read", RunDetails, run)).thread == thread:
         thread_id = row.thread_id  # Also of a deleted thread, which is not found by name.
     else:
         thread_id = (await permissions.thread(service, caller, "read", thread)).id
     found = await service.read(lambda tx: events.after(tx, thread_id, cursor, limit + 1, run))
-    return Json({"items": found[:limit], "next": str(found[limit - 1].seq) if len(found) > limit else None})
+    return PlainJson({"items": found[:limit], "next": str(found[limit - 1].seq) if len(found) > limit else None})
 
 
 @routes.get("/events/stream", response_class=sse.EventStream)
@@ -254,7 +258,7 @@ async def follow_events(
         after = cursor if last_event_id is None else last_event_id
         with service.notifier.listening(row.id) as pause:
             async for it in follower.follow(service.worker, row.id, after, caller.require_key, pause, recheck=recheck):
-                yield frames.event(it.kind, sdk_json.dumps(it), it.seq)
+                yield frames.event(it.kind, plain_json.dumps(it), it.seq)
 
     return sse.EventStream(follow())
 
@@ -267,8 +271,8 @@ async def list_checkpoints(
     cursor: Name | None = None,
     limit: Limit = 100,
     run: Name | None = None,
-) -> Json:
+) -> PlainJson:
     row = await permissions.thread(service, caller, "read", thread)
     user = caller.user_fields
     found = await service.loops.run(lambda: thread_state.history(service.host, row, cursor, limit + 1, user, run))
-    return Json({"items": found[:limit], "next": found[limit - 1].id if len(found) > limit else None})
+    return PlainJson({"items": found[:limit], "next": found[limit - 1].id if len(found) > limit else None})

@@ -17,7 +17,7 @@ from counterfoil.core.values import moment
 from counterfoil.gate.usage.span_recorder import is_plain
 from counterfoil.runtime.telemetry import traces
 from counterfoil.server.auth.authorization import DENIALS
-from counterfoil.server.http.routing import CallerDep, Json, Name, ServiceDep, router
+from counterfoil.server.http.routing import CallerDep, Name, PlainJson, ServiceDep, router
 from counterfoil.server.v1 import permissions
 from counterfoil.server.v1.lists import Page, RunListing, page
 from counterfoil.store.db.transaction import Tx
@@ -38,7 +38,7 @@ class TraceSummary(BaseModel):
 
 
 @routes.get("/traces", response_model=Page[TraceSummary])
-async def list_traces(service: ServiceDep, caller: CallerDep, query: Annotated[RunListing, Query()]) -> Json:
+async def list_traces(service: ServiceDep, caller: CallerDep, query: Annotated[RunListing, Query()]) -> PlainJson:
     """One for each run. Runs that were begun under the same `traceparent` have the same `trace_id`."""
 
     def show(_: Tx, run: RunDetails) -> TraceSummary:
@@ -57,7 +57,7 @@ async def list_traces(service: ServiceDep, caller: CallerDep, query: Annotated[R
 
 
 @routes.get("/traces/{id}", response_model=Trace)
-async def get_trace(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
+async def get_trace(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
     """By its `trace_id` or, for the spans of one run, by that run's id."""
     joined = await service.read(lambda tx: stored.runs_in(tx, caller.by.tenant, id)) if is_whole(id) else []
     runs: list[RunDetails] = []
@@ -68,7 +68,7 @@ async def get_trace(service: ServiceDep, caller: CallerDep, id: Name) -> Json:
     if not (runs := [run for run in runs if run.updated_at >= since or run.status in LIVE]):
         raise NotFound(f"There is no trace {id!r}. It may be older than traces are kept.")
     trace = await service.read(lambda tx: traces.read(tx, [run.id for run in runs]))
-    return Json(trace if OPERATOR in caller.by.roles else replace(trace, spans=[_plain(it) for it in trace.spans]))
+    return PlainJson(trace if OPERATOR in caller.by.roles else replace(trace, spans=[_plain(it) for it in trace.spans]))
 
 
 def _plain(span: Span) -> Span:

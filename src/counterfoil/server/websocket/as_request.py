@@ -10,7 +10,7 @@ from urllib.parse import quote, urlencode
 from starlette.requests import Request
 from starlette.types import Message, Scope
 
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json
 from counterfoil.server.websocket import messages
 from counterfoil.server.websocket.chanx_imports import BaseMessage
 
@@ -50,6 +50,6 @@ def request_for(message: BaseMessage, handshake: Scope, token: str | None, *, wi
     }
 
     async def receive() -> Message:
-        return {"type": "http.request", "body": b"" if body is None else sdk_json.dumps(body)}
+        return {"type": "http.request", "body": b"" if body is None else plain_json.dumps(body)}
 
     return Request(scope, receive)

@@ -20,7 +20,7 @@ from counterfoil.core import limits
 from counterfoil.core.approval import Answer
 from counterfoil.core.errors import Conflict, CounterfoilError, Forbidden, InvalidInput
 from counterfoil.core.run import Run
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json
 from counterfoil.server.auth.authentication import Admitter, Caller
 from counterfoil.server.http import problems
 from counterfoil.server.http.request_body import parsed
@@ -83,7 +83,7 @@ class LiveConsumer(AsyncJsonWebsocketConsumer):
         if isinstance(message, messages.Reply):
             message.ref = current_ref.get()
         with suppress(RuntimeError):  # It has been closed.
-            await self.send(text_data=sdk_json.dumps(dict(message)).decode())
+            await self.send(text_data=plain_json.dumps(dict(message)).decode())
 
     async def receive(self, text_data: str | None = None, bytes_data: bytes | None = None, **_: Any) -> None:
         current_ref.set(None)

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from counterfoil.core.run import Event
 from counterfoil.engine import follower
 from counterfoil.graph import progress
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import plain_json
 from counterfoil.runtime import views
 from counterfoil.runtime.telemetry.traces import ENDS, encodable
 from counterfoil.server.auth.authentication import Caller
@@ -68,7 +68,7 @@ async def _typed(
         return made(messages.ApprovalMessage, change=change, approval=approval) if approval else None
     if topic == "question":
         asked = await service.read(lambda tx: queries.in_thread(tx, QuestionDetails, thread.id, event.data[topic]))
-        question = sdk_json.plain(views.question_of(asked)) if asked else None
+        question = plain_json.plain(views.question_of(asked)) if asked else None
         return made(messages.QuestionMessage, change=change, question=question) if question else None
     if topic == "effect":
         return made(messages.EffectMessage, change=change, effect_id=event.data["effect"])
