@@ -13,8 +13,9 @@ from typing import Annotated, Any, TypedDict
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph._internal import _serde
-from langgraph.channels import DeltaChannel, transcript
+from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde import jsonplus
 from langgraph.checkpoint.serde import types as serde_types
 from langgraph.config import get_config
 from langgraph.constants import TAG_HIDDEN
@@ -31,6 +32,7 @@ from counterfoil.graph import langgraph_internals as internals
 from counterfoil.graph.execution.gate_adapter import MARKER
 from counterfoil.graph.loading.loaded_graph import node_names
 from tests.support.agents import HELLO, Log, agent, call, pipeline, tool_node_agent
+from tests.support.versions import needs
 
 EMPTY = {"log": []}
 THREAD = {"configurable": {"thread_id": "t"}}
@@ -268,8 +270,12 @@ class TestInternals:
 
         assert list(head(graph).metadata[internals.DELTAS]) == ["log"]
 
+    @needs("langgraph>=1.3.2")
     def test_the_types_of_a_transcript_have_these_names(self):
+        from langgraph.channels import transcript
+
         assert all(hasattr(transcript, name) or hasattr(serde_types, name) for name in internals.TRANSCRIPT_TYPES)
+        assert jsonplus.EXT_TRANSCRIPT_REF == internals.TRANSCRIPT_CODE
 
     def test_a_tasks_path_is_spelled_as_the_saver_is_given_it(self, monkeypatch):
         graph, paths = saved(("ask", interrupt)), []

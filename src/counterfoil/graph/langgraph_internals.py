@@ -45,6 +45,7 @@ DELTAS = "counters_since_delta_snapshot"  # In a checkpoint's metadata, names it
 DURABILITY = "__pregel_durability"  # In `configurable`, shows that a child graph does not save its steps.
 RESUMING, RESUME_MAP = "__pregel_resuming", "__pregel_resume_map"  # A `RemoteGraph` passes on a resume only in these.
 TRANSCRIPT_TYPES = ("TranscriptChannel", "_TranscriptWrite", "_TranscriptRef")  # That channel, and its values.
+TRANSCRIPT_CODE = 8  # The msgpack extension in which a stock saver stores one. LangGraph 1.2 has no name for it.
 ExecutionRuntime, ReadRuntime = _ExecutionRuntime, _ReadRuntime  # Factories tell them apart by class.
 
 _SCRATCHPAD = "__pregel_scratchpad"  # In `configurable`, holds the counters that number a task's calls.

@@ -18,7 +18,6 @@ from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.channels.delta import DeltaChannel
-from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.conformance.capabilities import BASE_CAPABILITIES
@@ -41,6 +40,7 @@ from counterfoil.store.state import checkpoints
 from tests.support.agents import ALICE, pipeline
 from tests.support.effects import make_mail
 from tests.support.service import eventually
+from tests.support.versions import needs
 
 
 @pytest.fixture
@@ -359,21 +359,27 @@ def test_an_error_that_cannot_be_stored_is_still_the_one_reported(make_app):
     assert make_app(pipeline(fail)).start({"log": []}).error.message.startswith("RuntimeError")
 
 
-class Transcribed(TypedDict):
-    messages: Annotated[list, TranscriptChannel(list)]
+def transcribed():
+    from langgraph.channels.transcript import TranscriptChannel
+
+    class Transcribed(TypedDict):
+        messages: Annotated[list, TranscriptChannel(list)]
+
+    return pipeline(("reply", lambda _: {}), state=Transcribed)
 
 
+@needs("langgraph>=1.3.2")
 class TestTranscriptChannel:
     @pytest.mark.parametrize("nested", [False, True])
     def test_is_refused_when_the_app_is_made(self, sqlite_db, nested):
-        graph = pipeline(("reply", lambda _: {}), state=Transcribed)
+        graph = transcribed()
 
         with pytest.raises(InvalidInput, match=r"'messages'.*TranscriptChannel.*add_messages"):
             App(pipeline(("child", graph), state=MessagesState) if nested else graph, sqlite_db)
 
     def test_in_a_graph_built_at_run_time_fails_the_run(self, make_app):
         def build_and_run(_):
-            pipeline(("reply", lambda _: {}), state=Transcribed).invoke({"messages": [("user", "Hello")]})
+            transcribed().invoke({"messages": [("user", "Hello")]})
 
         run = make_app(pipeline(build_and_run)).start({"log": []})
 

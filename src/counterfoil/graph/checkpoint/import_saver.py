@@ -17,7 +17,6 @@ from typing import Any
 import ormsgpack
 from langgraph.checkpoint.base import BaseCheckpointSaver, Checkpoint, CheckpointTuple
 from langgraph.checkpoint.serde.base import SerializerProtocol
-from langgraph.checkpoint.serde.jsonplus import EXT_TRANSCRIPT_REF
 from langgraph.checkpoint.serde.types import ERROR, INTERRUPT, RESUME
 from langgraph.types import PregelTask
 
@@ -27,7 +26,7 @@ from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.graph.checkpoint.leg_saver import Raised
 from counterfoil.graph.checkpoint.saver import Saver
 from counterfoil.graph.execution import graph_questions
-from counterfoil.graph.langgraph_internals import NULL_TASK, task_path_str
+from counterfoil.graph.langgraph_internals import NULL_TASK, TRANSCRIPT_CODE, task_path_str
 from counterfoil.graph.loading.loaded_graph import LoadedGraph, address, node_names
 from counterfoil.graph.state import graph_migration
 from counterfoil.store.admin.import_threads import ImportedState
@@ -62,7 +61,7 @@ class _Opaque(SerializerProtocol):
             return ormsgpack.Ext(code, content)
 
         value = ormsgpack.unpackb(payload, ext_hook=keep, option=ormsgpack.OPT_NON_STR_KEYS)
-        if EXT_TRANSCRIPT_REF in codes:
+        if TRANSCRIPT_CODE in codes:
             raise InvalidInput("It has a TranscriptChannel, which Counterfoil cannot store.")
         return value
 
