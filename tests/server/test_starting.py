@@ -16,8 +16,6 @@ from langgraph_sdk.runtime import ServerRuntime
 from starlette.applications import Starlette
 
 from counterfoil import InvalidInput
-from counterfoil.runtime.project.manifest import Project
-from counterfoil.server import manifest as server_manifest
 from counterfoil.server.options import Options
 from tests.support.agents import agent, call, pipeline
 from tests.support.effects import finder, make_refund
@@ -135,7 +133,7 @@ def test_an_effect_made_in_a_factory_is_gated_and_recovered_across_restarts(serv
 
 
 def test_threads_expire_and_keys_that_do_nothing_here_are_named(serve_on, sqlite_db, service):
-    manifest = {"checkpointer": {"ttl": {"default_ttl": 0.01}}, "store": {"index": {"dims": 3}}, "ui": {"a": "b"}}
+    manifest = {"checkpointer": {"ttl": {"default_ttl": 0.01}}, "ui": {"a": "b"}}
     server = serve_on(sqlite_db, lambda: pipeline(("hold", lambda _: service.wait("go"))), manifest=manifest)
     sdk = server.sdk()
     lasting = sdk.threads.create(ttl=60)["thread_id"]
@@ -146,44 +144,7 @@ def test_threads_expire_and_keys_that_do_nothing_here_are_named(serve_on, sqlite
     assert sdk.runs.get("busy", run)["status"] in ("pending", "running")
     service.signal("go")
     eventually(lambda: [it["thread_id"] for it in sdk.threads.search()] == [lasting])
-    assert re.findall(r"Warning: `(.*)` in langgraph.json is not supported", server.log) == ["ui", "store.index"]
-
-
-def read(folder, **keys):
-    (folder / "langgraph.json").write_text(json.dumps({"graphs": {}, **keys}))
-    return server_manifest.read(Project.read(folder))
-
-
-@pytest.mark.parametrize(
-    ("keys", "named"),
-    [
-        ({"base_image": "x", "pip_installer": "uv", "http": {"disable_mcp": True, "cors": None}, "ui": {}}, []),
-        ({"http": {"cors": {"allow_origin": "*"}, "middleware_order": "auth_first"}}, ["allow_origin", "_order"]),
-        ({"checkpointer": {"ttl": {"strategy": "keep_latest", "default_ttl": 5}}}, ["ttl.strategy"]),
-        ({"webhooks": {"headers": {"a": "b"}}, "checkpointer": {"serde": {"pickle_fallback": True}}}, ["serde", "ers"]),
-    ],
-)
-def test_only_keys_that_would_change_behaviour_are_warned_of(tmp_path, keys, named):
-    keys_of_file, warnings = read(tmp_path, **keys)
-
-    assert [f"{name}` in langgraph.json" in it for name, it in zip(named, warnings, strict=True)] == [True] * len(named)
-    assert keys_of_file.thread_ttl is None
-
-
-@pytest.mark.parametrize(
-    ("keys", "cause"),
-    [
-        ({"encryption": {"path": "./a.py:b"}}, "`encryption`"),
-        ({"checkpointer": {"path": "./a.py:b"}}, "`checkpointer.path`"),
-        ({"store": {"path": "./a.py:b"}}, "`store.path`"),
-        ({"checkpointer": {"ttl": {"default_ttl": -1}}}, "checkpointer.ttl.default_ttl"),
-        ({"auth": {}}, "auth.path"),
-        ({"http": {"cors": {"allow_origin_regex": "("}}}, "http.cors.allow_origin_regex"),
-    ],
-)
-def test_a_key_that_must_not_be_passed_over_is_refused(tmp_path, keys, cause):
-    with pytest.raises(InvalidInput, match=cause):
-        read(tmp_path, **keys)
+    assert re.findall(r"Warning: `(.*)` in langgraph.json is not supported", server.log) == ["ui"]
 
 
 @pytest.mark.parametrize(

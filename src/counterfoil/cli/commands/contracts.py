@@ -27,7 +27,7 @@ def export(
 
     http = manifest.Http()
     if project := Project.read(config) if config else Project.find(Path.cwd()):
-        http = manifest.read(project)[0].http
+        http = project.checked(manifest.ServerManifest).http
         with redirect_stdout(sys.stderr):
             project.graphs()  # Which declares its types.
     made = {

@@ -41,7 +41,7 @@ _PLAIN_HOST = re.compile(r"[\w.-]+|\[[0-9a-f:.]+\]")
 
 
 def require_listed(service: Service, address: str) -> None:
-    """Refuse a caller's address unless its host is listed. A host listed without a port has only the usual ports."""
+    """Refuse a caller's address unless its host is listed. One listed without a port has the allowed or usual ones."""
     policy = service.server_manifest.webhooks.url
     try:
         url = httpx.URL(address)
@@ -50,7 +50,7 @@ def require_listed(service: Service, address: str) -> None:
     except (httpx.InvalidURL, KeyError, ValueError):
         raise InvalidInput("webhook: It must be a whole address that begins with http:// or https://.") from None
     host = f"[{host}]" if ":" in host else host
-    names = {f"{host}:{port}", *([host] if port in (*_USUAL_PORTS.values(), *policy.allowed_ports) else [])}
+    names = {f"{host}:{port}", *([host] if port in (policy.allowed_ports or _USUAL_PORTS.values()) else [])}
     listed = [entry.lower().replace("[", "[[]") for entry in (*service.options.webhook_hosts, *policy.allowed_domains)]
     is_listed = any(fnmatchcase(name, entry) for name in names for entry in listed)
     if service.server_manifest.http.disable_webhooks or not (_PLAIN_HOST.fullmatch(host) and is_listed):
@@ -61,6 +61,10 @@ def require_listed(service: Service, address: str) -> None:
         )
     if policy.require_https and url.scheme != "https":
         raise InvalidInput("webhook: This server sends only over https.", code="webhook_not_allowed")
+    if len(address) > policy.max_url_length:
+        raise InvalidInput(
+            f"webhook: It is longer than {policy.max_url_length} characters.", code="webhook_not_allowed"
+        )
 
 
 def _receiver(address: str) -> str:
@@ -79,6 +83,8 @@ class Sender:
         self._endpoints = [str(url) for url in service.options.webhook_urls or ()]
         self._unlisted: set[str] = set()
         """The receivers of runs' own webhooks that this process has found that it may not send to."""
+        self._run_headers = service.server_manifest.webhooks.filled_headers()
+        """The project's headers, for runs' own webhooks."""
         secret = service.options.webhook_secret
         self._signer = Webhook(secret.get_secret_value()) if secret else None
         self._sending: dict[str, tuple[str, asyncio.Task[None]]] = {}
@@ -171,7 +177,9 @@ class Sender:
     async def _payload(self, row: WebhookRecord) -> Any:
         """Return the webhook's body, or None if it is no longer to be sent."""
         if row.kind == outbox.SDK_RUN_CLOSED:
-            return await responses.report_of_sdk_run(self._service, row.data["leg"])
+            report = await responses.report_of_sdk_run(self._service, row.data["leg"])
+            allowed = self._service.server_manifest.webhooks.allowed_fields
+            return {key: value for key, value in report.items() if key in allowed} if report and allowed else report
         if row.kind == outbox.UNKNOWN:
             effect = await self._service.read(partial(ledger.get, effect_id=row.data["effect"]))
             if effect.status != EffectStatus.UNKNOWN:
@@ -182,6 +190,8 @@ class Sender:
         """Sign and post a webhook. Return why that failed, or None if it did not."""
         id, now = f"msg_{row.id}", datetime.now(UTC)
         headers = {"content-type": "application/json", "webhook-id": id, "webhook-timestamp": str(int(now.timestamp()))}
+        if row.kind == outbox.SDK_RUN_CLOSED:
+            headers = self._run_headers | headers
         if self._signer is not None:
             headers["webhook-signature"] = self._signer.sign(id, now, body.decode())
         try:

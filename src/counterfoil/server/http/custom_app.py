@@ -9,15 +9,21 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
+from fastapi.routing import iter_route_contexts
 from starlette.applications import Starlette
 from starlette.authentication import AuthCredentials
+from starlette.datastructures import Headers
 from starlette.routing import Match
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from counterfoil.core.errors import CounterfoilError
 from counterfoil.engine.graph_loop import on
 from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.http import problems
+from counterfoil.server.http.routing import CALLER
+
+# Our routes that do not authenticate a caller as the others do.
+_OPEN = ("info", "openapi.json", "asyncapi.json", "metrics", "console")
 
 
 class Custom:
@@ -28,20 +34,42 @@ class Custom:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._loop, channels = asyncio.get_running_loop(), (_from_elsewhere(receive), _from_elsewhere(send))
-        await self._admitter.service.loops.run(lambda: self._app(scope, *channels))
+        is_auth_first = self._admitter.service.server_manifest.http.middleware_order == "auth_first"
+        app = self._authenticate_first if is_auth_first and scope["type"] != "lifespan" else self._app
+        await self._admitter.service.loops.run(lambda: app(scope, *channels))
+
+    async def _authenticate_first(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Keep unknown callers from the app's middleware, which may then count on `request.user`."""
+        is_ours = self._is_ours(scope)
+        if scope.get("method") == "OPTIONS" and "access-control-request-method" in Headers(scope=scope):
+            is_guarded = False  # A browser sends no credentials with a preflight.
+        elif not is_ours:
+            is_guarded = await self._needs_authentication()
+        elif scope["path"].removeprefix(scope.get("root_path", "")).split("/")[1] in _OPEN:
+            await self._to_routes(scope, receive, send)
+            return
+        else:
+            is_guarded = scope["type"] == "http"  # Our WebSocket may be given its key in a message.
+        if is_guarded:
+            await self._if_known(self._app, self._routes if is_ours else self._app, scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
     async def _choose(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Route a request once it is past the app's middleware, which may answer a preflight or add credentials."""
         if scope["type"] == "lifespan":
             await self._their_router(scope, receive, send)
             return
-        found = _route_for(self._app, scope)
-        if found is None and _route_for(self._routes, scope) is not None:  # Even if it has the path for another method.
+        if self._is_ours(scope):
             await self._to_routes(scope, receive, send)
-        elif await self._needs_authentication():
-            await self._to_theirs_if_known(scope, (found or {}).get("path_params", {}), receive, send)
+        elif CALLER not in scope and await self._needs_authentication():
+            await self._if_known(self._their_router, self._app, scope, receive, send)
         else:
             await self._their_router(scope, receive, send)
+
+    def _is_ours(self, scope: Scope) -> bool:
+        """Return whether only we have a route for the request. The app may have its path, for another method."""
+        return not _has_route(self._app, scope) and _has_route(self._routes, scope)
 
     async def _needs_authentication(self) -> bool:
         wanted = self._admitter.service.server_manifest.http.enable_custom_route_auth
@@ -51,7 +79,9 @@ class Custom:
         channels = _from_elsewhere(receive), _from_elsewhere(send)
         await on(self._loop, partial(self._routes, dict(scope), *channels))
 
-    async def _to_theirs_if_known(self, scope: Scope, path_params: Any, receive: Receive, send: Send) -> None:
+    async def _if_known(self, app: ASGIApp, owner: Starlette, scope: Scope, receive: Receive, send: Send) -> None:
+        """Authenticate the caller, and pass the request on to `app` if that succeeds. `owner` has its route."""
+        path_params = _path_params(owner, scope) if self._admitter.asks_for("path_params", "request", "scope") else {}
         taken = deque[Message]()  # What `authenticate` reads of the body, the route still has to get.
 
         async def take() -> Message:
@@ -68,12 +98,18 @@ class Custom:
             await problems.response_to(error)(scope, receive, send)
             return
         scope["user"], scope["auth"] = caller.user, AuthCredentials(sorted(caller.by.roles))
-        await self._their_router(scope, receive_again, send)
+        scope[CALLER] = caller
+        await app(scope, receive_again, send)
 
 
-def _route_for(app: Starlette, scope: Scope) -> Scope | None:
-    matches = (route.matches(dict(scope)) for route in app.routes)
-    return next((found for match, found in matches if match is Match.FULL), None)
+def _has_route(app: Starlette, scope: Scope) -> bool:
+    return any(route.matches(dict(scope))[0] is Match.FULL for route in app.routes)
+
+
+def _path_params(app: Starlette, scope: Scope) -> Any:
+    """Return the parameters in the request's path. An included router matches without giving them, so it is opened."""
+    matches = (route.matches(dict(scope)) for route in iter_route_contexts(app.routes))
+    return next((found.get("path_params", {}) for match, found in matches if match is Match.FULL), {})
 
 
 def _from_elsewhere(function: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:

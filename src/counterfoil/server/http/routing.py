@@ -18,7 +18,8 @@ from counterfoil.server.auth.authentication import Admitter, Caller
 from counterfoil.server.http.request_body import CheckedRequest
 from counterfoil.server.service import Service
 
-_CALLER = "counterfoil.caller"
+CALLER = "counterfoil.caller"
+"""The key under which a request's scope holds its caller, once they have been admitted."""
 
 Name = Annotated[
     str, StringConstraints(min_length=1, max_length=limits.NAME_LENGTH, pattern=r"^[^\x00-\x1f\x7f-\x9f]*$")
@@ -66,7 +67,8 @@ class _Route(APIRoute):
             try:
                 if admitter.asks_for("body", "request"):
                     await request.json()
-                request.scope[_CALLER] = await admitter.admit(request)
+                if CALLER not in request.scope:
+                    request.scope[CALLER] = await admitter.admit(request)
                 await request.json()
             except ClientDisconnect:
                 raise InvalidInput("The connection closed before the body was complete.") from None
@@ -86,7 +88,7 @@ async def _service(request: HTTPConnection) -> Service:
 
 
 async def _caller(request: HTTPConnection) -> Caller:
-    caller: Caller = request.scope[_CALLER]
+    caller: Caller = request.scope[CALLER]
     return caller
 
 
