@@ -22,7 +22,7 @@ from counterfoil.store.db import engines
 from tests.cli.command import Project
 from tests.support.agents import HELLO, agent, call, pipeline
 from tests.support.effects import finder, make_refund
-from tests.support.postgres import POOLED_SESSIONS, pgbouncer
+from tests.support.postgres import POOLED_SESSIONS, SPACED, pgbouncer
 from tests.support.processes import at, die, freeze
 from tests.support.server import APPROVE, Worker
 from tests.support.service import eventually
@@ -222,6 +222,17 @@ def test_behind_pgbouncer_in_transaction_mode_polling_is_enough(serve_on, postgr
         postgres.execute("DROP SCHEMA cf_dbos CASCADE", postgres_db.rpartition("/")[2])
         with pytest.raises(ChildProcessError, match="once on a direct connection"):
             worker.start()
+
+
+def test_a_url_with_spaces_serves_a_worker_and_a_backup(tmp_path, postgres_db, app_of):
+    def build():
+        return pipeline(("greet", lambda _: {"log": ["hello"]}))
+
+    with Worker(tmp_path / "worker", postgres_db + SPACED, build):
+        app = app_of(agent=build())
+        assert ended(app, app.start(EMPTY, wait=False)).output == {"log": ["hello"]}
+
+    Project(tmp_path)("db", "backup", str(tmp_path / "backup"), "--db", postgres_db + SPACED).exits(0)
 
 
 def test_a_worker_outlives_a_restart_of_postgresql(start_worker, app_of, postgres):

@@ -15,6 +15,7 @@ import pytest
 from tests.support.service import eventually
 
 POOLED_SESSIONS = 4
+SPACED = "?options=-c%20work_mem%3D5MB%20-c%20jit%3Doff&application_name=a%20b%2Bc"
 
 
 def find_binaries():

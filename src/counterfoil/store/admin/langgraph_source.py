@@ -83,11 +83,10 @@ def _sqlite(path: Path) -> sqlite3.Connection:
 
 
 def _postgres(url: URL) -> Any:
-    import psycopg
+    from psycopg import IsolationLevel
     from psycopg.rows import dict_row
 
-    _, options = engines.create(url, lease=0).dialect.create_connect_args(engines.with_timeouts(url))
-    connection = psycopg.connect(**options, row_factory=dict_row, prepare_threshold=None)
-    connection.read_only, connection.isolation_level = True, psycopg.IsolationLevel.REPEATABLE_READ
+    connection = engines.connect_directly(url, row_factory=dict_row, prepare_threshold=None)
+    connection.read_only, connection.isolation_level = True, IsolationLevel.REPEATABLE_READ
     connection.execute("SET LOCAL idle_in_transaction_session_timeout = 0")
     return connection

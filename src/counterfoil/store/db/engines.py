@@ -130,6 +130,17 @@ def create(url: URL, lease: float, connections: int = _CONNECTIONS) -> Engine:
     return engine
 
 
+def connect_directly(url: URL, **options: Any) -> Any:
+    """Open a psycopg connection outside any pool.
+
+    The URL goes as keywords. As text SQLAlchemy writes a space as `+`, which libpq does not read back.
+    """
+    import psycopg
+
+    _, parameters = create_engine(url).dialect.create_connect_args(with_timeouts(url))
+    return psycopg.connect(**{**parameters, **options})
+
+
 def with_timeouts(url: URL) -> URL:
     return url.update_query_dict({name: value for name, value in _PATIENCE.items() if name not in url.query})
 

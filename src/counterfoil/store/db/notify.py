@@ -62,9 +62,8 @@ class Notifications:
     def _listen(self) -> None:
         import psycopg
 
-        address = engines.with_timeouts(self._db.url).set(drivername="postgresql").render_as_string(hide_password=False)
         while not self._closed.is_set():
-            with suppress(psycopg.Error), psycopg.connect(address, autocommit=True) as connection:
+            with suppress(psycopg.Error), engines.connect_directly(self._db.url, autocommit=True) as connection:
                 if engines.is_pooled(connection):  # Which would notify whoever next has the session.
                     return
                 connection.execute(f"LISTEN {_CHANNEL}")
