@@ -132,6 +132,7 @@ ROWS = [
     Row("POST /v1/questions/{id}/answer", REFUSED, {"value": "yes"}),
     Row("POST /v1/effects/{id}/resolve", REFUSED, {"outcome": "never_applied"}, by="operator"),
     Row("POST /mcp", OWN, {**CALL, "params": {"name": "quiet", "arguments": {"log": []}}}),
+    Row("POST /mcp/", OWN, {**CALL, "params": {"name": "quiet", "arguments": {"log": []}}}),
     Row("POST /mcp", TOLD, {**CALL, "params": {"name": "counterfoil_get_run", "arguments": {"run_id": "{run}"}}}),
 ]
 ENDLESS = (f"GET {THREAD}/stream", "GET /v1/events/stream")

@@ -383,3 +383,9 @@ def test_our_client_sends_plain_messages_and_does_not_start_again_a_run_that_fai
             run = app.start(HELLO)
 
     assert ([effect.status for effect in run.effects], service.count()) == (["unknown"], 1)
+
+
+async def test_the_path_may_end_in_a_slash(serve_on, sqlite_db):
+    server = serve_on(sqlite_db, lambda: {"who": pipeline(who)})
+
+    assert state(await use(server, None, "who", LOG, path="/mcp/"))["status"] == "succeeded"

@@ -17,6 +17,7 @@ _MISSING = "/mcp needs the mcp extra. Install it with: pip install 'fastmcp>=4.2
 
 
 @routes.post("/mcp", include_in_schema=False)
+@routes.post("/mcp/", include_in_schema=False)
 async def serve_mcp(request: Request, service: ServiceDep, caller: CallerDep) -> Response:
     try:  # It takes a second or so, for which no other request should wait.
         await asyncio.to_thread(import_module, "counterfoil.server.mcp.transport")
