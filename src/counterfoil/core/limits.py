@@ -18,6 +18,9 @@ REASON_LENGTH = 2000
 PAGE = 1000
 # Metadata comes back with every item of a list, and a thread's is indexed.
 METADATA_BYTES = 64 * KB
+# A filter from a project's Auth is tried on every candidate of a search. LangGraph's server allows a depth of 2.
+FILTER_DEPTH = 8
+FILTER_TERMS = 1000
 # A message of progress stays in the thread's record, and goes to every follower.
 PROGRESS_BYTES = 16 * KB
 # The largest input, with room for the rest of its request.

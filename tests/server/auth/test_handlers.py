@@ -15,6 +15,7 @@ import pytest
 from langgraph_sdk import Auth
 
 from counterfoil import current
+from counterfoil.core import limits
 from tests.support.agents import agent, call, pipeline
 from tests.support.effects import make_refund
 from tests.support.server import APPROVE, HELLO, refusal
@@ -168,23 +169,47 @@ def test_the_most_specific_handler_decides(serve_auth):
     ]
 
 
+def nested(depth):
+    return {"team": "red"} if depth == 0 else {"$or": [{"team": "none"}, nested(depth - 1)]}
+
+
 def test_filters(serve):
-    filters = {
-        "eq": {"team": {"$eq": "red"}},
-        "member": {"people": {"$contains": "ann"}},
-        "members": {"people": {"$contains": ["bo", "ann"]}},
-        "both": {"team": "blue", "people": {"$contains": "bo"}},
-        "true": {"open": True},
-        "all": None,
+    red, blue, bo = {"team": "red"}, {"team": "blue"}, {"people": {"$contains": "bo"}}
+    found_by = {
+        "eq": ({"team": {"$eq": "red"}}, "a"),
+        "member": ({"people": {"$contains": "ann"}}, "ab"),
+        "members": ({"people": {"$contains": ["bo", "ann"]}}, "b"),
+        "both": (blue | bo, "b"),
+        "true": ({"open": True}, "b"),
+        "all": (None, "abcd"),
+        "or": ({"$or": [red, bo]}, "abd"),
+        "or-beside": ({"$or": [red, bo], "open": True}, "b"),
+        "or-of-two-keys": ({"$or": [red | {"open": 1}, blue | bo]}, "ab"),
+        "or-unindexed": ({"$or": [blue, {"open": None}]}, "bc"),
+        "or-anything": ({"$or": [red, {}]}, "abcd"),
+        "and": ({"$and": [bo, {"people": {"$contains": "ann"}}]}, "b"),
+        "and-never": ({"$and": [red, blue]}, ""),
+        "and-in-or": ({"$or": [{"$and": [blue, bo]}, red]}, "ab"),
+        "or-in-and": ({"$and": [{"$or": [red, blue]}, {"$or": [bo, {"open": None}]}]}, "b"),
+        "deepest": (nested(limits.FILTER_DEPTH), "a"),
+        "widest": ({"$or": [*({"team": it} for it in range(limits.FILTER_TERMS - 2)), red]}, "a"),
+    }
+    refused = {
         "unknown": {"team": {"$ne": "red"}},
-        "either": {"$or": [{"team": "red"}]},
+        "unknown-in-or": {"$or": [red, {"team": {"$ne": "red"}}]},
+        "not": {"$not": red},
+        "or-of-none": {"$or": [red, None]},
+        "empty-and": {"$and": []},
+        "or-of-dict": {"$or": red},
+        "too-deep": nested(limits.FILTER_DEPTH + 1),
+        "too-wide": {"$or": [red] * limits.FILTER_TERMS},
         "text": "red",
     }
 
     def build():
-        auth = by_name()
+        auth, filters = by_name(), refused | {user: filter for user, (filter, _) in found_by.items()}
 
-        @auth.on(resources=["threads", "assistants"], actions=["read", "search"])
+        @auth.on
         async def confine(ctx, value):
             if ctx.user.identity == "stamped":
                 value["metadata"]["team"] = "blue"
@@ -198,28 +223,41 @@ def test_filters(serve):
     things = {
         "a": {"team": "red", "people": ["ann"], "open": 1},
         "b": {"team": "blue", "people": ["ann", "bo"], "open": True},
-        "c": {"team": ["red"], "people": "ann"},
+        "c": {"team": ["red"], "people": "ann", "open": None},
+        "d": {"people": ["bo"]},
     }
+    paths = {}
     for name, metadata in things.items():
         maker.threads.create(thread_id=name, metadata=metadata)
-        maker.assistants.create("agent", name=name, metadata=metadata)
+        assistant = maker.assistants.create("agent", name=name, metadata=metadata)["assistant_id"]
+        cron = maker.crons.create("agent", schedule="0 0 29 2 *", metadata=metadata | {"name": name})["cron_id"]
+        maker.store.put_item(["things"], name, metadata)
+        paths[name] = [f"/threads/{name}", f"/assistants/{assistant}", f"/runs/crons/{cron}"]
 
     http = server.http()
 
-    def post(path, user):
-        return http.post(path, json={}, headers={"authorization": user}).json()
+    def post(path, user, **body):
+        return http.post(path, json=body, headers={"authorization": user}).json()
 
-    for user, names in {"eq": "a", "member": "ab", "members": "b", "both": "b", "true": "b", "all": "abc"}.items():
-        assert ids(post("/threads/search", user)) == set(names)
-        assert post("/threads/count", user) == len(names)
+    for user, (_, names) in found_by.items():
+        assert ids(post("/threads/search", user)) == set(names), user
+        assert ids(post("/threads/search", user, offset=1, limit=1, sort_order="asc")) == set(names[1:2])
+        assert post("/threads/count", user) == post("/runs/crons/count", user) == len(names)
         assert ids(post("/assistants/search", user), "name") == {"agent", *names}
-        assert {it for it in things if http.get(f"/threads/{it}", headers={"authorization": user}).is_success} == {
-            *names
-        }
+        assert {it["metadata"]["name"] for it in post("/runs/crons/search", user)} == set(names)
+        assert ids(post("/store/items/search", user)["items"], "key") == set(names)
+        for name in things:
+            statuses = {http.get(path, headers={"authorization": user}).status_code for path in paths[name]}
+            assert statuses == {200 if name in names else 404}, (user, name)
+    for path in paths["c"]:
+        assert http.patch(path, json={"metadata": {}}, headers={"authorization": "or"}).status_code == 404
+        assert http.delete(path, headers={"authorization": "or"}).status_code == 404
+    assert post("/threads/c/runs/wait", "or", assistant_id="agent", input={})["status"] == 404
+    assert post("/threads/d/runs", "or", assistant_id="agent", input={})["thread_id"] == "d"
     assert ids(post("/threads/search", "stamped")) == {"b"}
     assert ids(post("/assistants/search", "stamped"), "name") == {"agent", "b"}
-    assert [post("/threads/search", user)["status"] for user in ("unknown", "either", "text")] == [403] * 3
-    assert "only $eq and $contains" in server.log
+    assert {user: post("/threads/search", user)["status"] for user in refused} == dict.fromkeys(refused, 403)
+    assert "only $eq, $contains, $or and $and" in server.log
 
 
 def test_without_a_handler_a_thing_is_its_creators_and_the_operators(serve_auth):

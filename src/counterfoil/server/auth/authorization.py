@@ -13,12 +13,13 @@ from uuid import UUID
 from langgraph_sdk import Auth
 
 from counterfoil.core import limits
-from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
+from counterfoil.core.errors import Forbidden, NotFound
 from counterfoil.core.principal import OPERATOR, Principal, may_act_for
 from counterfoil.core.values import as_json
 from counterfoil.graph.langgraph_internals import handlers_of
-from counterfoil.graph.streaming import plain_json
+from counterfoil.server.auth import filters
 from counterfoil.server.auth.authentication import Caller, call_project
+from counterfoil.server.auth.filters import Filter
 from counterfoil.server.http.problems import Refused
 from counterfoil.server.service import Service
 from counterfoil.store.db.transaction import Tx
@@ -37,14 +38,10 @@ class Grant:
     by: Principal
     is_ruled: bool = False
     """Whether a handler of the project's `Auth` decided this grant."""
-    equal: Mapping[str, Any] = field(default_factory=dict)
-    containing: Mapping[str, list[Any]] = field(default_factory=dict)
+    filter: Filter = field(default_factory=Filter)
 
     def fits(self, metadata: Mapping[str, Any] | None) -> bool:
-        has = metadata or {}
-        return all(key in has and _same(has[key], value) for key, value in self.equal.items()) and all(
-            contains(has.get(key), items) for key, items in self.containing.items()
-        )
+        return self.filter.fits(metadata or {})
 
     def admits(self, owner: str | None, metadata: Mapping[str, Any] | None) -> bool:
         return self.fits(metadata) if self.is_ruled else may_act_for(self.by, owner or "")
@@ -72,27 +69,6 @@ def no_thread(name: str) -> NotFound:
     return NotFound(f"There is no thread {name!r}.")
 
 
-def _same(one: Any, other: Any) -> bool:
-    return bool(one == other) and isinstance(one, bool) == isinstance(other, bool)
-
-
-def contains(whole: Any, part: Any) -> bool:
-    """Return whether `whole` contains `part`, as PostgreSQL's `@>` compares JSON."""
-    if isinstance(part, dict):
-        return isinstance(whole, dict) and all(key in whole and contains(whole[key], part[key]) for key in part)
-    if isinstance(part, list):
-        if not isinstance(whole, list):
-            return False
-        plain = {(isinstance(it, bool), it) for it in whole if not isinstance(it, dict | list)}
-        return all(
-            any(contains(it, item) for it in whole)
-            if isinstance(item, dict | list)
-            else (isinstance(item, bool), item) in plain
-            for item in part
-        )
-    return _same(whole, part)
-
-
 def as_uuid(id: str | None) -> UUID | str | None:
     """Return the id as a UUID if it is one. Handlers expect UUIDs, but a thread can have any name."""
     with suppress(ValueError):
@@ -110,27 +86,14 @@ async def grant(service: Service, caller: Caller, resource: Resource, action: An
 
     async def ask() -> Grant | None:
         answer = await handlers[-1](ctx=context, value=value)
-        return None if answer is False else _filtered(caller.by, {} if answer in (None, True) else answer)
+        if answer is False:
+            return None
+        return Grant(caller.by, True, Filter() if answer in (None, True) else filters.parse(answer))
 
     refusal = Forbidden(f"The project's auth does not allow {resource}.{action} for this user.")
     if (granted := await call_project(service, ask, refusal)) is None:
         raise refusal
     return granted
-
-
-def _filtered(by: Principal, conditions: Any) -> Grant:
-    equal: dict[str, Any] = {}
-    containing: dict[str, list[Any]] = {}
-    for key, condition in plain_json.plain(conditions).items():
-        operators = condition if isinstance(condition, dict) else {"$eq": condition}
-        if key.startswith("$") or not operators or operators.keys() - {"$eq", "$contains"}:
-            raise InvalidInput(f"A filter can use only $eq and $contains, and it has {key!r}: {condition!r}.")
-        if "$eq" in operators:
-            equal[key] = operators["$eq"]
-        if "$contains" in operators:
-            items = operators["$contains"]
-            containing[key] = items if isinstance(items, list) else [items]
-    return Grant(by, True, equal, containing)
 
 
 async def thread(service: Service, caller: Caller, action: str, name: str, /, **value: Any) -> ThreadDetails:

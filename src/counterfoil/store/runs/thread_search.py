@@ -56,8 +56,8 @@ class Search:
     starter: str | None = None
     names: Sequence[str] | None = None
     status: str | None = None
-    having: Sequence[Mapping[str, Any]] = field(default_factory=list)
-    """Metadata that a match is sure to have. It only narrows down what `matches` is shown."""
+    having: Sequence[Sequence[Mapping[str, Any]]] = field(default_factory=list)
+    """Groups of metadata, of each of which a match has a member. It only narrows down what `matches` is shown."""
     matches: Callable[[dict[str, Any]], bool] | None = None
     sort_by: str = "created_at"
     descending: bool = True
@@ -100,6 +100,13 @@ def relabel(tx: Tx, thread_id: int, before: dict[str, Any] | None, after: dict[s
     tx.append(labels, [{"digest": digest, "thread_id": thread_id} for digest in new - old])
 
 
+def _required_labels(tx: Tx, search: Search) -> Iterator[tuple[int, ...]]:
+    """Yield groups of labels, of each of which a match has at least one."""
+    for group in search.having:
+        # A member with nothing that is indexed could be any thread's, and then this yields nothing.
+        yield from zip(*(_labels(tx, search.tenant, member) for member in group), strict=False)
+
+
 def _query(tx: Tx, search: Search) -> Select[Any]:
     # A stateless run's thread is nobody's concern, unless it waits for somebody.
     query = _SHOWN.where(or_(~threads.c.is_temporary, runs.c.status == RunStatus.WAITING)).params(tenant=search.tenant)
@@ -109,8 +116,8 @@ def _query(tx: Tx, search: Search) -> Select[Any]:
         query = query.where(threads.c.name.in_(search.names))
     if search.status is not None:
         query = query.where(_STATUS.in_([search.status]))
-    for digest in islice({label for some in search.having for label in _labels(tx, search.tenant, some)}, _INDEXED):
-        query = query.where(threads.c.id.in_(select(labels.c.thread_id).where(labels.c.digest == digest)))
+    for digests in islice(_required_labels(tx, search), _INDEXED):
+        query = query.where(threads.c.id.in_(select(labels.c.thread_id).where(labels.c.digest.in_(digests))))
     return query
 
 

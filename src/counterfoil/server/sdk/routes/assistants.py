@@ -9,7 +9,7 @@ from pydantic import Field, StringConstraints
 from counterfoil.core import limits
 from counterfoil.core.errors import Conflict, InvalidInput, NotFound
 from counterfoil.core.values import as_json, moment
-from counterfoil.server.auth import authorization
+from counterfoil.server.auth import authorization, filters
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.http.routing import CallerDep, Json, Name, ServiceDep, router
 from counterfoil.server.runs import assistants
@@ -101,7 +101,7 @@ async def _matching(service: Service, caller: Caller, body: AssistantFilter) -> 
         if it.is_visible(granted)
         and body.graph_id in (None, it.graph)
         and (body.name or "").casefold() in it.content["name"].casefold()
-        and authorization.contains(it.content["metadata"], stamped if it.creator else body.metadata)
+        and filters.contains(it.content["metadata"], stamped if it.creator else body.metadata)
     ]
 
 
@@ -175,7 +175,7 @@ async def list_versions(service: ServiceDep, caller: CallerDep, assistant_id: Na
     documents = [
         {"assistant_id": found.id, **it.content, "version": it.version, "created_at": moment(it.created_at)}
         for it in await service.read(read)
-        if authorization.contains(it.content["metadata"], body.metadata)
+        if filters.contains(it.content["metadata"], body.metadata)
     ]
     return Json(body.page(documents, "version"))
 
@@ -198,9 +198,7 @@ async def delete_assistant(
 
     if delete_threads:
         its = {"assistant_id": (await service.read(deletable)).id}
-        search = thread_search.Search(
-            caller.by.tenant, having=[its], matches=lambda has: authorization.contains(has, its)
-        )
+        search = thread_search.Search(caller.by.tenant, having=[[its]], matches=lambda has: filters.contains(has, its))
         found = await service.read(lambda tx: thread_search.page(tx, search, 0, thread_search.count(tx, search)))
         await deleting.prune_each(service, caller, [row.name for row in found], "delete")
     await service.write(lambda tx: stored.delete(tx, deletable(tx)))

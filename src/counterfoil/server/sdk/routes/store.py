@@ -62,7 +62,7 @@ async def _opened(service: Service, caller: Caller, action: str, value: dict[str
         raise Forbidden(f"The store holds every user's memories, so its routes need the role {OPERATOR!r}{cure}.")
     value["namespace"] = tuple(value["namespace"] or ())
     store = service.host.memory(caller.by)
-    return store.confined_to(granted.fits) if granted.equal or granted.containing else store
+    return store if granted.filter.is_empty else store.confined_to(granted.fits)
 
 
 async def _checked(call: Awaitable[T]) -> T:

@@ -12,7 +12,7 @@ from counterfoil.core import limits
 from counterfoil.core.errors import Conflict, CounterfoilError, InvalidInput
 from counterfoil.graph.state.state_edit import Update
 from counterfoil.runtime.state import revisions
-from counterfoil.server.auth import authorization
+from counterfoil.server.auth import authorization, filters
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.recheck import Recheck
 from counterfoil.server.http.problems import not_supported
@@ -131,8 +131,8 @@ async def _search_for(service: Service, caller: Caller, body: ThreadFilter, **or
     }
     granted = await authorization.grant(service, caller, "threads", "search", value)
     wanted = authorization.stamped(value)  # A handler may confine a search by stamping it, and return no filter.
-    having = [wanted, granted.equal, granted.containing]
-    matches = (lambda has: granted.fits(has) and authorization.contains(has, wanted)) if any(having) else None
+    having, is_open = [[wanted], *granted.filter.implied()], granted.filter.is_empty and not wanted
+    matches = None if is_open else lambda has: granted.fits(has) and filters.contains(has, wanted)
     return thread_search.Search(caller.by.tenant, granted.starter, body.ids, body.status, having, matches, **order)
 
 
@@ -146,9 +146,7 @@ async def _with_values(
             f"values: This can look through {limits.PAGE} threads. Narrow it by metadata, status or ids."
         )
     return [
-        row
-        for row in rows
-        if authorization.contains((await responses.of_thread(service, caller, row))["values"], values)
+        row for row in rows if filters.contains((await responses.of_thread(service, caller, row))["values"], values)
     ]
 
 
