@@ -1,4 +1,4 @@
-"""Crons. A schedule of six fields begins with its seconds."""
+"""Crons. A schedule of six fields ends with its seconds."""
 
 from collections import Counter
 from datetime import UTC, datetime, timedelta
@@ -10,7 +10,7 @@ from langgraph.types import interrupt
 from langgraph_sdk import Auth
 
 from counterfoil import current
-from counterfoil.server.background.cron_scheduler import next_time
+from counterfoil.server.background.cron_schedule import next_time
 from counterfoil.store import schema
 from counterfoil.store.resources import crons
 from tests.support.agents import pipeline
@@ -28,7 +28,8 @@ def ticking(service):
     def tick(state):
         by, config = current().principal, get_config()
         who = [by.id, by.tenant, sorted(by.roles)]
-        service.send("tick", log=state["log"], by=who, cron=config["metadata"].get("cron_id"), run=current().run_id)
+        cron = config["configurable"]["cron_id"]
+        service.send("tick", log=state["log"], by=who, cron=cron, run=current().run_id)
 
     return pipeline(tick)
 
@@ -68,11 +69,14 @@ def test_crons_are_made_found_changed_and_deleted(serve, service):
     assert sdk.crons.search(offset=1, select=["cron_id", "schedule"]) == [{"cron_id": one, "schedule": SELDOM}]
     assert (sdk.crons.count(), sdk.crons.count(thread_id=thread), sdk.crons.count(metadata={"team": "b"})) == (2, 1, 0)
 
+    assert first["payload"]["config"] == {"configurable": {"cron_id": one}}
+
     changed = sdk.crons.update(one, metadata={"floor": 2}, timezone="UTC")
     assert (changed["metadata"], changed["next_run_date"][11:16]) == ({"team": "a", "floor": 2}, "09:00")
     assert sdk.crons.update(one, end_time=datetime.now(UTC) + timedelta(days=1))["next_run_date"] is None
     assert sdk.crons.update(one, end_time=None)["next_run_date"] == changed["next_run_date"]
     assert sdk.crons.update(two, enabled=True, input={"log": ["new"]})["next_run_date"] == changed["next_run_date"]
+    sdk.crons.update(two, config={"configurable": {"cron_id": "another"}})
     fire(server, one, two)
     eventually(lambda: service.count() == 2)
     assert {it["cron"]: it["log"] for it in service.received()} == {one: [], two: ["new"]}
@@ -92,7 +96,8 @@ def test_what_could_never_run_is_refused_at_once(serve_on, sqlite_db, service):
     server = serve_on(sqlite_db, lambda: ticking(service))
     sdk = server.sdk()
     cron = sdk.crons.create("agent", schedule=SELDOM)
-    schedules = ["", " ", "daily", "* * * *", "61 * * * *", "*/0 * * * *", "0 0 31 2 *", "* * * * * * *", "² * * * *"]
+    schedules = ["", " ", "daily", "* * * *", "61 * * * *", "*/0 * * * *", "0 0 31 2 *", "* * * * * * * *", "² * * * *"]
+    schedules += ["0 0 1 1 * 0 2020", "H * * * *", "@reboot", "@daily;", "? * * * *"]
     wrong = [("schedule", it) for it in (*schedules, "9" * 5000, "0 0 * * 1#9", "\0")]
     wrong += [("timezone", it) for it in ("Mars/Base", "Europe", "../UTC", "/UTC", "a" * 200)]
     wrong += [("end_time", "soon"), ("end_time", "0001-01-01T00:00:00Z"), ("stream_mode", "x"), ("enabled", "perhaps")]
@@ -105,6 +110,34 @@ def test_what_could_never_run_is_refused_at_once(serve_on, sqlite_db, service):
     assert refusal(sdk.crons.create, "nobody", schedule=SELDOM)["status"] == 404
     assert refusal(sdk.crons.create_for_thread, "nowhere", "agent", schedule=SELDOM)["status"] == 404
     assert [it["updated_at"] for it in sdk.crons.search()] == [cron["updated_at"]]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("0 9 * * * 0", ["2027-01-01 09:00:00", "2027-01-02 09:00:00"]),
+        ("0 9 * * * */30", ["2027-01-01 09:00:00", "2027-01-01 09:00:30"]),
+        ("@daily", ["2027-01-02 00:00:00", "2027-01-03 00:00:00"]),
+        ("0 9 ? * MON", ["2027-01-04 09:00:00", "2027-01-11 09:00:00"]),
+        ("0 9 * * SAT-SUN", ["2027-01-02 09:00:00", "2027-01-03 09:00:00"]),
+        ("0 9 */5 * 0", ["2027-01-01 09:00:00", "2027-01-03 09:00:00"]),
+        ("0 9 * * L5", ["2027-01-29 09:00:00", "2027-02-26 09:00:00"]),
+        ("0 9 1 1 * 0 2030", ["2030-01-01 09:00:00", None]),
+        ("0 9 * * *; 30 17 * * *", ["2027-01-01 09:00:00", "2027-01-01 17:30:00"]),
+    ],
+)
+def test_a_schedule_means_what_it_does_to_croniter(schedule, expected):
+    first = next_time(schedule, None, datetime(2027, 1, 1, tzinfo=UTC).timestamp(), None)
+    second = next_time(schedule, None, first, None)
+
+    assert [it and f"{datetime.fromtimestamp(it, UTC):%F %T}" for it in (first, second)] == expected
+
+
+@pytest.mark.parametrize("schedule", ["@hourly", "0 * * * *", "0 * * * * 0"])
+def test_an_hourly_cron_goes_on_through_the_hour_that_is_repeated(schedule):
+    two_in_summer = datetime.fromisoformat("2027-10-31T02:00+02:00").timestamp()
+
+    assert next_time(schedule, "Europe/Paris", two_in_summer, None) == two_in_summer + 3600
 
 
 @pytest.mark.parametrize(

@@ -3,16 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from functools import partial
-from zoneinfo import ZoneInfo
+from typing import Any
 
-from cronsim import CronSim, CronSimError
-
-from counterfoil.core.errors import CounterfoilError, InvalidInput, Unavailable
+from counterfoil.core.errors import CounterfoilError, Unavailable
 from counterfoil.engine.notifier import POLL_SECONDS
 from counterfoil.engine.slots import guarded
 from counterfoil.server.auth.authentication import Caller
+from counterfoil.server.background.cron_schedule import next_time
 from counterfoil.server.runs import assistants
 from counterfoil.server.sdk import new_runs
 from counterfoil.server.sdk.requests import RunCreate
@@ -26,16 +24,11 @@ from counterfoil.store.schema import filled
 log = logging.getLogger("counterfoil")
 
 
-def next_time(schedule: str, timezone: str | None, after: float, end: float | None) -> float | None:
-    try:
-        zone = ZoneInfo(timezone) if timezone else UTC
-    except (LookupError, ValueError, OSError):
-        raise InvalidInput(f'timezone: There is no zone {timezone!r}. Use a name such as "Europe/Paris".') from None
-    try:
-        following = next(CronSim(schedule, datetime.fromtimestamp(after, zone)), None)
-    except (CronSimError, ValueError) as error:
-        raise InvalidInput(f'schedule: {error}. Use a cron expression, such as "0 9 * * 1-5".') from None
-    return following.timestamp() if following and (end is None or following.timestamp() <= end) else None
+def payload_of(cron: CronDetails) -> dict[str, Any]:
+    """Return what a cron's runs are asked with: its creator's options, and its id in `configurable`."""
+    config = cron.payload.get("config") or {}
+    configurable = {**(config.get("configurable") or {}), "cron_id": cron.id}
+    return {**cron.payload, "config": {**config, "configurable": configurable}}
 
 
 def run_for(assistant_id: str, payload: dict[str, object]) -> RunCreate:
@@ -80,7 +73,7 @@ async def _fire(service: Service, cron: CronDetails) -> None:
         return crons.advance_if_unchanged(tx, cron, following) and not (is_revoked or is_over or is_suspended)
 
     try:
-        body = run_for(cron.assistant_id, cron.payload)
+        body = run_for(cron.assistant_id, payload_of(cron))
         body.metadata["cron_id"] = cron.id
         commit = await new_runs.prepare(service, Caller.restored(cron.caller, cron.key_id), cron.thread, body)
         await service.dispatcher.submit(lambda tx: commit(tx) if advance(tx) else None)

@@ -99,7 +99,7 @@ def reconciled(scope: OnDatabase, as_json: Json = False) -> None:
 
 
 def _next_time(cron: "CronRecord", after: float) -> float | None:
-    from counterfoil.server.background.cron_scheduler import next_time
+    from counterfoil.server.background.cron_schedule import next_time
 
     return next_time(cron.schedule, cron.timezone, after, cron.end_at)
 

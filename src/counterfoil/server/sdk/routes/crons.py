@@ -9,10 +9,10 @@ from pydantic import AfterValidator
 from counterfoil.core.errors import Forbidden, NotFound
 from counterfoil.core.principal import OPERATOR
 from counterfoil.core.values import moment
-from counterfoil.server.auth import authorization
+from counterfoil.server.auth import authorization, filters
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.authorization import Grant
-from counterfoil.server.background import cron_scheduler
+from counterfoil.server.background import cron_schedule, cron_scheduler
 from counterfoil.server.http.routing import CallerDep, Json, Name, ServiceDep, router
 from counterfoil.server.runs import assistants, run_request
 from counterfoil.server.sdk.requests import Body, Metadata, Paging, RunOptions
@@ -74,7 +74,7 @@ def _document(cron: CronDetails) -> dict[str, Any]:
         "thread_id": cron.thread,
         "schedule": cron.schedule,
         "timezone": cron.timezone,
-        "payload": {"assistant_id": cron.assistant_id, **cron.payload},
+        "payload": {"assistant_id": cron.assistant_id, **cron_scheduler.payload_of(cron)},
         "metadata": cron.metadata,
         "user_id": cron.creator,
         "enabled": cron.enabled,
@@ -118,11 +118,12 @@ async def _create(service: Service, caller: Caller, thread: str | None, body: Cr
     ids = {"cron_id": authorization.as_uuid(id), "thread_id": authorization.as_uuid(thread), "user_id": by.id}
     value = {**ids, **body.model_dump(include={"schedule", "end_time"}), "payload": body.payload, "metadata": {}}
     await authorization.grant(service, caller, "crons", "create", value)
+    await off_loop(cron_schedule.require_a_time, body.schedule)
     payload, metadata = _after_handler(value)
     assistant_id, row = await _rehearse(service, caller, thread, body.assistant_id, payload)
 
     def create(tx: Tx) -> CronDetails:
-        first = cron_scheduler.next_time(body.schedule, body.timezone, tx.now, end)
+        first = cron_schedule.next_time(body.schedule, body.timezone, tx.now, end)
         crons.create(
             tx,
             id=id,
@@ -166,7 +167,7 @@ async def _matching(service: Service, caller: Caller, body: CronFilter) -> list[
         and assistant_id in (None, cron.assistant_id)
         and body.thread_id in (None, cron.thread)
         and body.enabled in (None, cron.enabled)
-        and authorization.contains(cron.metadata, wanted)
+        and filters.contains(cron.metadata, wanted)
     ]
 
 
@@ -205,6 +206,8 @@ async def update_cron(service: ServiceDep, caller: CallerDep, cron_id: Name, bod
         changes["metadata"] = authorization.checked_metadata(cron.metadata | metadata)
         changes |= {"caller": caller.stored(), "key_id": caller.key_id}
         await _rehearse(service, caller, cron.thread, cron.assistant_id, changes["payload"])
+    if body.schedule is not None:
+        await off_loop(cron_schedule.require_a_time, body.schedule)
     if "end_time" in body.model_fields_set:
         changes["end_at"] = body.end_time and body.end_time.timestamp()
 
@@ -213,7 +216,7 @@ async def update_cron(service: ServiceDep, caller: CallerDep, cron_id: Name, bod
         now = {**before, **changes}
         is_retimed = any(now[name] != before[name] for name in ("schedule", "timezone", "end_at", "enabled"))
         if is_retimed or before["next_at"] is None:
-            following = cron_scheduler.next_time(now["schedule"], now["timezone"], tx.now, now["end_at"])
+            following = cron_schedule.next_time(now["schedule"], now["timezone"], tx.now, now["end_at"])
             crons.change(tx, cron_id, next_at=following if now["enabled"] else None)
         crons.change(tx, cron_id, **changes)
         return _admitted(tx, Grant(caller.by, is_ruled=True), cron_id)

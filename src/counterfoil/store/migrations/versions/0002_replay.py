@@ -7,6 +7,7 @@ from alembic import op
 
 from counterfoil.store.admin import sessions
 from counterfoil.store.effects.history import loose_digest
+from counterfoil.store.migrations import schedules_0002
 from counterfoil.store.schema.columns import EncryptedBinary, EncryptedJson
 
 revision = "0002"
@@ -40,6 +41,7 @@ def upgrade() -> None:
     _shared_settings()
     _model_replies()
     _merge_streams()
+    _cron_schedules()
 
 
 def _doubtful_calls() -> None:
@@ -205,3 +207,10 @@ def _merge_streams() -> None:
     op.execute(_COPY_PARTS)
     op.drop_table("cf_tokens")
     op.drop_table("cf_parts")
+
+
+def _cron_schedules() -> None:
+    crons, connection = sa.table("cf_crons", sa.column("id"), sa.column("schedule")), op.get_bind()
+    for id, schedule in connection.execute(sa.select(crons)).all():
+        if (rewritten := schedules_0002.rewritten(schedule)) != schedule:
+            connection.execute(crons.update().where(crons.c.id == id).values(schedule=rewritten))
