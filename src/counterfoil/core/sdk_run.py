@@ -3,11 +3,11 @@
 import uuid
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 
 class SdkRunStatus(StrEnum):
-    HELD = "held"  # Accepted, but its time has not come or its thread is taken. It has no run yet.
+    HELD = "held"  # Accepted, but its time has not come or its thread is taken. Only a resume has a run yet.
     OPEN = "open"
     SUCCESS = "success"  # Also where the run stopped to wait.
     ERROR = "error"
@@ -26,6 +26,8 @@ class SdkRunOptions(TypedDict):
     stream_mode: list[str]
     subgraphs: bool
     webhook: str | None
+    request_digest: NotRequired[str]
+    """Set where a repeat of the request can be recognised."""
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from counterfoil.core.errors import Conflict
-from counterfoil.core.run import Pinned, RunStatus
+from counterfoil.core.run import Pinned, RunStatus, WaitKind
 from counterfoil.core.sdk_run import NewSdkRun
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.runs import held_requests, runs, sdk_runs, stops, threads
+from counterfoil.store.effects import ledger
+from counterfoil.store.runs import held_requests, runs, sdk_runs, stops, threads, waits
 from counterfoil.store.runs.journal import Batch
 from counterfoil.store.runs.runs import Request
 from counterfoil.store.runs.sdk_runs import SdkRun
@@ -36,6 +37,8 @@ class Start:
     delay: float = 0
     dismisses: bool = False
     """Whether the request drops what a paused run waits for."""
+    drops_questions: bool = False
+    """Whether new input replaces a run that waits for nothing but the graph's own questions, as in LangGraph."""
     fork: Fork | None = None
 
 
@@ -92,6 +95,9 @@ def _make_room(tx: Tx, start: Start, thread: Thread, live: RunRecord | None) -> 
         return True
     if live is not None and is_paused and start.dismisses:
         stops.cancel_if_live(tx, live, request.by, "dismissed")
+    elif live is not None and is_paused and start.drops_questions and _only_asks(tx, live):
+        if not start.delay:  # A delayed one waits for the answer, like a request that was queued before the pause.
+            stops.cancel_if_live(tx, live, request.by, "superseded")
     elif is_paused:
         raise Conflict(
             f"Thread {thread.name!r} is paused, and new input would drop what it waits for. Answer that with "
@@ -106,6 +112,11 @@ def _make_room(tx: Tx, start: Start, thread: Thread, live: RunRecord | None) -> 
             code="thread_busy",
         )
     return not is_taken
+
+
+def _only_asks(tx: Tx, run: RunRecord) -> bool:
+    """Return whether a paused run has no approval, pending or unused, and no effect whose outcome is open."""
+    return all(wait.kind == WaitKind.QUESTION for wait in waits.of_run(tx, run.id)) and not ledger.unsettled(tx, run.id)
 
 
 def _accept_fork(tx: Tx, start: Start, fork: Fork, thread: Thread, live: RunRecord | None) -> RunRecord:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import Conflict, Unavailable
 from counterfoil.core.run import MOVING, Run
+from counterfoil.engine import resumption
 from counterfoil.engine.run_queue import in_turns
 from counterfoil.engine.worker import Turn, Worker
 from counterfoil.gate.call import disabled_effects
@@ -73,6 +74,7 @@ def do_what_is_due(worker: Worker[Any]) -> list[EffectRecord]:
     for run in deserted:
         db.write(partial(mcp_runs.tidy_if_deserted, seen=run, owner=worker.owner))
     disabled_effects.void_approvals(db)
+    resumption.record_due(db)
     db.write(_purge)
     worker.host.do_what_is_due()
     return db.read(partial(ledger.unattended, owner=worker.owner))

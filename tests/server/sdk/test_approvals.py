@@ -48,10 +48,6 @@ def graphs(service):
     def insist(messages):
         return AIMessage("", tool_calls=[{**SMALL, "id": f"call-{len(messages)}"}])
 
-    def pay_and_ask(_):
-        refund("A1", 50)
-        return {"log": [interrupt("Anything else?")]}
-
     less = call("refund", order="A1", cents=200), call("refund", order="A1", cents=100)
     is_allowed = lambda who: who.id == "alice" and not service.count("withdrawn")  # noqa: E731
     return {
@@ -62,7 +58,6 @@ def graphs(service):
         "tool_node_keyless": tool_node_agent([keyless], [SMALL, LARGE]),
         "one_node": pipeline(("pay", lambda _: {"log": [refund("A1", 50), refund("B2", 9000)]})),
         "subgraph": pipeline(("child", agent([refund], SMALL, LARGE)), state=MessagesState),
-        "pay_and_ask": pipeline(pay_and_ask),
         "less": agent([named("less", approve=lambda cents: cents > 150)], *less),
         "priced": pipeline(("pay", lambda state: refund("A1", state["cents"]) and None), state=Price),
         "priced_keyless": pipeline(("pay", lambda state: keyless("A1", state["cents"]) and None), state=Price),
@@ -83,7 +78,7 @@ def approve_as_advised(chat, problem):
     return chat.run(command=json.loads(command))
 
 
-def test_an_approval_is_an_interrupt_that_a_chat_front_end_can_draw(desk, service):
+def test_an_approval_is_an_interrupt_in_the_shape_of_the_stock_middleware(desk, service):
     chat = desk.chat("one")
 
     [shown] = chat.pause()
@@ -141,42 +136,6 @@ def test_an_approval_that_arrives_again_does_not_pay_the_next_action(desk, servi
     assert (chat.interrupts, paid(service)) == (pending, [50])
     approve_as_advised(chat, stale[0])
     assert (chat.status, paid(service)) == ("idle", [50, 9000])
-
-
-@on_both_databases
-def test_a_bare_resume_decides_with_a_checkpoint_that_has_shown_one_approval(desk, service):
-    chat = desk.chat("in_turn")
-    chat.pause()
-
-    assert outcome(chat.refused(APPROVE)) == (409, "bare_resume")
-    assert outcome(chat.refused(APPROVE, checkpoint=chat.before("model"))) == (409, "bare_resume")
-    assert outcome(chat.refused(APPROVE, checkpoint_id=new_id())) == (409, "bare_resume")
-    assert paid(service) == []
-    chat.resume(APPROVE, checkpoint=chat.head)
-    chat.resume(REJECT, checkpoint_id=chat.head["checkpoint_id"])
-    assert (chat.status, paid(service)) == ("idle", [50])
-
-
-def test_a_bare_resume_decides_neither_of_two_and_the_first_only_in_a_subgraph(desk, service):
-    both, nested = desk.chat("tool_node"), desk.chat("subgraph")
-    ids = by_cents(both.pause())
-    nested.pause()
-
-    problem = both.refused(APPROVE, checkpoint=both.head)
-    assert (problem["code"], paid(service)) == ("bare_resume", [])
-    assert all(id in problem["detail"] for id in ids.values())
-
-    nested.resume(APPROVE, checkpoint=nested.head)
-    assert (nested.refused(APPROVE, checkpoint=nested.head)["code"], paid(service)) == ("bare_resume", [50])
-
-
-def test_a_bare_approval_that_arrives_again_does_not_answer_a_question(desk):
-    chat = desk.chat("pay_and_ask")
-    chat.pause({"log": []})
-    [question] = chat.resume(APPROVE, checkpoint=chat.head)["__interrupt__"]
-
-    assert (chat.refused(APPROVE, checkpoint=chat.head)["status"], chat.interrupts) == (409, [question])
-    assert chat.resume("No", checkpoint=chat.head) == {"log": ["No"]}
 
 
 def test_asking_for_less_after_a_rejection_is_asked_again(desk, service):
@@ -366,6 +325,18 @@ def test_new_input_on_a_paused_thread_is_a_conflict_unless_it_supersedes(desk, s
     messages = chat.run(HELLO, multitask_strategy=strategy)["messages"]
     assert [message["type"] for message in messages] == ["human", "ai", "tool", "human", "ai"]
     assert (chat.refused({shown["id"]: APPROVE})["code"], service.count()) == ("approval_void", 0)
+
+
+def test_regenerating_while_paused_asks_anew(desk, service):
+    chat = desk.chat("one")
+    [old] = chat.pause()
+
+    [new] = chat.pause(None, checkpoint=chat.before("model"))
+
+    assert (chat.refused({old["id"]: APPROVE})["code"], chat.interrupts) == ("approval_void", [new])
+    assert (chat.refused(APPROVE)["code"], paid(service)) == ("bare_resume", [])
+    chat.resume(APPROVE, checkpoint=chat.head)
+    assert paid(service) == [50]
 
 
 def test_a_model_that_retries_a_rejected_call_for_ever_is_stopped(desk, service):

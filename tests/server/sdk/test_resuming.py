@@ -8,7 +8,8 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 from pydantic import BaseModel
 
-from tests.server.desks import Chat, desks, outcome, paid
+from counterfoil.store.schema import legs
+from tests.server.desks import Chat, desks, on_both_databases, outcome, paid
 from tests.support.agents import Log, agent, call, pipeline
 from tests.support.effects import make_mail, make_refund
 from tests.support.server import APPROVE, HELLO, REJECT, refusal
@@ -65,6 +66,8 @@ def graphs(service):
     both = StateGraph(Log)
     for name in ("left", "right"):
         both.add_node(name, asks(name)).add_edge(START, name)
+    mixed = StateGraph(Log).add_node("ask", asks("Well?")).add_node("pay", lambda _: refund("A1", 50) and None)
+    mixed.add_edge(START, "ask").add_edge(START, "pay")
     routed = StateGraph(Log).add_node("ask", asks("Well?")).add_edge(START, "ask")
     routed.add_node("echo", lambda given: {"log": [given["text"]]}).add_node(*step("extra"))
     reviewed = [HumanInTheLoopMiddleware({"note": True})]
@@ -88,6 +91,8 @@ def graphs(service):
         "lossy": agent([make_refund(service, name="lossy", then=lose)], REFUND),
         "chat": agent([], "One", "Two", "Three"),
         "refund": agent([refund], REFUND),
+        "two_refunds": agent([refund], REFUND, call("refund", order="B2", cents=9000)),
+        "ask_and_pay": mixed.compile(),
     }
 
 
@@ -328,6 +333,13 @@ class TestCommands:
         assert chat.run(command={"update": {"log": ["z"]}}) == {"log": ["yes", "x", "y", "z"]}
         assert chat.run(command={"goto": "extra"}) == {"log": ["yes", "x", "y", "z", "extra"]}
 
+    def test_one_replaces_the_input(self, desk):
+        chat = desk.chat("routed")
+        chat.pause(EMPTY)
+
+        assert chat.run({"log": ["unused"]}, command={"resume": "yes"}) == {"log": ["yes"]}
+        assert chat.run({"log": ["unused"]}, command={"goto": "extra"}) == {"log": ["yes", "extra"]}
+
     def test_a_bad_one_is_refused_and_changes_nothing(self, desk):
         chat = desk.chat("routed")
         chat.pause(EMPTY)
@@ -337,7 +349,6 @@ class TestCommands:
         for command in [*({"update": it} for it in updates), {"goto": "nowhere"}, {"goto": "__start__"}]:
             assert refusal(chat.run, command={"resume": "yes", **command})["status"] == 422
         assert refusal(chat.run, command={"goto": {"node": "__end__", "input": {}}})["status"] == 422
-        assert refusal(chat.run, {"log": ["x"]}, command={"resume": "yes"})["status"] == 422
         assert (chat.state(), chat.runs()) == (before, ["success"])
 
 
@@ -355,10 +366,80 @@ def test_an_unknown_outcome_is_an_interrupt_that_only_an_operator_ends(desk, ser
     assert (said(chat.state()["values"])[-1], chat.status, service.count()) == ("Done", "idle", 1)
 
 
-class TestChatFrontEnds:
-    """As `useStream` and Agent Chat UI send them: the head with each message, and `{}` as a command's input."""
+class TestNewInput:
+    @pytest.mark.parametrize("strategy", ["enqueue", "reject"])
+    def test_replaces_a_run_that_waits_only_for_an_answer(self, desk, strategy):
+        chat = desk.chat("ask")
+        [old] = chat.pause(EMPTY)
 
-    def test_messages_edits_and_regenerating(self, desk):
+        [new] = chat.pause({"log": ["again"]}, multitask_strategy=strategy)
+
+        assert outcome(chat.refused({old["id"]: "late"})) == (409, "question_void")
+        assert chat.resume({new["id"]: "yes"}) == {"log": ["a", "again", "a", "yes", "b"]}
+
+    def test_replaces_a_run_at_a_breakpoint(self, desk):
+        chat = desk.chat("abc")
+        chat.run(EMPTY, interrupt_before=["b"])
+
+        assert chat.run(EMPTY) == {"log": ["a", "a", "b", "c"]}
+
+    def test_that_is_delayed_leaves_the_question_standing(self, desk):
+        chat = desk.chat("ask")
+        asked = chat.pause(EMPTY)
+
+        later = chat.start(EMPTY, after_seconds=600)
+
+        assert (chat.interrupts, desk.sdk.runs.get(chat.id, later)["status"]) == (asked, "pending")
+
+    @pytest.mark.parametrize(("graph", "input"), [("ask_and_pay", EMPTY), ("lossy", HELLO)])
+    def test_drops_no_approval_and_no_unknown_outcome(self, desk, graph, input):
+        chat = desk.chat(graph)
+        shown = chat.pause(input)
+
+        assert outcome(refusal(chat.run, input)) == (409, "thread_paused")
+        assert {it["id"] for it in chat.interrupts} == {it["id"] for it in shown}
+
+
+class TestDelayedResumes:
+    @on_both_databases
+    def test_a_decision_is_recorded_when_its_time_comes(self, desk, service):
+        chat = desk.chat("refund")
+        shown = chat.pause()
+
+        far = chat.start(command={"resume": REJECT}, after_seconds=600)
+        assert (chat.interrupts, chat.runs()) == (shown, ["success", "pending"])
+        desk.sdk.runs.cancel(chat.id, far)
+
+        assert said(chat.resume(APPROVE, after_seconds=0.1))[-1] == "Done"
+        assert (chat.runs(), paid(service)) == (["success", "interrupted", "success"], [50])
+
+    def test_an_answer_a_command_and_a_breakpoint(self, desk):
+        routed, stops = desk.chat("routed"), desk.chat("stops")
+        routed.pause(EMPTY)
+        stops.run(EMPTY)
+
+        command = {"resume": "yes", "update": {"log": ["update"]}}
+        assert routed.run(command=command, after_seconds=0.1) == {"log": ["update", "yes"]}
+        assert stops.run(after_seconds=0.1) == {"log": ["a", "b"]}
+
+    @pytest.mark.parametrize(
+        ("graph", "input", "value", "code"),
+        [("two_refunds", HELLO, APPROVE, "already_decided"), ("twice", EMPTY, 1, "already_answered")],
+    )
+    def test_one_that_was_overtaken_counts_for_no_later_pause(self, desk, graph, input, value, code):
+        chat = desk.chat(graph)
+        chat.pause(input)
+        late = chat.start(command={"resume": value}, after_seconds=600)
+        following = chat.resume(value)["__interrupt__"]
+
+        desk.server.write(lambda tx: tx.change(legs, late, due_at=tx.now))
+
+        [part] = desk.sdk.runs.join_stream(chat.id, late)
+        assert (part.event, part.data["error"], chat.interrupts) == ("error", code, following)
+
+
+class TestBranches:
+    def test_new_input_at_the_head_goes_on_and_at_an_earlier_checkpoint_branches(self, desk):
         chat = desk.chat("chat")
         chat.run(says("a"))
         after_one = chat.head
@@ -375,23 +456,8 @@ class TestChatFrontEnds:
         parents = [state["parent_checkpoint_id"] for state in chat.history()]
         assert parents.count(after_one["checkpoint_id"]) == 2
 
-    def test_approving(self, desk, service):
-        chat = desk.chat("refund")
-        chat.pause()
 
-        assert said(chat.run({}, command={"resume": APPROVE}, checkpoint=chat.head))[-1] == "Done"
-        assert paid(service) == [50]
-
-    def test_regenerating_while_paused_asks_anew(self, desk, service):
-        chat = desk.chat("refund")
-        [old] = chat.pause()
-
-        [new] = chat.pause(None, checkpoint=chat.before("model"))
-
-        assert (chat.refused({old["id"]: APPROVE})["code"], chat.interrupts) == ("approval_void", [new])
-        chat.resume(APPROVE, checkpoint=chat.head)
-        assert paid(service) == [50]
-
+class TestDismissing:
     def test_marking_a_pause_as_resolved_ends_it_and_answers_the_call(self, desk, service):
         chat = desk.chat("refund")
         [old] = chat.pause()

@@ -35,6 +35,29 @@ class Shown:
     path: str
     """A path that holds the ids of the task that paused and of its ancestors."""
     interrupt: dict[str, Any]
+    is_approval: bool = False
+
+
+def in_order(approvals: Sequence[ApprovalDetails]) -> list[ApprovalDetails]:
+    """Return approvals as every reply lists them: oldest first, but those of one task together, at each depth.
+
+    A list of decisions is matched to this order, so a stream and a state must not differ in it.
+    """
+    first: dict[tuple[str, ...], int] = {("",): -1}  # One that has no task is given to the first.
+
+    def place(number: int, row: ApprovalDetails) -> list[int]:
+        tasks = tuple(row.path.split("|"))
+        return [first.setdefault(tasks[: depth + 1], number) for depth in range(len(tasks))]
+
+    places = {row.id: place(number, row) for number, row in enumerate(approvals)}
+    return sorted(approvals, key=lambda row: places[row.id])
+
+
+def tasks_in_order(tasks: Sequence[PregelTask], shown: Sequence[Shown]) -> list[PregelTask]:
+    """Put the tasks that have approvals in the order of those approvals. The others keep their places."""
+    ordered = {task.id: task for it in shown if it.is_approval for task in tasks if task.id in it.path}
+    following = iter(ordered.values())
+    return [next(following) if task.id in ordered else task for task in tasks]
 
 
 def placed(shown: Sequence[Shown], tasks: Sequence[PregelTask]) -> list[Shown]:
@@ -52,10 +75,13 @@ def how_to_answer_doubtful(approval: ApprovalDetails) -> str:
 def _of_approval(row: ApprovalDetails) -> Shown:
     """Return an approval as an interrupt.
 
+    Agent Inbox reads `arguments`, and the other front ends `args`.
     A doubtful call has no `action_requests`, or a stock front end would offer to approve it and hide the doubt.
     """
     asked: dict[str, Any] = {
-        "action_requests": [{"name": row.name, "args": row.arguments, "description": row.why}],
+        "action_requests": [
+            {"name": row.name, "args": row.arguments, "arguments": row.arguments, "description": row.why}
+        ],
         "review_configs": [{"action_name": row.name, "allowed_decisions": ["approve", "reject"]}],
     }
     if row.doubt is not None:
@@ -71,7 +97,7 @@ def _of_approval(row: ApprovalDetails) -> Shown:
             "expires_at": moment(row.expires_at),
         },
     }
-    return Shown(row.path, {"id": row.id, "value": sdk_json.plain(value)})
+    return Shown(row.path, {"id": row.id, "value": sdk_json.plain(value)}, is_approval=True)
 
 
 def _of_question(row: QuestionDetails) -> Shown:
@@ -90,7 +116,10 @@ def _of_doubt(row: CalledEffect) -> Shown:
 
 def _of_rows(approvals: Sequence[ApprovalDetails], questions: Sequence[QuestionDetails]) -> list[Shown]:
     """Return approvals and questions as interrupts. Like LangGraph, show none for a breakpoint, which has no task."""
-    return [*map(_of_approval, approvals), *(_of_question(row) for row in questions if row.task_id is not None)]
+    return [
+        *map(_of_approval, in_order(approvals)),
+        *(_of_question(row) for row in questions if row.task_id is not None),
+    ]
 
 
 def pending(tx: Tx, run_id: str | None) -> list[Shown]:

@@ -81,6 +81,8 @@ class Permit:
     """The assistant, if it has been read."""
     config: dict[str, Any] | None = None
     """The assistant's config merged with the request's, if a handler has seen it."""
+    request_digest: str | None = None
+    """Set where a repeat of the request can be recognised."""
 
 
 @dataclass(frozen=True)
@@ -111,11 +113,11 @@ def merged(*configs: Mapping[str, Any]) -> dict[str, Any]:
     return {**whole, "tags": list(dict.fromkeys(tags))}
 
 
-async def authorize(service: Service, caller: Caller, asked: RunRequest) -> Permit:
+async def authorize(service: Service, caller: Caller, asked: RunRequest, sdk_run_id: str | None = None) -> Permit:
     """Put a request to the project's handlers: the one for `create_run` and, for a new thread, the one for `create`."""
     if asked.webhook is not None:
         webhooks.require_listed(service, asked.webhook)
-    sdk_run_id, name = str(uuid.uuid4()), asked.thread or str(uuid.uuid4())
+    sdk_run_id, name = sdk_run_id or str(uuid.uuid4()), asked.thread or str(uuid.uuid4())
     grant, assistant, config = Grant(caller.by), None, None
     if service.auth is not None:
         assistant = await assistants.to_run(service, caller, asked.assistant)
@@ -181,6 +183,8 @@ def look_up(tx: Tx, service: Service, permit: Permit, *, lock: bool = False) -> 
         "subgraphs": asked.stream_subgraphs,
         "webhook": asked.webhook,
     }
+    if permit.request_digest is not None:
+        options["request_digest"] = permit.request_digest
     new_sdk_run = NewSdkRun(caller.by.id, options, permit.sdk_run_id)
     return Intent(caller, replace(permit, assistant=assistant), source, settings, new_sdk_run), thread
 

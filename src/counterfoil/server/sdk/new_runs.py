@@ -4,11 +4,12 @@ Plain input needs no reading. Anything else is worked out from a reading of the 
 transaction that checks what it relied on. `resumes` has the requests that a waiting run takes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from counterfoil.core.errors import Conflict, InvalidInput
+from counterfoil.core.errors import Conflict, CounterfoilError, InvalidInput
 from counterfoil.core.run import RunStatus
 from counterfoil.engine.intake import Accepted
 from counterfoil.graph.loading.loaded_graph import address
@@ -19,8 +20,8 @@ from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.http.problems import not_supported
 from counterfoil.server.runs import run_request
-from counterfoil.server.runs.run_request import Commit, Intent
-from counterfoil.server.sdk import commands, remote_graph, responses, resumes
+from counterfoil.server.runs.run_request import Commit, Intent, Permit
+from counterfoil.server.sdk import commands, remote_graph, responses, resumes, retries
 from counterfoil.server.sdk.requests import Command, RunCreate
 from counterfoil.server.service import Service
 from counterfoil.store.db.database import off_loop
@@ -48,19 +49,53 @@ class _ThreadSnapshot:
 
 
 async def prepare(service: Service, caller: Caller, name: str | None, body: RunCreate) -> Commit:
+    """Return the transaction that records a cron's request. It is never a repeat, and drops no pause."""
+    return await _prepare(service, await run_request.authorize(service, caller, body.on(name)), body)
+
+
+async def prepare_for_client(
+    service: Service, caller: Caller, name: str | None, body: RunCreate, idempotency_key: str | None
+) -> Commit:
+    """Return the transaction that records a client's request, or finds the SDK run that it has already made."""
+    identity = await retries.identify(caller, name, body, idempotency_key)
+    permit = await run_request.authorize(service, caller, body.on(name), identity.sdk_run_id if identity else None)
+    if identity is None:
+        return await _prepare(service, permit, body, drops_questions=True)
+    permit = replace(permit, request_digest=identity.digest)
+    try:
+        commit = await _prepare(service, permit, body, identity.stamp, drops_questions=True)
+    except CounterfoilError:  # The request may no longer apply just because it has been carried out.
+        if (earlier := await service.read(partial(identity.earlier, permit=permit))) is None:
+            raise
+        return lambda _: Accepted(None, earlier)
+    return partial(identity.once, permit, commit)
+
+
+async def _prepare(
+    service: Service,
+    permit: Permit,
+    body: RunCreate,
+    stamp: Callable[[Request], Request] = lambda request: request,
+    *,
+    drops_questions: bool = False,
+) -> Commit:
     """Work out what a request comes to, and return the transaction that records it."""
-    permit, command = await run_request.authorize(service, caller, body.on(name)), body.command
-    input, is_resume = permit.asked.input, command is not None and command.resume is not None
-    if command is not None and input is not None and (is_resume or commands.steers(command)):
-        raise InvalidInput("input: A run takes an input or a command, and this has both.")
+    caller, command = permit.caller, body.command
+    is_resume = command is not None and command.resume is not None
+    if is_resume or commands.steers(command):  # A handler may have added one.
+        permit = replace(permit, asked=replace(permit.asked, input=None))
+    input = permit.asked.input
     if body.checkpoint.checkpoint_ns:
         raise not_supported(
             "checkpoint: Running from a subgraph's checkpoint", "Name a checkpoint of the thread itself."
         )
-    accept = partial(run_request.accept, service=service, if_busy=body.multitask_strategy)
+    drops_questions &= input is not None
+    accept = partial(
+        run_request.accept, service=service, if_busy=body.multitask_strategy, drops_questions=drops_questions
+    )
     if input is not None and command is None and not body.at and not remote_graph.is_resuming(body):
         packed = await off_loop(run_requests.packed_input, input)
-        return partial(accept, permit=permit, request_for=lambda intent: intent.request(input, packed))
+        return partial(accept, permit=permit, request_for=lambda intent: stamp(intent.request(input, packed)))
 
     intent, thread = await service.peek(partial(run_request.look_up, service=service, permit=permit))
     if thread is None and permit.new_thread is None:
@@ -77,7 +112,8 @@ async def prepare(service: Service, caller: Caller, name: str | None, body: RunC
         if remote_graph.is_resuming(body) and (
             meant := await service.read(partial(remote_graph.meant, body=body, thread=thread))
         ):
-            return await prepare(service, caller, name, meant)
+            again = await run_request.authorize(service, caller, meant.on(thread.name), permit.sdk_run_id)
+            return await _prepare(service, replace(again, request_digest=permit.request_digest), meant)
         snapshot = await service.peek(partial(_ThreadSnapshot.read, thread=thread, at=body.at))
         permit = replace(permit, new_thread=None)  # What is worked out here holds only for this thread.
     if thread and (last := snapshot.last) and input is None and snapshot.base is None and not commands.ends(command):
@@ -88,7 +124,7 @@ async def prepare(service: Service, caller: Caller, name: str | None, body: RunC
         if last.status == RunStatus.FAILED and is_own and is_plain:
             await off_loop(service.worker.require_can_go_on, last.id)
             return partial(_retry, intent, last)
-    request = await _request(service, intent, body, thread, snapshot)
+    request = stamp(await _request(service, intent, body, thread, snapshot))
     return partial(accept, permit=permit, request_for=lambda _: request, dismisses=commands.ends(command))
 
 
@@ -130,7 +166,8 @@ def _retry(intent: Intent, seen: RunRecord, tx: Tx) -> Accepted:
     run, thread = runs.locked(tx, seen)
     if thread.last_run_id != run.id or run.status != RunStatus.FAILED:
         raise Conflict(f"Thread {thread.name!r} changed meanwhile. Read its state again.", code="thread_moved")
-    resumes.refresh_settings(tx, intent, run)
+    if settings := resumes.fresh_settings(tx, intent, run):
+        runs.amend(tx, run.id, **settings)
     sdk_run_id = sdk_runs.begin_next(tx, run, intent.new_sdk_run)
     runs.retry_if_failed(tx, run, intent.caller.by)
     return Accepted(run, sdk_runs.find(tx, sdk_run_id))

@@ -140,9 +140,9 @@ class RunCreate(RunOptions, AtCheckpoint):
     after_seconds: Annotated[float, Field(ge=0, le=366 * 86400)] = 0
 
     @model_validator(mode="after")
-    def _without_empty_input(self) -> Self:
-        """Treat `{}` beside a command as no input, since chat front ends send both."""
-        if self.input == {} and self.command is not None and self.command != Command():
+    def _without_input_beside_command(self) -> Self:
+        """Let a command replace the input, as LangGraph does. Front ends send `{}` or their whole state beside it."""
+        if self.command is not None and self.command != Command():
             self.input = None
         return self
 

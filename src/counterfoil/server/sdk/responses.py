@@ -55,8 +55,9 @@ def checkpoint_in(config: Any) -> dict[str, Any] | None:
 
 
 def of_state(state: StateSnapshot, shown: Sequence[Shown]) -> dict[str, Any]:
-    shown = sdk_interrupts.placed(shown, state.tasks)
-    tasks = [_of_task(task, shown) for task in state.tasks]
+    ordered = sdk_interrupts.tasks_in_order(state.tasks, shown)
+    shown = sdk_interrupts.placed(shown, ordered)
+    tasks = [_of_task(task, shown) for task in ordered]
     here, parent = checkpoint_in(state.config), checkpoint_in(state.parent_config)
     # LangGraph leaves out of `next` a task that has paused for the second time.
     paused = [task["name"] for task in tasks if task["interrupts"] and task["name"] not in state.next]
@@ -136,8 +137,9 @@ async def of_thread(
     state = await _state_if_readable(service, thread, None, caller) if with_state else _no_state(thread)
     is_paused = with_state and thread.status == "interrupted"
     shown = await service.read(lambda tx: sdk_interrupts.pending(tx, thread.last_run_id)) if is_paused else []
-    shown = sdk_interrupts.placed(shown, state.tasks)
-    by_task = {task.id: [it.interrupt for it in shown if task.id in it.path] for task in state.tasks}
+    tasks = sdk_interrupts.tasks_in_order(state.tasks, shown)
+    shown = sdk_interrupts.placed(shown, tasks)
+    by_task = {task.id: [it.interrupt for it in shown if task.id in it.path] for task in tasks}
     return {
         "thread_id": thread.name,
         "created_at": moment(thread.created_at),

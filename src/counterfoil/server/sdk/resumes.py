@@ -1,31 +1,30 @@
 """A request that carries a waiting run on. Its `resume` never reaches the graph: it becomes decisions and answers.
 
 1. An interrupt's id is that of one approval or question, and a value under it counts for that one only.
-2. A bare value names no action. It decides an approval only along with a checkpoint that has shown nothing else.
+2. A bare value names no action. `bare_resumes` says when it can stand for only one.
 3. An `update` voids the approvals that are unused, whatever comes with it. Nobody has seen what it makes of them.
 4. The run acts as its requester, so only they can steer it with `update` or `goto`.
 5. All of a request is recorded, or none of it.
 6. Nothing here decides a doubtful call. A client that approves whatever it is asked would send it twice.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from langgraph.types import Command
-from pydantic import BaseModel, Field, ValidationError
 
 from counterfoil.core import limits
 from counterfoil.core.approval import Answer, ApprovalStatus
 from counterfoil.core.errors import Conflict, Expired, Forbidden, InvalidInput, NotFound
-from counterfoil.core.ids import is_whole
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import LIVE, RunStatus
-from counterfoil.engine import decisions
+from counterfoil.engine import decisions, resumption
 from counterfoil.engine.approver_view import is_theirs
 from counterfoil.engine.decisions import Decision
 from counterfoil.engine.intake import Accepted
+from counterfoil.engine.resumption import Resume
 from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.graph.execution import graph_commands
 from counterfoil.graph.loading.loaded_graph import address
@@ -33,8 +32,8 @@ from counterfoil.graph.loading.run_config import Settings
 from counterfoil.runtime import run_requests
 from counterfoil.runtime.state import revisions, sdk_interrupts
 from counterfoil.runtime.state.revisions import Revision
-from counterfoil.server.runs.run_request import Commit, Intent, merged
-from counterfoil.server.sdk import approver_replies, commands, responses
+from counterfoil.server.runs.run_request import Commit, Intent, merged, require_room
+from counterfoil.server.sdk import approver_replies, bare_resumes, commands, responses, resume_values
 from counterfoil.server.sdk.requests import RunCreate
 from counterfoil.server.service import Service
 from counterfoil.store.db.database import off_loop
@@ -42,28 +41,17 @@ from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger, questions
 from counterfoil.store.runs import queries, runs, sdk_runs
 from counterfoil.store.runs.queries import ApprovalDetails, InThread, QuestionDetails
-from counterfoil.store.schema import ApprovalRecord, QuestionRecord, RunRecord, ThreadRecord
-from counterfoil.store.state import checkpoints
+from counterfoil.store.schema import QuestionRecord, RunRecord, ThreadRecord
 
-_APPROVE = '{"decisions": [{"type": "approve"}]}'
 _IDS_SHOWN = 5
 _DOUBTFUL = "doubtful_call"
-
-
-class _Decision(BaseModel):
-    type: Literal["approve", "reject"]
-    message: str | None = Field(None, max_length=limits.REASON_LENGTH)
-
-
-class _Decisions(BaseModel):
-    decisions: tuple[_Decision]
 
 
 @dataclass
 class _Reply:
     run: RunRecord
-    decisions: list[tuple[ApprovalDetails, Decision]] = field(default_factory=list)
-    answers: list[Callable[[Tx], None]] = field(default_factory=list)
+    decisions: list[Decision] = field(default_factory=list)
+    answers: dict[str, bytes] = field(default_factory=dict)
     has_access: bool = True
     standing: int = 0
     """How many of the run's approvals are pending, or given and unused."""
@@ -74,7 +62,7 @@ async def prepare(service: Service, intent: Intent, body: RunCreate, thread: Thr
     reply = await off_loop(decisions.read_to_decide, service.worker.db, read)
     run, command, by = reply.run, body.command, intent.caller.by
     if body.after_seconds:
-        raise InvalidInput("after_seconds: A thread that is paused cannot be told to go on later.")
+        await service.read(lambda tx: require_room(tx, service, by.tenant))
     if body.webhook is not None and await approver_replies.are_due(service, intent.caller, run.id):
         raise Forbidden("webhook: It would be sent the state of a thread that you may not read. Resume without it.")
     if service.graphs.source_of(run) is not intent.source:
@@ -90,11 +78,13 @@ async def prepare(service: Service, intent: Intent, body: RunCreate, thread: Thr
     )
     if not (steer.update and reply.standing):
         return partial(_record, intent, reply, steer, None)
-    rejections = sum(decision.answer == Answer.REJECT for _, decision in reply.decisions)
+    rejections = sum(decision.answer == Answer.REJECT for decision in reply.decisions)
     if rejections:  # A no needs no second asking.
         if rejections == len(reply.decisions) == reply.standing:
             return partial(_record, intent, reply, steer, None)
         raise InvalidInput("command.update: It would void the other approvals. Send the rejection without it first.")
+    if body.after_seconds:
+        raise InvalidInput("after_seconds: An update voids the pending approvals, so it cannot wait. Send it at once.")
     revision = await service.loops.run(lambda: revisions.revise(service.host, thread, by, [(steer.update, None)]))
     return partial(_record, intent, reply, Command(goto=steer.goto) if steer.goto else None, revision)
 
@@ -102,7 +92,7 @@ async def prepare(service: Service, intent: Intent, body: RunCreate, thread: Thr
 def _read(tx: Tx, service: Service, intent: Intent, body: RunCreate, thread: ThreadRecord) -> _Reply:
     command, by = body.command, intent.caller.by
     resume = command and command.resume
-    by_id = resume if isinstance(resume, dict) and resume and all(map(is_whole, resume)) else None
+    by_id = resume_values.by_id(resume)
     try:
         intent.permit.grant.require(thread)
         has_access = True
@@ -121,7 +111,7 @@ def _read(tx: Tx, service: Service, intent: Intent, body: RunCreate, thread: Thr
     reply = _Reply(run, has_access=has_access, standing=sum(map(bool, standing)))
     try:
         if by_id is None and resume is not None:
-            by_id = _meant_by_bare(tx, thread, run, body.at, resume)
+            by_id = bare_resumes.meant(tx, thread, run, body.at, resume)
         for id, value in (by_id or {}).items():
             _add(tx, service, by, reply, id, value)
     except (Conflict, Expired) as stale:
@@ -139,56 +129,23 @@ def _breakpoints(tx: Tx, run: RunRecord) -> list[QuestionDetails]:
     return [question for question in queries.pending_questions(tx, run.id) if question.task_id is None]
 
 
-def _meant_by_bare(tx: Tx, thread: ThreadRecord, run: RunRecord, at: str | None, value: Any) -> dict[str, Any]:
-    if run.status != RunStatus.WAITING:
-        raise Conflict(f"Thread {thread.name!r} is running, and waits for no answer.", code="not_paused")
-    shown = queries.shown_at(tx, ApprovalDetails, thread.id, [at]) if at else ()
-    asked = queries.shown_at(tx, QuestionDetails, thread.id, [at]) if at else ()
-    if shown or queries.pending_approvals(tx, run.id):
-        if len(shown) == 1 and not asked:
-            return {shown[0].id: value}
-        if queries.pending_approvals(tx, run.id) or not asked or _is_decision(value):
-            raise Conflict("This resume does not say which action it decides, so it decides none.", code="bare_resume")
-    if at is not None and at != checkpoints.head_id(tx, thread.id):
-        raise Conflict(f"Checkpoint {at} is not where the thread is paused.", code="stale_checkpoint")
-    pending = _asking(tx, run)
-    if len(pending) > 1 or not (pending or _breakpoints(tx, run)):
-        raise Conflict("This resume does not say which interrupt it answers.", code="bare_resume")
-    return {question.id: value for question in pending}
-
-
-def _is_decision(value: Any) -> bool:
-    return isinstance(value, dict) and "decisions" in value
-
-
 def _add(tx: Tx, service: Service, by: Principal, reply: _Reply, id: str, value: Any) -> None:
     thread_id = reply.run.thread_id
     if approval := queries.in_thread(tx, ApprovalDetails, thread_id, id):
         if approval.doubt is not None and approval.status == ApprovalStatus.PENDING:
             raise Conflict(sdk_interrupts.how_to_answer_doubtful(approval), code=_DOUBTFUL)
         Decision(id, by, Answer.NEW).check(approval)
-        _require_unexpired(approval)
-        given = _decision(id, value)
-        answer = Answer.NEW if given.type == "approve" else Answer.REJECT
-        reply.decisions.append((approval, Decision(id, by, answer, given.message)))
+        resumption.require_unexpired(approval)
+        given = resume_values.decision_on(approval, value)
+        reply.decisions.append(Decision(id, by, given.answer, given.reason))
         return
     question: QuestionRecord | None = queries.in_thread(tx, QuestionDetails, thread_id, id)
     if question is None and len(raised := questions.raised_as(tx, thread_id, id)) == 1:  # As `tasks` parts show it.
         question = raised[0]
     if question is None:
         raise Conflict(f"No approval or question of this thread has the id {id}.", code="unknown_interrupt")
-    reply.answers.append(decisions.checked_answer(service.host, question, value, by))
-
-
-def _decision(id: str, value: Any) -> _Decision:
-    try:
-        return _Decisions.model_validate(value).decisions[0]
-    except ValidationError:
-        raise InvalidInput(
-            f'command.resume: Approval {id} takes {_APPROVE}, or the type "reject" with a "message" of up to '
-            f"{limits.REASON_LENGTH} characters. It cannot be edited: reject it and say what to change.",
-            code="bad_decision",
-        ) from None
+    questions.require_pending(question)
+    reply.answers[question.id] = service.host.packed_answer(question, value)
 
 
 def _with_advice(tx: Tx, reply: _Reply, stale: Conflict | Expired) -> Conflict:
@@ -204,7 +161,8 @@ def _with_advice(tx: Tx, reply: _Reply, stale: Conflict | Expired) -> Conflict:
     if not reply.has_access:
         advice = "GET /v1/approvals?status=pending lists those that are yours to decide."
     elif plain := [row for row in pending if row.doubt is None]:
-        advice = f"Read the thread's interrupts. To approve the {plain[0].name} there, {example(plain, _APPROVE)}."
+        how = example(plain, resume_values.APPROVE)
+        advice = f"Read the thread's interrupts. To approve the {plain[0].name} there, {how}."
     elif asked := _asking(tx, run):
         advice = f"Read the thread's interrupts. To answer, {example(asked, '...')}."
     elif _breakpoints(tx, run):
@@ -222,44 +180,33 @@ def _record(intent: Intent, reply: _Reply, steer: Command[Any] | None, revision:
     by, thread = intent.caller.by, runs.lock_thread(tx, reply.run.thread_id)
     run = runs.get(tx, reply.run.id)
     is_named = bool(reply.decisions or reply.answers) and steer is None and revision is None
-    # What names no id is meant for the pause that was read, and for no later one.
-    if not (is_named or (run.status == RunStatus.WAITING and run.updated_at == reply.run.updated_at)):
-        moved = Conflict(f"Thread {thread.name!r} changed meanwhile.", code="thread_moved")
-        raise _with_advice(tx, reply, moved)
+    seen_at = None if is_named else reply.run.updated_at  # What names no id is meant for no later pause.
+    try:
+        resumption.require_unmoved(run, seen_at)
+    except Conflict as moved:
+        raise _with_advice(tx, reply, moved) from None
     if revision is not None:
         revision.store(tx)
         if runs.live_run(tx, thread) is None:
             raise Conflict("That update would leave the run nothing to do. Make it with update_state instead.")
-    refresh_settings(tx, intent, run)
+    amendments = fresh_settings(tx, intent, run)
     if steer is not None:
-        runs.amend(tx, run.id, input=CODEC.pack(steer, "The command", limits.INPUT_BYTES))
-    if graph_commands.jumps(steer):
-        runs.note_redo(tx, run, runs.EVER)
-    sdk_run_id = sdk_runs.begin_next(tx, run, intent.new_sdk_run)
+        amendments["input"] = CODEC.pack(steer, "The command", limits.INPUT_BYTES)
+    passed = _breakpoints(tx, run) if reply.has_access and not is_named else []
+    answers = {question.id: CODEC.dump(None, "The answer") for question in passed} | reply.answers
+    resume = Resume(by, [] if revision else reply.decisions, answers, amendments, graph_commands.jumps(steer), seen_at)
+    if delay := intent.permit.asked.after_seconds:
+        return Accepted(None, sdk_runs.find(tx, resumption.hold(tx, run, resume, intent.new_sdk_run, delay)))
     try:
-        for approval, decision in reply.decisions:
-            if revision is None:
-                _require_unexpired(decision.record(tx, approval))
-        for record_answer in reply.answers:
-            record_answer(tx)
+        return Accepted(run, sdk_runs.find(tx, resumption.record(tx, run, resume, intent.new_sdk_run)))
     except (Conflict, Expired) as stale:
         raise _with_advice(tx, reply, stale) from None
-    if reply.has_access and (revision is not None or not is_named):
-        for question in _breakpoints(tx, run):
-            questions.answer_if_pending(tx, question, CODEC.dump(None, "The answer"), by)
-    runs.wake_if_waiting(tx, thread.id, run.id)
-    return Accepted(run, sdk_runs.find(tx, sdk_run_id))
 
 
-def _require_unexpired(approval: ApprovalRecord) -> None:
-    if approval.status == ApprovalStatus.EXPIRED:
-        raise Expired(f"Approval {approval.id} has expired, and nothing was sent.")
-
-
-def refresh_settings(tx: Tx, intent: Intent, run: RunRecord) -> None:
-    """Take the config that a client sends again with a resume, unless the run has effects, whose keys may use it."""
+def fresh_settings(tx: Tx, intent: Intent, run: RunRecord) -> dict[str, bytes]:
+    """Return the run's `settings` if a resume changes them. A run with effects keeps its config, for their keys."""
     if intent.caller.by.id != run.requester:
-        return
+        return {}
     old, new = Settings.unpack(run.settings), intent.settings
     settings = replace(old, breakpoints=new.breakpoints)
     if old.origin and new.origin:
@@ -267,5 +214,4 @@ def refresh_settings(tx: Tx, intent: Intent, run: RunRecord) -> None:
         if not queries.effects_of(tx, run.id):
             context = {**(old.context or {}), **(new.context or {})}
             settings = replace(settings, context=context or None, config=merged(old.config, new.config))
-    if settings != old:
-        runs.amend(tx, run.id, settings=run_requests.packed_settings(intent.source, settings))
+    return {} if settings == old else {"settings": run_requests.packed_settings(intent.source, settings)}

@@ -150,8 +150,8 @@ async def of_sdk_run(
                 await pause()
     if sdk_run.part_seq is not None and sdk_run.parts_until is None:
         yield _gap("expired")
-        if sdk_run.status == SdkRunStatus.ERROR:
-            yield event("error", sdk_json.dumps(filled(sdk_run.outcome)["error"]))
+    if sdk_run.status == SdkRunStatus.ERROR and sdk_run.parts_until is None:  # They expired, or it never began.
+        yield event("error", sdk_json.dumps(filled(sdk_run.outcome)["error"]))
 
 
 async def of_thread(

@@ -1,7 +1,11 @@
-"""Requests that wait for their thread or their time. Each is a held SDK run, and becomes a run when it is due."""
+"""Requests that wait for their thread or their time. Each is a held SDK run.
+
+One for a new run becomes that run when it is due. A resume names the run that it is for.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import ormsgpack
 from sqlalchemy import bindparam, exists, func, select
@@ -14,19 +18,22 @@ from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.runs import runs, sdk_runs
 from counterfoil.store.runs.runs import Request
-from counterfoil.store.schema import filled, status_in
+from counterfoil.store.schema import RunRecord, SdkRunRecord, filled, status_in
 
 _SDK_RUNS, _RUNS = schema.legs, schema.runs
 _IS_HELD = status_in(_SDK_RUNS, [SdkRunStatus.HELD])
+_IS_DUE = _IS_HELD & (_SDK_RUNS.c.due_at <= bindparam("now"))
 _HELD = Prepared(
-    select(*_SDK_RUNS.c["id", "due_at", "opener"])
+    select(*_SDK_RUNS.c["id", "due_at", "opener", "run_id"])
     .where(_SDK_RUNS.c.thread_id == bindparam("id"), _IS_HELD)
     .order_by(_SDK_RUNS.c.number)
 )
 _IS_TAKEN = exists().where(_RUNS.c.thread_id == _SDK_RUNS.c.thread_id, status_in(_RUNS, LIVE))
-_READY = Prepared(
-    select(_SDK_RUNS.c.thread_id).where(_IS_HELD, _SDK_RUNS.c.due_at <= bindparam("now"), ~_IS_TAKEN).distinct()
+_READY = Prepared(select(_SDK_RUNS.c.thread_id).where(_IS_DUE, _SDK_RUNS.c.run_id.is_(None), ~_IS_TAKEN).distinct())
+_DUE_RESUMES = Prepared(
+    select(_SDK_RUNS.c.id).where(_IS_DUE, _SDK_RUNS.c.run_id.is_not(None)).order_by(_SDK_RUNS.c.due_at)
 )
+_STILL_HELD = Prepared(select(_SDK_RUNS).where(_SDK_RUNS.c.id == bindparam("id"), _IS_HELD))
 _WAITING = Prepared(
     select(
         select(func.count()).where(_SDK_RUNS.c.tenant == bindparam("tenant"), _IS_HELD).scalar_subquery()
@@ -43,6 +50,7 @@ class HeldRequest:
     id: str
     due_at: float
     opener: str
+    run_id: str | None
 
 
 def hold(tx: Tx, thread: Thread, request: Request, new_sdk_run: NewSdkRun, seconds: float) -> None:
@@ -50,9 +58,29 @@ def hold(tx: Tx, thread: Thread, request: Request, new_sdk_run: NewSdkRun, secon
     packed = {field.name: getattr(request, field.name) for field in fields(request)}
     packed["by"] = [by.id, by.tenant, stored_roles(by)]
     packed["policy"] = list(request.policy)
-    tx.emit(thread.id, None, "request.held", by=by.id, leg=new_sdk_run.id)
-    values = {"status": SdkRunStatus.HELD, "request": ormsgpack.packb(packed), "due_at": tx.now + seconds}
-    tx.append(_SDK_RUNS, [sdk_runs.row_for(tx, thread, new_sdk_run, **values)])
+    _add(tx, thread, new_sdk_run, seconds, request=ormsgpack.packb(packed))
+
+
+def hold_resume(tx: Tx, run: RunRecord, packed: bytes, new_sdk_run: NewSdkRun, seconds: float) -> None:
+    _add(tx, tx.lock(run.thread_id), new_sdk_run, seconds, request=packed, run_id=run.id)
+
+
+def _add(tx: Tx, thread: Thread, new_sdk_run: NewSdkRun, seconds: float, **values: Any) -> None:
+    tx.emit(thread.id, None, "request.held", by=new_sdk_run.by, leg=new_sdk_run.id)
+    row = sdk_runs.row_for(tx, thread, new_sdk_run, status=SdkRunStatus.HELD, due_at=tx.now + seconds, **values)
+    tx.append(_SDK_RUNS, [row])
+
+
+def due_resumes(tx: Tx) -> list[str]:
+    return [row.id for row in tx.all(_DUE_RESUMES, now=tx.now)]
+
+
+def locked(tx: Tx, sdk_run_id: str) -> SdkRunRecord | None:
+    """Lock a request's thread, and return the request if it is still held."""
+    if (seen := sdk_runs.find(tx, sdk_run_id)) is None:
+        return None
+    tx.lock(seen.thread_id)
+    return tx.record(SdkRunRecord, _STILL_HELD, id=sdk_run_id)
 
 
 def held(tx: Tx, thread_id: int) -> Sequence[HeldRequest]:
@@ -74,7 +102,7 @@ def ready_threads(tx: Tx) -> list[int]:
 def promote(tx: Tx, thread_id: int) -> None:
     """Accept the thread's oldest request that is due, if the thread is free."""
     thread = tx.lock(thread_id)
-    first = next((sdk_run for sdk_run in held(tx, thread_id) if sdk_run.due_at <= tx.now), None)
+    first = next((it for it in held(tx, thread_id) if it.due_at <= tx.now and it.run_id is None), None)
     if first is not None and runs.live_run(tx, thread) is None:
         sdk_run = tx.get(_SDK_RUNS, first.id)
         packed = ormsgpack.unpackb(filled(sdk_run.request))

@@ -248,6 +248,15 @@ def shown_at(tx: Tx, kind: type[R], thread_id: int, checkpoint_ids: Collection[s
     return tx.records(kind, query.order_by(table.c.created_at, table.c.id))
 
 
+def ever_shown(tx: Tx, kind: type[R], thread_ids: Collection[int], run_id: str, at: str | None) -> Sequence[R]:
+    """Return these threads' approvals or questions. With `at`, those shown there, and the run's that note no place."""
+    table = _TABLES[kind.noun]
+    query = _SELECTS[kind.noun].where(table.c.thread_id.in_(thread_ids))
+    if at is not None:
+        query = query.where(or_(table.c.shown_at == at, and_(table.c.shown_at.is_(None), table.c.run_id == run_id)))
+    return tx.records(kind, query)
+
+
 def in_thread(tx: Tx, kind: type[R], thread_id: int, id: str) -> R | None:
     row = tx.record(kind, _BY_ID[kind.noun], id=id)
     return row if row is not None and row.thread_id == thread_id else None

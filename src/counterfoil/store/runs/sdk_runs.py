@@ -33,6 +33,9 @@ _SHOWN: Select[Any] = (
 )
 _BY_ID = Prepared(_SHOWN.where(legs.c.id == bindparam("id")))
 _LINGERED = Prepared(_SHOWN.where(legs.c.due_at <= bindparam("now"), legs.c.status == SdkRunStatus.OPEN))
+_LATEST = Prepared(
+    _SHOWN.where(legs.c.thread_id == bindparam("id"), ~legs.c.is_hidden).order_by(legs.c.number.desc()).limit(20)
+)
 _EXCEPTION = re.compile(r"(\w+)(?:: (.*))?", re.DOTALL)
 
 
@@ -58,6 +61,11 @@ def of_thread(tx: Tx, thread_id: int, phase: str | None, offset: int, limit: int
     query = _SHOWN.where(legs.c.thread_id == thread_id, ~legs.c.is_hidden)
     query = query if phase is None else query.where(_PHASE.in_([phase]))
     return tx.records(SdkRun, query.order_by(legs.c.number.desc()).offset(offset).limit(limit))
+
+
+def made_since(tx: Tx, thread_id: int, since: float) -> list[SdkRun]:
+    """Return those of a thread's last SDK runs that were made since this time, oldest first."""
+    return [it for it in reversed(tx.records(SdkRun, _LATEST, id=thread_id)) if it.created_at >= since]
 
 
 def unfinished(tx: Tx, tenant: str, phases: Sequence[str]) -> Sequence[SdkRun]:

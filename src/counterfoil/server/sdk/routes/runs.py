@@ -27,6 +27,10 @@ from counterfoil.store.schema import ThreadRecord, filled
 routes = router("runs")
 
 Action = Literal["interrupt", "rollback"]
+IdempotencyKey = Annotated[
+    Name | None,
+    Header(alias="Idempotency-Key", description="The same key from the same user, on one thread, is one run."),
+]
 Phase = Literal["pending", "running", "error", "success", "timeout", "interrupted"]
 
 
@@ -41,9 +45,9 @@ class Cancellation(Body):
 
 
 async def _create(
-    service: Service, caller: Caller, thread: str | None, body: RunCreate, *, waits: bool = False
+    service: Service, caller: Caller, thread: str | None, body: RunCreate, key: str | None, *, waits: bool = False
 ) -> SdkRun:
-    commit = await new_runs.prepare(service, caller, thread, body)
+    commit = await new_runs.prepare_for_client(service, caller, thread, body, key)
     return filled((await service.dispatcher.submit(commit, eager=waits)).sdk_run)
 
 
@@ -120,14 +124,18 @@ async def _described(service: Service, caller: Caller, sdk_run: SdkRun, body: Ru
 
 
 @routes.post("/threads/{thread_id}/runs")
-async def create_run(service: ServiceDep, caller: CallerDep, thread_id: NewId, body: RunCreate) -> Json:
-    sdk_run = await _create(service, caller, thread_id, body)
+async def create_run(
+    service: ServiceDep, caller: CallerDep, thread_id: NewId, body: RunCreate, key: IdempotencyKey = None
+) -> Json:
+    sdk_run = await _create(service, caller, thread_id, body, key)
     return Json(await _described(service, caller, sdk_run, body), headers=_where(sdk_run))
 
 
 @routes.post("/runs")
-async def create_stateless_run(service: ServiceDep, caller: CallerDep, body: RunCreate) -> Json:
-    sdk_run = await _create(service, caller, None, body)
+async def create_stateless_run(
+    service: ServiceDep, caller: CallerDep, body: RunCreate, key: IdempotencyKey = None
+) -> Json:
+    sdk_run = await _create(service, caller, None, body, key)
     return Json(responses.of_sdk_run(sdk_run), headers=_where(sdk_run))
 
 
@@ -136,16 +144,20 @@ async def create_runs(
     service: ServiceDep,
     caller: CallerDep,
     items: Annotated[list[BatchItem], InBody(min_length=1, max_length=limits.PAGE)],
+    key: IdempotencyKey = None,
 ) -> Json:
     """All are accepted, or none."""
-    commits = [await new_runs.prepare(service, caller, item.thread_id, item) for item in items]
+    commits = [
+        await new_runs.prepare_for_client(service, caller, item.thread_id, item, key and f"{key}\n{number}")
+        for number, item in enumerate(items)
+    ]
     made = await service.dispatcher.submit(lambda tx: [filled(commit(tx).sdk_run) for commit in commits])
     accepted = zip(made, items, strict=True)
     return Json([await _described(service, caller, sdk_run, item) for sdk_run, item in accepted])
 
 
-async def _stream(service: Service, caller: Caller, thread: str | None, body: RunCreate) -> Response:
-    commit, tails = await new_runs.prepare(service, caller, thread, body), []
+async def _stream(service: Service, caller: Caller, thread: str | None, body: RunCreate, key: str | None) -> Response:
+    commit, tails = await new_runs.prepare_for_client(service, caller, thread, body, key), []
 
     def commit_and_follow(tx: Tx) -> Accepted:
         accepted = commit(tx)
@@ -162,19 +174,23 @@ async def _stream(service: Service, caller: Caller, thread: str | None, body: Ru
 
 
 @routes.post("/threads/{thread_id}/runs/stream", response_class=sse.EventStream)
-async def stream_run(service: ServiceDep, caller: CallerDep, thread_id: NewId, body: RunCreate) -> Response:
-    return await _stream(service, caller, thread_id, body)
+async def stream_run(
+    service: ServiceDep, caller: CallerDep, thread_id: NewId, body: RunCreate, key: IdempotencyKey = None
+) -> Response:
+    return await _stream(service, caller, thread_id, body, key)
 
 
 @routes.post("/runs/stream", response_class=sse.EventStream)
-async def stream_stateless_run(service: ServiceDep, caller: CallerDep, body: RunCreate) -> Response:
-    return await _stream(service, caller, None, body)
+async def stream_stateless_run(
+    service: ServiceDep, caller: CallerDep, body: RunCreate, key: IdempotencyKey = None
+) -> Response:
+    return await _stream(service, caller, None, body, key)
 
 
-async def _wait(service: Service, caller: Caller, thread: str | None, body: RunCreate) -> Response:
+async def _wait(service: Service, caller: Caller, thread: str | None, body: RunCreate, key: str | None) -> Response:
     if "stream_mode" not in body.model_fields_set:  # Nobody is going to read one.
         body.stream_mode = []
-    sdk_run = await _create(service, caller, thread, body, waits=True)
+    sdk_run = await _create(service, caller, thread, body, key, waits=True)
     on_leaving = _cancel_on_leaving(service, caller, sdk_run, body.on_disconnect == "cancel")
     is_approver = await _is_approver(service, caller, sdk_run, body)
     result = sse.result(service, caller, Recheck(caller), sdk_run, is_approver=is_approver)
@@ -182,13 +198,17 @@ async def _wait(service: Service, caller: Caller, thread: str | None, body: RunC
 
 
 @routes.post("/threads/{thread_id}/runs/wait")
-async def wait_for_run(service: ServiceDep, caller: CallerDep, thread_id: NewId, body: RunCreate) -> Response:
-    return await _wait(service, caller, thread_id, body)
+async def wait_for_run(
+    service: ServiceDep, caller: CallerDep, thread_id: NewId, body: RunCreate, key: IdempotencyKey = None
+) -> Response:
+    return await _wait(service, caller, thread_id, body, key)
 
 
 @routes.post("/runs/wait")
-async def wait_for_stateless_run(service: ServiceDep, caller: CallerDep, body: RunCreate) -> Response:
-    return await _wait(service, caller, None, body)
+async def wait_for_stateless_run(
+    service: ServiceDep, caller: CallerDep, body: RunCreate, key: IdempotencyKey = None
+) -> Response:
+    return await _wait(service, caller, None, body, key)
 
 
 @routes.get("/threads/{thread_id}/runs")

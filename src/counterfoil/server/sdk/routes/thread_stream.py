@@ -12,7 +12,7 @@ from counterfoil.server.sdk.requests import Body
 routes = router("threads", "/threads/{thread_id}")
 
 # It has to fit the 123 bytes of a WebSocket's reason for closing.
-_WHY = "The thread-stream protocol, `threads.stream()`, is not supported. Use `runs.stream()` or `join_stream()`."
+_WHY = "`threads.stream()` is not supported. Use `runs.stream()` or `join_stream()`. @langchain/react needs 2.0."
 _ERROR = {"type": "error", "id": None, "error": "not_supported", "message": _WHY}
 _FOR_GOOD = 4422  # Clients read this as the status 422, and do not reconnect.
 

@@ -1,0 +1,108 @@
+"""Recognising a request for a run that has come before, and answering it with the SDK run that it made.
+
+A gateway can answer 502 after it has passed a request on, and JavaScript SDKs before 1.15 then send it again, with
+nothing to mark it. Two things identify such a repeat: an `Idempotency-Key`, and the id that a chat client gives its
+new message. The first is exact. The second counts only for the same body, user and thread, and only for a while.
+"""
+
+import hashlib
+import json
+import uuid
+from dataclasses import dataclass, replace
+from typing import Any
+
+from counterfoil.core.errors import Conflict
+from counterfoil.core.sdk_run import SdkRunStatus
+from counterfoil.core.values import digest
+from counterfoil.engine.intake import Accepted
+from counterfoil.server.auth.authentication import Caller
+from counterfoil.server.runs.run_request import Commit, Permit
+from counterfoil.server.sdk.requests import RunCreate
+from counterfoil.store.db.database import off_loop
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.runs import queries, runs, sdk_runs, thread_search
+from counterfoil.store.runs.runs import Request
+from counterfoil.store.runs.sdk_runs import SdkRun
+
+# The SDK tries five times, and a gateway commonly waits a minute for each.
+_REPEAT_SECONDS = 600.0
+
+
+@dataclass(frozen=True)
+class Identity:
+    digest: str
+    """Of the user and of all that they sent."""
+    sdk_run_id: str | None
+    """The id that follows from its `Idempotency-Key`, if it has one."""
+    is_resume: bool
+
+    def stamp(self, request: Request) -> Request:
+        """Note the key on a new run too, which outlasts its thread and so its SDK runs."""
+        if self.sdk_run_id is None or request.continues:
+            return request
+        return replace(request, request_id=f"sdk-{self.sdk_run_id}", digest=self.digest)
+
+    def earlier(self, tx: Tx, permit: Permit) -> SdkRun | None:
+        """Return the SDK run that this request has already made, if any."""
+        found = self._by_message(tx, permit) if self.sdk_run_id is None else sdk_runs.find(tx, self.sdk_run_id)
+        if found is None:
+            return None
+        if not self.is_resume:  # An approver has no access to the thread, and is given only an approver's view.
+            permit.grant.require(thread_search.get(tx, found.thread_id))
+        if found.options.get("request_digest") != self.digest:
+            raise Conflict(
+                "This Idempotency-Key was already used for a different request. Send the same body to get that "
+                "run, or use a new key.",
+                code="request_mismatch",
+            )
+        if found.is_hidden:
+            raise _gone()
+        return found
+
+    def _by_message(self, tx: Tx, permit: Permit) -> SdkRun | None:
+        thread = runs.find_thread(tx, permit.caller.by.tenant, permit.thread)
+        recent = sdk_runs.made_since(tx, thread.id, tx.now - _REPEAT_SECONDS) if thread else ()
+        same = (it for it in recent if it.options.get("request_digest") == self.digest)
+        return next((it for it in same if not _is_worth_another_try(tx, it)), None)
+
+    def once(self, permit: Permit, commit: Commit, tx: Tx) -> Accepted:
+        """Record the request, unless it has been recorded before."""
+        if permit.asked.thread is not None:  # Twins take turns. Those with no thread collide on a unique key.
+            runs.find_thread(tx, permit.caller.by.tenant, permit.thread, lock=True)
+        if (earlier := self.earlier(tx, permit)) is not None:
+            return Accepted(None, earlier)
+        if (accepted := commit(tx)).sdk_run is None:
+            raise _gone()
+        return accepted
+
+
+def _gone() -> Conflict:
+    return Conflict(
+        "This Idempotency-Key already made a run, which has since been deleted. For a new run, use a new key.",
+        code="request_mismatch",
+    )
+
+
+def _is_worth_another_try(tx: Tx, sdk_run: SdkRun) -> bool:
+    """Return whether it failed or was cancelled with nothing sent, so that a person's "try again" should run."""
+    if sdk_run.status not in (SdkRunStatus.ERROR, SdkRunStatus.INTERRUPTED):
+        return False
+    return sdk_run.run_id is None or not any(effect.attempts for effect in queries.effects_of(tx, sdk_run.run_id))
+
+
+async def identify(caller: Caller, thread: str | None, body: RunCreate, key: str | None) -> Identity | None:
+    """Return what identifies a request, or None if a repeat of it cannot be told from a new one."""
+    if not key and not (thread is not None and body.command is None and _has_message_id(body.input)):
+        return None
+    by = caller.by
+    content = await off_loop(lambda: json.dumps([by.id, body.model_dump()], sort_keys=True, default=str).encode())
+    sdk_run_id = str(uuid.UUID(digest(by.tenant, by.id, thread, key)[:32], version=4)) if key else None
+    is_resume = body.command is not None and body.command.resume is not None
+    return Identity(hashlib.sha256(content).hexdigest(), sdk_run_id, is_resume)
+
+
+def _has_message_id(input: Any) -> bool:
+    match input:
+        case {"messages": [*_, {"id": str(id)}] | {"id": str(id)}}:
+            return bool(id)
+    return False

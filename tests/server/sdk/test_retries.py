@@ -1,0 +1,126 @@
+"""A request for a run that comes again. `conformance/clients` has the SDK that sends such repeats."""
+
+import pytest
+from langgraph.graph import MessagesState
+
+from counterfoil.store.schema import legs
+from tests.server.desks import desks, new_id, on_both_databases, outcome, paid, race
+from tests.support.agents import agent, call, pipeline
+from tests.support.effects import make_mail, make_refund
+from tests.support.server import APPROVE, HELLO, refusal
+
+
+def graphs(service):
+    mail, refund = make_mail(service), make_refund(service, None, approve=True)
+
+    def fail(_):
+        service.send("tried")
+        raise RuntimeError("No")
+
+    send = "send", lambda _: {"messages": [("ai", f"Mail {mail('ann')['number']}")]}
+    return {
+        "mail": pipeline(send, state=MessagesState),
+        "fail": pipeline(fail, state=MessagesState),
+        "mail_and_fail": pipeline(send, fail, state=MessagesState),
+        "refunds": agent([refund], call("refund", order="A1", cents=50), call("refund", order="B2", cents=9000)),
+    }
+
+
+shared, desk = desks(graphs)
+KEY = {"headers": {"Idempotency-Key": "first"}}
+
+
+def says(id):
+    return {"messages": [{"type": "human", "content": "Hello", "id": id}]}
+
+
+class TestIdempotencyKey:
+    @on_both_databases
+    @pytest.mark.parametrize("has_thread", [True, False])
+    def test_is_one_run_whichever_route_it_takes_and_also_at_once(self, desk, service, has_thread):
+        thread, runs = desk.chat("mail").id if has_thread else None, desk.sdk.runs
+
+        made = race(*[lambda: runs.create(thread, "mail", input=HELLO, **KEY)] * 4)
+        assert len({run["run_id"] for run in made}) == 1
+        runs.join(made[0]["thread_id"], made[0]["run_id"])
+        assert service.count() == 1
+
+        other = {"input": HELLO, "headers": {"Idempotency-Key": "second"}}
+        assert runs.wait(thread, "mail", **other) == runs.wait(thread, "mail", **other)
+        other = {"input": HELLO, "headers": {"Idempotency-Key": "third"}}
+        assert list(runs.stream(thread, "mail", **other)) == list(runs.stream(thread, "mail", **other))
+        assert service.count() == 3
+
+    def test_covers_a_batch(self, desk):
+        def send():
+            items = [{"assistant_id": "mail", "input": HELLO, "after_seconds": 600}] * 2
+            return [run["run_id"] for run in desk.sdk.http.post("/runs/batch", json=items, **KEY)]
+
+        assert (len(set(first := send())), send()) == (2, first)
+
+    def test_with_another_body_is_a_conflict(self, desk, service):
+        chat = desk.chat("mail")
+        chat.run(HELLO, **KEY)
+
+        assert (outcome(refusal(chat.run, says("other"), **KEY)), service.count()) == ((409, "request_mismatch"), 1)
+
+    def test_belongs_to_one_user_and_one_thread(self, desk, service):
+        chat = desk.chat("mail")
+        chat.run(HELLO, **KEY)
+
+        assert refusal(chat.by(desk.user("eve")).run, HELLO, **KEY)["status"] == 403
+        chat.by(desk.user("olga", "operator")).run(HELLO, **KEY)
+        desk.chat("mail").run(HELLO, **KEY)
+        assert service.count() == 3
+
+    def test_outlasts_its_thread(self, desk, service):
+        chat = desk.chat("mail")
+        chat.run(HELLO, **KEY)
+        desk.sdk.threads.delete(chat.id)
+
+        problem = refusal(chat.run, HELLO, if_not_exists="create", **KEY)
+
+        assert (outcome(problem), service.count()) == ((409, "request_mismatch"), 1)
+
+    def test_on_a_resume_returns_its_run_and_decides_no_more(self, desk, service):
+        chat = desk.chat("refunds")
+        chat.pause()
+
+        assert chat.resume(APPROVE, **KEY) == chat.resume(APPROVE, **KEY)
+        assert (paid(service), chat.runs()) == ([50], ["success"] * 2)
+
+
+class TestMessageId:
+    @on_both_databases
+    def test_marks_a_repeat_for_a_while(self, desk, service):
+        chat, input = desk.chat("mail"), says(new_id())
+
+        [run_id] = set(race(*[lambda: chat.start(input)] * 4))
+        chat.join(run_id)
+        assert (chat.start(input), service.count()) == (run_id, 1)
+
+        desk.server.write(lambda tx: tx.change(legs, run_id, created_at=tx.now - 601))
+        chat.run(input)
+        assert service.count() == 2
+
+    def test_marks_one_on_a_thread_that_has_paused_since(self, desk):
+        chat, input = desk.chat("refunds"), says(new_id())
+
+        assert (chat.pause(input), chat.runs()) == (chat.pause(input), ["success"])
+
+    def test_without_one_or_with_another_the_same_words_are_a_new_request(self, desk, service):
+        chat = desk.chat("mail")
+
+        for input in (HELLO, HELLO, says("a"), says("b")):
+            chat.run(input)
+
+        assert service.count() == 4
+
+    @pytest.mark.parametrize(("graph", "tries", "mails"), [("fail", 2, 0), ("mail_and_fail", 1, 1)])
+    def test_a_failed_run_is_tried_again_only_if_it_sent_nothing(self, desk, service, graph, tries, mails):
+        chat, input = desk.chat(graph), says(new_id())
+
+        for _ in range(2):
+            assert "__error__" in chat.run(input, raise_error=False)
+
+        assert (service.count("tried"), service.count("mail")) == (tries, mails)
