@@ -29,7 +29,7 @@ def manifest(target, **keys):
         ({"langgraph.json": manifest("./graph.py:gone")}, "defines no 'gone'"),
         ({"langgraph.json": manifest("./graph.py:TROUBLE")}, "is a NoneType"),
         ({"langgraph.json": manifest("./graph.py:needs_client")}, "but it needs 'client'"),
-        ({"langgraph.json": manifest("./json.py:graph"), "json.py": ""}, "already belongs to"),
+        ({"langgraph.json": manifest("./json.py:graph"), "json.py": ""}, "defines no 'graph'"),
         ({"langgraph.json": manifest("graph:graph", counterfoil={"migration": "a:b"})}, "counterfoil.migration"),
         ({"langgraph.json": manifest("graph:graph", counterfoil={"migrations": "graph:ask"})}, "not a dict"),
         ({"graph.py": "def ("}, "SyntaxError"),

@@ -112,11 +112,11 @@ class Project:
 
     def load(self, target: str, what: str) -> Any:
         """The object at `./file.py:name` or `package.module:name`."""
-        return loader.load(target, what, self.root, self.local_dependencies)
+        return loader.load(target, what, self.root, self.local_dependencies, self.manifest.graphs.values())
 
     @property
     def local_dependencies(self) -> list[Path]:
-        return [self.root / entry for entry in self.manifest.dependencies if entry.startswith(".")]
+        return [self.root / entry for entry in self.manifest.dependencies if os.path.isdir(self.root / entry)]
 
     def graph_name(self, name: str | None) -> str:
         names = list(self.manifest.graphs)
