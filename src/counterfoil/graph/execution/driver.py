@@ -24,6 +24,7 @@ from langgraph.store.base import BaseStore
 from langgraph.types import Command
 
 from counterfoil.core.budget import Spent
+from counterfoil.core.effect import Declined
 from counterfoil.core.errors import CounterfoilError, Problem, describe
 from counterfoil.core.run import QuestionStatus
 from counterfoil.engine.host import UNREAD, Finished, StopReason
@@ -36,6 +37,7 @@ from counterfoil.graph.checkpoint.leg_saver import LegSaver, swallowed
 from counterfoil.graph.execution import dangling_tool_calls, graph_commands, graph_questions, node_cache
 from counterfoil.graph.execution.gate_adapter import MARKER, LangGraphHost
 from counterfoil.graph.execution.observer import Observer
+from counterfoil.graph.execution.refusal import UNCAUGHT
 from counterfoil.graph.loading.loaded_graph import LoadedGraph, address, node_path
 from counterfoil.graph.loading.run_config import Settings
 from counterfoil.graph.metering import langchain_models
@@ -328,7 +330,8 @@ class Driver:
                 log.warning("Run %s failed", self._leg.run.id, exc_info=error)
         code = "recursion_limit" if isinstance(error, GraphRecursionError) else "graph_error"
         trace = "".join(traceback.format_exception(error))[-20_000:]
-        return Problem(error.code if isinstance(error, CounterfoilError) else code, describe(error), trace)
+        message = f"{describe(error)} {UNCAUGHT}" if isinstance(error, Declined) else describe(error)
+        return Problem(error.code if isinstance(error, CounterfoilError) else code, message, trace)
 
 
 def _leave_run() -> None:

@@ -11,6 +11,11 @@ from counterfoil.core.effect import Declined
 # Each is used only if its package is already loaded, since only then can it be the caller.
 _TOOL_ERRORS = (("pydantic_ai.exceptions", "ToolFailed"), ("fastmcp.exceptions", "ToolError"))
 
+UNCAUGHT = (
+    "The run failed because nothing caught this refusal. To go on, catch `counterfoil.Declined` where the effect is "
+    "called, and in a tool node give its text to the model in a ToolMessage."
+)
+
 
 class _Refusal(Declined, ToolInvocationError):
     log_level = logging.INFO  # FastMCP reads this.
