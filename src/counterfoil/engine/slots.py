@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -40,6 +41,8 @@ class Slots:
     def __init__(self, worker: Worker[Any], notifier: Notifier, loop: GraphLoop, concurrency: int) -> None:
         self.worker, self.notifier, self.loop, self.concurrency = worker, notifier, loop, concurrency
         self.driving: dict[str, RunRecord | QueuedRun] = {}
+        self.in_turn: list[str] = []
+        """The runs whose legs are going on, however they came by a slot. A late workflow may list one twice."""
         self.reserved = 0
         """The slots that are kept for runs which are being accepted, or which DBOS has handed over."""
         self._limit = asyncio.Semaphore(concurrency)  # DBOS hands over more than there is room for.
@@ -67,21 +70,29 @@ class Slots:
             self.driving[run.id] = run
             self.spawn(self._drive(run.id, claimed))
 
-    async def _drive(self, run_id: str, claimed: Claimed | None) -> None:
+    def begin_in_lent_slot(self, run: QueuedRun) -> asyncio.Task[None]:
+        """Drive a run past the limit, for another run that may be waiting for it."""
+        self.driving[run.id] = run
+        return self.spawn(self._drive(run.id, None, is_lent=True))
+
+    async def _drive(self, run_id: str, claimed: Claimed | None, *, is_lent: bool = False) -> None:
         try:
-            await self.take_turn(run_id, claimed)
+            await self.take_turn(run_id, claimed, is_lent=is_lent)
         finally:
             self.driving.pop(run_id, None)
             self.notifier.notify_here(WORK)
 
-    async def take_turn(self, run_id: str, claimed: Claimed | None = None) -> None:
+    async def take_turn(self, run_id: str, claimed: Claimed | None = None, *, is_lent: bool = False) -> None:
         """Drive one leg, after which the run has to queue again."""
 
         async def take_turn() -> None:
+            self.in_turn.append(run_id)
             try:
                 await self.loop.run(partial(self.worker.take_turn, run_id, claimed=claimed))
             except Conflict as refusal:  # Left queued, it would keep its client waiting. It can be retried.
                 await self.worker.fail_unclaimed(run_id, refusal)
+            finally:
+                self.in_turn.remove(run_id)
 
-        async with self._limit:
+        async with nullcontext() if is_lent else self._limit:
             await guarded(take_turn, f"drive run {run_id}")

@@ -141,7 +141,8 @@ async def fork(
         branch = await state_edit.edit(loaded, worker.db, seen, base, updates, reroute=False)
     settings = Settings.unpack(parent.settings)
     if settings.origin and (origin or by.id != parent.requester):
-        settings = replace(settings, origin={**settings.origin, "user": origin and origin["user"]})
+        user, key_id = (origin["user"], origin.get("key_id")) if origin else (None, None)
+        settings = replace(settings, origin={**settings.origin, "user": user, "key_id": key_id})
     graph = loaded.name, loaded.version, loaded.shape
     policy = policy if worker.policy.current() is None else worker.policy.for_new_run()
     request = Request(

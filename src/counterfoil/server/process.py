@@ -19,12 +19,14 @@ from counterfoil.core.addresses import is_loopback
 from counterfoil.core.errors import InvalidInput
 from counterfoil.gate.concurrency import in_thread
 from counterfoil.policy.source import Given, Source
+from counterfoil.runtime import local_client
 from counterfoil.runtime.project.manifest import Project
 from counterfoil.server import manifest
 from counterfoil.server.auth import authentication
 from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.background import cron_scheduler
 from counterfoil.server.background.webhooks import Sender
+from counterfoil.server.http.local_requests import LocalRequests
 from counterfoil.server.http.middleware import OuterMiddleware
 from counterfoil.server.options import Options
 from counterfoil.server.service import Service
@@ -127,9 +129,10 @@ def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, custom: Starlette | None, announce: Callable[[], None]) -> None:
+        self._app = OuterMiddleware(Admitter(service), custom)
         super().__init__(
             uvicorn.Config(
-                OuterMiddleware(Admitter(service), custom),
+                self._app,
                 interface="asgi3",
                 lifespan="on",
                 log_level="warning",
@@ -164,6 +167,7 @@ class _Server(uvicorn.Server):
         service = self._service
         sender = Sender(service)
         await off_loop(sender.subscribe)
+        local_client.server = LocalRequests(service, self._app, self.lifespan.state)
         await super().startup(sockets)  # The custom app's lifespan may open what the graphs need.
         self._tasks += await service.dispatcher.start()
         work = [service.loops.watch(), sender.send(), cron_scheduler.keep(service)]

@@ -14,6 +14,7 @@ from counterfoil.core.principal import Principal
 from counterfoil.engine.dispatcher import DispatchedWorker, Dispatcher
 from counterfoil.engine.graph_loop import GraphLoop
 from counterfoil.engine.run_queue import LocalQueue, Queue
+from counterfoil.engine.slot_loans import SlotLoans
 from counterfoil.engine.slots import Slots
 from counterfoil.gate.concurrency import in_thread
 from counterfoil.graph.loading.factory import Occasion
@@ -64,6 +65,7 @@ class Service:
         self.db, self.host, self.notifier = self.worker.db, self.worker.host, self.worker.notifier
         self.peek, self.loops = self.db.peek, GraphLoop()
         self.slots = Slots(self.worker, self.notifier, self.loops, options.concurrency)
+        self.loans = SlotLoans(self.slots)
         self.dispatcher = Dispatcher(self.slots, _queue_for(self.slots, options) if drives else None)
         self.started_at = time.time()
         self._probe: asyncio.Future[float] | None = None

@@ -1,7 +1,7 @@
 """Stores the context and config that a run was started with, and restores them on every leg."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
@@ -26,6 +26,8 @@ class Origin(TypedDict):
     assistant_id: str
     graph_id: str
     user: dict[str, Any] | None
+    key_id: NotRequired[str | None]
+    """The API key that asked for the run. Once it is revoked, the run's own requests to its server are refused."""
 
 
 @dataclass(frozen=True)

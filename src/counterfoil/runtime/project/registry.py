@@ -13,9 +13,13 @@ from counterfoil.core.values import checked_name
 from counterfoil.gate.declare.catalog import Catalog
 from counterfoil.graph.loading.factory import Factory, Occasion
 from counterfoil.graph.loading.loaded_graph import LoadedGraph, Migration
+from counterfoil.runtime import local_client
 from counterfoil.runtime.project import UNNAMED
 from counterfoil.store.runs.runs import QueuedRun
 from counterfoil.store.schema import RunRecord
+
+# Now, and not when an app is made: a program may make its client in a line just after its imports.
+local_client.install()
 
 Migrations = Mapping[Any, Migration | Callable[[dict[str, Any]], dict[str, Any]]]
 

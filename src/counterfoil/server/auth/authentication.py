@@ -12,7 +12,8 @@ import time
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -27,6 +28,7 @@ from starlette.types import Receive, Scope
 from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.core.principal import Principal, restored, stored_roles, superuser
 from counterfoil.core.values import checked_id
+from counterfoil.gate.concurrency import setting
 from counterfoil.graph.langgraph_internals import authenticator_of
 from counterfoil.graph.loading.auth_user import User
 from counterfoil.graph.streaming import plain_json
@@ -57,6 +59,8 @@ _CREDENTIALS = ("authorization", "x-api-key", "cookie")
 
 FOREIGN_COOKIES = "counterfoil.foreign_cookies"
 """True in the scope of a request that another site's page made with the user's cookies."""
+KNOWN_CALLER = "counterfoil.known_caller"
+"""In the scope of a request that the project's own code made, the `Caller` for whom that code is running."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,10 @@ class Caller:
     @classmethod
     def restored(cls, stored: Mapping[str, Any], key_id: str | None) -> Self:
         return cls(restored(*stored["by"]), stored["user"] and User(stored["user"]), key_id)
+
+
+custom_route_caller: ContextVar[Caller | None] = ContextVar("counterfoil_custom_route_caller", default=None)
+is_authenticating: ContextVar[bool] = ContextVar("counterfoil_is_authenticating", default=False)
 
 
 def load_auth(project: Project, path: str) -> Auth:
@@ -142,6 +150,9 @@ class Admitter:
         return self.service.auth is None and not self._has_keys
 
     async def authenticate(self, request: HTTPConnection) -> Caller:
+        known: Caller | None = request.scope.get(KNOWN_CALLER)
+        if known is not None:
+            return replace(known, headers=self._configurable(request))
         if self.service.auth is not None:
             if request.scope.get(FOREIGN_COOKIES):
                 raise Refused(
@@ -182,7 +193,8 @@ class Admitter:
             tenant = checked_id(user.get("tenant", "default"), "The user's tenant")
             return Principal(checked_id(user.get("identity"), "The user's identity"), tenant, user["permissions"]), user
 
-        return await call_project(self.service, authenticate, _unknown("This request could not be authenticated."))
+        with setting(is_authenticating, True):
+            return await call_project(self.service, authenticate, _unknown("This request could not be authenticated."))
 
     def _configurable(self, request: HTTPConnection) -> dict[str, str]:
         wanted = self.service.server_manifest.http.configurable_headers

@@ -18,7 +18,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from counterfoil.core.errors import CounterfoilError
 from counterfoil.engine.graph_loop import on
-from counterfoil.server.auth.authentication import Admitter
+from counterfoil.gate.concurrency import setting
+from counterfoil.server.auth.authentication import Admitter, custom_route_caller
 from counterfoil.server.http import problems
 from counterfoil.server.http.routing import CALLER
 
@@ -99,7 +100,8 @@ class Custom:
             return
         scope["user"], scope["auth"] = caller.user, AuthCredentials(sorted(caller.by.roles))
         scope[CALLER] = caller
-        await app(scope, receive_again, send)
+        with setting(custom_route_caller, caller):
+            await app(scope, receive_again, send)
 
 
 def _has_route(app: Starlette, scope: Scope) -> bool:

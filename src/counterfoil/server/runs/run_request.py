@@ -224,7 +224,7 @@ def add_metadata(tx: Tx, locked: ThreadRecord, more: dict[str, Any]) -> None:
 
 
 def origin_for(caller: Caller, assistant_id: str, graph: str) -> Origin:
-    return {"assistant_id": assistant_id, "graph_id": graph, "user": caller.user_fields}
+    return {"assistant_id": assistant_id, "graph_id": graph, "user": caller.user_fields, "key_id": caller.key_id}
 
 
 def _breakpoints(source: GraphSource, asked: RunRequest) -> dict[str, str | list[str]]:
