@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypedDict
 
 import pytest
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.tools import tool
 from langgraph._internal import _serde
 from langgraph.channels import DeltaChannel
 from langgraph.checkpoint.memory import InMemorySaver
@@ -201,7 +202,7 @@ class Recorder(BaseCallbackHandler):
         self.errors.append(error)
 
     def on_tool_start(self, serialized, input_str, *, metadata, tool_call_id, **_):
-        self.tools.append((tool_call_id, metadata.get("lc_tool_call_id")))
+        self.tools.append((tool_call_id, internals.is_in_tool_node(metadata["langgraph_checkpoint_ns"])))
         self.mark.set(tool_call_id)
 
 
@@ -226,7 +227,18 @@ class TestObserver:
         output = await graph.ainvoke(HELLO, config) if is_async else graph.invoke(HELLO, config)
 
         assert [message.content for message in output["messages"][2:4]] == ["a", "b"]
-        assert sorted(recorder.tools) == [("a", "a"), ("b", "b")]
+        assert sorted(recorder.tools) == [("a", True), ("b", True)]
+
+    def test_a_hand_written_node_is_no_tool_node_even_inside_one(self):
+        recorder, inner = Recorder(), tool("inner", description="Do nothing.")(lambda: "")
+
+        def outer() -> str:
+            """Run a graph."""
+            return str(pipeline(("by_hand", lambda _: {"log": [inner.invoke({})]})).invoke(EMPTY))
+
+        agent([outer], call("outer", id="a")).invoke(HELLO, {"callbacks": [recorder]})
+
+        assert recorder.tools == [("a", True), (None, False)]
 
     async def test_and_by_a_node(self):
         recorder = Recorder()

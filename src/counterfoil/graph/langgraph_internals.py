@@ -21,6 +21,7 @@ from langgraph.config import get_config
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER, START
 from langgraph.errors import GraphInterrupt
 from langgraph.func import _TaskFunction
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.pregel._algo import task_path_str as task_path_str  # The text by which a step's writes are ordered.
 from langgraph.pregel._loop import PregelLoop
@@ -55,6 +56,7 @@ _CALLERS_OF_NODES = ("langgraph._internal._runnable", "langgraph.prebuilt.tool_n
 _IN_EXECUTOR = ("langchain_core.runnables.config", "wrapper")
 _BETWEEN = ("counterfoil.graph.", "langgraph._internal._replay")  # On the stack between a loop and its checkpointer.
 _task_site: ContextVar[CodeSite] = ContextVar("counterfoil_task_site")
+_tool_node: ContextVar[str] = ContextVar("counterfoil_tool_node")
 
 
 def running_configurable() -> dict[str, Any]:
@@ -65,6 +67,11 @@ def running_configurable() -> dict[str, Any]:
 def running_namespace() -> str:
     """Return the namespace of the task that this code runs in, or "" outside a graph."""
     return str((var_child_runnable_config.get() or {}).get("metadata", {}).get("langgraph_checkpoint_ns", ""))
+
+
+def is_in_tool_node(namespace: str) -> bool:
+    """Return whether this code was called by a `ToolNode` in that task, which runs all of its calls side by side."""
+    return _tool_node.get(None) == namespace
 
 
 def using(saver: object, where: RunnableConfig) -> RunnableConfig:
@@ -171,6 +178,7 @@ def install() -> None:
     _hook_subgraphs()
     _hook_tasks()
     _hook_questions()
+    _hook_tool_nodes()
     # Under `durability="sync"` a loop waits for its last save, and fails if it has no checkpointer and so began none.
     PregelLoop._put_checkpoint_fut = _NothingToSave()  # type: ignore[assignment]
 
@@ -249,6 +257,16 @@ def _hook_tasks() -> None:
 
     _TaskFunction.__call__ = call_from_site  # type: ignore[method-assign,assignment]
     PregelLoop.accept_push = accept_task  # type: ignore[method-assign]
+
+
+def _hook_tool_nodes() -> None:
+    parse = ToolNode._parse_input
+
+    def parse_and_note(self: ToolNode, input: Any) -> Any:
+        _tool_node.set(running_namespace())
+        return parse(self, input)
+
+    ToolNode._parse_input = parse_and_note  # type: ignore[method-assign]
 
 
 def _hook_questions() -> None:

@@ -1,5 +1,6 @@
 """Ways in which a plain agent does what nobody approved. Questions and graph changes are under tests/graph."""
 
+import asyncio
 import time
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -8,6 +9,8 @@ from typing import TypedDict
 import pytest
 from langchain.agents import create_agent
 from langchain_core.messages import AIMessage
+from langgraph.graph import MessagesState
+from langgraph.prebuilt import ToolNode
 from langgraph.types import Command
 
 from counterfoil import Conflict, Expired, Forbidden, InvalidInput, NotFound, Principal, effect
@@ -191,6 +194,30 @@ def test_two_calls_with_one_key_and_different_arguments_leave_one_approval(make_
 
     assert (run.status, paid(service)) == ("succeeded", [approval.arguments["cents"]])
     assert sorted(message.status for message in tool_messages(run)) == ["error", "success"]
+
+
+def test_a_call_that_middleware_delays_is_asked_about_with_its_sibling(make_app):
+    @effect(key="{order}", approve=True)
+    async def refund(order: str) -> None:
+        """Refund an order."""
+
+    first_has_paused = asyncio.Event()
+
+    async def delay(request, handler):
+        if request.tool_call["id"] == "second":
+            await first_has_paused.wait()
+            await asyncio.sleep(0.2)
+        try:
+            return await handler(request)
+        finally:
+            first_has_paused.set()
+
+    graph = pipeline(("tools", ToolNode([refund], awrap_tool_call=delay)), state=MessagesState)
+    calls = [call("refund", id="first", order="A1"), call("refund", id="second", order="A2")]
+
+    run = make_app(graph).start({"messages": [AIMessage("", tool_calls=calls)]})
+
+    assert [approval.arguments["order"] for approval in run.approvals] == ["A1", "A2"]
 
 
 def test_raising_the_threshold_does_not_undo_a_pending_approval_or_its_rejection(make_app, service):

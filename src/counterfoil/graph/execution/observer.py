@@ -29,7 +29,7 @@ from counterfoil.gate.leg import Leg
 from counterfoil.gate.usage.model_replies import Replies, Scope
 from counterfoil.gate.usage.span_recorder import Span
 from counterfoil.graph.execution import repeated_results
-from counterfoil.graph.langgraph_internals import STEP_TAG
+from counterfoil.graph.langgraph_internals import STEP_TAG, is_in_tool_node
 from counterfoil.graph.loading.loaded_graph import node_names, node_path
 from counterfoil.graph.replay import call_inputs
 from counterfoil.graph.streaming import token_callback
@@ -266,7 +266,7 @@ class Observer(BaseCallbackHandler):
             self._hold("tool_calls", task, ns, position)
             task.running += 1
             task.tool_calls += 1
-        if position is not None and metadata.get("lc_tool_call_id") == tool_call_id:
+        if position is not None and is_in_tool_node(ns):
             task.expected = len(calls)
         attempt = None if position is None else Attempt(scope_of(ns, position))
         reply_scope = self._replies.enter(f"tool {position}", attempt.scope) if attempt else None
