@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from counterfoil.core import mcp_clash
+
 
 class CounterfoilError(Exception):
     """The root of every error. `code` is stable; the message says what to do next."""
@@ -77,4 +79,6 @@ class Problem:
 def describe(error: BaseException) -> str:
     """Return an error as one bounded line for the record. A service's error can hold a whole web page."""
     text = error.message if isinstance(error, CounterfoilError) else f"{type(error).__name__}: {error}"
+    if mcp_clash.broke_the_adapters(error):
+        text = f"{text}. {mcp_clash.TO_KEEP_ADAPTERS}"
     return text.removesuffix(": ")[:2000]

@@ -7,7 +7,8 @@ from counterfoil.core.errors import InvalidInput
 from counterfoil.gate.declare.definition import Definition
 from counterfoil.gate.declare.options import Options, names_in
 from counterfoil.mcp import results
-from counterfoil.mcp.remote import Refused, Remote
+from counterfoil.mcp.failures import Refused
+from counterfoil.mcp.remote import Remote
 
 # A governed server keeps its keys for good, but an approval's usual life is long enough to wait for one.
 _GOVERNED_WINDOW = "24h"

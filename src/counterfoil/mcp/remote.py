@@ -12,7 +12,6 @@
 import asyncio
 import itertools
 import logging
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from http import HTTPStatus
@@ -24,11 +23,11 @@ from counterfoil.core.effect import Declined, NotSent
 from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.core.values import as_json, digest
 from counterfoil.gate.call import disabled_effects
-from counterfoil.gate.call.lost_replies import tells_of_lost_reply
 from counterfoil.gate.call.service_question import Asking
 from counterfoil.gate.usage import span_recorder
 from counterfoil.mcp import pins, results, sessions, wire
 from counterfoil.mcp.exchange import Exchange
+from counterfoil.mcp.failures import TURNED_AWAY, NoOutcome, Refused, may_have_acted
 from counterfoil.mcp.pins import Pin
 from counterfoil.mcp.schemas import Schema
 from counterfoil.mcp.sessions import Hold
@@ -36,20 +35,8 @@ from counterfoil.mcp.settings import ToolSettings
 
 log = logging.getLogger("counterfoil")
 
-# With these a server turns a request away unread. Any other error may have come after the work.
-_TURNED_AWAY = (types.INVALID_PARAMS, types.METHOD_NOT_FOUND)
 _NOT_LET_IN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS)
 _MESSAGE_LENGTH = 2000
-# What the Python SDKs say of a tool that crashed, when they hide its exception or that has no text, as timeouts do not.
-_CRASHED = re.compile(r"Error (calling|executing) tool [^\s:]+:?\s*")
-
-
-class Refused(CounterfoilError):
-    code = "tool_error"
-
-
-class NoOutcome(CounterfoilError):
-    code = "no_outcome"
 
 
 def still_pinned(name: str, pinned: Pin, found: Pin | None) -> str | None:
@@ -142,7 +129,7 @@ class Remote:
         if exchange.http_status in _NOT_LET_IN:
             return NotSent
         is_turned_away = isinstance(error, InvalidInput) or exchange.http_status == HTTPStatus.FORBIDDEN
-        is_turned_away |= isinstance(error, MCPError) and error.code in _TURNED_AWAY
+        is_turned_away |= isinstance(error, MCPError) and error.code in TURNED_AWAY
         return Refused if is_turned_away and not self._doubts_errors(exchange) else NoOutcome
 
     def _doubts_errors(self, exchange: Exchange) -> bool:
@@ -150,7 +137,7 @@ class Remote:
 
     def _error(self, result: types.CallToolResult, exchange: Exchange) -> Exception:
         text = self.server.credentials.hidden_in(results.text_of(results.stored(result)))[:_MESSAGE_LENGTH]
-        may_have_acted = not text or tells_of_lost_reply(text) or _CRASHED.fullmatch(text) is not None
+        is_vague = may_have_acted(text)
         text = text or f"The MCP tool {self.name} gave an error with no text."
         outcome = (result.meta or {}).get(wire.OUTCOME) if self.pin.get("governed") else None
         status = outcome.get("status") if isinstance(outcome, dict) and exchange.meta else None
@@ -161,5 +148,5 @@ class Remote:
             return Asking(next(id for id in ids if id not in exchange.given), question, covers_earlier_attempts=True)
         if outcome and status == "declined":
             return Declined(text, code=str(outcome.get("code") or "declined")[:200])
-        is_doubtful = status == "unknown" or self._doubts_errors(exchange) or (may_have_acted and bool(exchange.meta))
+        is_doubtful = status == "unknown" or self._doubts_errors(exchange) or (is_vague and bool(exchange.meta))
         return NoOutcome(f"The MCP tool {self.name} gave an error: {text}") if is_doubtful else Refused(text)

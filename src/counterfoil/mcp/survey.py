@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from counterfoil.core.effect import NotSent
-from counterfoil.core.errors import InvalidInput
-from counterfoil.mcp import INSTALL, background, config, pins
+from counterfoil.mcp import background, config, extra, pins
 from counterfoil.mcp.config import Given, Server
 from counterfoil.mcp.pins import Pin, Pins
 
+extra.require("MCP")
 try:
     from counterfoil.mcp import sessions
 except ImportError as error:
-    raise InvalidInput(f"MCP needs the mcp extra. {INSTALL}", code="missing_extra") from error
+    raise extra.missing("MCP") from error
 
 
 @dataclass(frozen=True)

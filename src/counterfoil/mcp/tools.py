@@ -23,7 +23,8 @@ from counterfoil.gate.leg import active_leg
 from counterfoil.graph.execution.refusal import refusal
 from counterfoil.mcp import background, results
 from counterfoil.mcp.effect import RemoteEffect
-from counterfoil.mcp.remote import NoOutcome, Refused, Remote
+from counterfoil.mcp.failures import NoOutcome, Refused
+from counterfoil.mcp.remote import Remote
 from counterfoil.mcp.serving import present_request
 from counterfoil.policy import rules
 

@@ -25,7 +25,13 @@ Loop = AbstractEventLoop | None
 
 class Definition:
     def __init__(
-        self, function: Callable[..., Any], options: Options, is_injected: IsInjected, hidden: Collection[str] = ()
+        self,
+        function: Callable[..., Any],
+        options: Options,
+        is_injected: IsInjected,
+        hidden: Collection[str] = (),
+        *,
+        parameters: Parameters | None = None,
     ) -> None:
         plain = inspect.unwrap(function)
         if not inspect.isroutine(function) or inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
@@ -40,7 +46,7 @@ class Definition:
         self._function = function if inspect.ismethod(function) or hasattr(function, "__signature__") else plain
         self.is_transient = is_in_run() and ("<locals>" in self.origin or inspect.ismethod(function))
         """Whether a node made it for one call, so that what it closes over says nothing about any other call."""
-        self.parameters = Parameters(function, self.name, is_injected, hidden)
+        self.parameters = parameters or Parameters(function, self.name, is_injected, hidden)
 
         self.is_keyed = options.key is not None
         self._key = self._template(options.key) if isinstance(options.key, str) else self._rule(options, "key")

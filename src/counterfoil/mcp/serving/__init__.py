@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import Principal
-from counterfoil.mcp import INSTALL
 from counterfoil.policy.document import Policy
 
 if TYPE_CHECKING:
@@ -34,10 +33,13 @@ def govern(
         principal: Who is calling, given the request's access token, or None where there is no authentication.
             By default the token's subject, with its claims `tenant` and `roles`.
     """
+    from counterfoil.mcp import extra
+
+    extra.require("govern()")
     try:
         from fastmcp import FastMCP
     except ModuleNotFoundError as error:
-        raise InvalidInput(f"govern() needs the mcp extra. {INSTALL}", code="missing_extra") from error
+        raise extra.missing("govern()") from error
     from counterfoil.mcp.serving.middleware import GovernMiddleware
     from counterfoil.mcp.serving.setup import Setup
 
