@@ -49,6 +49,11 @@ async def ready(service: ServiceDep) -> Ok:
     return Ok()
 
 
+@meta.get("/", include_in_schema=False)
+async def root() -> Ok:
+    return Ok()
+
+
 @meta.get("/info")
 async def info() -> dict[str, Any]:
     flags = {"assistants": True, "crons": True, "langsmith": False, "strict_resume": True}

@@ -61,7 +61,7 @@ CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
 ON_THREAD = {"thread": "{thread_id}"}
 
 ROWS = [
-    *(Row(f"GET {path}", PUBLIC) for path in ("/ok", "/ready", "/info", "/openapi.json", "/asyncapi.json")),
+    *(Row(f"GET {path}", PUBLIC) for path in ("/", "/ok", "/ready", "/info", "/openapi.json", "/asyncapi.json")),
     Row("GET /console", MOVED),
     Row("GET /console/{path}", PUBLIC),
     Row("GET /metrics", OPERATORS, by="operator"),

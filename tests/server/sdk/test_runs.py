@@ -97,7 +97,7 @@ def test_create_join_get_list_and_delete(desk):
     for call in (runs.get, runs.join, runs.cancel, runs.delete):
         assert refusal(call, chat.id, first["run_id"])["status"] == 404
         assert refusal(call, desk.chat("abc").id, second["run_id"])["status"] == 404
-    assert outcome(refusal(runs.cancel, chat.id, second["run_id"])) == (409, "ended")
+    assert outcome(refusal(runs.cancel, chat.id, second["run_id"])) == (404, "ended")
 
 
 @on_both_databases

@@ -184,7 +184,8 @@ async def test_events_are_those_of_astream_events_but_for_the_roots_own_chunks(s
     ours = [data for _, data in streamed(sdk, "chat", HELLO, "events")]
 
     wanted = [it for it in theirs if it["parent_ids"] or it["event"] != "on_chain_stream"]
-    assert [(it["event"], it["name"]) for it in ours] == [(it["event"], it["name"]) for it in wanted]
+    named = [(it["event"], it["name"] if it["parent_ids"] else "chat") for it in wanted]
+    assert [(it["event"], it["name"]) for it in ours] == named
     assert "".join(it["data"]["chunk"]["content"] for it in ours if "model_stream" in it["event"]) == "It is raining"
     assert ours[-1]["data"]["output"] == without_ids(sdk_json.plain(theirs[-1]["data"]["output"]))
 

@@ -1,6 +1,6 @@
 """`Feed`, which receives a leg's stream parts."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any
 
 from langgraph.types import StreamMode
@@ -15,6 +15,11 @@ class Feed:
     def parts(self, graph: Graph, input: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
         """Run the graph, yielding its v2 stream parts."""
         parts: AsyncIterator[Any] = graph.astream(input, version="v2", **options)
+        return parts
+
+    def blocking_parts(self, graph: Graph, input: Any, options: dict[str, Any]) -> Iterator[Any]:
+        """Do as `parts` does, for a graph that has to be run in a thread."""
+        parts: Iterator[Any] = graph.stream(input, version="v2", **options)
         return parts
 
 

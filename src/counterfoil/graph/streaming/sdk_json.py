@@ -8,13 +8,14 @@ import re
 from base64 import b64encode
 from collections import deque
 from collections.abc import Callable
-from datetime import date, time, timedelta, tzinfo
+from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from enum import Enum
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import meteorjson
 import pydantic_core
@@ -33,12 +34,24 @@ _TOLD_ERRORS = (
 )
 
 
+class Cycle:
+    """Stands where a value holds itself. It has no JSON form."""
+
+
 def dumps(value: Any) -> bytes:
     """Encode any value. A part that has no JSON form is null, and never spoils the rest."""
     try:
         return meteorjson.dumps(value, _substitute, _OPTIONS)
     except TypeError:  # A lone surrogate, a long integer, an odd key or a cycle.
         return meteorjson.dumps(repaired(value, _encoded))
+
+
+def dumps_saved(value: Any) -> bytes:
+    """Encode values that were read from a checkpoint. LangGraph's server shows some of them as they are stored."""
+    try:
+        return meteorjson.dumps(value, _saved_substitute, _OPTIONS | meteorjson.OPT_PASSTHROUGH_DATETIME)
+    except TypeError:
+        return dumps(repaired(value, _as_saved))
 
 
 def plain(value: Any) -> Any:
@@ -48,7 +61,7 @@ def plain(value: Any) -> Any:
 def repaired(value: Any, leaf: Callable[[Any], Any], within: tuple[int, ...] = ()) -> Any:
     """Return the value as lists, dicts and valid text, with no cycle. `leaf` converts whatever has no parts."""
     if id(value) in within or len(within) > _DEEPEST:
-        return None
+        return leaf(Cycle())
     within = (*within, id(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value) if not field.name.startswith("_"))
@@ -66,6 +79,36 @@ def _substitute(value: Any) -> Any:
     """Return what stands for a value that the encoder does not know."""
     parts = _parts(value)
     return _scalar(value) if parts is None else parts
+
+
+def _saved_substitute(value: Any) -> Any:
+    saved = _as_saved(value)
+    return _substitute(value) if saved is value else saved
+
+
+def _as_saved(value: Any) -> Any:
+    """Return the arguments from which a checkpoint would rebuild the value, for the types where they differ from it."""
+    match value:
+        case Decimal():
+            return str(value)
+        case datetime():
+            return value.isoformat()
+        case date():
+            return [value.year, value.month, value.day]
+        case time():
+            names = ("hour", "minute", "second", "microsecond", "tzinfo", "fold")
+            return {name: _as_saved(getattr(value, name)) for name in names}
+        case timedelta():
+            return [value.days, value.seconds, value.microseconds]
+        case timezone():
+            return [_as_saved(value.utcoffset(None))]
+        case ZoneInfo():
+            return value.key
+        case PurePath():
+            return list(value.parts)
+        case re.Pattern():
+            return [value.pattern, value.flags]
+    return value
 
 
 def _parts(value: Any) -> Any:

@@ -22,6 +22,7 @@ from typing import Any, cast
 
 from langchain_core.messages import BaseMessage, BaseMessageChunk
 from langgraph.checkpoint.serde.types import INTERRUPT
+from langgraph.constants import TAG_HIDDEN
 from langgraph.types import StreamMode
 
 from counterfoil.core.stream import Deltas, Part
@@ -45,6 +46,9 @@ MODES = (
     "events",
     "tools",
 )
+
+UNNAMED = "LangGraph"
+"""The name of a graph that was compiled without one."""
 
 # Past this many queued rows the graph waits for the database, so that a flood of tokens cannot fill memory.
 _BACKLOG = 1000
@@ -75,7 +79,7 @@ class Recorder(Feed):
         super().__init__(cast(list[StreamMode], sorted(modes)), sdk_run.options["subgraphs"], put)
 
     async def parts(self, graph: Graph, input: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
-        source = self._with_events if "events" in self._wanted else super().parts
+        source = self._with_events if "events" in self._wanted else self._without_events
         # Other parts would wait unread meanwhile, and a kill could lose them. These two, rule 3 makes up for.
         awaits_update = not self.subgraphs and self._wanted - {"values"} == {"updates"}
         async with aclosing(cast(Any, source(graph, input, options))) as parts:
@@ -91,10 +95,28 @@ class Recorder(Feed):
                 if is_first or len(self._leg.journal.pending) > _BACKLOG:
                     await off_loop(self._leg.journal.flush)
 
+    def blocking_parts(self, graph: Graph, input: Any, options: dict[str, Any]) -> Iterator[Any]:
+        for chunk in graph.stream(input, output_keys=graph.output_channels, **options):
+            yield from self._parts_in(chunk)
+
+    async def _without_events(self, graph: Graph, input: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
+        """Yield the graph's stream parts, with only the keys of its output schema in states and updates."""
+        async with aclosing(cast(Any, graph.astream(input, output_keys=graph.output_channels, **options))) as chunks:
+            async for chunk in chunks:
+                for part in self._parts_in(chunk):
+                    yield part
+
+    def _parts_in(self, chunk: Any) -> Iterator[Any]:
+        """Turn a chunk of LangGraph's older form into a part. The newer form fills a typed state with its defaults."""
+        ns, mode, data = chunk if self.subgraphs else ((), *chunk)
+        if not (mode == "values" and isinstance(data, dict) and INTERRUPT in data):
+            yield {"type": mode, "ns": ns, "data": data}
+
     async def _with_events(self, graph: Graph, input: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
         """Yield the graph's stream parts, and record its `astream_events` events.
 
-        The other modes' parts arrive as the root's own stream events, in their older form.
+        The other modes' parts arrive as the root's own stream events. Clients know the root by the SDK run's id, and
+        by the graph's name in the project if it has no other.
         """
         root = None
         async with aclosing(cast(Any, graph.astream_events(input, version="v2", **options))) as events:
@@ -102,11 +124,14 @@ class Recorder(Feed):
                 self._note_arrival()
                 root = root or event["run_id"]
                 if event["event"] == "on_chain_stream" and event["run_id"] == root:
-                    ns, mode, data = event["data"]["chunk"] if self.subgraphs else ((), *event["data"]["chunk"])
-                    if not (mode == "values" and isinstance(data, dict) and INTERRUPT in data):
-                        yield {"type": mode, "ns": ns, "data": data}
-                else:
-                    self._add("events", sdk_json.dumps(event))
+                    for part in self._parts_in(event["data"]["chunk"]):
+                        yield part
+                elif TAG_HIDDEN not in event["tags"]:
+                    shown = {**event, "parent_ids": [self._id if id == root else id for id in event["parent_ids"]]}
+                    if event["run_id"] == root:
+                        name = self._leg.run.graph if event["name"] == UNNAMED else event["name"]
+                        shown |= {"run_id": self._id, "name": name}
+                    self._add("events", sdk_json.dumps(shown))
 
     def _hold(self) -> None:
         if running_loop() is self._leg.loop:
@@ -144,14 +169,14 @@ class Recorder(Feed):
 
     def _put(self, part: Any) -> None:
         mode, ns, data = part["type"], tuple(part["ns"]), part["data"]
-        if part.get("interrupts") or (mode == "updates" and INTERRUPT in data):
+        if mode == "updates" and INTERRUPT in data:
             return
         if mode == "updates" and "__metadata__" not in data:  # That key marks a result from before.
             self._moved_on.add(ns)
         if mode == "messages":
             encoded = sdk_json.dumps(data)
             for kind in self._kinds_of(data[0]):
-                self._add("|".join((kind, *ns)), encoded)
+                self._add("|".join((kind, *ns)) if kind == "messages" else kind, encoded)
         elif mode in self._wanted:
             kind, encoded = "|".join((mode, *ns)), sdk_json.dumps(_addresses_only(mode, data))
             identity = _identity(mode, data, encoded)
@@ -186,7 +211,8 @@ def _identity(mode: str, data: Any, encoded: bytes) -> bytes | None:
 def _addresses_only(mode: str, data: Any) -> Any:
     """Cut a checkpoint's config down to its address, since the whole config holds the authenticated user."""
     if mode == "debug" and data["type"] == "checkpoint":
-        return {**data, "payload": _addresses_only("checkpoints", data["payload"])}
+        payload = _addresses_only("checkpoints", data["payload"])
+        return {**data, "payload": {**payload, "tasks": [_with_checkpoint(task) for task in payload["tasks"]]}}
     if mode != "checkpoints":
         return data
     data = {**data, "metadata": {key: value for key, value in data["metadata"].items() if key in _LINEAGE}}
@@ -195,3 +221,10 @@ def _addresses_only(mode: str, data: Any) -> Any:
         data[key] = {name: where[name] for name in _ADDRESS if name in where} or None
         data[config_key] = data[key] and {"configurable": data[key]}
     return data
+
+
+def _with_checkpoint(task: dict[str, Any]) -> dict[str, Any]:
+    """Give a subgraph's address under `checkpoint`, where clients of the `debug` mode look for it."""
+    if not (isinstance(task.get("state"), dict) and task["state"].get("configurable")):
+        return task
+    return {key: it for key, it in task.items() if key != "state"} | {"checkpoint": task["state"]["configurable"]}

@@ -36,6 +36,19 @@ class Shown:
     """A path that holds the ids of the task that paused and of its ancestors."""
     interrupt: dict[str, Any]
     is_approval: bool = False
+    asked: Any = None
+    """What the graph gave to `interrupt()`, before it was made JSON."""
+
+    @property
+    def in_state(self) -> dict[str, Any]:
+        """The interrupt as part of a state, whose values have their own JSON form."""
+        return self.interrupt if self.asked is None else {**self.interrupt, "value": self.asked}
+
+    @property
+    def subgraphs(self) -> list[str]:
+        """The namespaces of the subgraphs that it stops. A number after a task marks that task's later subgraph."""
+        parts = self.path.split("|")
+        return ["|".join(parts[:end]) for end in range(1, len(parts)) if parts[0] and not parts[end].isdigit()]
 
 
 def in_order(approvals: Sequence[ApprovalDetails]) -> list[ApprovalDetails]:
@@ -102,7 +115,8 @@ def _of_approval(row: ApprovalDetails) -> Shown:
 
 def _of_question(row: QuestionDetails) -> Shown:
     schema = {} if row.response_schema is None else {"response_schema": row.response_schema}
-    return Shown(f"{row.ns}|{row.task_id}", {"id": row.id, "value": sdk_json.plain(CODEC.unpack(row.value)), **schema})
+    asked = CODEC.unpack(row.value)
+    return Shown(f"{row.ns}|{row.task_id}", {"id": row.id, "value": sdk_json.plain(asked), **schema}, asked=asked)
 
 
 def _of_doubt(row: CalledEffect) -> Shown:
@@ -160,9 +174,17 @@ def stop_lingering(tx: Tx, seen: SdkRun) -> None:
 
 
 def _close(tx: Tx, sdk_run: SdkRun) -> None:
-    shown = {INTERRUPT: [it.interrupt for it in pending(tx, sdk_run.run_id)]}
-    modes = ("updates", "values") if shown[INTERRUPT] else ("updates",)
+    """End an SDK run that waits. Each graph that stops tells its interrupts, the innermost first."""
+    shown = pending(tx, sdk_run.run_id)
+    inner: dict[str, list[Any]] = {}
+    for it in shown if sdk_run.options["subgraphs"] else ():
+        for ns in it.subgraphs:
+            inner.setdefault(f"|{ns}", []).append(it.interrupt)
+    interrupts = [it.interrupt for it in shown]
     last = [
-        Part(sdk_run.id, f"waiting.{it}", sdk_json.dumps(shown)) for it in modes if it in sdk_run.options["stream_mode"]
+        Part(sdk_run.id, f"waiting.{mode}{ns}", sdk_json.dumps({INTERRUPT: some}))
+        for ns, some in [*sorted(inner.items(), key=lambda it: -it[0].count("|")), ("", interrupts)]
+        for mode in (("updates", "values") if some else ("updates",))
+        if mode in sdk_run.options["stream_mode"]
     ]
-    sdk_runs.close(tx, sdk_run, SdkRunStatus.SUCCESS, {"interrupts": shown[INTERRUPT]}, last)
+    sdk_runs.close(tx, sdk_run, SdkRunStatus.SUCCESS, {"interrupts": interrupts}, last)

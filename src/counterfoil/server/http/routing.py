@@ -37,6 +37,13 @@ class Json(Response):
         return sdk_json.dumps(content)
 
 
+class SavedJson(Json):
+    """A reply that holds states, as they were saved."""
+
+    def render(self, content: Any) -> bytes:
+        return sdk_json.dumps_saved(content)
+
+
 class PlainJson(Json):
     """A reply of the routes under `/v1`."""
 

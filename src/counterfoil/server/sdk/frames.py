@@ -34,7 +34,9 @@ class Frames:
 
     def __init__(self, after: int, wants: Callable[[str], bool]) -> None:
         self._after, self._wants = after, wants
-        self._deltas, self._state = Deltas(), b"{}"
+        self._deltas = Deltas()
+        self._states: dict[str, bytes] = {}
+        """By namespace, the latest state of the graph and of each subgraph of its present step."""
         self._replies: dict[str | None, Any] = {}
 
     def of(self, parts: Iterable[Part]) -> Iterator[bytes]:
@@ -45,7 +47,7 @@ class Frames:
             name, data = _NAMES.get(kind, kind), self._deltas.unpack(part.kind, part.data)
             if not self._wants(name):
                 continue
-            payload = self._payload(part, kind, data)
+            payload = self._payload(part, kind, ns, data)
             if part.seq > self._after:
                 chunk += event(
                     name + bar + ns, payload if type(payload) is bytes else sdk_json.dumps(payload), part.seq
@@ -56,15 +58,17 @@ class Frames:
         if chunk:
             yield bytes(chunk)
 
-    def _payload(self, part: Part, kind: str, data: bytes) -> Any:
+    def _payload(self, part: Part, kind: str, ns: str, data: bytes) -> Any:
         if kind == BEGAN:
-            self._state, self._replies = b"{}", {}
+            self._states, self._replies = {}, {}
             return json.dumps({"run_id": part.leg_id, "attempt": 1}).encode()
         if kind == ENDED:
             return json.dumps({"status": "run_done", "run_id": part.leg_id}).encode()
-        if part.kind == "values":
-            self._state = data
-        if kind == "waiting.values" and isinstance(state := from_json(self._state), dict):
+        if kind == "values":
+            if not ns:
+                self._states.clear()
+            self._states[ns] = data
+        if kind == "waiting.values" and isinstance(state := from_json(self._states.get(ns, b"{}")), dict):
             return state | from_json(data)
         if kind.startswith("messages.") and isinstance(pair := from_json(data), list):  # Or it could not be encoded.
             return self._of_message(kind, *pair)

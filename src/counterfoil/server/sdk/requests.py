@@ -62,6 +62,12 @@ class Paging(Body):
     sort_order: Literal["asc", "desc"] = "desc"
     select: Selection | None = None
 
+    def headers(self, found: int) -> dict[str, str]:
+        """Return a page's headers. As on LangGraph's server, the total counts only one item past the page."""
+        end = self.offset + self.limit
+        total = {"X-Pagination-Total": str(max(self.offset, min(found, end + 1)))}
+        return total | ({"X-Pagination-Next": str(end)} if found > end else {})
+
     def page(self, documents: Iterable[dict[str, Any]], key: str) -> list[dict[str, Any]]:
         ordered = sorted(documents, key=lambda it: (it[key] is None, it[key]), reverse=self.sort_order == "desc")
         return [selected(document, self.select) for document in ordered[self.offset : self.offset + self.limit]]

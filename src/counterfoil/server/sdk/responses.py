@@ -18,6 +18,7 @@ from counterfoil.runtime.state.sdk_interrupts import Shown
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.service import Service
 from counterfoil.store.db.database import off_loop
+from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import sdk_runs, thread_search
 from counterfoil.store.runs.sdk_runs import SdkRun
 from counterfoil.store.runs.thread_search import ThreadDetails
@@ -50,15 +51,16 @@ def checkpoint_in(config: Any) -> dict[str, Any] | None:
     if not config:
         return None
     where = config["configurable"]
-    target = {"checkpoint_ns": where.get("checkpoint_ns", ""), "checkpoint_id": where.get("checkpoint_id")}
-    return {"thread_id": where["thread_id"], **target, "checkpoint_map": where.get("checkpoint_map")}
+    if_known = {name: where[name] for name in ("checkpoint_id", "checkpoint_map") if where.get(name)}
+    return {"thread_id": where["thread_id"], "checkpoint_ns": where.get("checkpoint_ns", ""), **if_known}
 
 
 def of_state(state: StateSnapshot, shown: Sequence[Shown]) -> dict[str, Any]:
     ordered = sdk_interrupts.tasks_in_order(state.tasks, shown)
     shown = sdk_interrupts.placed(shown, ordered)
     tasks = [_of_task(task, shown) for task in ordered]
-    here, parent = checkpoint_in(state.config), checkpoint_in(state.parent_config)
+    here = checkpoint_in(state.config) if state.config["configurable"].get("checkpoint_id") else None
+    parent = checkpoint_in(state.parent_config)
     # LangGraph leaves out of `next` a task that has paused for the second time.
     paused = [task["name"] for task in tasks if task["interrupts"] and task["name"] not in state.next]
     return {
@@ -66,7 +68,7 @@ def of_state(state: StateSnapshot, shown: Sequence[Shown]) -> dict[str, Any]:
         "next": [*state.next, *paused],
         "tasks": tasks,
         "interrupts": [interrupt for task in tasks for interrupt in task["interrupts"]],
-        "metadata": state.metadata or {},
+        "metadata": state.metadata,
         "created_at": state.created_at,
         "checkpoint": here,
         "parent_checkpoint": parent,
@@ -82,7 +84,7 @@ def _of_task(task: PregelTask, shown: Sequence[Shown]) -> dict[str, Any]:
         "name": task.name,
         "path": task.path,
         "error": None if task.error is None else task.error if isinstance(task.error, str) else repr(task.error),
-        "interrupts": [it.interrupt for it in shown if task.id in it.path],
+        "interrupts": [it.in_state for it in shown if task.id in it.path],
         "checkpoint": None if isinstance(inner, StateSnapshot) else checkpoint_in(inner),
         "state": of_state(inner, shown) if isinstance(inner, StateSnapshot) else None,
         "result": task.result,
@@ -131,6 +133,11 @@ async def _state_if_readable(
     return _no_state(thread)
 
 
+def _error_of(tx: Tx, thread: ThreadRecord) -> Any:
+    failed = sdk_runs.of_thread(tx, thread.id, "error", 0, 1)
+    return next(((it.outcome or {}).get("error") for it in failed if it.run_id == thread.last_run_id), None)
+
+
 async def of_thread(
     service: Service, caller: Caller, thread: ThreadDetails, *, with_state: bool = True
 ) -> dict[str, Any]:
@@ -147,6 +154,7 @@ async def of_thread(
         "state_updated_at": moment(thread.updated_at),
         "metadata": thread.metadata or {},
         "status": thread.status,
+        "error": await service.read(lambda tx: _error_of(tx, thread)) if thread.status == "error" else None,
         "config": {},
         "context": {},
         "values": sdk_json.plain(state.values) if state.metadata else None,

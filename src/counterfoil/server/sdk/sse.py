@@ -186,7 +186,7 @@ async def of_thread(
                 yield chunk
             if "state_update" in modes and latest not in (head, None):
                 state = await responses.state_at(service, thread, address(seen.name), caller)
-                yield event("state_update", sdk_json.dumps({"state": responses.of_state(state, [])}))
+                yield event("state_update", sdk_json.dumps_saved({"state": responses.of_state(state, [])}))
             head, at = latest, page[-1].seq if page else thread.part_seq
             if not page:
                 await pause()

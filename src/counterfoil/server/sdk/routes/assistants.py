@@ -68,6 +68,12 @@ class Latest(Body):
 def _content(service: Service, before: dict[str, Any], value: dict[str, Any]) -> dict[str, Any]:
     content = {key: before[key] if value.get(key) is None else value[key] for key in before}
     content["metadata"] = authorization.checked_metadata(before["metadata"] | authorization.stamped(value))
+    # Clients read and write the same settings under either name.
+    configurable, context = (value.get("config") or {}).get("configurable"), value.get("context")
+    if configurable and not context:
+        content["context"] = configurable
+    elif context and not configurable:
+        content["config"] = {**content["config"], "configurable": context}
     service.graphs.named(content["graph_id"])
     return dict(as_json(content, "The assistant", limits.VALUE_BYTES))
 
@@ -107,8 +113,8 @@ async def _matching(service: Service, caller: Caller, body: AssistantFilter) -> 
 
 @routes.post("/search")
 async def search_assistants(service: ServiceDep, caller: CallerDep, body: AssistantSearch) -> Json:
-    found, end = await _matching(service, caller, body), body.offset + body.limit
-    headers = {"X-Pagination-Total": str(len(found)), **({"X-Pagination-Next": str(end)} if end < len(found) else {})}
+    found = await _matching(service, caller, body)
+    headers = body.headers(len(found)) | {"X-Pagination-Total": str(len(found))}
     return Json(body.page(found, body.sort_by), headers=headers)
 
 

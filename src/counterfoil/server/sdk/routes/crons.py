@@ -173,7 +173,8 @@ async def _matching(service: Service, caller: Caller, body: CronFilter) -> list[
 
 @routes.post("/runs/crons/search")
 async def search_crons(service: ServiceDep, caller: CallerDep, body: CronSearch) -> Json:
-    return Json(body.page(await _matching(service, caller, body), body.sort_by))
+    found = await _matching(service, caller, body)
+    return Json(body.page(found, body.sort_by), headers=body.headers(len(found)))
 
 
 @routes.post("/runs/crons/count")

@@ -271,7 +271,12 @@ async def cancel_run(
     service: ServiceDep, caller: CallerDep, thread_id: Name, run_id: Name, action: Action = "interrupt"
 ) -> None:
     """It has stopped by the time this returns. `rollback` also removes its checkpoints, but never its effects."""
-    await _stop(service, caller, await _to_stop(service, caller, thread_id, run_id, action), action)
+    try:
+        await _stop(service, caller, await _to_stop(service, caller, thread_id, run_id, action), action)
+    except Conflict as error:
+        if error.code != "ended":
+            raise
+        raise NotFound(error.message, code=error.code) from None  # What clients of LangGraph's server catch.
 
 
 @routes.post("/runs/cancel", status_code=204)

@@ -11,7 +11,7 @@ from counterfoil.graph.loading.loaded_graph import address
 from counterfoil.runtime.state import revisions, sdk_interrupts
 from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
-from counterfoil.server.http.routing import CallerDep, Json, Limit, Name, ServiceDep, router
+from counterfoil.server.http.routing import CallerDep, Json, Limit, Name, SavedJson, ServiceDep, router
 from counterfoil.server.runs import run_request
 from counterfoil.server.sdk import responses
 from counterfoil.server.sdk.requests import Address, AtCheckpoint, Body, Metadata, Selection, selected
@@ -82,7 +82,7 @@ async def _state(service: Service, caller: Caller, name: str, query: StateQuery)
     if at or ns:
         await service.read(lambda tx: checkpoints.addressed(tx, thread, ns, at))
     state = await responses.state_at(service, thread, address(thread.name, ns, at), caller, subgraphs=query.subgraphs)
-    return Json((await _documents(service, thread, [state], query.select, is_present=not at))[0])
+    return SavedJson((await _documents(service, thread, [state], query.select, is_present=not at))[0])
 
 
 @routes.get("/state")
@@ -142,7 +142,7 @@ async def get_history(service: ServiceDep, caller: CallerDep, thread_id: Name, b
     found = await responses.reading(
         service, thread, lambda graph: list(graph.get_state_history(where, **options)), caller
     )
-    return Json(await _documents(service, thread, found, body.select))
+    return SavedJson(await _documents(service, thread, found, body.select))
 
 
 @routes.get("/history")

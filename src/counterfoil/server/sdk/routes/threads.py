@@ -155,16 +155,16 @@ async def search_threads(service: ServiceDep, caller: CallerDep, body: ThreadSea
     search = await _search_for(service, caller, body, sort_by=body.sort_by, descending=body.sort_order == "desc")
     rows: Sequence[ThreadDetails]
     if body.values:
-        rows = (await _with_values(service, caller, search, body.values))[body.offset : body.offset + body.limit]
+        rows = (await _with_values(service, caller, search, body.values))[body.offset : body.offset + body.limit + 1]
     else:
-        rows = await service.read(lambda tx: thread_search.page(tx, search, body.offset, body.limit))
+        rows = await service.read(lambda tx: thread_search.page(tx, search, body.offset, body.limit + 1))
     with_state = bool(not body.select or body.extract or {"values", "interrupts"} & set(body.select))
     found = []
-    for row in rows:
+    for row in rows[: body.limit]:
         document = await responses.of_thread(service, caller, row, with_state=with_state)
         extracted = {alias: _extracted(document, path) for alias, path in body.extract.items()}
         found.append({**selected(document, body.select), **({"extracted": extracted} if extracted else {})})
-    return Json(found)
+    return Json(found, headers=body.headers(body.offset + len(rows)))
 
 
 def _extracted(value: Any, path: str) -> Any:
@@ -244,10 +244,11 @@ async def join_thread_stream(
     caller: CallerDep,
     thread_id: Name,
     stream_mode: Annotated[list[str], Query()] = [],  # noqa: B006
+    stream_modes: Annotated[list[str], Query(description="Another name for `stream_mode`.")] = [],  # noqa: B006
     last_event_id: Annotated[str | None, Header()] = None,
 ) -> Response:
     """Stream every run of the thread, from now or from `Last-Event-ID`, until the caller leaves."""
-    modes = sse.modes_in(stream_mode, ("run_modes", "lifecycle", "state_update")) or {"run_modes"}
+    modes = sse.modes_in([*stream_mode, *stream_modes], ("run_modes", "lifecycle", "state_update")) or {"run_modes"}
     thread = await authorization.thread(service, caller, "read", thread_id)
     recheck = Recheck(caller, lambda present: authorization.thread(service, present, "read", thread_id))
     return sse.EventStream(sse.of_thread(service, caller, recheck, thread, last_event_id, modes))
