@@ -55,9 +55,9 @@ def test_keys_that_change_nothing_pass_in_silence(read):
 
 
 def test_a_feature_that_is_left_out_and_another_tools_key_are_named(read):
-    _, warnings = read({"ui": {"agent": "./ui.tsx"}, "priority": PATH, "port": 8000})
+    _, warnings = read({"ui": {"agent": "./ui.tsx"}, "priority": PATH, "port": 8000, "url": "https://a.example"})
 
-    assert [it.split("`")[1] for it in warnings] == ["ui", "priority", "port"]
+    assert [it.split("`")[1] for it in warnings] == ["ui", "priority", "port", "url"]
 
 
 @pytest.mark.parametrize(

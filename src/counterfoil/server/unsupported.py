@@ -77,6 +77,8 @@ _WARNED = {
     "priority": ("Runs give the same results, but tenants take turns for a free slot.", "Remove it."),
     "disable_persistence": ("Threads outlast a restart.", "To start afresh, give --db a new file."),
 }
+# A section has each of these, but at the top level they are likelier to be another tool's.
+_ANYONES = ("app", "backend", "headers", "include", "exclude", "mode", "path", "strategy", "uri", "url")
 # JSON has no comments, so people write them as keys. `$schema` and `_INTERNAL_docker_tag` also match.
 _COMMENT = re.compile(r"[$_#/]|x-|comments?$")
 
@@ -124,6 +126,8 @@ def _meant(path: str, known: Collection[str], data: Mapping[str, Any]) -> str | 
     beside = {it.rpartition(".")[2]: it for it in known if it.rpartition(".")[0] == above and it not in data}
     if close := get_close_matches(name.strip().lower(), beside, n=1, cutoff=0.75):
         return None if beside[close[0]] == path else beside[close[0]]
+    if not above and name in _ANYONES:
+        return None
     elsewhere = [it for it in known if it.endswith(f".{name}")]
     return elsewhere[0] if len(elsewhere) == 1 else None
 
