@@ -23,6 +23,7 @@ from counterfoil.cli.commands import (
 )
 from counterfoil.cli.commands.db import commands as db
 from counterfoil.cli.commands.db import import_threads
+from counterfoil.cli.commands.doctor.command import doctor
 from counterfoil.cli.commands.evals import commands as evals
 from counterfoil.cli.commands.evals import reliability
 from counterfoil.cli.commands.policy import commands as policy
@@ -63,6 +64,7 @@ def counterfoil(
 for command in (
     first_steps.init,
     first_steps.demo,
+    doctor,
     serve.serve,
     serve.worker,
     status.status,

@@ -45,11 +45,7 @@ class Declared:
 
     @cached_property
     def tools(self) -> Sequence[Tool]:
-        """Return every tool of the process. One can be held by anything, so the garbage collector is asked."""
-        bases = (getattr(sys.modules[module], name) for module, name in _TOOL_TYPES if module in sys.modules)
-        kinds = {id(kind): kind for base in bases for kind in _family(base)}
-        found = (it for it in gc.get_referrers(*kinds.values()) if id(type(it)) in kinds)
-        return [_described(it) for it in found if isinstance(getattr(it, "name", None), str)]
+        return list(map(described, live_tools()))
 
     def tools_of(self, effect: str) -> set[str]:
         """Return the names of the tools that are this effect, or that are seen to call it."""
@@ -80,6 +76,14 @@ class Declared:
                 yield f"The policy has a rule for {pattern!r}. {why}"
 
 
+def live_tools() -> list[Any]:
+    """Return every tool of the process. One can be held by anything, so the garbage collector is asked."""
+    bases = (getattr(sys.modules[module], name) for module, name in _TOOL_TYPES if module in sys.modules)
+    kinds = {id(kind): kind for base in bases for kind in _family(base)}
+    found = (it for it in gc.get_referrers(*kinds.values()) if id(type(it)) in kinds)
+    return [it for it in found if isinstance(getattr(it, "name", None), str)]
+
+
 def _family(kind: type) -> Iterator[type]:
     yield kind
     children: list[type] = type.__subclasses__(kind)
@@ -87,7 +91,7 @@ def _family(kind: type) -> Iterator[type]:
         yield from _family(child)
 
 
-def _described(tool: Any) -> Tool:
+def described(tool: Any) -> Tool:
     if own := catalog.definition_of(tool):
         return Tool(tool.name, frozenset({own.name}), None)
     metadata = getattr(tool, "metadata", None)

@@ -5,26 +5,39 @@ It runs on the graphs' loop, since they may use what its lifespan opens. Our rou
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
-from fastapi.routing import iter_route_contexts
+import fastapi.routing
 from starlette.applications import Starlette
 from starlette.authentication import AuthCredentials
 from starlette.datastructures import Headers
 from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from counterfoil.core.errors import CounterfoilError
+from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.engine.graph_loop import on
 from counterfoil.gate.concurrency import setting
+from counterfoil.runtime.project.manifest import Project
 from counterfoil.server.auth.authentication import Admitter, custom_route_caller
 from counterfoil.server.http import problems
 from counterfoil.server.http.routing import CALLER
 
 # Our routes that do not authenticate a caller as the others do.
 _OPEN = ("info", "openapi.json", "asyncapi.json", "metrics", "console")
+
+
+def load_app(project: Project, path: str) -> Starlette:
+    app = project.load(path, "The custom app")
+    if not isinstance(app, Starlette):
+        raise InvalidInput(f"The custom app, {path}, must be a Starlette or FastAPI app.", code="bad_project")
+    return app
+
+
+def routes_of(app: Starlette) -> Iterator[Any]:
+    """Yield an app's routes, with those of its included routers. Older FastAPIs put them all in one list."""
+    yield from getattr(fastapi.routing, "iter_route_contexts", iter)(app.routes)
 
 
 class Custom:
@@ -110,7 +123,7 @@ def _has_route(app: Starlette, scope: Scope) -> bool:
 
 def _path_params(app: Starlette, scope: Scope) -> Any:
     """Return the parameters in the request's path. An included router matches without giving them, so it is opened."""
-    matches = (route.matches(dict(scope)) for route in iter_route_contexts(app.routes))
+    matches = (route.matches(dict(scope)) for route in routes_of(app))
     return next((found.get("path_params", {}) for match, found in matches if match is Match.FULL), {})
 
 

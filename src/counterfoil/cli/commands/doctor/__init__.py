@@ -1,0 +1,1 @@
+"""`counterfoil doctor`: what stands between a LangGraph project and this server."""
