@@ -107,17 +107,19 @@ def test_a_projects_file_hides_no_library(project):
     assert [run(project, "watchfiles.py")["kept"] for _ in range(2)] == [None, "kept"]
 
 
-def test_an_installed_copy_of_the_project_and_a_stray_module_are_no_libraries(project, tmp_path):
+@pytest.mark.parametrize("target", ["./agents/graph.py:Note", "agents.graph:Note"])
+def test_a_graphs_package_keeps_its_name_and_copies_and_strays_are_no_libraries(project, tmp_path, target):
     site = Project(tmp_path / "site")
-    site.write("agent/__init__.py", "raise ImportError('the installed copy')")
-    site.write("agent-1.0.dist-info/direct_url.json", json.dumps({"url": project.root.as_uri()}))
-    site.write("helpers.py", "raise ImportError('the stray module')")
-    files = {"agent/__init__.py": "", "agent/graph.py": f"{GRAPH}\nimport agent, helpers", "helpers.py": ""}
-    lay_out(project, ["agent/graph.py"], files=files)
-    job = Process(lambda: _module_of_graph(project.root, site.root))
-    assert job.result() == "agent.graph"
+    installed = {"agents/__init__.py": "some_agents", "shared/__init__.py": "shared", "tools.py": "careless"}
+    for file, package in {**installed, "sharp.py": "sharp_tools"}.items():
+        site.write(file, f"raise ImportError('{file} is the installed one')")
+        site.write(f"{package}-1.0.dist-info/RECORD", f"{file},,")
+    site.write("shared-1.0.dist-info/direct_url.json", json.dumps({"url": project.root.as_uri()}))
+    main = f"{GRAPH}\nimport agents, shared, tools"
+    lay_out(project, ["agents/graph.py"], files={**dict.fromkeys(installed, ""), "agents/graph.py": main})
 
+    def module_of_class():
+        sys.path.append(str(site.root))
+        return manifest.Project.read(project.root).load(target, "The class").__module__
 
-def _module_of_graph(root, site):
-    sys.path.append(str(site))
-    return manifest.Project.read(root).load("./agent/graph.py:Note", "The class").__module__
+    assert Process(module_of_class).result() == "agents.graph"

@@ -186,7 +186,10 @@ def test_the_projects_handlers_and_custom_routes_see_the_same_user(serve_on, sql
         assert sdk.http.get("/who") == alice
     with App({"requests": graphs(service)["requests"]}, sqlite_db) as app:
         run = app.start({"ask": search}, by=Principal("alice"), wait=False)
-        assert eventually(lambda: (app.run(run.id, by=Principal("alice")).output or {}).get("got")) == [403, "forbidden"]
+        assert eventually(lambda: (app.run(run.id, by=Principal("alice")).output or {}).get("got")) == [
+            403,
+            "forbidden",
+        ]
 
 
 def test_code_that_runs_for_nobody_gains_no_rights(serve_on, sqlite_db, service):

@@ -29,6 +29,7 @@ def load(target: str, what: str, root: Path, dependencies: Sequence[Path], graph
         with _users_code(what, root):
             module = modules.import_file(file, root, roots, others)
     else:
+        modules.claim_name(where)
         with _users_code(what, root):
             module = import_module(where)
     try:

@@ -15,6 +15,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import PathDistribution
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
@@ -68,11 +69,16 @@ def _home_of_library(name: str) -> Path | None:
     home = Path(spec.origin).parents[1 if spec.submodule_search_locations else 0]
     if name in sys.stdlib_module_names:
         return home
-    for record in home.glob("*.dist-info"):
-        source = record / "direct_url.json"
-        if name.lower() in record.name.lower() and not (source.exists() and b'"file:' in source.read_bytes()):
+    file = Path(spec.origin).relative_to(home).as_posix()
+    for package in (PathDistribution(it) for it in home.glob("*.dist-info") if name.lower() in it.name.lower()):
+        if file in map(str, package.files or ()) and '"file:' not in (package.read_text("direct_url.json") or ""):
             return home
     return None
+
+
+def claim_name(module: str) -> None:
+    """Give the project's own package its name, though a library has it too, since a graph lies in that package."""
+    _libraries.folders.pop(module.partition(".")[0], None)
 
 
 def import_file(file: Path, root: Path, roots: Sequence[Path], others: Iterable[Path]) -> ModuleType:
@@ -83,6 +89,8 @@ def import_file(file: Path, root: Path, roots: Sequence[Path], others: Iterable[
         other != file and _name(other, _base_of(other, root)) == usual for other in others
     )
     add_to_path([base], first=not has_rival)
+    if (base / usual.partition(".")[0] / "__init__.py").exists():
+        claim_name(usual)
     names = (_name(file, folder) for folder in (base, *roots) if file.is_relative_to(folder))
     name = next((name for name in names if _leads_to(name, file)), None)
     if by_path in sys.modules:
