@@ -13,6 +13,7 @@ from counterfoil.core.budget import Overspent
 from counterfoil.core.errors import Problem
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.leg import Leg
+from counterfoil.gate.usage import provider_names
 from counterfoil.gate.usage.span_recorder import Span
 from counterfoil.policy.prices import Tokens, cost_of
 from counterfoil.store.effects import budgets
@@ -67,7 +68,8 @@ class ModelCall:
         self.span = self._leg.tracer.parent()
         self._is_frameworks_span = self.span.kind == "model"
         if not self._is_frameworks_span:
-            named = {"operation.name": "chat", "request.model": self._model, "provider.name": self.provider}
+            provider = self.provider and provider_names.conventional(self.provider)
+            named = {"operation.name": "chat", "request.model": self._model, "provider.name": provider}
             attributes = {f"gen_ai.{name}": value for name, value in named.items()}
             self.span = self._leg.tracer.begin("model", f"chat {self._model}", attributes)
 

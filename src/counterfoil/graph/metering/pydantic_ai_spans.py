@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor, TracerProvider,
 from opentelemetry.sdk.trace import Span as TheirSpan
 
 from counterfoil.core.trace import Kind
-from counterfoil.gate.usage import span_recorder
+from counterfoil.gate.usage import provider_names, span_recorder
 
 _SCOPE = "pydantic-ai"
 _KINDS: dict[Any, Kind] = {"chat": "model", "execute_tool": "tool"}
@@ -56,7 +56,9 @@ class _Collector(SpanProcessor):
         if tracer is None or (ours := tracer.framework_spans.pop(span.context.span_id, None)) is None:
             return
         for name, value in (span.attributes or {}).items():
-            if span_recorder.is_plain(name) or name.startswith("server."):
+            if name == "gen_ai.provider.name":
+                ours.attributes[name] = provider_names.conventional(str(value))
+            elif span_recorder.is_plain(name) or name.startswith("server."):
                 ours.attributes[name] = value
             else:
                 ours.add_content(name, value)
