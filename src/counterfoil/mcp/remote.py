@@ -58,6 +58,8 @@ class Remote:
         self.version = pins.version(pin)
         self.input = Schema(pin.get("inputSchema"), "input schema")
         self._output = Schema(pin["outputSchema"], "output schema") if "outputSchema" in pin else None
+        if broken := ", ".join(path for it in (self.input, self._output) if it for path in it.broken_at):
+            log.warning("The MCP tool %.200r has a broken schema, so %.500s is not checked.", self.name, broken)
         self.timeout = float(settings.timeout or self.server.settings.timeout)
 
     def hint(self, name: str) -> bool:
