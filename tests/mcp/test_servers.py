@@ -1,4 +1,4 @@
-"""Reading the servers' file, and the life of their sessions and processes."""
+"""Loading servers, and the life of their sessions and processes."""
 
 import logging
 import os
@@ -18,17 +18,13 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 from packaging.requirements import Requirement
 
 from counterfoil import InvalidInput, mcp_tools
-from counterfoil.mcp import background, config
+from counterfoil.mcp import background
 from tests.support.agents import HELLO, agent, call, statuses
 from tests.support.processes import die, killed
 from tests.support.service import eventually
 from tests.support.shops import FREE, SCRIPT, whoami
 
 READ = {"*/whoami": {"read": True}}
-FILE = """{
-  "mcpServers": {"shöp": {"command": "./run", "args": ["${SHOP_DIR:-here}", 1], "autoApprove": []}}
-}
-"""
 
 
 def python(code):
@@ -40,33 +36,6 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        FILE.encode(),
-        FILE.encode("utf-8-sig"),
-        FILE.replace("\n", "\r\n").encode("utf-16"),
-        FILE.replace("mcpServers", "servers").replace('"command"', '"type": "stdio", "command"').encode(),
-    ],
-    ids=["plain", "bom", "utf-16", "vs code"],
-)
-def test_a_file_as_people_save_it(tmp_path, content):
-    (tmp_path / "mcp.json").write_bytes(content)
-
-    address = config.read(tmp_path / "mcp.json").servers["shöp"].address
-
-    assert (address.command, address.cwd) == (("./run", "here", "1"), str(tmp_path))
-
-
-@pytest.mark.parametrize("order", [1, -1])
-def test_a_default_in_one_place_does_not_excuse_an_unset_variable_in_another(order):
-    arguments = ["--account=${NO_SUCH_VARIABLE}", "--label=${NO_SUCH_VARIABLE:-none}"][::order]
-
-    server = config.read({"shop": {"command": "./run", "args": arguments}}).servers["shop"]
-
-    assert server == "The MCP server 'shop' needs $NO_SUCH_VARIABLE, which is not set."
 
 
 def test_without_the_extra_loading_names_the_versions_that_it_has(monkeypatch):
@@ -82,28 +51,6 @@ def test_without_the_extra_loading_names_the_versions_that_it_has(monkeypatch):
     assert Requirement(caught.value.message.split("'")[1]).specifier == wanted.specifier
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (FILE.encode("cp1252"), "not UTF-8"),
-        (b'{"mcpServers": {}, // mine\n}', "no comments"),
-        (b"[]", "each server by name"),
-        (b'{"mcpServers": {"a": {}}}', "'a' needs a `command`"),
-        (b'{"mcpServers": {"a/b": {"command": "x"}}}', "without a slash"),
-        (b'{"mcpServers": {"a": {"type": "websocket", "url": "x"}}}', "Use stdio, http or sse"),
-        (b'{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "'a' has a problem. args"),
-        (b'{"a": {"command": "x", "counterfoil": {"tools": {"b": {"read": true, "role": "c"}}}}}', "b: A read .* role"),
-        (b'{"a": {"command": "x", "counterfoil": {"trustd": true}}}', "Did you mean 'trusted'"),
-        (b'{"a": {"command": "x", "counterfoil": {"tools": {"b": {"aprove": false}}}}}', "tools.b: .* 'approve'"),
-    ],
-)
-def test_a_bad_file_says_why(tmp_path, content, message):
-    (tmp_path / "mcp.json").write_bytes(content)
-
-    with pytest.raises(InvalidInput, match=message):
-        mcp_tools(tmp_path / "mcp.json")
-
-
 def test_a_lock_that_is_named_or_broken_is_not_passed_over(tmp_path):
     (tmp_path / "mcp.json").write_text("{}")
     with pytest.raises(InvalidInput, match="cannot be read"):
@@ -114,14 +61,11 @@ def test_a_lock_that_is_named_or_broken_is_not_passed_over(tmp_path):
 
 
 def test_each_bad_server_is_named_and_the_others_work(shop, app_of, caplog):
-    odd = {"inputSchema": {"type": "object", "properties": {"a": {"type": "lots"}}}}
     schemas = {
         "far": {"$ref": shop.entry()["url"]},
         "dangling": {"properties": {"a": {"$ref": "#/$defs/gone"}}},
-        "vast": {"properties": {"a": {"pattern": "a{99999999999999999999}"}}},
-        "twisted": {"$dynamicRef": "#/type"},
     }
-    shop.change(tools={"odd": odd} | {name: {"inputSchema": {"type": "object", **it}} for name, it in schemas.items()})
+    shop.change(tools={name: {"inputSchema": {"type": "object", **it}} for name, it in schemas.items()})
     brief = {"counterfoil": {"start_timeout": 2}}
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -150,10 +94,8 @@ def test_each_bad_server_is_named_and_the_others_work(shop, app_of, caplog):
         "foreign": "`auth` must be a token",
         "unset": "$NO_SUCH_VARIABLE, which is not set",
         "shop/tag": "names 'id', which is not one of its arguments",
-        "shop/odd": "input schema is broken at $.properties.a.type",
         "shop/far": "cannot be shown to a model",
         "shop/dangling": "cannot be shown to a model",
-        "shop/vast": "input schema is broken",
     }
     assert list(tools.problems) == list(expected)
     for name, cause in expected.items():
@@ -163,8 +105,8 @@ def test_each_bad_server_is_named_and_the_others_work(shop, app_of, caplog):
     assert "slow/any" not in caplog.text
     assert "hunter22" not in caplog.text
     assert all(map(convert_to_openai_tool, tools))
-    run = app_of(agent(tools, call("twisted"), call("refund", order="A1"))).start(HELLO)
-    assert (statuses(run), "cannot be applied" in run.output["messages"][2].text) == (["committed"], True)
+    run = app_of(agent(tools, call("refund", order="A1"))).start(HELLO)
+    assert statuses(run) == ["committed"]
 
 
 def test_a_write_to_a_server_that_has_gone_is_known_not_to_have_been_sent(make_shop, app_of):

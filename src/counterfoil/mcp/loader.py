@@ -76,13 +76,18 @@ def assembled(survey: "Survey", ours: Mapping[str, ToolSettings]) -> McpTools:
     from counterfoil.mcp.tools import McpTool
 
     loaded, layers = McpTools(survey), _settings(survey, ours)
+
+    def is_hidden(server: str, tool: str) -> bool:
+        is_disabled = server in survey.holds and not survey.holds[server].server.offers(tool)
+        return is_disabled or settings.for_tool(f"{server}/{tool}", layers).hide
+
     # From the lock where there is one, so that names and paused runs outlast a server that is down.
     known = survey.found if survey.pinned is None else survey.pinned
     offered = {
         (server, tool): pin
         for server in (*survey.holds, *survey.unreachable)
         for tool, pin in known.get(server, {}).items()
-        if not settings.for_tool(f"{server}/{tool}", layers).hide
+        if not is_hidden(server, tool)
     }
     prefixed = {name for name, hold in survey.holds.items() if hold.server.settings.prefix}
     for (server, tool), shown in _names(offered, prefixed).items():
@@ -96,8 +101,9 @@ def assembled(survey: "Survey", ours: Mapping[str, ToolSettings]) -> McpTools:
             except InvalidInput as error:
                 loaded.problems[name] = f"The MCP tool {name!r:.200} cannot be used. {error.message}"
     for server, found in survey.found.items():
-        for name in (f"{server}/{tool}" for tool in found if tool not in known.get(server, {})):
-            if not settings.for_tool(name, layers).hide:
+        for tool in found:
+            if tool not in known.get(server, {}) and not is_hidden(server, tool):
+                name = f"{server}/{tool}"
                 loaded.problems[name] = f"The MCP tool {name!r:.200} is new, and is withheld until it is pinned."
     return loaded
 

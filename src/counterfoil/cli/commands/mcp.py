@@ -16,7 +16,7 @@ from counterfoil.core.errors import InvalidInput
 if TYPE_CHECKING:
     from counterfoil.mcp.survey import Survey
 
-_USUAL = ("mcp.json", ".mcp.json")
+_USUAL = ("mcp.json", ".mcp.json", ".cursor/mcp.json", ".vscode/mcp.json")
 
 File = Annotated[
     Path | None, Argument(metavar="[FILE]", help="The mcpServers file. By default mcp.json, here or in the project.")
