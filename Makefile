@@ -71,6 +71,7 @@ conformance: .venv/.dev chinook
 	$(BIN)/python -m conformance.airline $(AIRLINE)
 	$(BIN)/python -m conformance.airline $(AIRLINE) --postgres --no-stock
 	$(BIN)/python -m conformance.server
+	$(BIN)/python -m conformance.differential
 	$(BIN)/python -m conformance.mcp
 	$(BIN)/python -m conformance.chaos
 	$(BIN)/python -m conformance.chaos --runs 120 --faults 20 --without fence
@@ -87,6 +88,7 @@ conformance: .venv/.dev chinook
 conformance-short: .venv/.dev chinook
 	$(if $(wildcard $(AIRLINE)),$(BIN)/python -m conformance.airline $(AIRLINE) --short --no-stock,@echo "No data at $(AIRLINE): skipping the airline replay.")
 	$(BIN)/python -m conformance.server --short
+	$(BIN)/python -m conformance.differential --short
 	$(BIN)/python -m conformance.mcp
 	$(BIN)/python -m benchmarks --short --strict --only storage
 	$(BIN)/python -m benchmarks.contracts --short

@@ -44,17 +44,29 @@ def _wanted_by(peer: str) -> Path:
     return Path(__file__).with_name(f"{peer}.txt")
 
 
-def _installed(name: str, *wanted: object) -> Path:
-    """The programs of a server's own environment. All have the same Python, LangGraph and LangChain."""
+def _installed(name: str, *wanted: object, python: str | None = None) -> Path:
+    """Install a server into an environment of its own, with our LangGraph and LangChain, and return its programs."""
     folder, uv = _ROOT / ".peers" / name, Path(sys.executable).with_name("uv")
     shared = [line for line in (_ROOT / "constraints.txt").read_text().splitlines() if line.startswith(_SHARED)]
-    python = os.environ.get("BENCH_PYTHON", ">=3.12")  # Aegra needs that.
+    compiled = [] if python else ["--compile-bytecode"]  # Only a benchmark times the first start.
+    python = python or os.environ.get("BENCH_PYTHON", ">=3.12")  # Aegra needs that.
     create = [uv, "venv", "--quiet", "--no-project", "--no-python-downloads", "--python", python, folder]
     if not folder.exists() and subprocess.run(create, check=False).returncode:
         sys.exit("The servers need Python 3.12 or later. Set BENCH_PYTHON to the path of one.")
-    install = [uv, "pip", "install", "--quiet", "--compile-bytecode", "--python", folder / "bin/python"]
+    install = [uv, "pip", "install", "--quiet", *compiled, "--python", folder / "bin/python"]
     subprocess.run(list(map(str, [*install, *wanted, *shared])), check=True)
     return folder / "bin"
+
+
+def dev_on_this_python() -> Path:
+    """Install `langgraph dev` on the Python that runs this, and return the folder of its programs."""
+    return _installed("dev-{}.{}".format(*sys.version_info), "-r", _wanted_by("dev"), python=sys.executable)
+
+
+def _dev_command(programs: Path, port: int) -> list[object]:
+    options = ["--no-reload", "--no-browser", "--allow-blocking", "--server-log-level", "ERROR"]
+    place = ["--host", "127.0.0.1", "--port", port, "--n-jobs-per-worker", CLIENTS]
+    return [programs / "langgraph", "dev", *options, *place]
 
 
 @dataclass(frozen=True)
@@ -88,9 +100,18 @@ def serving(
 ) -> AbstractContextManager[Running]:
     """Ours alone, as this process would import it. `graph` is the file that defines one under that name."""
     (project / "langgraph.json").write_text(json.dumps({"graphs": {"agent": f"{graph}:graph"}}))
+    return serving_project(project, db, **settings)
+
+
+def serving_project(project: Path, db: str, **settings: str) -> AbstractContextManager[Running]:
     port = free_port()
     command = [sys.executable, "-m", "counterfoil", "serve", "--port", port, "--db", db]
     return _running(project, port, command, {"PYTHONPATH": os.environ.get("PYTHONPATH", "")} | settings)
+
+
+def serving_on_dev(programs: Path, project: Path, **settings: str) -> AbstractContextManager[Running]:
+    port = free_port()
+    return _running(project, port, _dev_command(programs, port), settings)
 
 
 class Contenders:
@@ -112,9 +133,7 @@ class Contenders:
         return self._ours(port, self._bench.new_postgres())
 
     def _dev(self, port: int) -> Launch:
-        options = ["--no-reload", "--no-browser", "--allow-blocking", "--server-log-level", "ERROR"]
-        place = ["--host", "127.0.0.1", "--port", port, "--n-jobs-per-worker", CLIENTS]
-        return [self._programs["dev"] / "langgraph", "dev", *options, *place], {}
+        return _dev_command(self._programs["dev"], port), {}
 
     def _aegra(self, port: int) -> Launch:
         """What `aegra serve` runs, without that command's own process."""

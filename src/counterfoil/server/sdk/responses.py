@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from langchain_core.runnables import RunnableConfig
@@ -191,5 +192,6 @@ async def report_of_sdk_run(service: Service, sdk_run_id: str) -> dict[str, Any]
         await _state_if_readable(service, thread, sdk_run.checkpoint_id) if sdk_run.checkpoint_id else _no_state(thread)
     )
     times = {"run_started_at": moment(sdk_run.created_at), "run_ended_at": moment(sdk_run.updated_at)}
+    times["webhook_sent_at"] = datetime.now(UTC)
     ending = {"values": state.values, "error": outcome.get("error"), "interrupts": outcome.get("interrupts", [])}
     return {**of_sdk_run(sdk_run), **times, **ending}

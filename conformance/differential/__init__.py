@@ -1,0 +1,1 @@
+"""The same SDK calls against `langgraph dev` and against us."""
