@@ -122,10 +122,11 @@ def test_every_failure_is_reported_at_once(empty):
     }
     files = {f"{name}.py": text for name, text in bad.items()}
     files |= {"helper.py": "\n\n1 / 0", "fine.py": GRAPH + "import os\nos.write(1, b'{hello')", "policy.yaml": "a: ["}
+    files["../shared/far.py"] = "import json\njson.loads('')"
     lay_out(
         empty,
         files,
-        {name: f"./{name}.py:graph" for name in (*bad, "fine")},
+        {"outside": "../shared/far.py:graph", **{name: f"./{name}.py:graph" for name in (*bad, "fine")}},
         auth={"path": "./fine.py:graph"},
         http={"app": "./fine.py:app", "disable_stores": True},
         encryption={"path": "./a.py:b"},
@@ -136,6 +137,7 @@ def test_every_failure_is_reported_at_once(empty):
 
     parts = {it["name"]: it for it in report["parts"]}
     expected = {
+        "outside": "../shared/far.py, line 2: JSONDecodeError",
         "raises": "helper.py, line 3: ZeroDivisionError",
         "absent": "absent.py, line 1: ModuleNotFoundError",
         "syntax": "syntax.py, line 1",

@@ -13,6 +13,9 @@ from typing import Any
 from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.runtime.project import modules
 
+# Python's own modules, ours, and code that has no file.
+_NOT_USERS = (os.path.dirname(os.__file__) + os.sep, str(Path(__file__).parents[2]) + os.sep, "<")
+
 
 def load(target: str, what: str, root: Path, dependencies: Sequence[Path], graphs: Iterable[str] = ()) -> Any:
     """Return the object at `target`. `graphs` are the targets of all the project's graphs."""
@@ -54,20 +57,19 @@ def _file_of(target: str, root: Path) -> Path | None:
     return Path(os.path.abspath(root / where)) if where.endswith(".py") or "/" in where else None
 
 
+def is_users_file(filename: str) -> bool:
+    """Return whether a file of code is no library's. It may lie outside the project's folder."""
+    return not filename.startswith(_NOT_USERS) and "site-packages" not in filename and "dist-packages" not in filename
+
+
 @contextmanager
 def _users_code(what: str, root: Path) -> Iterator[None]:
     """In place of a traceback, the last line of the project's own that was running."""
     try:
         yield
     except (Exception, SystemExit) as error:
-        frames = [
-            frame
-            for frame in traceback.extract_tb(error.__traceback__)
-            if Path(frame.filename).is_relative_to(root)
-            and "site-packages" not in frame.filename
-            and not Path(frame.filename).is_relative_to(Path(__file__).parents[2])
-        ]
-        place = f"{Path(frames[-1].filename).relative_to(root)}, line {frames[-1].lineno}: " if frames else ""
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users_file(frame.filename)]
+        place = f"{os.path.relpath(frames[-1].filename, root)}, line {frames[-1].lineno}: " if frames else ""
         raise _unloadable(what, place + describe(error)) from error
 
 

@@ -6,7 +6,6 @@ global. So this follows closures, containers and the attributes of agents' parts
 
 import inspect
 import os
-import sysconfig
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,12 +21,11 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.pregel.remote import RemoteGraph
 
-import counterfoil
 from counterfoil.cli.commands.doctor.report import Finding, Tool
 from counterfoil.gate.declare import catalog
 from counterfoil.runtime import declared
+from counterfoil.runtime.project.loader import is_users_file
 
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), os.path.dirname(counterfoil.__file__), "<")
 # A node that names one of these gets tools which do not exist until it runs.
 _MAKERS = {
     *("get_tools", "load_mcp_tools", "MultiServerMCPClient", "load_tools", "mcp_tools", "from_function"),
@@ -38,13 +36,9 @@ _MOST_ITEMS = 1000  # A longer list is data.
 Route = tuple[str, ...]
 
 
-def _is_own(filename: str) -> bool:
-    return not filename.startswith(_LIBRARIES) and "site-packages" not in filename
-
-
 def place_in(root: Path, filename: str, line: int | None) -> str | None:
     """Return a line of the project's own code as `file:line`, or None if it is a library's or the command's."""
-    return f"{os.path.relpath(filename, root)}:{line}" if _is_own(filename) and filename.endswith(".py") else None
+    return f"{os.path.relpath(filename, root)}:{line}" if is_users_file(filename) and filename.endswith(".py") else None
 
 
 class ToolSearch:
@@ -93,7 +87,7 @@ class ToolSearch:
         else:
             if issubclass(kind, ToolNode):
                 self._listed |= {(id(it), "/".join(path)): it for it in thing.tools_by_name.values()}
-            if kind is FunctionType and _is_own(thing.__code__.co_filename):
+            if kind is FunctionType and is_users_file(thing.__code__.co_filename):
                 self._note_makers(thing.__code__, path)
             yield from ((it, path, tool) for it in _held_by(thing))
 
@@ -143,7 +137,7 @@ class ToolSearch:
     def _defined(self, tool: Any) -> str:
         body = inspect.unwrap(next(_bodies(tool), type(tool)))
         with suppress(TypeError, OSError):  # A function or a class, with its source.
-            if _is_own(file := inspect.getfile(body)):
+            if is_users_file(file := inspect.getfile(body)):
                 return f"{os.path.relpath(file, self._root)}:{inspect.getsourcelines(body)[1]}"
         return str(getattr(body, "__module__", None) or type(tool).__module__).partition(".")[0]
 
@@ -179,7 +173,7 @@ def _held_by(thing: Any) -> Iterator[object]:
 
 def _is_own_class(kind: type) -> bool:
     with suppress(TypeError, OSError):
-        return _is_own(inspect.getfile(kind))
+        return is_users_file(inspect.getfile(kind))
     return False
 
 
@@ -188,7 +182,7 @@ def _reached_by(function: FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # Its variable has no value yet.
             yield cell.cell_contents
-    if _is_own(function.__code__.co_filename):
+    if is_users_file(function.__code__.co_filename):
         names = sorted(_names(function.__code__))
         values = [function.__globals__.get(name) for name in names]
         yield from values
@@ -198,4 +192,4 @@ def _reached_by(function: FunctionType) -> Iterator[object]:
 
 
 def _is_own_module(module: ModuleType) -> bool:
-    return _is_own(vars(module).get("__file__") or "<")
+    return is_users_file(vars(module).get("__file__") or "<")
