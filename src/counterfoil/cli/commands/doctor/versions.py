@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from counterfoil.cli.commands.doctor.report import Finding
+from counterfoil.core import mcp_clash
 from counterfoil.runtime.project.manifest import Project
 
 _ADAPTERS = "langchain-mcp-adapters"
@@ -66,13 +67,11 @@ def _unmet(requirements: Iterable[Requirement], who: str, *, problem: bool) -> I
 
 
 def _about_adapters() -> Finding:
-    """Say whether the adapters, which are written for version 1 of the MCP SDK, have the `mcp` extra's beside them."""
-    own = "use `counterfoil.mcp_tools` in place of the adapters"
     if (sdk := _installed("mcp")) and sdk.major >= 2:
-        message = f"{_ADAPTERS} cannot be imported with mcp {sdk}, which Counterfoil's `mcp` extra needs."
-        return Finding("version", _ADAPTERS, message, f"Uninstall fastmcp and install 'mcp<2', or {own}.", problem=True)
-    message = f"{_ADAPTERS} cannot share an environment with the `mcp` extra, without which the route /mcp is off."
-    return Finding("version", _ADAPTERS, message, f"Leave the extra out. If you need /mcp, {own}.")
+        cure = mcp_clash.TO_KEEP_ADAPTERS.removeprefix(mcp_clash.CLASH).strip()
+        return Finding("version", _ADAPTERS, f"{mcp_clash.CLASH} {sdk} is installed.", cure, problem=True)
+    cure = "Leave that extra out. For the route /mcp, which needs it, load the servers with counterfoil.mcp_tools."
+    return Finding("version", _ADAPTERS, mcp_clash.CLASH, cure)
 
 
 def _shown(requirement: Requirement) -> str:
