@@ -89,6 +89,23 @@ def postgres_db(postgres):
     postgres.drop(name)
 
 
+@pytest.fixture(scope="session")
+def pgvector(pytestconfig, postgres):
+    """A second server, which offers the extension."""
+    with postgres_support.pgvector_binaries(may_install=pytestconfig.getoption("--full")) as binaries:
+        if binaries is None:
+            pytest.skip("This PostgreSQL has no pgvector. With --full, micromamba fetches one that has.")
+        with postgres_support.Postgres(binaries) as server:
+            yield server
+
+
+@pytest.fixture
+def pgvector_db(pgvector):
+    name = pgvector.create()
+    yield pgvector.url(name)
+    pgvector.drop(name)
+
+
 @pytest.fixture
 def sqlite_db(tmp_path, _counterfoil_template):
     return f"sqlite:///{shutil.copy(_counterfoil_template, tmp_path / 'test.db')}"

@@ -26,6 +26,27 @@ def find_binaries():
     return next((folder for folder in folders if (folder / "postgres").exists()), None)
 
 
+def offers_pgvector(binaries):
+    share = subprocess.check_output([binaries / "pg_config", "--sharedir"], text=True).strip()
+    return Path(share, "extension", "vector.control").exists()
+
+
+@contextmanager
+def pgvector_binaries(*, may_install):
+    """The folder of a PostgreSQL that has pgvector, or None. `may_install` lets micromamba fetch one for the block."""
+    found = Path(os.environ["PGVECTOR_BIN"]) if "PGVECTOR_BIN" in os.environ else find_binaries()
+    if found and (found / "pg_config").exists() and offers_pgvector(found):
+        yield found
+    elif may_install and shutil.which("micromamba"):
+        with tempfile.TemporaryDirectory(prefix="counterfoil-pgvector-") as folder:
+            os.chmod(folder, 0o755)
+            create = ["micromamba", "create", "-qy", "-p", f"{folder}/env", "-c", "conda-forge", "pgvector"]
+            subprocess.run(create, check=True, stdout=subprocess.DEVNULL)
+            yield Path(folder, "env", "bin")
+    else:
+        yield None
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -33,8 +54,8 @@ def free_port():
 
 
 class Postgres:
-    def __init__(self):
-        self._binaries = find_binaries()
+    def __init__(self, binaries=None):
+        self._binaries = binaries or find_binaries()
         self._folder = Path(tempfile.mkdtemp(prefix="counterfoil-postgres-"))
         self.user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
         if self.user:

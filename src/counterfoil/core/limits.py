@@ -9,6 +9,8 @@ INPUT_BYTES = 8 * MB
 ARGUMENT_BYTES = 256 * KB
 # Results, answers and memories are read whole. Keep larger things elsewhere and store a reference.
 VALUE_BYTES = 1 * MB
+# Each is a vector in the memory's row, of several kilobytes.
+MEMORY_TEXTS = 1000
 # Far below where Python's recursion or the checkpoint format (255) gives out.
 DEPTH = 64
 # Names are indexed, and PostgreSQL caps an index entry at about 2,700 bytes.

@@ -1,11 +1,14 @@
 """LangGraph's `BaseStore` on the database, confined to one tenant."""
 
+import asyncio
 import copy
+import logging
+import math
 import operator
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from itertools import takewhile
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from langgraph.store.base import (
     BaseStore,
@@ -26,11 +29,19 @@ from counterfoil.core import limits
 from counterfoil.core.errors import Forbidden, InvalidInput
 from counterfoil.core.principal import Principal
 from counterfoil.core.values import as_json, moment, seconds
+from counterfoil.gate.concurrency import await_thread, running_loop
 from counterfoil.gate.leg import Leg
+from counterfoil.graph.memory_index import MemoryIndex, checked_paths
 from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import MemoryRecord
 from counterfoil.store.state import memories
+from counterfoil.store.state.memories import NOT_EMBEDDED, Embedded
+
+if TYPE_CHECKING:
+    from counterfoil.graph.memory_search import SemanticSearch
+
+log = logging.getLogger("counterfoil")
 
 T = TypeVar("T")
 
@@ -45,12 +56,22 @@ _OPERATORS = {
 
 
 class Memory(BaseStore):
-    """Stores one tenant's memories. It ignores `query`, as LangGraph's own stores do when they have no vector index."""
+    """Stores one tenant's memories. With an index it embeds them, and a search's `query` ranks them by meaning."""
 
     supports_ttl = True
 
-    def __init__(self, db: Database, by: Principal, ttl: TTLConfig | None, leg: Leg | None = None) -> None:
-        """Open the store as a user. Given a leg, each write checks that leg's lease."""
+    def __init__(
+        self,
+        db: Database,
+        by: Principal,
+        ttl: TTLConfig | None,
+        leg: Leg | None = None,
+        index: MemoryIndex | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
+        """Open the store as a user. Given a leg, each write checks its lease. An async `embed` runs on `loop`."""
+        self._index, self._loop = index, loop or running_loop()
+        self.index_config = index and index.config
         self._db, self._by, self._leg, self.ttl_config = db, by, leg, ttl
         self._admits: Callable[[Any], bool] | None = None
 
@@ -70,22 +91,58 @@ class Memory(BaseStore):
         return self._leg.transact(work) if self._leg else self._db.write(work)
 
     def batch(self, ops: Iterable[Op]) -> list[Result]:
-        checked = [_checked(op) for op in ops]
+        """Do the operations in one transaction. All that needs the embedding service is done before it begins."""
+        checked = dict(enumerate(map(_checked, ops)))
+        to_embed = {at: op for at, op in checked.items() if self._embeds(op)}
+        results: dict[int, Result] = {}
+        to_refresh: list[MemoryRecord] = []
+        for at, op in to_embed.items():
+            if isinstance(op, SearchOp):
+                results[at] = self._nearest(op, to_refresh)
+        puts = {at: op for at, op in to_embed.items() if isinstance(op, PutOp)}
+        embedded = dict(zip(puts, self._semantic().embed(puts.values()), strict=True)) if puts else {}
+        rest = {at: op for at, op in checked.items() if at not in results}
 
-        def perform(tx: Tx) -> tuple[list[Result], list[MemoryRecord]]:
+        def perform(tx: Tx) -> tuple[dict[int, Result], list[MemoryRecord]]:
             read: list[MemoryRecord] = []
-            return [self._perform(tx, op, read) for op in checked], read
+            return {at: self._perform(tx, op, read, embedded.get(at, NOT_EMBEDDED)) for at, op in rest.items()}, read
 
-        writes = any(isinstance(op, PutOp) for op in checked)
-        results, read = self._write(perform) if writes else self._db.read(perform)
-        if expiring := [row for row in read if row.ttl is not None]:
+        if rest:
+            writes = any(isinstance(op, PutOp) for op in rest.values())
+            done, read = self._write(perform) if writes else self._db.read(perform)
+            results |= done
+            to_refresh += read
+        if expiring := [row for row in to_refresh if row.ttl is not None]:
             self._write(lambda tx: memories.refresh(tx, expiring))
-        return results
+        return [results[at] for at in checked]
 
     async def abatch(self, ops: Iterable[Op]) -> list[Result]:
-        return await off_loop(self.batch, list(ops))
+        ops = list(ops)
+        # A slow embedding service must not take the few threads that all work on the database shares.
+        return await (await_thread(self.batch, ops) if any(map(self._embeds, ops)) else off_loop(self.batch, ops))
 
-    def _perform(self, tx: Tx, op: Op, to_refresh: list[MemoryRecord]) -> Result:
+    def _embeds(self, op: Op) -> bool:
+        if self._index is None:
+            return False
+        return bool(op.query) if isinstance(op, SearchOp) else isinstance(op, PutOp) and op.value is not None
+
+    def _semantic(self) -> "SemanticSearch":
+        from counterfoil.graph.memory_search import SemanticSearch
+
+        assert self._index is not None
+        return SemanticSearch(self._db, self._index, self._loop, self._write)
+
+    def _nearest(self, op: SearchOp, to_refresh: list[MemoryRecord]) -> list[SearchItem]:
+        hits = self._semantic().search(self._by.tenant, op, self._test_of(op))
+        to_refresh.extend(hit.memory for hit in hits if op.refresh_ttl)
+        return [SearchItem(**_fields(row), score=score if math.isfinite(score) else None) for score, row in hits]
+
+    def _test_of(self, op: SearchOp) -> Callable[[Any], bool] | None:
+        """Return the test that a value has to pass to be found, or None if all do."""
+        tests = [test for test in (self._admits, op.filter and partial(_matches, wanted=op.filter)) if test]
+        return (lambda value: all(test(value) for test in tests)) if tests else None
+
+    def _perform(self, tx: Tx, op: Op, to_refresh: list[MemoryRecord], embedded: Embedded) -> Result:
         tenant = self._by.tenant
         if isinstance(op, GetOp):
             row = memories.get(tx, tenant, op.namespace, op.key)
@@ -93,9 +150,9 @@ class Memory(BaseStore):
             to_refresh.extend([row] if row and op.refresh_ttl else [])
             return None if row is None else Item(**_fields(row))
         if isinstance(op, SearchOp):
-            tests = [test for test in (self._admits, op.filter and partial(_matches, wanted=op.filter)) if test]
-            matches = (lambda value: all(test(value) for test in tests)) if tests else None
-            rows = memories.search(tx, tenant, op.namespace_prefix, matches, op.offset, op.limit)
+            if op.query:
+                _warn_of_no_index(self._db.name)
+            rows = memories.search(tx, tenant, op.namespace_prefix, self._test_of(op), op.offset, op.limit)
             to_refresh.extend(rows if op.refresh_ttl else [])
             return [SearchItem(**_fields(row)) for row in rows]
         if isinstance(op, ListNamespacesOp):
@@ -112,8 +169,18 @@ class Memory(BaseStore):
         else:
             ttl = None if op.ttl is None else seconds(op.ttl * 60, "A memory's ttl")  # Given in minutes.
             thread_id = self._leg.run.thread_id if self._leg else None
-            memories.put(tx, tenant, op.namespace, op.key, op.value, ttl, self._by.id, thread_id)
+            paths = cast(list[str] | None, op.index)  # As `_checked` left it.
+            memories.put(tx, tenant, op.namespace, op.key, op.value, ttl, self._by.id, thread_id, paths, embedded)
         return None
+
+
+@cache
+def _warn_of_no_index(database: str) -> None:
+    """Warn once for each database. It is no error, since such projects run on LangGraph's server."""
+    log.warning(
+        "A search of the store has a `query`, but the store has no index, so it returns the latest memories and not "
+        "the most relevant, with no scores. Set `store.index` in langgraph.json, or pass `index` to App."
+    )
 
 
 def _checked(op: Op) -> Op:
@@ -125,7 +192,11 @@ def _checked(op: Op) -> Op:
     if isinstance(op, PutOp) and op.value is not None:
         if not isinstance(op.ttl, int | float | None):
             raise InvalidInput(f"A memory's ttl must be a number of minutes. Got {op.ttl!r:.80}.")
-        return op._replace(value=_json_object(op.value, "A memory"))
+        index: object = op.index
+        paths = (None if index else []) if isinstance(index, bool) else checked_paths(index, "A memory's `index`")
+        return op._replace(value=_json_object(op.value, "A memory"), index=paths)
+    if isinstance(op, SearchOp) and not isinstance(as_json(op.query, "A query", limits.VALUE_BYTES), str | None):
+        raise InvalidInput(f"A query must be text. Got a {type(op.query).__name__}.")
     if isinstance(op, SearchOp) and op.filter is not None:
         wanted = _json_object(op.filter, "A filter")
         _check_operators(wanted)

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from enum import StrEnum
 from typing import Any, Literal, Self, TypeVar, get_args, overload
 
+from langgraph.store.base import IndexConfig
 from langgraph.types import StreamMode
 
 from counterfoil.core import limits
@@ -24,6 +25,7 @@ from counterfoil.engine.intake import Start
 from counterfoil.engine.worker import Worker
 from counterfoil.graph.loading.loaded_graph import LoadedGraph
 from counterfoil.graph.loading.run_config import Settings
+from counterfoil.graph.memory_index import MemoryIndex
 from counterfoil.graph.streaming.feed import Feed
 from counterfoil.policy.document import Policy
 from counterfoil.policy.source import Given, Source, restored
@@ -59,6 +61,7 @@ class AsyncApp:
         lease: How long a silent process keeps a run before another may take it over.
         version: Of the graphs. Changing it voids the approvals that are still unused.
         migrations: By older version, how to carry a thread over to this one.
+        index: Turns on semantic search in the store: `embed`, `dims` and `fields`, as LangGraph's stores take them.
     """
 
     def __init__(
@@ -70,8 +73,10 @@ class AsyncApp:
         lease: Duration = 10,
         version: str | int | None = None,
         migrations: Migrations | None = None,
+        index: IndexConfig | None = None,
     ) -> None:
-        self._graphs = graph if isinstance(graph, Graphs) else Graphs(graph, version, migrations or {})
+        indexed = None if index is None else MemoryIndex(index, "index")
+        self._graphs = graph if isinstance(graph, Graphs) else Graphs(graph, version, migrations or {}, None, indexed)
         self._policy = Source(policy)
         self._url, self._lease = engines.parse(db), seconds(lease, "lease")
         self._worker: GraphWorker | None = None

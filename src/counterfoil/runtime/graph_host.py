@@ -1,5 +1,6 @@
 """LangGraph as a host of the engine: finding a run's graph, and making the driver for each of its legs."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -69,6 +70,8 @@ class GraphHost:
         if self._exporter is not None:
             self._exporter.start(self.db)
         self.awaited: WeakValueDictionary[str, Outputs] = WeakValueDictionary()
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """The loop of the project's code, in a server. Elsewhere that is the caller's."""
 
     def close(self) -> None:
         if self._exporter is not None:
@@ -78,8 +81,8 @@ class GraphHost:
         """Return a mapping that gets the SDK run's output, if it succeeds here while the caller holds the mapping."""
         return self.awaited.setdefault(sdk_run_id, Outputs())
 
-    def memory(self, by: Principal, leg: Leg | None = None) -> Memory:
-        return Memory(self.db, by, self.graphs.memory_ttl, leg)
+    def memory(self, by: Principal, leg: Leg | None = None, loaded: LoadedGraph | None = None) -> Memory:
+        return Memory(self.db, by, self.graphs.memory_ttl, leg, self.graphs.memory_index_for(loaded), self.loop)
 
     def graph_name(self, run: RunRecord | QueuedRun) -> str | None:
         return source.name if (source := self.graphs.source_of(run)) else None
@@ -177,7 +180,7 @@ class _LegDriver:
         return self._loaded.context_of(self._settings)
 
     async def drive(self, leg: Leg, feed: Feed | None) -> StopReason | BaseException:
-        store = self._host.memory(leg.current.principal, leg)
+        store = self._host.memory(leg.current.principal, leg, self._loaded)
         driver = Driver(leg, self._loaded, self._settings, self._beginning, feed, store, self._control)
         with thread_pools.of_its_own(), tool_tracking.tracked():
             return await driver.drive()

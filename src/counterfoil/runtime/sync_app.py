@@ -10,6 +10,8 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
 from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar, overload
 
+from langgraph.store.base import IndexConfig
+
 from counterfoil.core.errors import CounterfoilError
 from counterfoil.core.principal import LOCAL, Principal
 from counterfoil.core.run import Event
@@ -88,8 +90,9 @@ class App:
         lease: Duration = 10,
         version: str | int | None = None,
         migrations: Migrations | None = None,
+        index: IndexConfig | None = None,
     ) -> None:
-        self._app = AsyncApp(graph, db, policy=policy, lease=lease, version=version, migrations=migrations)
+        self._app = AsyncApp(graph, db, policy=policy, lease=lease, version=version, migrations=migrations, index=index)
 
     def __enter__(self) -> Self:
         return self

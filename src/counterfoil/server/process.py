@@ -89,6 +89,8 @@ def _opened(
         log.warning("%s", warning)
     project.graph_name(next(iter(project.manifest.graphs), None))
     graphs = project.graphs()
+    if graphs.memory_index:
+        graphs.memory_index.load()
     auth = authentication.load_auth(project, keys_of_file.auth.path) if keys_of_file.auth else None
     custom = _custom_app(project, keys_of_file.http.app) if keys_of_file.http.app else None
     if (options.webhook_hosts or keys_of_file.webhooks.url.allowed_domains) and not options.webhook_secret:

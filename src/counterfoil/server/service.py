@@ -64,6 +64,7 @@ class Service:
         self.worker: DispatchedWorker[GraphHost] = open_worker(DispatchedWorker, url, options.lease, graphs, policy)
         self.db, self.host, self.notifier = self.worker.db, self.worker.host, self.worker.notifier
         self.peek, self.loops = self.db.peek, GraphLoop()
+        self.host.loop = self.loops.shared
         self.slots = Slots(self.worker, self.notifier, self.loops, options.concurrency)
         self.loans = SlotLoans(self.slots)
         self.dispatcher = Dispatcher(self.slots, _queue_for(self.slots, options) if drives else None)

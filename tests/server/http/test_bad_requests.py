@@ -187,7 +187,6 @@ def test_what_is_not_supported_says_so(serve_on, sqlite_db):
         with following, pytest.raises(Exception, match=NO_PROTOCOL):
             _ = following.output
 
-    assert "Semantic search is not supported" in refusal(sdk.store.search_items, ["a"], query="cats")["detail"]
     steps = [{"updates": [{"values": None, "as_node": "rest", "command": {"goto": "rest"}}]}]
     assert refusal(sdk.threads.create, graph_id="agent", supersteps=steps)["code"] == "not_supported"
     assert sdk.threads.count() == 1

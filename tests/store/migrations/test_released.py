@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from counterfoil import Applied, NeverApplied
+from counterfoil import App, Applied, NeverApplied
 from counterfoil.store.encryption import cipher
 from tests.keeping.released.desk import CUSTOMER, STAFF, open_desk, says, turn
 from tests.keeping.released.load import DATABASES, loaded, unpacked
 from tests.keeping.whole import findings, restore
+from tests.support.embedding import INDEX, embed, through
 
 RELEASES = sorted(it.parent for it in Path(__file__).parents[2].glob("keeping/released/[0-9]*/facts.json"))
 
@@ -60,6 +61,17 @@ def test_its_runs_finish(request, release, name, service):
         assert {run.status for run in app.runs(limit=1000, by=STAFF)} == {"succeeded"}
     assert service.received() == [{"order": order} for order in ("queued", "pending", "lost-unsent")]
     assert findings(db) == {}
+
+
+@pytest.mark.parametrize("name", DATABASES)
+def test_its_memories_are_found_by_meaning(request, release, name):
+    db, _ = loaded(request, release, name)
+
+    with through(lambda graph: App(graph, db, index=INDEX), by=CUSTOMER) as within:
+        [item] = within(lambda store: store.search(("desk",), query="turn"))
+
+    ours, query = embed([json.dumps(item.value), "turn"])
+    assert item.score == pytest.approx(sum(a * b for a, b in zip(ours, query, strict=True)), abs=1e-5)
 
 
 def test_its_backup_restores(release, db, service, tmp_path, monkeypatch):

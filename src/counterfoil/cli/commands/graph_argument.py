@@ -8,6 +8,7 @@ from langgraph.graph import StateGraph
 
 from counterfoil.cli.backends.workspace import Workspace
 from counterfoil.core.errors import InvalidInput
+from counterfoil.graph.memory_index import own_index
 from counterfoil.runtime.project import loader
 from counterfoil.runtime.project.registry import Graphs, Recipe
 
@@ -22,7 +23,8 @@ def load(space: Workspace, given: str | None) -> Graphs:
         folders = [space.project.root, *space.project.local_dependencies] if space.project else []
         found = loader.built(loader.load(given, what, root, folders), what, root)
         graph = Recipe(found) if callable(found) else found
-    return Graphs({name: _without_saver(graph)}, None, {})
+    index = space.project.memory_index() if space.project else None
+    return Graphs({name: _without_saver(graph)}, None, {}, None, index or own_index(graph, name))
 
 
 def require_numbers(**options: float | None) -> None:

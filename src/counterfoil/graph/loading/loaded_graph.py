@@ -1,7 +1,6 @@
 """Checks a user's graph, and holds what an app needs to know about it."""
 
 import copy
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
@@ -29,8 +28,7 @@ from counterfoil.graph.checkpoint import channel_storage
 from counterfoil.graph.checkpoint.codec import Codec
 from counterfoil.graph.langgraph_internals import Graph as Graph
 from counterfoil.graph.loading.run_config import Settings
-
-log = logging.getLogger("counterfoil")
+from counterfoil.graph.memory_index import own_index
 
 
 @dataclass(frozen=True)
@@ -57,6 +55,7 @@ class LoadedGraph:
         self.name = checked_name(name, "A graph's name")
         self.version, self.migrations = version, migrations
         self.graph = _accepted(name, graph)
+        self.memory_index = own_index(self.graph, name)
         nested = ((path, sub) for path, sub in self.graph.get_subgraphs(recurse=True) if isinstance(sub, Pregel))
         self._graphs: dict[str, Graph] = {"": self.graph, **dict(nested)}
         for nested_graph in self._graphs.values():
@@ -191,6 +190,4 @@ def _accepted(name: str, graph: object) -> Graph:
             "a tenant. Compile it without one: Counterfoil supplies the store.",
             code="own_store",
         )
-    if store is not None and store.index_config:
-        log.warning("The store of the graph %r is replaced by one that has no semantic search.", name)
     return graph

@@ -15,6 +15,7 @@ from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.runtime.project import loader
 
 if TYPE_CHECKING:
+    from counterfoil.graph.memory_index import MemoryIndex
     from counterfoil.runtime.project.registry import Graphs
 
 log = logging.getLogger("counterfoil")
@@ -44,6 +45,7 @@ class Store(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     ttl: MemoryTtl | None = None
+    index: dict[str, Any] | None = None
 
 
 class Manifest(BaseModel):
@@ -148,7 +150,19 @@ class Project:
                 self.file, f"names migrations that are a {type(migrations).__name__}, not a dict by older version"
             )
         ttl: Any = store and store.ttl and store.ttl.model_dump(include={"default_ttl", "refresh_on_read"})
-        return Graphs(named, ours.version, migrations, ttl)
+        return Graphs(named, ours.version, migrations, ttl, self.memory_index())
+
+    def memory_index(self) -> "MemoryIndex | None":
+        """Return `store.index`. An `embed` that names the project's own code is imported."""
+        from counterfoil.graph.memory_index import MemoryIndex
+
+        if not (index := self.manifest.store and self.manifest.store.index):
+            return None
+        embed = index.get("embed")
+        # A provider's name has no dot, though a model's may.
+        if isinstance(embed, str) and (".py:" in embed or (":" in embed and "." in embed.partition(":")[0])):
+            index = {**index, "embed": self.load(embed, "The store's `embed`")}
+        return MemoryIndex(index, f"`store.index` in {self.file.name}")
 
     def checked(self, model: type[M]) -> M:
         """The keys that `Manifest` leaves to others."""

@@ -13,6 +13,7 @@ from counterfoil.core.values import checked_name
 from counterfoil.gate.declare.catalog import Catalog
 from counterfoil.graph.loading.factory import Factory, Occasion
 from counterfoil.graph.loading.loaded_graph import LoadedGraph, Migration
+from counterfoil.graph.memory_index import MemoryIndex
 from counterfoil.runtime import local_client
 from counterfoil.runtime.project import UNNAMED
 from counterfoil.store.runs.runs import QueuedRun
@@ -36,7 +37,12 @@ GraphSource = LoadedGraph | Factory
 
 class Graphs:
     def __init__(
-        self, graphs: object, version: str | int | None, migrations: Migrations, memory_ttl: TTLConfig | None = None
+        self,
+        graphs: object,
+        version: str | int | None,
+        migrations: Migrations,
+        memory_ttl: TTLConfig | None = None,
+        memory_index: MemoryIndex | None = None,
     ) -> None:
         current = _version(version)
         steps = {_version(old): _migration(step) for old, step in migrations.items()}
@@ -51,7 +57,12 @@ class Graphs:
         }
         fixed = [source for source in self.sources.values() if isinstance(source, LoadedGraph)]
         self.catalog = Catalog(effect for loaded in fixed for effect in loaded.effects())
-        self.memory_ttl = memory_ttl
+        self.memory_ttl, self.memory_index = memory_ttl, memory_index
+        self._first_own_index = next((loaded.memory_index for loaded in fixed if loaded.memory_index), None)
+
+    def memory_index_for(self, loaded: LoadedGraph | None) -> MemoryIndex | None:
+        """Return the app's index. Failing that, use one that this graph, or another, was compiled with."""
+        return self.memory_index or (loaded and loaded.memory_index) or self._first_own_index
 
     def named(self, name: str | None) -> GraphSource:
         if name is None and len(self.sources) == 1:

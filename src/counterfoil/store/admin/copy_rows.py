@@ -6,7 +6,19 @@ from contextlib import contextmanager
 from typing import Any
 
 import ormsgpack
-from sqlalchemy import Connection, Table, TableClause, TypeDecorator, column, func, inspect, literal, select, table
+from sqlalchemy import (
+    Connection,
+    Table,
+    TableClause,
+    TypeDecorator,
+    column,
+    func,
+    inspect,
+    literal,
+    null,
+    select,
+    table,
+)
 from sqlalchemy.exc import IntegrityError
 
 from counterfoil.core.errors import Conflict, InvalidInput
@@ -26,7 +38,7 @@ Sums = dict[str, list[int]]
 _FETCHED = 32
 _BATCH_BYTES, _BATCH_ROWS = 2 << 20, 2000
 # What merely opening a database, or serving it, leaves there.
-_NO_DATA = (schema.vault, schema.workers, schema.endpoints, schema.settings)
+_NO_DATA = (schema.vault, schema.workers, schema.endpoints, schema.settings, schema.embedders)
 
 
 def _as_stored(of: Table) -> TableClause:
@@ -36,8 +48,10 @@ def _as_stored(of: Table) -> TableClause:
 
 def _batches(source: Connection, of: Table, sums: Sums) -> Iterator[Sequence[Row]]:
     batch, size, total = [], 0, sums.setdefault(of.name, [0, 0])
+    derived = schema.derived_in(of)
+    columns = [null().label(it.name) if it.name in derived else it for it in _as_stored(of).c]
     with engines.explaining(source.engine.url):
-        for row in source.execute(select(_as_stored(of)).execution_options(yield_per=_FETCHED)):
+        for row in source.execute(select(*columns).execution_options(yield_per=_FETCHED)):
             packed = ormsgpack.packb(tuple(row))
             total[:] = total[0] + 1, (total[1] + zlib.crc32(packed)) % 2**63
             batch.append(row)

@@ -26,7 +26,7 @@ from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.encryption import keyring
 from counterfoil.store.encryption.cipher import BYTES_MARK, ID_LENGTH, NONE, TEXT_MARK, VARIABLE
-from counterfoil.store.schema import encrypted_in, metadata
+from counterfoil.store.schema import derived_in, encrypted_in, metadata
 from counterfoil.store.schema.columns import EncryptedBinary
 
 # One transaction's share, which is how long a live write may have to wait. A larger row goes alone.
@@ -115,7 +115,7 @@ def _rewrite(tx: Tx, table: Table, rows: list[Position]) -> int:
     query = select(*key, *columns).where(tuple_(*key).between(tuple_(*rows[0]), tuple_(*rows[-1])))
     query = query.where(tuple_(*key).in_(rows)).with_for_update(key_share=True, skip_locked=True)
     names = [f"_{column.name}" for column in key] + [column.name for column in columns]
-    found = [dict(zip(names, row, strict=True)) for row in tx.all(query)]
+    found = [dict(zip(names, row, strict=True)) | dict.fromkeys(derived_in(table)) for row in tx.all(query)]
     if found:
         tx.connection.execute(table.update().where(*(it == bindparam(f"_{it.name}") for it in key)), found)
     return len(found)

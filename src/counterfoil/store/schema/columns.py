@@ -83,6 +83,14 @@ def encrypted_in(table: Table) -> list[Column[Any]]:
     return [column for column in table.c if isinstance(column.type, EncryptedJson | EncryptedBinary)]
 
 
+DERIVED = "derived"
+"""Marks a readable copy of an encrypted column. It is made again when needed, so copies and rotations empty it."""
+
+
+def derived_in(table: Table) -> list[str]:
+    return [column.name for column in table.c if DERIVED in column.info]
+
+
 def among(values: Iterable[str], column: str = "status") -> str:
     return "{} IN ({})".format(column, ", ".join(f"'{value}'" for value in values))
 

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Index
+from sqlalchemy import ARRAY, REAL, Column, Index, LargeBinary
 
 from counterfoil.store.schema.columns import (
+    DERIVED,
     Big,
     Bytewise,
     Encrypted,
+    EncryptedBinary,
     EncryptedBytes,
     Key,
     Serial,
@@ -92,12 +94,30 @@ class MemoryRecord:
     expires_at: float | None
     created_at: float
     updated_at: float
+    paths: Encrypted[list[str]] | None  # Its own `index`: what to embed in place of the store's fields.
+    embedder: str | None  # Stands for the model and the fields that gave its vectors.
 
 
+# Vectors lie in their memory's row, so that whatever erases, expires or replaces it takes them too.
 memories = table(
     "cf_memories",
     MemoryRecord,
+    Column("vectors", EncryptedBinary),
+    # The vectors again, where pgvector can read them.
+    Column("floats", LargeBinary().with_variant(ARRAY(REAL), "postgresql"), info={DERIVED: True}),
     Index("cf_memories_expiring", "expires_at"),
     Index("cf_memories_writer", "tenant", "written_by"),
     index_where("cf_memories_thread", "written_in", condition="written_in IS NOT NULL"),
 )
+
+
+@dataclass(frozen=True)
+class EmbedderRecord:
+    """An embedding model that has been used here, with the vector that it gave a fixed text."""
+
+    name: Key[str]
+    number: Key[int]
+    sample: EncryptedBytes
+
+
+embedders = table("cf_embedders", EmbedderRecord)

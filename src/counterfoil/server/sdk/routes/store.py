@@ -8,11 +8,11 @@ from langgraph.store.base import BaseStore, InvalidNamespaceError
 from pydantic import Field, StringConstraints
 
 from counterfoil.core import limits
-from counterfoil.core.errors import Forbidden, InvalidInput
+from counterfoil.core.errors import CounterfoilError, Forbidden, InvalidInput
 from counterfoil.core.principal import OPERATOR
 from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
-from counterfoil.server.http.problems import not_supported
+from counterfoil.server.http.problems import Refused
 from counterfoil.server.http.routing import CallerDep, Json, Limit, Name, Offset, ServiceDep, router
 from counterfoil.server.manifest import Minutes
 from counterfoil.server.sdk.requests import Body
@@ -70,6 +70,10 @@ async def _checked(call: Awaitable[T]) -> T:
         return await call
     except InvalidNamespaceError as error:
         raise InvalidInput(f"namespace: {error}") from None
+    except CounterfoilError as error:
+        if error.code == "embedding_failed":
+            raise Refused(502, error.code, error.message) from error
+        raise
 
 
 @routes.put("/items", status_code=204)
@@ -77,7 +81,7 @@ async def put_item(service: ServiceDep, caller: CallerDep, body: ItemPut) -> Non
     value = body.model_dump(exclude={"ttl"})
     store = await _opened(service, caller, "put", value)
     lasting: dict[str, Any] = {} if body.ttl is None else {"ttl": body.ttl}
-    await _checked(store.aput(value["namespace"], value["key"], value["value"], **lasting))
+    await _checked(store.aput(value["namespace"], value["key"], value["value"], value.get("index"), **lasting))
 
 
 @routes.get("/items")
@@ -106,9 +110,7 @@ async def delete_item(service: ServiceDep, caller: CallerDep, body: ItemAddress)
 async def search_items(service: ServiceDep, caller: CallerDep, body: ItemSearch) -> Json:
     value = {"namespace": body.namespace_prefix, **body.model_dump(include={"filter", "limit", "offset", "query"})}
     store = await _opened(service, caller, "search", value)
-    if body.query:
-        raise not_supported("query: Semantic search", "Search by namespace and `filter`.")
-    options = {name: value[name] for name in ("filter", "limit", "offset")}
+    options = {name: value[name] for name in ("query", "filter", "limit", "offset")}
     found = await _checked(store.asearch(value["namespace"], **options, refresh_ttl=body.refresh_ttl))
     return Json({"items": [item.dict() for item in found]})
 

@@ -42,6 +42,7 @@ def upgrade() -> None:
     _model_replies()
     _merge_streams()
     _cron_schedules()
+    _vectors()
 
 
 def _doubtful_calls() -> None:
@@ -214,3 +215,16 @@ def _cron_schedules() -> None:
     for id, schedule in connection.execute(sa.select(crons)).all():
         if (rewritten := schedules_0002.rewritten(schedule)) != schedule:
             connection.execute(crons.update().where(crons.c.id == id).values(schedule=rewritten))
+
+
+def _vectors() -> None:
+    op.add_column("cf_memories", sa.Column("paths", sa.Text()))
+    op.add_column("cf_memories", sa.Column("embedder", sa.Text()))
+    op.add_column("cf_memories", sa.Column("vectors", sa.LargeBinary()))
+    op.add_column("cf_memories", sa.Column("floats", sa.LargeBinary().with_variant(sa.ARRAY(sa.REAL), "postgresql")))
+    op.create_table(
+        "cf_embedders",
+        sa.Column("name", sa.Text(), primary_key=True),
+        sa.Column("number", sa.Integer(), primary_key=True),
+        sa.Column("sample", sa.LargeBinary(), nullable=False),
+    )

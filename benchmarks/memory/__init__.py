@@ -1,0 +1,1 @@
+"""Semantic search beside many memories."""
