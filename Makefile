@@ -62,6 +62,7 @@ bench-more: .venv/.dev
 	$(BIN)/python -m benchmarks.contracts
 	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.console
+	$(BIN)/python -m benchmarks.memory
 
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
