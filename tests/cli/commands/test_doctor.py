@@ -129,6 +129,7 @@ def test_every_failure_is_reported_at_once(empty):
         {"outside": "../shared/far.py:graph", **{name: f"./{name}.py:graph" for name in (*bad, "fine")}},
         auth={"path": "./fine.py:graph"},
         http={"app": "./fine.py:app", "disable_stores": True},
+        store={"index": {"embed": "./helper.py:embed"}},
         encryption={"path": "./a.py:b"},
         counterfoil={"policy": "./policy.yaml", "migrations": "./fine.py:graph"},
     )
@@ -148,6 +149,7 @@ def test_every_failure_is_reported_at_once(empty):
         "auth": "must be a langgraph_sdk.Auth",
         "custom app": "defines no 'app'",
         "policy": "policy.yaml",
+        "embeddings": "helper.py, line 3",
         "migrations": "not a dict",
     }
     assert {name for name, it in parts.items() if it["error"]} == expected.keys()
@@ -178,7 +180,9 @@ def has_ended(pid):
 
 def test_tools_are_found_wherever_they_are_and_nothing_is_called_or_written(empty, tmp_path):
     names = ("agent", "outer", "deep", "flow", "made", "personal")
-    lay_out(empty, {"tools.py": TOOLS, "agents.py": AGENTS}, {name: f"./agents.py:{name}" for name in names})
+    graphs = {name: f"./agents.py:{name}" for name in names}
+    store = {"index": {"embed": "openai:text-embedding-3-small"}}
+    lay_out(empty, {"tools.py": TOOLS, "agents.py": AGENTS}, graphs, store=store)
     before = sorted(empty.root.rglob("*")), empty.files()
 
     with Provider() as provider:

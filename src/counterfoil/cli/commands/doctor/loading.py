@@ -28,7 +28,7 @@ from counterfoil.graph.loading.loaded_graph import LoadedGraph
 from counterfoil.policy.document import Policy
 from counterfoil.runtime.declared import Declared
 from counterfoil.runtime.environment import Retention, Tracing
-from counterfoil.runtime.project.manifest import Ours, Project
+from counterfoil.runtime.project.manifest import Project
 from counterfoil.runtime.project.registry import Graphs
 from counterfoil.server import manifest
 from counterfoil.server.auth.authentication import load_auth
@@ -69,11 +69,10 @@ class Examination:
             self._load(Part("auth", "auth", auth), partial(self._auth, auth))
         if app := self._target("http", "app"):
             self._load(Part("app", "custom app", app), partial(self._app, app))
-        if index := getattr(project.manifest.store, "index", None):
-            embed = dict(index).get("embed")
-            self._load(Part("embed", "embeddings", embed), partial(self._all_but_graphs, counterfoil=Ours()))
+        if index := project.manifest.store and project.manifest.store.index:
+            self._load(Part("embed", "embeddings", str(index.get("embed", ""))), self._embeddings)
         if ours.migrations:
-            self._load(Part("migrations", "migrations", ours.migrations), partial(self._all_but_graphs, store=None))
+            self._load(Part("migrations", "migrations", ours.migrations), self._migrations)
         self._load(Part("effects", "effects' names"), self._compare)
         self._report.parts = [it for it in self._report.parts if it.error or it.target]
         return self._report
@@ -158,10 +157,15 @@ class Examination:
     def _app(self, path: str) -> None:
         self._report.findings += differences.of_app(load_app(self._project, path), self._keys)
 
-    def _all_but_graphs(self, **left_out: object) -> None:
-        """Load what a server loads along with the graphs, less the keys that are blanked in `left_out`."""
-        rest = self._project.manifest.model_copy(update={"graphs": {}, **left_out})
-        replace(self._project, manifest=rest).graphs()
+    def _embeddings(self) -> None:
+        """Make the provider's client, which needs its package and its key. Hugging Face's would download a model."""
+        index = self._project.memory_index()
+        if index and not str(index.config["embed"]).startswith("huggingface:"):
+            index.load()
+
+    def _migrations(self) -> None:
+        alone = self._project.manifest.model_copy(update={"graphs": {}, "store": None})
+        replace(self._project, manifest=alone).graphs()
 
     def _compare(self) -> None:
         """Make the checks that need every graph at once."""
