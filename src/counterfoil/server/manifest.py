@@ -186,7 +186,9 @@ def _set_prefix(keys: ServerManifest, text: str) -> None:
 
 
 def _set_cors(keys: ServerManifest, text: str) -> None:
-    keys.http.cors = Cors.model_validate_json(text, extra="forbid")
+    keys.http.cors = Cors.model_validate_json(text)
+    if unknown := sorted(json.loads(text).keys() - Cors.model_fields.keys()):
+        raise ValueError(f"{unknown[0]!r} is not a setting of CORS")
 
 
 def _set_origins(keys: ServerManifest, text: str) -> None:

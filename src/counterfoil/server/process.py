@@ -26,6 +26,7 @@ from counterfoil.server.auth import authentication
 from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.background import cron_scheduler
 from counterfoil.server.background.webhooks import Sender
+from counterfoil.server.http.custom_app import load_app
 from counterfoil.server.http.local_requests import LocalRequests
 from counterfoil.server.http.middleware import OuterMiddleware
 from counterfoil.server.options import Options
@@ -92,7 +93,7 @@ def _opened(
     if graphs.memory_index:
         graphs.memory_index.load()
     auth = authentication.load_auth(project, keys_of_file.auth.path) if keys_of_file.auth else None
-    custom = _custom_app(project, keys_of_file.http.app) if keys_of_file.http.app else None
+    custom = load_app(project, keys_of_file.http.app) if keys_of_file.http.app else None
     if (options.webhook_hosts or keys_of_file.webhooks.url.allowed_domains) and not options.webhook_secret:
         log.warning("Runs' own webhooks will go unsigned, since $COUNTERFOIL_WEBHOOK_SECRET is not set.")
     service = Service(url, graphs, Source(policy), options, keys_of_file, auth, drives=drives)
@@ -102,13 +103,6 @@ def _opened(
         raise InvalidInput("The custom app's lifespan failed, as is shown above.", code="bad_project") from None
     finally:
         futures.wait([in_thread(service.worker.release)], _RELEASE_SECONDS)
-
-
-def _custom_app(project: Project, path: str) -> Starlette:
-    app = project.load(path, "The custom app")
-    if not isinstance(app, Starlette):
-        raise InvalidInput(f"The custom app, {path}, must be a Starlette or FastAPI app.", code="bad_project")
-    return app
 
 
 def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
