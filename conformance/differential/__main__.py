@@ -45,7 +45,7 @@ async def _play(scenario: Scenario, server: Running, turns: asyncio.Semaphore) -
     async with turns:
         script = Script(server.url, server.log.parent)
         try:
-            await asyncio.wait_for(scenario.play(script), _PATIENCE)
+            await asyncio.wait_for(scenario.play(script, *scenario.arguments), _PATIENCE)
         except Exception:
             script.failure = traceback.format_exc(limit=-4)
         await script.close()
@@ -126,13 +126,15 @@ def _faults(peer: Played, ours: Played) -> list[str]:
     return faults
 
 
+def _serving(new_db: Callable[[], str], project: Path) -> AbstractContextManager[Running]:
+    return serving_project(project, new_db(), **_OURS)
+
+
 async def _check(chosen: list[Scenario], databases: dict[str, Callable[[], str]], folder: Path) -> bool:
     on_dev = partial(serving_on_dev, dev_on_this_python(), **_THEIRS)
     theirs, is_same = asyncio.create_task(_play_all(chosen, on_dev, folder / "dev")), True
     for kind, new_db in databases.items():
-        ours = await _play_all(
-            chosen, lambda project, new_db=new_db: serving_project(project, new_db(), **_OURS), folder / kind
-        )
+        ours = await _play_all(chosen, partial(_serving, new_db), folder / kind)
         faults = _faults(await theirs, ours)
         replies = sum(len(script.replies) for script in ours.scripts.values())
         verdict = f"FAILED with {len(faults)} faults" if faults else "ok"

@@ -113,7 +113,8 @@ class Script:
 @dataclass(frozen=True)
 class Scenario:
     name: str
-    play: Callable[[Script], Awaitable[None]]
+    play: Callable[..., Awaitable[None]]
+    arguments: tuple[Any, ...]
     has_auth: bool
     is_alone: bool
     """Whether it would disturb other scenarios, and so waits until they have ended."""
@@ -129,9 +130,7 @@ def scenario(*cases: tuple[Any, ...], auth: bool = False, alone: bool = False) -
     def register(play: Any) -> Any:
         for number, case in enumerate(cases or [()]):
             name = ":".join([play.__name__, *map(str, case)])
-            SCENARIOS.append(
-                Scenario(name, lambda script, case=case: play(script, *case), auth, alone, number % 3 == 0)
-            )
+            SCENARIOS.append(Scenario(name, play, case, auth, alone, number % 3 == 0))
         return play
 
     return register

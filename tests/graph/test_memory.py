@@ -3,6 +3,7 @@
 import threading
 from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
 
 import pytest
 from langchain.tools import ToolRuntime
@@ -10,6 +11,7 @@ from langgraph.config import get_store
 from langgraph.store.base import GetOp, InvalidNamespaceError, PutOp, SearchOp
 from langgraph.store.memory import InMemoryStore
 from langgraph.types import interrupt
+from pydantic import SecretStr
 
 from counterfoil import InvalidInput, current, effect
 from counterfoil.store import schema
@@ -179,12 +181,22 @@ def test_a_cancelled_run_writes_nothing_more(make_app, within):
     assert within(lambda store: store.search((), limit=1)) == []
 
 
+def test_a_value_is_stored_and_found_as_the_json_of_langgraphs_server(within):
+    odd = {"photo": b"\xfb\xff", "price": Decimal("10.50"), "score": float("nan"), "text": "half \ud83d"}
+    within(lambda store: store.put(("a",), "k", odd))
+
+    [found] = within(lambda store: store.search(("a",), filter={"price": Decimal("10.5")}))
+    assert found.value == {"photo": "+/8=", "price": 10.5, "score": None, "text": "half ?"}
+
+
 def test_bad_input_is_refused_and_changes_nothing(within):
-    good = PutOp(("a",), "good", {})
+    good, cycle = PutOp(("a",), "good", {}), {}
+    cycle["self"] = cycle
     bad = [
         PutOp(("a",), "k", {"lock": threading.Lock()}),
         PutOp(("a",), "k", {"text": "x" * 2**20}),
-        PutOp(("a",), "k", {"number": float("nan")}),
+        PutOp(("a",), "k", {"secret": SecretStr("x")}),
+        PutOp(("a",), "k", cycle),
         PutOp(("a",), "k", "not a dict"),
         PutOp(("a",), "k", {}, ttl=-1),
         PutOp(("a",), "k", {}, ttl="soon"),

@@ -32,6 +32,7 @@ from counterfoil.core.values import as_json, moment, seconds
 from counterfoil.gate.concurrency import await_thread, running_loop
 from counterfoil.gate.leg import Leg
 from counterfoil.graph.memory_index import MemoryIndex, checked_paths
+from counterfoil.graph.streaming import sdk_json
 from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import MemoryRecord
@@ -213,7 +214,7 @@ def _check_address(namespace: object, key: object) -> None:
 
 
 def _json_object(value: object, what: str) -> dict[str, Any]:
-    data = as_json(value, what, limits.VALUE_BYTES)
+    data = as_json(sdk_json.as_data(value), what, limits.VALUE_BYTES)
     if not isinstance(data, dict):
         raise InvalidInput(f"{what} must be a dict. Got a {type(value).__name__}.")
     return data

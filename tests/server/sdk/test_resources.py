@@ -88,6 +88,23 @@ def test_an_assistant_and_its_versions(serve):
     assert len(assistants.get_versions(id)) == 1
 
 
+def test_an_assistants_settings_have_both_names_unless_they_differ(serve_on, sqlite_db):
+    assistants = serve_on(sqlite_db, lambda: {"agent": speaking()}).sdk().assistants
+    one = assistants.create("agent", {"configurable": {"tone": "warm"}})
+    two = assistants.create("agent", {"configurable": {"model": "m"}}, context={"tone": "warm"})
+
+    def after(assistant, context):
+        changed = assistants.update(assistant["assistant_id"], context=context)
+        return changed["context"], changed["config"]["configurable"]
+
+    assert one["context"] == {"tone": "warm"}
+    assert after(one, {"tone": "curt"}) == ({"tone": "curt"}, {"tone": "curt"})
+    assert assistants.http.patch(f"/assistants/{one['assistant_id']}", json={"context": {}})["config"] == {
+        "configurable": {}
+    }
+    assert after(two, {"tone": "curt"}) == ({"tone": "curt"}, {"model": "m"})
+
+
 def test_searching_assistants(serve_on, sqlite_db):
     assistants = serve_on(sqlite_db, lambda: {"agent": speaking(), "other": speaking()}).sdk().assistants
     for name, graph in (("Bea", "agent"), ("Abe", "other"), ("Cy", "agent")):

@@ -171,7 +171,7 @@ def as_data(value: Any) -> Any:
     """Return the value as its JSON would be read, but leave in place each object that has no JSON form."""
 
     def convert(leaf: Any) -> Any:
-        data = plain(leaf)
+        data = leaf if type(leaf) in (int, bool) else plain(leaf)
         return leaf if data is None and not isinstance(leaf, float | Decimal) else data
 
     return repaired(value, convert)

@@ -65,15 +65,22 @@ class Latest(Body):
     version: Annotated[int, Field(ge=1)]
 
 
+def _under_both_names(before: dict[str, Any], after: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Repeat new settings as both `context` and `configurable`, unless the assistant keeps different ones in each."""
+    had, configurable = before["config"].get("configurable"), (given.get("config") or {}).get("configurable")
+    if (had and before["context"] and had != before["context"]) or (configurable and given.get("context")):
+        return {}
+    if configurable:
+        return {"context": configurable}
+    if given.get("context") or (given.get("context") == {} and had == before["context"]):
+        return {"config": {**after["config"], "configurable": given["context"]}}
+    return {}
+
+
 def _content(service: Service, before: dict[str, Any], value: dict[str, Any]) -> dict[str, Any]:
     content = {key: before[key] if value.get(key) is None else value[key] for key in before}
     content["metadata"] = authorization.checked_metadata(before["metadata"] | authorization.stamped(value))
-    # Clients read and write the same settings under either name.
-    configurable, context = (value.get("config") or {}).get("configurable"), value.get("context")
-    if configurable and not context:
-        content["context"] = configurable
-    elif context and not configurable:
-        content["config"] = {**content["config"], "configurable": context}
+    content |= _under_both_names(before, content, value)
     service.graphs.named(content["graph_id"])
     return dict(as_json(content, "The assistant", limits.VALUE_BYTES))
 
