@@ -28,14 +28,8 @@ ENV = {name: value for name, value in os.environ.items() if not name.startswith(
 
 # What the sample imports. Each comes at the newest version that fits the environment.
 TOOLS = (
-    "pytest",
-    "pytest-asyncio",
-    "pytest-timeout",
-    "cloudpickle",
-    "hypothesis",
-    "psutil",
-    "jinja2",
-    "langchain-openai",
+    *("pytest", "pytest-asyncio", "pytest-timeout", "cloudpickle", "hypothesis", "psutil", "jinja2", "cronsim"),
+    *("langchain-openai", "langgraph-checkpoint-conformance"),
 )
 CLIENTS = ("deepagents", "langchain-anthropic", "langchain-google-genai", "botocore", "stripe")
 SHOWN = ("langgraph", "langchain", "langchain-core", "fastapi", "pydantic", "sqlalchemy", "mcp")
@@ -72,7 +66,9 @@ class Environment:
 # The extras lift some floors, so the oldest versions take two environments.
 ENVIRONMENTS = {
     "lowest": Environment("lowest-direct", ("postgres",), (INTERNALS, LIBRARIES, PROMISES, DOORS, POSTGRES)),
-    "lowest-extras": Environment("lowest-direct", EXTRAS, (OF_EXTRAS,), tools=CLIENTS),
+    "lowest-extras": Environment(
+        "lowest-direct", EXTRAS, (OF_EXTRAS,), beside=("langchain-google-genai>=4.2",), tools=CLIENTS
+    ),
     "highest": Environment(
         "highest",
         EXTRAS,
@@ -131,7 +127,9 @@ def passes(environment: Environment, versions: dict[str, Version], folder: Path)
     python, pins = folder / "bin" / "python", [f"{name}=={version}" for name, version in versions.items()]
     uv("venv", "--allow-existing", "--python", sys.executable, folder)
     uv("pip", "install", "--python", python, "--exact", "--editable", CHECKOUT, *pins, *TOOLS, *environment.tools)
-    commands = ([python, "-m", "pytest", "-q", "--tb=short", *shlex.split(arguments)] for arguments in environment.sample)
+    commands = (
+        [python, "-m", "pytest", "-q", "--tb=short", *shlex.split(arguments)] for arguments in environment.sample
+    )
     return {subprocess.run(command, cwd=CHECKOUT, env=ENV).returncode for command in commands} == {0}
 
 

@@ -43,7 +43,7 @@ def _queue_for(slots: Slots, options: Options) -> Queue:
     try:
         from counterfoil.engine.dbos_queue import DbosQueue
     except ModuleNotFoundError as error:
-        message = "Driving runs on PostgreSQL needs the postgres extra. Install it with: pip install 'dbos>=3.9,<3.10'"
+        message = "Driving runs on PostgreSQL needs the postgres extra. Install it with: pip install 'dbos>=3.9'"
         raise InvalidInput(message, code="missing_extra") from error
     return DbosQueue(slots, options.drain)
 
