@@ -1,0 +1,1 @@
+"""Real front ends and clients, driven against a served agent."""

@@ -1,0 +1,60 @@
+"""The agent that the clients talk to. Its model does what the last message says, word for word."""
+
+from typing import Any
+
+from langchain.agents import create_agent
+from langchain_core.tools import tool
+from langgraph.types import interrupt
+
+from counterfoil.testing import Reply
+from tests.support.effects import make_mail, make_refund
+from tests.support.providers import chat_openai
+from tests.support.service import Service
+
+# Agent Chat UI offers to answer only the stock middleware's questions, and Agent Inbox only those of its own shape.
+_QUESTIONS = {
+    "plain": "Which colour?",
+    "review": {
+        "action_requests": [{"name": "Which colour?", "args": {}}],
+        "review_configs": [{"action_name": "Which colour?", "allowed_decisions": ["approve", "reject"]}],
+    },
+    "inbox": {
+        "action_request": {"action": "Which colour?", "args": {}},
+        "config": {"allow_accept": False, "allow_edit": False, "allow_respond": True, "allow_ignore": True},
+    },
+}
+
+
+def model(request: dict[str, Any]) -> Reply:
+    """Follow a message such as `refund A 50 and refund B 90 then mail ann`, and then repeat the tools' results."""
+    messages = request["messages"]
+    last = max(number for number, message in enumerate(messages) if message["role"] == "user")
+    content, since = messages[last]["content"], messages[last + 1 :]
+    text = content if isinstance(content, str) else content[0]["text"]
+    turns = [] if text.startswith("Hello") else text.split(" then ")
+    if (done := sum(message["role"] == "assistant" for message in since)) < len(turns):
+        return Reply(calls=[_call(*words.split()) for words in turns[done].split(" and ")])
+    return Reply(f"Done: {[message['content'] for message in since if message['role'] == 'tool'] or text}")
+
+
+def _call(name: str, *words: str) -> tuple[str, dict[str, Any]]:
+    names = {"refund": ("order", "cents"), "mail": ("to",), "ask": ("shape",), "work": ("until",)}[name]
+    return name, {key: int(word) if key == "cents" else word for key, word in zip(names, words, strict=True)}
+
+
+def graphs(service: Service, model_url: str) -> dict[str, Any]:
+    @tool
+    def ask(shape: str) -> str:
+        """Ask the user."""
+        return str(interrupt(_QUESTIONS[shape]))
+
+    @tool
+    def work(until: str) -> str:
+        """Work until the check says to stop."""
+        service.signal(f"working {until}")
+        service.wait(until)
+        return "worked"
+
+    # Neither has a key, so that whatever is sent twice reaches the service twice.
+    effects = make_refund(service, None, approve=True), make_mail(service)
+    return {"desk": create_agent(chat_openai(model_url), [*effects, ask, work])}
