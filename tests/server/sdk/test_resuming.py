@@ -458,6 +458,28 @@ class TestBranches:
 
 
 class TestDismissing:
+    @pytest.mark.parametrize(("graph", "account"), [("refund", "was not run"), ("lossy", "outcome is unknown")])
+    def test_by_an_edit_leaves_no_call_unanswered(self, desk, graph, account):
+        chat = desk.chat(graph)
+        chat.pause()
+        chat.edit(None, as_node="__end__")
+
+        messages = chat.run(HELLO)["messages"]
+
+        assert [it["type"] for it in messages] == ["human", "ai", "tool", "human", "ai"]
+        assert account in messages[2]["content"]
+
+    @pytest.mark.parametrize(("graph", "account"), [("reviewed", "Skipped"), ("lossy", "outcome is unknown")])
+    def test_a_clients_own_answer_to_a_call_stands_unless_it_reached_an_effect(self, desk, graph, account):
+        chat = desk.chat(graph)
+        [asked] = chat.run(HELLO)["messages"][-1]["tool_calls"]
+        stub = {"type": "tool", "tool_call_id": asked["id"], "content": "Skipped"}
+
+        messages = chat.run({"messages": [stub, *HELLO["messages"]]}, multitask_strategy="interrupt")["messages"]
+
+        assert [it["type"] for it in messages] == ["human", "ai", "tool", "human", "ai"]
+        assert account in messages[2]["content"]
+
     def test_marking_a_pause_as_resolved_ends_it_and_answers_the_call(self, desk, service):
         chat = desk.chat("refund")
         [old] = chat.pause()

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
+from langgraph.channels import LastValue
 from langgraph.constants import END
+from langgraph.types import StateSnapshot
 
 from counterfoil.core.effect import FATAL, OPEN, EffectStatus
 from counterfoil.gate.declare.definition import Definition
@@ -17,29 +19,59 @@ from counterfoil.store.effects import ledger
 from counterfoil.store.effects.ledger import CalledEffect
 
 
-def answer_open_calls(leg: Leg, graph: Graph, saver: Saver) -> None:
-    """Give each unanswered tool call a message that says what became of it. This is safe to repeat after a crash."""
-    thread = leg.current.thread
-    state, is_whole = state_history.present(graph, address(thread))
+def answer_open_calls(leg: Leg, graph: Graph, saver: Saver, input: Any = None) -> Any:
+    """Give each unanswered tool call a message that says what became of it. This is safe to repeat after a crash.
+
+    Chat front ends answer open calls themselves, in the new input, and providers reject a second answer too. Theirs
+    stands unless the call reached an effect. Return the input, with our account in the place of any such answer.
+    """
+    state, is_whole = state_history.present(graph, address(leg.current.thread))
     saved = graph.get_state(state.config).values
     if not isinstance(saved, dict) or not any(_unanswered(value) for value in saved.values()):
-        return
-    tasks = {task.id for task in state.tasks}
+        return input
+    tasks = _last_tasks(graph, state)
     effects = leg.journal.db.read(lambda tx: ledger.calls_of(tx, leg.run.thread_id, tasks))
-    answers = [
-        (channel, [_answer(leg, call, effects) for call in calls])
-        for channel, value in state.values.items()
-        if (calls := _unanswered(value))
-    ]
+    answers = {
+        channel: [_answer(leg, call, effects) for call in _unanswered(value)] for channel, value in state.values.items()
+    }
+    for channel, ours in answers.items():
+        if not (ours and isinstance(input, dict)) or isinstance(graph.channels.get(channel), LastValue):
+            continue
+        given = input.get(channel, [])
+        given = given if isinstance(given, list) else [given]
+        reached = {it.tool_call_id: it for it in ours if any(it.tool_call_id == e.tool_call_id for e in effects)}
+        missing = [it for it in ours if it.tool_call_id not in map(_answered_by, given)]
+        if len(missing) < len(ours) or not state.tasks:  # With no task to write them, they go in with the input.
+            input = {**input, channel: [*missing, *(reached.get(_answered_by(it), it) for it in given)]}
+            ours.clear()
+    _write(graph, saver, state, [it for it in answers.items() if it[1]], is_whole)
+    return input
+
+
+def _last_tasks(graph: Graph, state: StateSnapshot) -> set[str]:
+    """Return the tasks of the open step, also where an edit has dropped them, as Agent Inbox does."""
+    while not state.tasks and state.parent_config and (state.metadata or {}).get("source") == "update":
+        state = graph.get_state(state.parent_config)
+    return {task.id for task in state.tasks}
+
+
+def _write(graph: Graph, saver: Saver, state: StateSnapshot, answers: list[tuple[str, Any]], is_whole: bool) -> None:
     if not is_whole:  # The step's writes cannot be applied, so the answers take the place of them all.
         graph.update_state(state.config, dict(answers), as_node=state.tasks[0].name)
         return
     if answers:
-        unfinished = next((task for task in state.tasks if task.result is None), None)
+        unfinished = next((task.id for task in state.tasks if task.result is None), None)
         if unfinished is None:
             return
-        saver.put_writes(state.config, answers, unfinished.id)
-    graph.update_state(address(thread), None, as_node=END)  # Applies those writes and drops the tasks.
+        saver.put_writes(state.config, answers, unfinished)
+    head = address(state.config["configurable"]["thread_id"])
+    graph.update_state(head, None, as_node=END)  # Applies those writes and drops the tasks.
+
+
+def _answered_by(message: Any) -> str:
+    """Return the id of the tool call that a message of the input answers, or nothing."""
+    id = message.get("tool_call_id") if isinstance(message, dict) else getattr(message, "tool_call_id", None)
+    return id if isinstance(id, str) else ""
 
 
 def _unanswered(messages: Any) -> list[ToolCall]:

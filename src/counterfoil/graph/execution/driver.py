@@ -208,7 +208,7 @@ class Driver:
                 await await_thread(self._drop_tasks)
                 input = Command(update=input.update) if input.update else None
             elif beginning.needs_repair and not isinstance(input, Command):
-                await await_thread(dangling_tool_calls.answer_open_calls, leg, self._graph, self._saver)
+                input = await await_thread(dangling_tool_calls.answer_open_calls, leg, self._graph, self._saver, input)
         else:
             asked = await self._breakpoints()
             if asked or any(q.task_id is None and q not in self._answered for q in beginning.questions):

@@ -1,6 +1,6 @@
 """Recognising a request for a run that has come before, and answering it with the SDK run that it made.
 
-A gateway can answer 502 after it has passed a request on, and JavaScript SDKs before 1.15 then send it again, with
+A gateway can answer 502 after it has passed a request on, and JavaScript SDKs before 1.13 then send it again, with
 nothing to mark it. Two things identify such a repeat: an `Idempotency-Key`, and the id that a chat client gives its
 new message. The first is exact. The second counts only for the same body, user and thread, and only for a while.
 """
