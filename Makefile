@@ -72,6 +72,7 @@ conformance: .venv/.dev chinook
 	$(BIN)/python -m conformance.airline $(AIRLINE)
 	$(BIN)/python -m conformance.airline $(AIRLINE) --postgres --no-stock
 	$(BIN)/python -m conformance.server
+	$(BIN)/python -m conformance.clients
 	$(BIN)/python -m conformance.differential
 	$(BIN)/python -m conformance.mcp
 	$(BIN)/python -m conformance.chaos
@@ -89,6 +90,7 @@ conformance: .venv/.dev chinook
 conformance-short: .venv/.dev chinook
 	$(if $(wildcard $(AIRLINE)),$(BIN)/python -m conformance.airline $(AIRLINE) --short --no-stock,@echo "No data at $(AIRLINE): skipping the airline replay.")
 	$(BIN)/python -m conformance.server --short
+	$(BIN)/python -m conformance.clients --short
 	$(BIN)/python -m conformance.differential --short
 	$(BIN)/python -m conformance.mcp
 	$(BIN)/python -m benchmarks --short --strict --only storage

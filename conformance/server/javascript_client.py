@@ -1,4 +1,4 @@
-"""`@langchain/langgraph-sdk`, the client of the chat front ends."""
+"""`@langchain/langgraph-sdk`, with its streams cut. `conformance/clients` has the front ends that use it."""
 
 import shutil
 import tempfile
