@@ -186,7 +186,7 @@ def test_with_auth_first_middleware_sees_only_known_callers_who_are_authenticate
     nobody, alice = server.http(), server.http(authorization="alice")
 
     assert [nobody.get(f"/api/{it}").status_code for it in ("seen/a", "threads/t", "v1/me", "none")] == [401] * 4
-    assert nobody.get("/api/info").status_code == 200
+    assert nobody.get("/api/info").status_code == nobody.get("/api/").status_code == 200
     assert alice.post("/api/threads", json={"thread_id": "t"}).json()["thread_id"] == "t"
     assert refusal(lambda: alice.get("/api/threads/u").raise_for_status())["status"] == 404
 

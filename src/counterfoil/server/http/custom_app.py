@@ -25,7 +25,7 @@ from counterfoil.server.http import problems
 from counterfoil.server.http.routing import CALLER
 
 # Our routes that do not authenticate a caller as the others do.
-_OPEN = ("info", "openapi.json", "asyncapi.json", "metrics", "console")
+_OPEN = ("", "info", "openapi.json", "asyncapi.json", "metrics", "console")
 
 
 def load_app(project: Project, path: str) -> Starlette:
@@ -59,7 +59,7 @@ class Custom:
             is_guarded = False  # A browser sends no credentials with a preflight.
         elif not is_ours:
             is_guarded = await self._needs_authentication()
-        elif scope["path"].removeprefix(scope.get("root_path", "")).split("/")[1] in _OPEN:
+        elif scope["path"].removeprefix(scope.get("root_path", "")).removeprefix("/").partition("/")[0] in _OPEN:
             await self._to_routes(scope, receive, send)
             return
         else:
