@@ -98,6 +98,7 @@ conformance-short: .venv/.dev chinook
 	$(BIN)/python conformance/install.py --only wheel
 	$(BIN)/python -m conformance.chaos --runs 40 --faults 10
 	$(BIN)/python -m conformance.programs --short
+	$(BIN)/pytest -q --full tests/graph/test_memory_search.py -k 'pgvector and (own_store or tenants)'
 
 lock: $(BIN)/uv
 	$(BIN)/uv pip compile --quiet --upgrade --universal --python-version 3.11 --no-header --no-annotate \

@@ -160,7 +160,7 @@ def test_with_no_index_a_query_gives_the_latest_without_scores_and_one_warning(i
 
 @on_every_database
 def test_a_search_finds_neither_another_tenants_nor_expired_nor_replaced_memories(indexed):
-    within, model = indexed(**INDEX), Model()
+    within = indexed(embed=(model := Model()))
     within(lambda store: store.put(("ann",), "theirs", {"text": "peanuts"}), by=STRANGER)
     indexed()(lambda store: store.put(("ann",), "their old", {"text": "peanuts too"}), by=STRANGER)
 
@@ -176,7 +176,7 @@ def test_a_search_finds_neither_another_tenants_nor_expired_nor_replaced_memorie
         store._leg.transact(lambda tx: tx.execute(earlier))
         return recall(store, limit=99)
 
-    found = indexed(embed=model)(job)
+    found = within(job)
 
     assert ({*found[:2]}, found[-1], len(found)) == ({"refreshed", "allergy"}, "replaced", 6)
     assert "too" not in str(model.texts)

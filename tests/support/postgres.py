@@ -40,8 +40,8 @@ def pgvector_binaries(*, may_install):
     elif may_install and shutil.which("micromamba"):
         with tempfile.TemporaryDirectory(prefix="counterfoil-pgvector-") as folder:
             os.chmod(folder, 0o755)
-            create = ["micromamba", "create", "-qy", "-p", f"{folder}/env", "-c", "conda-forge", "pgvector"]
-            subprocess.run(create, check=True, stdout=subprocess.DEVNULL)
+            create = ["micromamba", "create", "-qy", "-p", f"{folder}/env", "-c", "conda-forge"]
+            subprocess.run([*create, "postgresql", "pgvector"], check=True, stdout=subprocess.DEVNULL)
             yield Path(folder, "env", "bin")
     else:
         yield None
