@@ -6,6 +6,7 @@ import re
 import threading
 
 import pytest
+from langchain.agents.middleware import wrap_model_call
 from langchain.tools import ToolRuntime, tool
 from langchain_core.runnables import RunnableLambda
 from langgraph.checkpoint.memory import InMemorySaver
@@ -13,6 +14,7 @@ from langgraph.config import get_config, get_stream_writer
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 from langgraph_sdk import Auth
+from pydantic import BaseModel
 
 from counterfoil.core.stream import Part
 from counterfoil.graph.streaming import sdk_json, sdk_recorder
@@ -62,6 +64,31 @@ def held(port):
     return pipeline(note("first"), hold, note("last"))
 
 
+class Working(BaseModel):
+    answer: str = ""
+    notes: str = ""
+
+
+class Output(BaseModel):
+    answer: str
+
+
+def with_private_notes():
+    graph = StateGraph(Working, output_schema=Output).add_node("work", lambda _: {"answer": "Yes", "notes": "private"})
+    return graph.add_edge(START, "work").compile()
+
+
+def in_a_thread():
+    """Its middleware has no async form."""
+
+    @wrap_model_call
+    def asking(request, handler):
+        interrupt("Go on?")
+        return handler(request)
+
+    return agent([], "Yes", middleware=[asking])
+
+
 def graphs(port):
     def fail(_):
         raise ValueError("no such order")
@@ -76,6 +103,8 @@ def graphs(port):
         "held": held(port),
         "failing": pipeline(note("first"), fail),
         "odd": pipeline(odd),
+        "private": with_private_notes(),
+        "in_a_thread": in_a_thread(),
         "asking": pipeline(note("first"), ("ask", lambda _: {"log": [interrupt("Which?")]})),
     }
 
@@ -239,6 +268,18 @@ def test_values_that_json_lacks_do_not_break_a_stream(sdk):
     values = [data for _, data in streamed(sdk, "odd", EMPTY, "custom")]
 
     assert values == ["/w==", None, [1], None, "a\r\nb\u2028c", "?"]
+
+
+def test_states_and_updates_have_only_the_keys_of_the_output_schema(sdk):
+    stream = streamed(sdk, "private", {"notes": "given"}, ["values", "updates"])
+
+    assert stream == [["updates", {"work": {"answer": "Yes"}}], ["values", {"answer": "Yes"}]]
+
+
+def test_a_graph_that_runs_in_a_thread_shows_each_state_once(sdk):
+    stream = streamed(sdk, "in_a_thread", HELLO, "values")
+
+    assert [sorted(data) for _, data in stream] == [["messages"], ["__interrupt__", "messages"]]
 
 
 def test_joining_filters_by_mode(sdk, thread):

@@ -256,7 +256,7 @@ class Driver:
             return
 
         def run_blocking() -> None:
-            for part in self._graph.stream(input, version="v2", **options):
+            for part in feed.blocking_parts(self._graph, input, options):
                 leg.loop.call_soon_threadsafe(self._take, part)
 
         await await_thread(run_blocking)
