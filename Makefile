@@ -84,6 +84,7 @@ conformance: .venv/.dev chinook
 	$(INSTALL) --group embeddings
 	$(BIN)/python -m conformance.banking77 $(BANKING77)
 	$(BIN)/python conformance/install.py
+	$(BIN)/python -m conformance.versions
 	$(BIN)/python conformance/local_model.py $(LOCAL_MODEL)
 
 # Speed is left to `make bench`: on a shared machine a timing says nothing.
@@ -96,6 +97,7 @@ conformance-short: .venv/.dev chinook
 	$(BIN)/python -m benchmarks --short --strict --only storage
 	$(BIN)/python -m benchmarks.contracts --short
 	$(BIN)/python conformance/install.py --only wheel
+	$(BIN)/python -m conformance.versions --short
 	$(BIN)/python -m conformance.chaos --runs 40 --faults 10
 	$(BIN)/python -m conformance.programs --short
 	$(BIN)/pytest -q --full tests/graph/test_memory_search.py -k 'pgvector and (own_store or tenants)'
