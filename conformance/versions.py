@@ -40,7 +40,8 @@ INTERNALS = """-k 'not postgres' tests/graph/test_assumptions.py tests/graph/tes
 # The modules that lean most on one library: CEL, OmegaConf, filelock, chanx, OpenTelemetry, croniter and so on.
 LIBRARIES = """-k 'not postgres' tests/policy/test_conditions.py tests/policy/test_files.py
     tests/store/db/test_sqlite_file.py tests/server/websocket tests/server/http/test_http.py
-    tests/runtime/telemetry/test_exporting.py tests/server/background/test_crons.py"""
+    tests/runtime/telemetry/test_exporting.py tests/server/background/test_crons.py
+    tests/store/state/test_vectors.py tests/mcp/test_config.py tests/graph/streaming/test_json.py"""
 PROMISES = """--quick tests/gate/call/test_approvals.py tests/gate/call/test_outcomes.py tests/engine/test_runs.py
     tests/runtime/test_streaming.py tests/graph/replay/test_child_calls.py tests/graph/state tests/graph/checkpoint
     tests/store/effects tests/store/migrations tests/store/state tests/contracts/test_declaring.py"""

@@ -165,8 +165,6 @@ class _Server(uvicorn.Server):
         await off_loop(sender.subscribe)
         local_client.server = LocalRequests(service, self._app, self.lifespan.state)
         await super().startup(sockets)  # The custom app's lifespan may open what the graphs need.
-        if not self.started:  # The lifespan failed. Later versions of Uvicorn exit by themselves, with this code.
-            raise SystemExit(3)
         self._tasks += await service.dispatcher.start()
         work = [service.loops.watch(), sender.send(), cron_scheduler.keep(service)]
         self._tasks += map(asyncio.create_task, work)
