@@ -197,7 +197,7 @@ def test_bad_input_is_refused_and_changes_nothing(within):
         PutOp(("a",), "k", {"text": "x" * 2**20}),
         PutOp(("a",), "k", {"secret": SecretStr("x")}),
         PutOp(("a",), "k", cycle),
-        PutOp(("a",), "k", "not a dict"),
+        PutOp(("a",), "k", float("nan")),
         PutOp(("a",), "k", {}, ttl=-1),
         PutOp(("a",), "k", {}, ttl="soon"),
         PutOp(("a",), "k" * 5000, {}),

@@ -82,7 +82,7 @@ class Memory(BaseStore):
         Any other item is out of reach by its address too, unless this user wrote it.
         """
         confined = copy.copy(self)
-        confined._admits = admits
+        confined._admits = lambda value: admits(value if isinstance(value, dict) else {})
         return confined
 
     def _reaches(self, row: MemoryRecord) -> bool:
@@ -195,7 +195,10 @@ def _checked(op: Op) -> Op:
             raise InvalidInput(f"A memory's ttl must be a number of minutes. Got {op.ttl!r:.80}.")
         index: object = op.index
         paths = (None if index else []) if isinstance(index, bool) else checked_paths(index, "A memory's `index`")
-        return op._replace(value=_json_object(op.value, "A memory"), index=paths)
+        # LangGraph's types ask for a dict, but its stores take any value, and projects keep plain text there.
+        if (value := _json(op.value, "A memory")) is None:
+            raise InvalidInput(f"A memory cannot be {op.value!r:.80}, which is null in JSON. Put it in a dict.")
+        return op._replace(value=value, index=paths)
     if isinstance(op, SearchOp) and not isinstance(as_json(op.query, "A query", limits.VALUE_BYTES), str | None):
         raise InvalidInput(f"A query must be text. Got a {type(op.query).__name__}.")
     if isinstance(op, SearchOp) and op.filter is not None:
@@ -213,8 +216,12 @@ def _check_address(namespace: object, key: object) -> None:
         raise InvalidInput("A memory's namespace and key must be shorter, and the key must not hold a NUL.")
 
 
+def _json(value: object, what: str) -> Any:
+    return as_json(sdk_json.as_data(value), what, limits.VALUE_BYTES)
+
+
 def _json_object(value: object, what: str) -> dict[str, Any]:
-    data = as_json(sdk_json.as_data(value), what, limits.VALUE_BYTES)
+    data = _json(value, what)
     if not isinstance(data, dict):
         raise InvalidInput(f"{what} must be a dict. Got a {type(value).__name__}.")
     return data
