@@ -41,7 +41,7 @@ INTERNALS = """-k 'not postgres' tests/graph/test_assumptions.py tests/graph/tes
 LIBRARIES = """-k 'not postgres' tests/policy/test_conditions.py tests/policy/test_files.py
     tests/store/db/test_sqlite_file.py tests/server/websocket tests/server/http/test_http.py
     tests/runtime/telemetry/test_exporting.py tests/server/background/test_crons.py
-    tests/store/state/test_vectors.py tests/mcp/test_config.py tests/graph/streaming/test_json.py"""
+    tests/store/state/test_vectors.py tests/graph/streaming/test_json.py"""
 PROMISES = """--quick tests/gate/call/test_approvals.py tests/gate/call/test_outcomes.py tests/engine/test_runs.py
     tests/runtime/test_streaming.py tests/graph/replay/test_child_calls.py tests/graph/state tests/graph/checkpoint
     tests/store/effects tests/store/migrations tests/store/state tests/contracts/test_declaring.py"""
@@ -50,6 +50,7 @@ POSTGRES = """--full -k 'not sqlite' tests/store/db/test_prepared.py tests/store
     tests/engine/test_workers.py::test_an_api_streams_and_approves_what_workers_drive"""
 OF_EXTRAS = """--quick tests/mcp tests/server/mcp tests/evals tests/testing tests/contracts tests/graph/metering
     tests/gate/test_pydantic_ai_internals.py tests/store/encryption"""
+MCP_FILES = "-k 'not postgres' tests/mcp/test_config.py tests/mcp/test_schemas.py"  # For json5 and regex.
 ADAPTERS = "--full tests/mcp/adapters"
 
 
@@ -68,7 +69,7 @@ class Environment:
 ENVIRONMENTS = {
     "lowest": Environment("lowest-direct", ("postgres",), (INTERNALS, LIBRARIES, PROMISES, DOORS, POSTGRES)),
     "lowest-extras": Environment(
-        "lowest-direct", EXTRAS, (OF_EXTRAS,), beside=("langchain-google-genai>=4.2",), tools=CLIENTS
+        "lowest-direct", EXTRAS, (OF_EXTRAS, MCP_FILES), beside=("langchain-google-genai>=4.2",), tools=CLIENTS
     ),
     "highest": Environment(
         "highest",

@@ -3,11 +3,11 @@
 import pytest
 from fastmcp import Client
 from fastmcp.client.transports import StreamableHttpTransport
-from langchain.mcp import MCPAdapter
 
 from counterfoil.mcp.schemas import Schema
 from tests.support.agents import HELLO, agent, call, statuses, tool_messages
 from tests.support.shops import FREE
+from tests.support.versions import needs
 
 LETTERS = r"^\p{L}+$"
 ENDLESS, BAIT = "^(a|a)+$", "a" * 200 + "!"
@@ -89,7 +89,10 @@ def test_a_pattern_that_would_never_finish_is_given_up(part, value):
     assert schema.flaw_in({"a": value, "count": "1"}).startswith("$.count")
 
 
+@needs("langchain>=1.4.10")
 async def test_every_tool_of_langchains_adapter_is_offered(shop, caplog):
+    from langchain.mcp import MCPAdapter
+
     shop.change(tools={name: {"inputSchema": it} for name, it in ODD.items()})
     entry = shop.entry()
     async with MCPAdapter(Client(StreamableHttpTransport(entry["url"], headers=entry["headers"]))) as adapter:
