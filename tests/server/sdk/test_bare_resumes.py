@@ -1,11 +1,14 @@
 """A resume that names no interrupt. A stale page sends the same one as a fresh page, and must decide nothing."""
 
+from contextlib import suppress
+
 import pytest
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.tools import tool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import interrupt
 
+from counterfoil import Declined
 from counterfoil.store import schema
 from counterfoil.store.admin.erase_thread import pseudonym
 from tests.server.desks import Chat, by_cents, desks, new_id, on_both_databases, outcome, paid
@@ -51,7 +54,8 @@ def graphs(service):
             service.signal("asked")
 
     def pay_and_hold(_):
-        keyless("A1", 50)
+        with suppress(Declined):
+            keyless("A1", 50)
         if service.first_time("hold"):
             service.signal("holding")
             service.wait("released")
@@ -222,15 +226,16 @@ class TestHistory:
     def test_a_rollback_forgets_no_pause(self, desk, service):
         chat = desk.chat("pay_and_hold")
         chat.pause(EMPTY)
-        seen, run_id = chat.head, chat.start(command={"resume": APPROVE})
+        seen, run_id = chat.head, chat.start(command={"resume": REJECT})
         service.wait("holding")
         desk.sdk.runs.cancel(chat.id, run_id, action="rollback")
         service.signal("released")
 
         chat.pause(EMPTY)
 
-        assert chat.refused(APPROVE)["status"] == chat.refused(APPROVE, checkpoint=seen)["status"] == 409
-        assert paid(service) == [50]
+        assert outcome(chat.refused(APPROVE)) == BARE
+        assert outcome(chat.refused(APPROVE, checkpoint=seen)) == (409, "already_decided")
+        assert paid(service) == []
 
     def test_nor_does_pruning(self, desk, service):
         chat = desk.chat("again")
