@@ -41,6 +41,7 @@ async function send(Client, to, { message, stateless, ...options } = {}) {
     (values) => values.messages.at(-1).content.slice(0, 4),
     (error) => error.status,
   );
+  if (message) assert.equal((await client.runs.list(thread)).length, 1); // Its id alone would hide a second run's mail.
   return { posts: gateway.posts, mails: (await received(to)).length, reply };
 }
 
