@@ -6,7 +6,7 @@ from importlib import metadata
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.mcp_clash import CLASH
 
-_INSTALL = "pip install 'fastmcp>=4,<4.3'"
+_INSTALL = "pip install 'fastmcp>=4.2,<4.3'"
 
 
 def missing(what: str) -> InvalidInput:

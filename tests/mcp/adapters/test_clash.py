@@ -5,7 +5,7 @@ from importlib import import_module
 import pytest
 
 from counterfoil import InvalidInput, govern, mcp_tools
-from tests.support.agents import HELLO, agent, pipeline
+from tests.support.agents import agent, pipeline
 from tests.support.versions import needs
 
 LEAVE_THE_ADAPTERS = "pip uninstall langchain-mcp-adapters && pip install 'fastmcp"
@@ -40,6 +40,6 @@ class TestWhereTheExtraWorks:
         def late(_):
             import_module("langchain_mcp_adapters.tools")
 
-        run = app_of(pipeline(late)).start(HELLO)
+        run = app_of(pipeline(late)).start({"log": []})
 
         assert KEEP_THE_ADAPTERS in run.error.message
