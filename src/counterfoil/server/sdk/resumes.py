@@ -44,7 +44,6 @@ from counterfoil.store.runs.queries import ApprovalDetails, InThread, QuestionDe
 from counterfoil.store.schema import QuestionRecord, RunRecord, ThreadRecord
 
 _IDS_SHOWN = 5
-_DOUBTFUL = "doubtful_call"
 
 
 @dataclass
@@ -133,7 +132,7 @@ def _add(tx: Tx, service: Service, by: Principal, reply: _Reply, id: str, value:
     thread_id = reply.run.thread_id
     if approval := queries.in_thread(tx, ApprovalDetails, thread_id, id):
         if approval.doubt is not None and approval.status == ApprovalStatus.PENDING:
-            raise Conflict(sdk_interrupts.how_to_answer_doubtful(approval), code=_DOUBTFUL)
+            raise Conflict(sdk_interrupts.how_to_answer_doubtful(approval), code="doubtful_call")
         Decision(id, by, Answer.NEW).check(approval)
         resumption.require_unexpired(approval)
         given = resume_values.decision_on(approval, value)
@@ -149,7 +148,7 @@ def _add(tx: Tx, service: Service, by: Principal, reply: _Reply, id: str, value:
 
 
 def _with_advice(tx: Tx, reply: _Reply, stale: Conflict | Expired) -> Conflict:
-    if stale.code == _DOUBTFUL:  # Its message is the advice.
+    if stale.code == "doubtful_call":  # Its message is the advice.
         return Conflict(stale.message, code=stale.code)
     run = reply.run
     pending = queries.pending_approvals(tx, run.id)
