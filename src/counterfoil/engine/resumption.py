@@ -18,6 +18,7 @@ from counterfoil.engine.decisions import Decision
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import questions
+from counterfoil.store.resources import api_keys
 from counterfoil.store.runs import held_requests, queries, runs, sdk_runs
 from counterfoil.store.runs.queries import ApprovalDetails
 from counterfoil.store.schema import ApprovalRecord, RunRecord, filled
@@ -34,6 +35,8 @@ class Resume:
     jumps: bool = False
     seen_at: float | None = None
     """Set where it holds only for the pause that was read: the run's `updated_at` then."""
+    key_id: str | None = None
+    """The API key that sent a delayed one, which has to be good still when its time comes."""
 
 
 def require_unexpired(approval: ApprovalRecord) -> None:
@@ -64,7 +67,7 @@ def record(tx: Tx, run: RunRecord, resume: Resume, new_sdk_run: NewSdkRun) -> st
 def hold(tx: Tx, run: RunRecord, resume: Resume, new_sdk_run: NewSdkRun, seconds: float) -> str:
     """Keep a resume for `record_due`, and return the id of its SDK run."""
     by, decisions = resume.by, [(it.approval_id, it.answer, it.reason) for it in resume.decisions]
-    rest = resume.answers, resume.amendments, resume.jumps, resume.seen_at
+    rest = resume.answers, resume.amendments, resume.jumps, resume.seen_at, resume.key_id
     packed = ormsgpack.packb([[by.id, by.tenant, stored_roles(by)], decisions, *rest])
     held_requests.hold_resume(tx, run, packed, new_sdk_run, seconds)
     return new_sdk_run.id
@@ -94,6 +97,9 @@ def _record_held(tx: Tx, sdk_run_id: str) -> None:
     if run.status != RunStatus.WAITING:
         raise Conflict("The run that this would have resumed has ended.", code="not_paused")
     require_unmoved(run, resume.seen_at)
+    key = api_keys.get(tx, resume.key_id) if resume.key_id else None
+    if key is not None and (key.revoked_at is not None or api_keys.is_suspended(key)):
+        raise Forbidden("The API key that sent this resume has been revoked or suspended, so it decides nothing.")
     if run.updated_at > held.created_at:  # It may have proposed an effect since, whose key may use its config.
         resume.amendments.pop("settings", None)
     record(tx, run, resume, NewSdkRun(held.opener, held.options, held.id))

@@ -34,6 +34,22 @@ def graphs(service):
         """Take a note."""
         return str(service.send("note", text=text))
 
+    plain = make_refund(service, None, name="plain")
+
+    @tool
+    def give_back(order: str, cents: int) -> dict:
+        """Refund an order."""
+        return plain(order, cents)
+
+    def review(tool, name):
+        calls = [call(name, **it["args"]) for it in (SMALL, LARGE)]
+        return agent([tool], *calls, middleware=[HumanInTheLoopMiddleware({name: True})])
+
+    def review_for_inbox(_):
+        for asked in (SMALL, LARGE, LARGE):
+            if interrupt([{"action_request": {"action": "plain", "args": asked["args"]}}])[0]["type"] == "accept":
+                plain(**asked["args"])
+
     def lose():
         raise TimeoutError
 
@@ -80,6 +96,10 @@ def graphs(service):
         "note_first": agent([refund, note], call("note", text="a"), SMALL, **reviewed),
         "note_second": agent([refund, note], SMALL, call("note", text="a"), **reviewed),
         "reviewed_twice": agent([refund], SMALL, middleware=[HumanInTheLoopMiddleware({"refund": True})]),
+        "reviewed_effect": review(plain, "refund"),
+        "reviewed_caller": review(give_back, "give_back"),
+        "reviewed_for_inbox": pipeline(review_for_inbox),
+        "notes": agent([note], call("note", text="a"), call("note", text="b"), **reviewed),
         "lost_first": pipeline(("lose", lambda _: {"log": [lossy("B2", 9000)]}), pay),
     }
 
@@ -172,6 +192,49 @@ class TestSeveralApprovals:
         assert paid(service) == []
         chat.resume(echo(LARGE))
         assert paid(service) == [9000]
+
+
+class TestTheGraphsOwnReviewOfAnEffect:
+    @on_both_databases
+    @pytest.mark.parametrize("graph", ["reviewed_effect", "reviewed_caller"])
+    def test_is_not_decided_by_a_page_that_showed_the_last_one(self, desk, service, graph):
+        chat = desk.chat(graph)
+        chat.pause()
+        [second] = chat.resume(APPROVE)["__interrupt__"]
+
+        problem = chat.refused(APPROVE)
+
+        assert (outcome(problem), second["id"] in problem["detail"], paid(service)) == (BARE, True, [50])
+        chat.resume(APPROVE, checkpoint=chat.head)
+        assert paid(service) == [50, 9000]
+
+    def test_nor_by_one_whose_review_new_input_has_replaced(self, desk, service):
+        chat = desk.chat("reviewed_effect")
+        chat.pause()
+        [second] = chat.pause()
+
+        assert (outcome(chat.refused(APPROVE)), paid(service)) == (BARE, [])
+        chat.resume({second["id"]: APPROVE})
+        assert len(paid(service)) == 1
+
+    def test_takes_an_echo_that_fits_no_other(self, desk, service):
+        chat = desk.chat("reviewed_for_inbox")
+        chat.pause(EMPTY)
+        assert outcome(chat.refused(echo(LARGE, "plain"))) == BARE
+        chat.resume(ACCEPT)
+
+        assert outcome(chat.refused(ACCEPT)) == outcome(chat.refused(echo(SMALL, "plain"))) == BARE
+        chat.resume(echo(LARGE, "plain"))
+        assert (outcome(chat.refused(echo(LARGE, "plain"))), paid(service)) == (BARE, [50, 9000])
+
+    def test_but_that_of_a_plain_tool_is_answered_as_in_langgraph(self, desk, service):
+        chat = desk.chat("notes")
+        chat.pause()
+
+        chat.resume(APPROVE)
+        chat.resume(APPROVE)
+
+        assert service.count("note") == 2
 
 
 class TestOtherPauses:

@@ -413,6 +413,18 @@ class TestDelayedResumes:
         assert said(chat.resume(APPROVE, after_seconds=0.1))[-1] == "Done"
         assert (chat.runs(), paid(service)) == (["success", "interrupted", "success"], [50])
 
+    @on_both_databases
+    def test_one_whose_key_has_been_revoked_decides_nothing(self, desk, service):
+        chat, key = desk.chat("refund"), desk.server.key("alice", tenant=desk.tenant)
+        shown = chat.pause()
+        late = chat.by(desk.server.sdk(key)).start(command={"resume": APPROVE}, after_seconds=600)
+
+        desk.server.revoke(key)
+        desk.server.write(lambda tx: tx.change(legs, late, due_at=tx.now))
+
+        assert "revoked" in str(chat.join(late))
+        assert (chat.interrupts, paid(service)) == (shown, [])
+
     def test_an_answer_a_command_and_a_breakpoint(self, desk):
         routed, stops = desk.chat("routed"), desk.chat("stops")
         routed.pause(EMPTY)

@@ -62,7 +62,7 @@ class LoadedGraph:
             channel_storage.refuse_transcripts(nested_graph.channels)
         self.codec = Codec.allowing(langgraph_internals.revivable_types(self.graph))
         layout = {path: [sorted(g.nodes), sorted(g.channels)] for path, g in self._graphs.items()}
-        self.shape = digest(layout, sorted(tool.name for tool in self._tools()))[:16]
+        self.shape = digest(layout, sorted(tool.name for tool in self.tools()))[:16]
         self.is_sync_only = langchain_internals.lacks_async_hook(langgraph_internals.async_functions(self.graph))
         """Whether some of its middleware has no async form. A run that meets such middleware also sets this."""
 
@@ -80,14 +80,14 @@ class LoadedGraph:
         twin._graphs = {**self._graphs, "": graph}
         return twin
 
-    def _tools(self) -> Iterator[BaseTool]:
+    def tools(self) -> Iterator[BaseTool]:
         for graph in self._graphs.values():
             for node in graph.nodes.values():
                 if isinstance(node.bound, ToolNode):
                     yield from node.bound.tools_by_name.values()
 
     def effects(self) -> Iterator[Definition]:
-        return filter(None, map(definition_of, self._tools()))
+        return filter(None, map(definition_of, self.tools()))
 
     def graph_at(self, ns: str) -> Graph | None:
         """Return a namespace's graph, or None if it only shows itself at run time, like an agent inside a tool."""

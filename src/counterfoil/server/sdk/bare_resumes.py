@@ -21,7 +21,8 @@ from counterfoil.store.runs.queries import ApprovalDetails
 from counterfoil.store.schema import RunRecord, ThreadRecord
 from counterfoil.store.state import checkpoints
 
-_SEVERAL_PAUSES = "This thread has paused for something else too, and a stale page would send the same request."
+SEVERAL_PAUSES = "This thread has paused for something else too, and a stale page would send the same request."
+NOT_ON_RECORD = "The thread was imported, restored or made again, so its earlier pauses are not on record."
 
 
 def meant(tx: Tx, thread: ThreadRecord, run: RunRecord, at: str | None, value: Any) -> dict[str, Any]:
@@ -52,22 +53,22 @@ def _for_approvals(
     if not (pending or fitting):
         return None
     if not fitting:
-        raise _undecided("No approval of this thread has the checkpoint or the action that it carries.")
+        raise undecided("No approval of this thread has the checkpoint or the action that it carries.")
     if not history.is_whole:
-        raise _undecided("The thread was imported, restored or made again, so its earlier pauses are not on record.")
+        raise undecided(NOT_ON_RECORD)
     is_echoed = bool(given) and all(it.echo is not None for it in given)
     if _has_other_pause(tx, run, history, given if is_echoed else ()):
-        raise _undecided(_SEVERAL_PAUSES)
+        raise undecided(SEVERAL_PAUSES)
     if len(fitting) == 1 and len(given) <= 1:  # If that one is no longer pending, the caller is told why.
         return {fitting[0].id: value}
     ids = {row.id for row in fitting}
     chosen = [row for row in pending if row.id in ids]
     if len(chosen) != len(fitting):
-        raise _undecided(_SEVERAL_PAUSES)
+        raise undecided(SEVERAL_PAUSES)
     if not given:
         raise resume_values.malformed(chosen[0])
     if len(given) != len(chosen):
-        raise _undecided(f"It has {len(given)} decision(s), and the pause has {len(chosen)} approval(s).")
+        raise undecided(f"It has {len(given)} decision(s), and the pause has {len(chosen)} approval(s).")
     return _paired(chosen, value)
 
 
@@ -85,5 +86,5 @@ def _paired(approvals: Sequence[ApprovalDetails], value: Any) -> dict[str, Any]:
     return {approval.id: [item] for approval, item in zip(approvals, items, strict=True)}
 
 
-def _undecided(why: str) -> Conflict:
+def undecided(why: str) -> Conflict:
     return Conflict(f"This resume does not say which action it decides, so it decides none. {why}", code="bare_resume")

@@ -1,7 +1,7 @@
 """A request that carries a waiting run on. Its `resume` never reaches the graph: it becomes decisions and answers.
 
 1. An interrupt's id is that of one approval or question, and a value under it counts for that one only.
-2. A bare value names no action. `bare_resumes` says when it can stand for only one.
+2. A bare value names no action. `bare_resumes` and `effect_reviews` say when it can stand for only one.
 3. An `update` voids the approvals that are unused, whatever comes with it. Nobody has seen what it makes of them.
 4. The run acts as its requester, so only they can steer it with `update` or `goto`.
 5. All of a request is recorded, or none of it.
@@ -27,13 +27,13 @@ from counterfoil.engine.intake import Accepted
 from counterfoil.engine.resumption import Resume
 from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.graph.execution import graph_commands
-from counterfoil.graph.loading.loaded_graph import address
+from counterfoil.graph.loading.loaded_graph import LoadedGraph, address
 from counterfoil.graph.loading.run_config import Settings
 from counterfoil.runtime import run_requests
 from counterfoil.runtime.state import revisions, sdk_interrupts
 from counterfoil.runtime.state.revisions import Revision
 from counterfoil.server.runs.run_request import Commit, Intent, merged, require_room
-from counterfoil.server.sdk import approver_replies, bare_resumes, commands, responses, resume_values
+from counterfoil.server.sdk import approver_replies, bare_resumes, commands, effect_reviews, responses, resume_values
 from counterfoil.server.sdk.requests import RunCreate
 from counterfoil.server.service import Service
 from counterfoil.store.db.database import off_loop
@@ -66,8 +66,10 @@ async def prepare(service: Service, intent: Intent, body: RunCreate, thread: Thr
         raise Forbidden("webhook: It would be sent the state of a thread that you may not read. Resume without it.")
     if service.graphs.source_of(run) is not intent.source:
         raise Conflict(f"Thread {thread.name!r} is paused in the graph {run.graph!r}. Resume it with that one.")
-    await service.graph_to_read(thread)  # A factory's graph has to be made before it can be compared.
+    loaded = await service.graph_to_read(thread)  # A factory's graph has to be made before it can be compared.
     await off_loop(service.worker.require_can_go_on, run.id)
+    if reply.answers and command is not None and resume_values.by_id(command.resume) is None:
+        await service.read(lambda tx: _check_bare_answer(tx, loaded, reply, thread, body.at, command.resume))
     if command is None or not commands.steers(command):
         return partial(_record, intent, reply, None, None)
     if by.id != run.requester:
@@ -118,6 +120,16 @@ def _read(tx: Tx, service: Service, intent: Intent, body: RunCreate, thread: Thr
     if not by_id and run.status != RunStatus.WAITING:
         raise Conflict(f"Thread {thread.name!r} is busy. Let its run stop.", code="thread_busy")
     return reply
+
+
+def _check_bare_answer(
+    tx: Tx, graph: LoadedGraph, reply: _Reply, thread: ThreadRecord, at: str | None, value: Any
+) -> None:
+    try:
+        for id in reply.answers:
+            effect_reviews.require_sole(tx, graph, reply.run, thread, at, id, value)
+    except Conflict as stale:
+        raise _with_advice(tx, reply, stale) from None
 
 
 def _asking(tx: Tx, run: RunRecord) -> list[QuestionDetails]:
@@ -195,7 +207,8 @@ def _record(intent: Intent, reply: _Reply, steer: Command[Any] | None, revision:
     answers = {question.id: CODEC.dump(None, "The answer") for question in passed} | reply.answers
     resume = Resume(by, [] if revision else reply.decisions, answers, amendments, graph_commands.jumps(steer), seen_at)
     if delay := intent.permit.asked.after_seconds:
-        return Accepted(None, sdk_runs.find(tx, resumption.hold(tx, run, resume, intent.new_sdk_run, delay)))
+        held = resumption.hold(tx, run, replace(resume, key_id=intent.caller.key_id), intent.new_sdk_run, delay)
+        return Accepted(None, sdk_runs.find(tx, held))
     try:
         return Accepted(run, sdk_runs.find(tx, resumption.record(tx, run, resume, intent.new_sdk_run)))
     except (Conflict, Expired) as stale:
