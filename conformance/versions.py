@@ -31,7 +31,8 @@ TOOLS = (
     *("pytest", "pytest-asyncio", "pytest-timeout", "cloudpickle", "hypothesis", "psutil", "jinja2", "cronsim"),
     *("langchain-openai", "langgraph-checkpoint-conformance"),
 )
-CLIENTS = ("deepagents", "langchain-anthropic", "langchain-google-genai", "botocore", "stripe")
+CLIENTS = ("deepagents", "langchain-anthropic", "botocore", "stripe")
+GOOGLE = "langchain-google-genai>=4.2"  # Its client has narrow ranges of its own, so it is resolved with ours.
 SHOWN = ("langgraph", "langchain", "langchain-core", "fastapi", "pydantic", "sqlalchemy", "mcp")
 
 # Each of these is the arguments of one call of pytest.
@@ -68,14 +69,12 @@ class Environment:
 # The extras lift some floors, so the oldest versions take two environments.
 ENVIRONMENTS = {
     "lowest": Environment("lowest-direct", ("postgres",), (INTERNALS, LIBRARIES, PROMISES, DOORS, POSTGRES)),
-    "lowest-extras": Environment(
-        "lowest-direct", EXTRAS, (OF_EXTRAS, MCP_FILES), beside=("langchain-google-genai>=4.2",), tools=CLIENTS
-    ),
+    "lowest-extras": Environment("lowest-direct", EXTRAS, (OF_EXTRAS, MCP_FILES), beside=(GOOGLE,), tools=CLIENTS),
     "highest": Environment(
         "highest",
         EXTRAS,
         (INTERNALS, LIBRARIES, PROMISES, DOORS, POSTGRES, OF_EXTRAS, ADAPTERS),
-        beside=("langchain-mcp-adapters",),
+        beside=("langchain-mcp-adapters", GOOGLE),
         tools=CLIENTS,
     ),
     "beside": Environment(
