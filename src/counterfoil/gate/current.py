@@ -23,6 +23,7 @@ class Current:
     policy: Policy
     """The policy with which the run began."""
     _idempotency_key: str | None = field(default=None, repr=False)
+    _requests: set[Any] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @property
     def idempotency_key(self) -> str:
@@ -60,6 +61,11 @@ def outside_run(what: str) -> CounterfoilError:
 
 def using(value: Current, idempotency_key: str | None = None) -> AbstractContextManager[None]:
     return setting(_current, replace(value, _idempotency_key=idempotency_key))
+
+
+def requests_of_effect() -> set[Any]:
+    """Return the set in which this attempt of an effect counts its requests to its own server."""
+    return current()._requests
 
 
 def is_in_run() -> bool:

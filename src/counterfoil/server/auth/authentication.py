@@ -10,6 +10,7 @@ import logging
 import math
 import time
 import traceback
+import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
@@ -64,6 +65,15 @@ KNOWN_CALLER = "counterfoil.known_caller"
 
 
 @dataclass(frozen=True)
+class Planned:
+    """The id of something that a run asks its own server to make."""
+
+    id: str
+    is_replay: bool
+    """It was asked for before, so it may exist."""
+
+
+@dataclass(frozen=True)
 class Caller:
     by: Principal
     user: User | None = None
@@ -72,6 +82,16 @@ class Caller:
     """The request headers that the project wants in a run's `configurable`."""
     authenticate_again: Callable[[], Awaitable["Caller"]] | None = field(default=None, compare=False, repr=False)
     """Shows the same request again to a project's `Auth`, which alone knows when a token ends."""
+    planned: tuple[Planned, ...] = ()
+    """One for each thing that the request makes, if it comes from a run."""
+
+    @property
+    def is_replaying(self) -> bool:
+        return any(it.is_replay for it in self.planned)
+
+    def new_id(self) -> str:
+        """Return the id for what the request makes."""
+        return self.planned[0].id if self.planned else str(uuid.uuid4())
 
     @property
     def user_fields(self) -> dict[str, Any] | None:

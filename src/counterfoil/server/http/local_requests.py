@@ -28,6 +28,7 @@ from counterfoil.graph.loading.auth_user import User
 from counterfoil.graph.loading.run_config import Settings
 from counterfoil.server.auth.authentication import KNOWN_CALLER, Caller, custom_route_caller, is_authenticating
 from counterfoil.server.http import problems
+from counterfoil.server.http.local_replays import Creation, creation_in
 from counterfoil.server.service import Service
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import runs, sdk_runs
@@ -57,8 +58,10 @@ class LocalRequests:
             raise CounterfoilError(
                 "An authenticate function cannot use a client with no URL, since it has no user yet.", code="bad_client"
             )
-        answer = partial(self._answer, current() if is_in_run() else None, custom_route_caller.get())
-        return _Exchange(self._loop, answer, self._scope_of(request), request.content)
+        run, scope = current() if is_in_run() else None, self._scope_of(request)
+        creation = creation_in(request, scope["path"].removeprefix(self._prefix), run) if run else None
+        answer = partial(self._answer, run, custom_route_caller.get(), creation)
+        return _Exchange(self._loop, answer, scope, request.content)
 
     def _scope_of(self, request: httpx.Request) -> Scope:
         target, _, query = request.url.raw_path.decode().partition("?")
@@ -81,13 +84,21 @@ class LocalRequests:
         }
 
     async def _answer(
-        self, run: Current | None, caller: Caller | None, scope: Scope, receive: Receive, send: Send
+        self,
+        run: Current | None,
+        caller: Caller | None,
+        creation: Creation | None,
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
         path = scope["path"]
         try:
             if run is not None:
                 has_auth = self._service.auth is not None
                 caller = await self._service.read(partial(_requester, run=run, path=path, has_auth=has_auth))
+                if creation is not None:
+                    caller = replace(caller, planned=await creation.plan(self._service))
             elif caller is not None:
                 await self._service.read(caller.require_key)
         except CounterfoilError as error:
@@ -99,6 +110,8 @@ class LocalRequests:
                 location = unquote(Headers(raw=message["headers"]).get("content-location", path))
                 if named := _THREAD.search(location):
                     self._service.loans.lend(run.run_id, run.principal.tenant, named[1])
+            if creation is not None and message["type"] == "http.response.start" and message["status"] >= 400:
+                await creation.give_back(self._service, message["status"])
             await send(message)
 
         scope[KNOWN_CALLER] = caller and replace(caller, authenticate_again=None)

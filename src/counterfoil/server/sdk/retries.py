@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from counterfoil.core.errors import Conflict
+from counterfoil.core.principal import Principal
 from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.core.values import digest
 from counterfoil.engine.intake import Accepted
@@ -40,7 +41,7 @@ class Identity:
         """Note the key on a new run too, which outlasts its thread and so its SDK runs."""
         if self.sdk_run_id is None or request.continues:
             return request
-        return replace(request, request_id=f"sdk-{self.sdk_run_id}", digest=self.digest)
+        return replace(request, request_id=sdk_runs.request_id(self.sdk_run_id), digest=self.digest)
 
     def earlier(self, tx: Tx, permit: Permit) -> SdkRun | None:
         """Return the SDK run that this request has already made, if any."""
@@ -92,13 +93,22 @@ def _is_worth_another_try(tx: Tx, sdk_run: SdkRun) -> bool:
 
 async def identify(caller: Caller, thread: str | None, body: RunCreate, key: str | None) -> Identity | None:
     """Return what identifies a request, or None if a repeat of it cannot be told from a new one."""
+    is_resume = body.command is not None and body.command.resume is not None
+    if not key and caller.planned:  # It has been matched already, though its messages may have new ids.
+        return Identity(caller.new_id(), caller.new_id(), is_resume)
     if not key and not (thread is not None and body.command is None and _has_message_id(body.input)):
         return None
     by = caller.by
     content = await off_loop(lambda: json.dumps([by.id, body.model_dump()], sort_keys=True, default=str).encode())
-    sdk_run_id = str(uuid.UUID(digest(by.tenant, by.id, thread, key)[:32], version=4)) if key else None
-    is_resume = body.command is not None and body.command.resume is not None
-    return Identity(hashlib.sha256(content).hexdigest(), sdk_run_id, is_resume)
+    return Identity(hashlib.sha256(content).hexdigest(), id_for(by, thread, key) if key else None, is_resume)
+
+
+def id_for(by: Principal, thread: str | None, key: str) -> str:
+    return str(uuid.UUID(digest(by.tenant, by.id, thread, key)[:32], version=4))
+
+
+def key_in_batch(key: str, number: int) -> str:
+    return f"{key}\n{number}"
 
 
 def _has_message_id(input: Any) -> bool:

@@ -92,7 +92,10 @@ def plan(tx: Tx, thread_id: int, terms: Terms) -> list[Piece]:
 
     last = tx.lock(thread_id).event_seq
     return [
-        *(Sweep(table, table.c.thread_id == thread_id) for table in (*threads.DISPOSABLE, schema.calls)),
+        *(
+            Sweep(table, table.c.thread_id == thread_id)
+            for table in (*threads.DISPOSABLE, schema.calls, schema.children)
+        ),
         Sweep(schema.memories, schema.memories.c.written_in == thread_id),
         Sweep(schema.outbox, schema.outbox.c.thread_id == thread_id, schema.outbox.c.kind == outbox.SDK_RUN_CLOSED),
         *in_batches(schema.outbox, _webhook),

@@ -121,12 +121,16 @@ def erased_request(tx: Tx, tenant: str, request_id: str) -> str:
     return f"{ERASED}-{tx.encryption.digest(f'request {tenant!r} {request_id}')[:32]}"
 
 
+def with_request_id(tx: Tx, tenant: str, id: str) -> RunRecord | None:
+    return tx.record(RunRecord, _REQUEST, tenant=tenant, id=id, erased=erased_request(tx, tenant, id))
+
+
 def find_request(tx: Tx, request: Request) -> RunRecord | None:
     """Return the run that this request already made, if any."""
     if request.request_id is None:
         return None
     tenant, id = request.by.tenant, request.request_id
-    run = tx.record(RunRecord, _REQUEST, tenant=tenant, id=id, erased=erased_request(tx, tenant, id))
+    run = with_request_id(tx, tenant, id)
     if run is not None and run.request_digest == ERASED:
         raise Conflict(
             f"request_id {id!r} already made a run, which has since been erased. For a new run, use a new request_id.",

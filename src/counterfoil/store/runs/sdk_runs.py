@@ -48,6 +48,11 @@ class SdkRun(SdkRunRecord):
     last_part: int
 
 
+def request_id(sdk_run_id: str) -> str:
+    """Return the `request_id` of the run that an SDK run with a chosen id begins."""
+    return f"sdk-{sdk_run_id}"
+
+
 def find(tx: Tx, sdk_run_id: str | None) -> SdkRun | None:
     return tx.record(SdkRun, _BY_ID, id=sdk_run_id) if sdk_run_id else None
 

@@ -14,7 +14,7 @@ from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.store import schema
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import ledger, questions
-from counterfoil.store.runs import held_requests, runs, sdk_runs, stops, thread_search
+from counterfoil.store.runs import children, held_requests, runs, sdk_runs, stops, thread_search
 from counterfoil.store.schema import RunRecord, filled
 from counterfoil.store.state import checkpoints
 
@@ -66,6 +66,7 @@ def reopen_decisions(tx: Tx, run: RunRecord, since: int) -> None:
         if not effect.attempts and (approval := ledger.approval_of(tx, effect.id)):
             ledger.void(tx, approval, "The thread's state was edited.")
     runs.note_redo(tx, run, since)
+    children.orphan(tx, run, since)
 
 
 def move_questions(tx: Tx, run: RunRecord, moved: Mapping[str, dict[str, str] | None]) -> bool:

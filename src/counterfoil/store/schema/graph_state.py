@@ -1,4 +1,4 @@
-"""The tables of what graphs keep: checkpoints, models' replies and memories."""
+"""The tables of what graphs keep: checkpoints, models' replies, children and memories."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -80,6 +80,24 @@ class ReplyRecord:
 
 
 replies = table("cf_replies", ReplyRecord)
+
+
+@dataclass(frozen=True)
+class ChildRecord:
+    """Something that a task or an effect had its own server make. It outlasts its thread's deletion."""
+
+    thread_id: Key[ThreadId]
+    scope: Key[str]  # Keyed.
+    digest: Key[str]  # Keyed. Of the request.
+    slot: Key[int]
+    run_id: str
+    kind: str  # "run", "cron" or "other".
+    id: str
+    checkpoint_seq: Big
+    is_orphan: bool  # An edit of the state has given its task another id.
+
+
+children = table("cf_children", ChildRecord, Index("cf_children_id", "id"))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The routes of `client.assistants`, except those in `graphs`."""
 
-import uuid
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -87,7 +86,7 @@ def _content(service: Service, before: dict[str, Any], value: dict[str, Any]) ->
 
 @routes.post("")
 async def create_assistant(service: ServiceDep, caller: CallerDep, body: AssistantCreate) -> Json:
-    id, by = body.assistant_id or str(uuid.uuid4()), caller.by
+    id, by = body.assistant_id or caller.new_id(), caller.by
     value = {"config": {}, "context": {}, "name": "Untitled", **body.value(id), "if_exists": body.if_exists}
     await authorization.grant(service, caller, "assistants", "create", value)
     content = _content(service, _EMPTY, value)
@@ -97,7 +96,7 @@ async def create_assistant(service: ServiceDep, caller: CallerDep, body: Assista
 
     if (row := await service.write(create)) is not None:
         return Json(Assistant.of(row).document())
-    if body.if_exists == "raise":
+    if body.if_exists == "raise" and not caller.is_replaying:
         raise Conflict(
             f"Assistant {id} already exists. Choose another id, or send if_exists=do_nothing.", code="exists"
         )

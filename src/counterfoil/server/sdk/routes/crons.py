@@ -1,6 +1,5 @@
 """`client.crons`. A cron runs as its creator, so nobody else can change what it does: they can only stop it."""
 
-import uuid
 from datetime import UTC, datetime
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -114,7 +113,7 @@ def _after_handler(value: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
 
 
 async def _create(service: Service, caller: Caller, thread: str | None, body: CronCreate) -> Json:
-    id, by, end = str(uuid.uuid4()), caller.by, body.end_time.timestamp() if body.end_time else None
+    id, by, end = caller.new_id(), caller.by, body.end_time.timestamp() if body.end_time else None
     ids = {"cron_id": authorization.as_uuid(id), "thread_id": authorization.as_uuid(thread), "user_id": by.id}
     value = {**ids, **body.model_dump(include={"schedule", "end_time"}), "payload": body.payload, "metadata": {}}
     await authorization.grant(service, caller, "crons", "create", value)
@@ -123,6 +122,8 @@ async def _create(service: Service, caller: Caller, thread: str | None, body: Cr
     assistant_id, row = await _rehearse(service, caller, thread, body.assistant_id, payload)
 
     def create(tx: Tx) -> CronDetails:
+        if caller.is_replaying and (earlier := crons.find(tx, by.tenant, id)):
+            return earlier
         first = cron_schedule.next_time(body.schedule, body.timezone, tx.now, end)
         crons.create(
             tx,

@@ -1,6 +1,7 @@
 """`client.runs`."""
 
 from contextlib import suppress
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 from urllib.parse import quote
 
@@ -16,7 +17,7 @@ from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.recheck import Recheck
 from counterfoil.server.http.routing import CallerDep, Json, Limit, Name, Offset, ServiceDep, router
-from counterfoil.server.sdk import approver_replies, new_runs, responses, sse
+from counterfoil.server.sdk import approver_replies, new_runs, responses, retries, sse
 from counterfoil.server.sdk.requests import Body, Ids, NewId, RunCreate, Selection, selected
 from counterfoil.server.service import Service
 from counterfoil.store.db.transaction import Tx
@@ -148,7 +149,13 @@ async def create_runs(
 ) -> Json:
     """All are accepted, or none."""
     commits = [
-        await new_runs.prepare_for_client(service, caller, item.thread_id, item, key and f"{key}\n{number}")
+        await new_runs.prepare_for_client(
+            service,
+            replace(caller, planned=caller.planned[number:]),
+            item.thread_id,
+            item,
+            key and retries.key_in_batch(key, number),
+        )
         for number, item in enumerate(items)
     ]
     made = await service.dispatcher.submit(lambda tx: [filled(commit(tx).sdk_run) for commit in commits])

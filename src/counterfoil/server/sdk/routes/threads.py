@@ -1,7 +1,6 @@
 """`client.threads`, but for state and history."""
 
 import re
-import uuid
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
@@ -87,7 +86,7 @@ async def create_thread(service: ServiceDep, caller: CallerDep, body: ThreadCrea
     body, by = body or ThreadCreate.model_validate({}), caller.by
     if any(update.command for step in body.supersteps for update in step.updates):
         raise not_supported("supersteps: `command`", "Give each update its `values` and `as_node`.")
-    name = body.thread_id or str(uuid.uuid4())
+    name = body.thread_id or caller.new_id()
     value = {"thread_id": authorization.as_uuid(name), **body.model_dump(include={"metadata", "if_exists", "ttl"})}
     await authorization.grant(service, caller, "threads", "create", value)
     metadata, ttl = authorization.stamped(value), body.ttl.ttl * 60 if body.ttl else service.server_manifest.thread_ttl
@@ -100,7 +99,7 @@ async def create_thread(service: ServiceDep, caller: CallerDep, body: ThreadCrea
         return thread.id
 
     if (made := await service.write(create)) is None:
-        if body.if_exists == "raise":
+        if body.if_exists == "raise" and not caller.is_replaying:
             raise Conflict(f"Thread {name!r} exists. Choose another id, or send if_exists=do_nothing.", code="exists")
         return Json(
             await responses.of_thread(service, caller, await authorization.thread(service, caller, "read", name))
@@ -225,11 +224,13 @@ async def delete_thread(service: ServiceDep, caller: CallerDep, thread_id: Name)
 
 @routes.post("/{thread_id}/copy")
 async def copy_thread(service: ServiceDep, caller: CallerDep, thread_id: Name) -> Json:
-    source, name = await authorization.thread(service, caller, "read", thread_id), str(uuid.uuid4())
+    source, name = await authorization.thread(service, caller, "read", thread_id), caller.new_id()
     value = {"thread_id": authorization.as_uuid(name), "metadata": dict(source.metadata or {}), "if_exists": "raise"}
     await authorization.grant(service, caller, "threads", "create", value)
 
     def copy(tx: Tx) -> None:
+        if caller.is_replaying and runs.find_thread(tx, caller.by.tenant, name):
+            return
         threads.copy(tx, source.id, caller.by, name, authorization.stamped(value))
         if (ttl := service.server_manifest.thread_ttl) is not None:
             threads.set_ttl(tx, runs.open_thread(tx, caller.by, name), ttl)

@@ -40,6 +40,7 @@ def upgrade() -> None:
     _forgotten_time()
     _shared_settings()
     _model_replies()
+    _children()
     _merge_streams()
     _cron_schedules()
     _vectors()
@@ -184,6 +185,22 @@ def _model_replies() -> None:
         sa.Column("id", sa.Text(), primary_key=True),
         sa.Column("value", sa.LargeBinary(), nullable=False),
     )
+
+
+def _children() -> None:
+    op.create_table(
+        "cf_children",
+        sa.Column("thread_id", _SERIAL, sa.ForeignKey("cf_threads.id"), primary_key=True),
+        sa.Column("scope", sa.Text(), primary_key=True),
+        sa.Column("digest", sa.Text(), primary_key=True),
+        sa.Column("slot", sa.Integer(), primary_key=True),
+        sa.Column("run_id", sa.Text(), nullable=False),
+        sa.Column("kind", sa.Text(), nullable=False),
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("checkpoint_seq", sa.BigInteger(), nullable=False),
+        sa.Column("is_orphan", sa.Boolean(), nullable=False),
+    )
+    op.create_index("cf_children_id", "cf_children", ["id"])
 
 
 def _merge_streams() -> None:
