@@ -24,6 +24,7 @@ from counterfoil import (
     effect,
 )
 from counterfoil.gate.call import delivery
+from counterfoil.graph.execution.refusal import UNCAUGHT
 from tests.support.agents import (
     ALICE,
     FINANCE,
@@ -112,7 +113,7 @@ def test_uncaught_in_a_node_a_refusal_fails_the_run(make_app, service):
 
     run = make_app(pipeline(("pay", lambda _: refund("A1", 50)))).start({"log": []})
 
-    assert (run.status, run.error.code, run.error.message) == ("failed", "closed", "No.")
+    assert (run.status, run.error.code, run.error.message) == ("failed", "closed", f"No. {UNCAUGHT}")
 
 
 def test_failed_ends_the_run_past_any_middleware_and_only_retry_tries_again(make_app, service):
