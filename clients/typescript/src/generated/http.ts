@@ -3817,6 +3817,8 @@ export interface operations {
         parameters: {
             query?: {
                 stream_mode?: string[];
+                /** @description Another name for `stream_mode`. */
+                stream_modes?: string[];
             };
             header?: {
                 "last-event-id"?: string | null;
@@ -4463,7 +4465,10 @@ export interface operations {
     create_run_threads__thread_id__runs_post: {
         parameters: {
             query?: never;
-            header?: never;
+            header?: {
+                /** @description The same key from the same user, on one thread, is one run. */
+                "Idempotency-Key"?: string | null;
+            };
             path: {
                 thread_id: string;
             };
@@ -4507,7 +4512,10 @@ export interface operations {
     create_stateless_run_runs_post: {
         parameters: {
             query?: never;
-            header?: never;
+            header?: {
+                /** @description The same key from the same user, on one thread, is one run. */
+                "Idempotency-Key"?: string | null;
+            };
             path?: never;
             cookie?: never;
         };
@@ -4549,7 +4557,10 @@ export interface operations {
     create_runs_runs_batch_post: {
         parameters: {
             query?: never;
-            header?: never;
+            header?: {
+                /** @description The same key from the same user, on one thread, is one run. */
+                "Idempotency-Key"?: string | null;
+            };
             path?: never;
             cookie?: never;
         };
@@ -4591,7 +4602,10 @@ export interface operations {
     stream_run_threads__thread_id__runs_stream_post: {
         parameters: {
             query?: never;
-            header?: never;
+            header?: {
+                /** @description The same key from the same user, on one thread, is one run. */
+                "Idempotency-Key"?: string | null;
+            };
             path: {
                 thread_id: string;
             };
@@ -4639,7 +4653,10 @@ export interface operations {
     stream_stateless_run_runs_stream_post: {
         parameters: {
             query?: never;
-            header?: never;
+            header?: {
+                /** @description The same key from the same user, on one thread, is one run. */
+                "Idempotency-Key"?: string | null;
+            };
             path?: never;
             cookie?: never;
         };
@@ -4685,7 +4702,10 @@ export interface operations {
     wait_for_run_threads__thread_id__runs_wait_post: {
         parameters: {
             query?: never;
-            header?: never;
+            header?: {
+                /** @description The same key from the same user, on one thread, is one run. */
+                "Idempotency-Key"?: string | null;
+            };
             path: {
                 thread_id: string;
             };
@@ -4729,7 +4749,10 @@ export interface operations {
     wait_for_stateless_run_runs_wait_post: {
         parameters: {
             query?: never;
-            header?: never;
+            header?: {
+                /** @description The same key from the same user, on one thread, is one run. */
+                "Idempotency-Key"?: string | null;
+            };
             path?: never;
             cookie?: never;
         };
