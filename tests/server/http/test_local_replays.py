@@ -8,10 +8,12 @@ import pytest
 from langgraph.graph import StateGraph
 from langgraph.types import RetryPolicy, interrupt
 from langgraph_sdk import get_client, get_sync_client
+from sqlalchemy import select
 
 from counterfoil import effect
 from counterfoil.store.admin import retention
-from counterfoil.store.schema import threads
+from counterfoil.store.schema import legs, threads
+from counterfoil.store.streams import stream_parts
 from counterfoil.testing import Provider, Reply
 from tests.server.desks import Chat, desks, new_id, on_both_databases
 from tests.server.http.test_local_requests import checked
@@ -251,6 +253,19 @@ def test_a_child_with_no_thread_is_kept_while_its_parent_can_come_back(desk):
     assert kept()
     chat.resume("yes")
     assert not kept()
+
+
+@on_both_databases
+def test_a_childs_stream_is_kept_while_its_parent_can_come_back(desk, service):
+    def expire(tx):
+        own = legs.c.thread_id.in_(select(threads.c.id).where(threads.c.tenant == desk.tenant, threads.c.is_temporary))
+        tx.execute(legs.update().where(own).values(parts_until=1))
+        stream_parts.purge(tx)
+
+    chat = desk.chat("pauses")
+    chat.pause({"ask": "stream"})
+    desk.server.write(expire)
+    assert chat.resume("yes")["got"] == {"ask": "ann", "got": 1}
 
 
 def test_a_node_that_was_killed_gets_the_same_children(serve, service):

@@ -14,11 +14,11 @@ from counterfoil.core.run import LIVE, RunStatus
 from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
+from counterfoil.store.runs import parents
 from counterfoil.store.schema import (
     RunRecord,
     blobs,
     checkpoints,
-    children,
     crons,
     effects,
     legs,
@@ -37,19 +37,7 @@ _IS_UNSETTLED = or_(
     threads.c.id.in_(select(effects.c.thread_id).where(status_in(effects, OPEN))),
     threads.c.id.in_(select(legs.c.thread_id).where(status_in(legs, [SdkRunStatus.HELD]))),
 )
-_PARENT_RUN, _PARENT = runs.alias(), threads.alias()
-# A run that can still be replayed comes back for the result of one that it started with no thread.
-_IS_AWAITED = threads.c.is_temporary & exists().where(
-    legs.c.thread_id == threads.c.id,
-    children.c.id == legs.c.id,
-    _PARENT_RUN.c.id == children.c.run_id,
-    _PARENT.c.id == children.c.thread_id,
-    _PARENT.c.deleted_at.is_(None),
-    or_(
-        *(_PARENT_RUN.c.status == status for status in LIVE),
-        (_PARENT_RUN.c.status == RunStatus.FAILED) & (_PARENT.c.last_run_id == _PARENT_RUN.c.id),
-    ),
-)
+_IS_AWAITED = threads.c.is_temporary & exists().where(legs.c.thread_id == threads.c.id, parents.IS_AWAITED)
 _HAS_CRON = exists().where(crons.c.thread_id == threads.c.id, crons.c.next_at.is_not(None))
 _STANDING = select(
     *threads.c["id", "tenant", "starter", "last_run_id", "checkpoint_seq", "event_seq", "ttl", "updated_at"],

@@ -14,6 +14,7 @@ from counterfoil.core.limits import MB
 from counterfoil.core.stream import Part
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Thread, Tx
+from counterfoil.store.runs import parents
 from counterfoil.store.schema import SdkRunRecord, legs, stream
 
 # How long a closed SDK run's stream can be rejoined.
@@ -28,7 +29,7 @@ _SIZES = Prepared(select(func.length(stream.c.data)).where(*_LATER).order_by(str
 _PAGE = Prepared(select(*stream.c[Part._fields]).where(*_LATER).order_by(stream.c.seq).limit(bindparam("rows")))
 _DUE = Prepared(
     select(*legs.c["id", "thread_id", "part_seq"])
-    .where(legs.c.parts_until <= bindparam("now"))
+    .where(legs.c.parts_until <= bindparam("now"), ~parents.IS_AWAITED)
     .order_by(legs.c.parts_until)
     .limit(_PAGE_ROWS)
 )
