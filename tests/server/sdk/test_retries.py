@@ -103,6 +103,24 @@ class TestMessageId:
         chat.run(input)
         assert service.count() == 2
 
+    @on_both_databases
+    def test_marks_one_however_many_runs_came_between(self, desk, service):
+        chat, input = desk.chat("mail"), says(new_id())
+        chat.join(first := chat.start(input))
+        later = {"assistant_id": "mail", "thread_id": chat.id, "input": HELLO, "after_seconds": 600}
+        desk.sdk.http.post("/runs/batch", json=[later] * 45)
+
+        assert (chat.start(input), service.count()) == (first, 1)
+
+    def test_marks_one_whose_run_is_gone_only_if_that_sent_something(self, desk, service):
+        mailed, held, input = desk.chat("mail"), desk.chat("mail"), says(new_id())
+        mailed.join(first := mailed.start(input))
+        desk.sdk.runs.delete(mailed.id, first)
+        desk.sdk.runs.cancel(held.id, unsent := held.start(input, after_seconds=600), action="rollback")
+
+        assert (outcome(refusal(mailed.start, input)), service.count()) == ((409, "request_mismatch"), 1)
+        assert held.start(input, after_seconds=600) != unsent
+
     def test_marks_one_on_a_thread_that_has_paused_since(self, desk):
         chat, input = desk.chat("refunds"), says(new_id())
 

@@ -56,6 +56,12 @@ class Identity:
                 "run, or use a new key.",
                 code="request_mismatch",
             )
+        if found.is_hidden and self.sdk_run_id is None:
+            raise Conflict(
+                "This message already made a run, which sent an effect and has since been deleted or rolled back. "
+                "For a new run, give the message a new id.",
+                code="request_mismatch",
+            )
         if found.is_hidden:
             raise _gone()
         return found
@@ -85,8 +91,8 @@ def _gone() -> Conflict:
 
 
 def _is_worth_another_try(tx: Tx, sdk_run: SdkRun) -> bool:
-    """Return whether it failed or was cancelled with nothing sent, so that a person's "try again" should run."""
-    if sdk_run.status not in (SdkRunStatus.ERROR, SdkRunStatus.INTERRUPTED):
+    """Return whether it failed, was cancelled or was deleted with nothing sent, so that "try again" should run."""
+    if not sdk_run.is_hidden and sdk_run.status not in (SdkRunStatus.ERROR, SdkRunStatus.INTERRUPTED):
         return False
     return sdk_run.run_id is None or not any(effect.attempts for effect in queries.effects_of(tx, sdk_run.run_id))
 

@@ -33,8 +33,11 @@ _SHOWN: Select[Any] = (
 )
 _BY_ID = Prepared(_SHOWN.where(legs.c.id == bindparam("id")))
 _LINGERED = Prepared(_SHOWN.where(legs.c.due_at <= bindparam("now"), legs.c.status == SdkRunStatus.OPEN))
+_PAGE = 20
 _LATEST = Prepared(
-    _SHOWN.where(legs.c.thread_id == bindparam("id"), ~legs.c.is_hidden).order_by(legs.c.number.desc()).limit(20)
+    _SHOWN.where(legs.c.thread_id == bindparam("id"), legs.c.number < bindparam("before"))
+    .order_by(legs.c.number.desc())
+    .limit(_PAGE)
 )
 _EXCEPTION = re.compile(r"(\w+)(?:: (.*))?", re.DOTALL)
 
@@ -69,8 +72,13 @@ def of_thread(tx: Tx, thread_id: int, phase: str | None, offset: int, limit: int
 
 
 def made_since(tx: Tx, thread_id: int, since: float) -> list[SdkRun]:
-    """Return those of a thread's last SDK runs that were made since this time, oldest first."""
-    return [it for it in reversed(tx.records(SdkRun, _LATEST, id=thread_id)) if it.created_at >= since]
+    """Return a thread's SDK runs that were made since this time, deleted ones included, oldest first."""
+    found: list[SdkRun] = []
+    while True:
+        page = tx.records(SdkRun, _LATEST, id=thread_id, before=found[-1].number if found else 2**31 - 1)
+        found += (recent := [it for it in page if it.created_at >= since])
+        if len(recent) < _PAGE:
+            return found[::-1]
 
 
 def unfinished(tx: Tx, tenant: str, phases: Sequence[str]) -> Sequence[SdkRun]:
