@@ -16,7 +16,8 @@ from pydantic import SecretStr
 from counterfoil import InvalidInput, current, effect
 from counterfoil.store import schema
 from counterfoil.store.state import memories
-from tests.support.agents import ALICE, HELLO, STRANGER, agent, call, pipeline, tool_messages
+from tests.support.agents import HELLO, STRANGER, agent, call, pipeline, tool_messages
+from tests.support.embedding import through
 
 ITEMS = [
     (("users", "ann"), "a", {"kind": "note", "stars": 1, "about": {"city": "Oslo"}, "tags": ["x", "y"]}),
@@ -31,24 +32,8 @@ ITEMS = [
 
 @pytest.fixture
 def within(make_app):
-    """Calls a function with the store of a run, and passes on what it returns or raises."""
-    jobs, outcomes = [], []
-
-    def node(_):
-        try:
-            outcomes.append(jobs.pop()(get_store()))
-        except Exception as error:
-            outcomes.append(error)
-
-    def call_with_store(job, by=ALICE):
-        jobs.append(job)
-        assert app.start({"log": []}, by=by).status == "succeeded"
-        if isinstance(outcomes[-1], Exception):
-            raise outcomes[-1]
-        return outcomes[-1]
-
-    app = make_app(pipeline(node))
-    return call_with_store
+    with through(make_app) as within:
+        yield within
 
 
 def fill(store):
@@ -187,6 +172,14 @@ def test_a_value_is_stored_and_found_as_the_json_of_langgraphs_server(within):
 
     [found] = within(lambda store: store.search(("a",), filter={"price": Decimal("10.5")}))
     assert found.value == {"photo": "+/8=", "price": 10.5, "score": None, "text": "half ?"}
+
+
+def test_a_decimal_never_loses_digits(within):
+    amounts = [Decimal("12345678901234567.89"), Decimal("1E-400"), Decimal("1E+400")]
+    within(lambda store: store.put(("a",), "k", {"first": amounts[0], "all": amounts}))
+
+    [found] = within(lambda store: store.search(("a",), filter={"first": amounts[0]}))
+    assert [Decimal(it) for it in found.value["all"]] == amounts
 
 
 def test_bad_input_is_refused_and_changes_nothing(within):

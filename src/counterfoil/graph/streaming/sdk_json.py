@@ -168,10 +168,15 @@ def _key(key: Any) -> str:
 
 
 def as_data(value: Any) -> Any:
-    """Return the value as its JSON would be read, but leave in place each object that has no JSON form."""
+    """Return the value as its JSON would be read, but leave in place each object that has no JSON form.
+
+    This is for what is stored, so a decimal whose digits a float would lose becomes text.
+    """
 
     def convert(leaf: Any) -> Any:
         data = leaf if type(leaf) in (int, bool) else plain(leaf)
+        if isinstance(leaf, Decimal) and leaf.is_finite() and (data is None or Decimal(str(data)) != leaf):
+            return str(leaf)
         return leaf if data is None and not isinstance(leaf, float | Decimal) else data
 
     return repaired(value, convert)
