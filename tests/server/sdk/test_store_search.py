@@ -69,6 +69,28 @@ def test_a_handlers_namespace_and_filter_confine_a_search(serve):
     assert keys(found) == ["1"]
 
 
+def down(texts):
+    raise ConnectionError("No route to https://embeddings.internal/?key=hunter2")
+
+
+def test_only_the_log_tells_a_user_how_the_model_failed(serve_on, sqlite_db):
+    def build():
+        auth = by_name()
+
+        @auth.on.store
+        async def allow(ctx, value):
+            return True
+
+        return {"agent": recalling(), "auth": auth}
+
+    index = {"embed": "tests.server.sdk.test_store_search:down"}
+    server = serve_on(sqlite_db, build, manifest={"store": {"index": index}})
+
+    problem = refusal(server.sdk(authorization="ann red").store.put_item, ["notes"], "k", {"text": "tea"})
+
+    assert (problem["code"], "hunter2" in str(problem), "hunter2" in server.log) == ("embedding_failed", False, True)
+
+
 def test_a_provider_that_cannot_be_loaded_stops_the_server(serve_on, sqlite_db):
     with pytest.raises(ChildProcessError, match=r"`store.index` in langgraph.json: 'opneai:small' cannot be loaded"):
         serve_on(sqlite_db, recalling, manifest={"store": {"index": {"embed": "opneai:small"}}})

@@ -1,5 +1,6 @@
 """`client.store`: the same memories that the tenant's graphs read and write."""
 
+import logging
 from collections.abc import Awaitable
 from typing import Annotated, Any, TypeVar
 
@@ -17,6 +18,8 @@ from counterfoil.server.http.routing import CallerDep, Json, Limit, Name, Offset
 from counterfoil.server.manifest import Minutes
 from counterfoil.server.sdk.requests import Body
 from counterfoil.server.service import Service
+
+log = logging.getLogger("counterfoil")
 
 routes = router("store", "/store")
 
@@ -65,15 +68,19 @@ async def _opened(service: Service, caller: Caller, action: str, value: dict[str
     return store if granted.filter.is_empty else store.confined_to(granted.fits)
 
 
-async def _checked(call: Awaitable[T]) -> T:
+async def _checked(caller: Caller, call: Awaitable[T]) -> T:
     try:
         return await call
     except InvalidNamespaceError as error:
         raise InvalidInput(f"namespace: {error}") from None
     except CounterfoilError as error:
-        if error.code == "embedding_failed":
-            raise Refused(502, error.code, error.message) from error
-        raise
+        if error.code != "embedding_failed":
+            raise
+        message = error.message
+        if OPERATOR not in caller.by.roles:  # A provider's error can hold its address, or part of a key.
+            log.warning("%s", message)
+            message = "The store's embedding model failed, and the server's log says how. No memory was changed."
+        raise Refused(502, error.code, message) from error
 
 
 @routes.put("/items", status_code=204)
@@ -81,7 +88,7 @@ async def put_item(service: ServiceDep, caller: CallerDep, body: ItemPut) -> Non
     value = body.model_dump(exclude={"ttl"})
     store = await _opened(service, caller, "put", value)
     lasting: dict[str, Any] = {} if body.ttl is None else {"ttl": body.ttl}
-    await _checked(store.aput(value["namespace"], value["key"], value["value"], value.get("index"), **lasting))
+    await _checked(caller, store.aput(value["namespace"], value["key"], value["value"], value.get("index"), **lasting))
 
 
 @routes.get("/items")
@@ -95,7 +102,7 @@ async def get_item(
     """`namespace` is its labels joined by dots. An item that is not there is `null`."""
     value: dict[str, Any] = {"namespace": tuple(namespace.split(".")) if namespace else (), "key": key}
     store = await _opened(service, caller, "get", value)
-    item = await _checked(store.aget(value["namespace"], value["key"], refresh_ttl=refresh_ttl))
+    item = await _checked(caller, store.aget(value["namespace"], value["key"], refresh_ttl=refresh_ttl))
     return Json(item and item.dict())
 
 
@@ -103,7 +110,7 @@ async def get_item(
 async def delete_item(service: ServiceDep, caller: CallerDep, body: ItemAddress) -> None:
     value = body.model_dump()
     store = await _opened(service, caller, "delete", value)
-    await _checked(store.adelete(value["namespace"], value["key"]))
+    await _checked(caller, store.adelete(value["namespace"], value["key"]))
 
 
 @routes.post("/items/search")
@@ -111,7 +118,7 @@ async def search_items(service: ServiceDep, caller: CallerDep, body: ItemSearch)
     value = {"namespace": body.namespace_prefix, **body.model_dump(include={"filter", "limit", "offset", "query"})}
     store = await _opened(service, caller, "search", value)
     options = {name: value[name] for name in ("query", "filter", "limit", "offset")}
-    found = await _checked(store.asearch(value["namespace"], **options, refresh_ttl=body.refresh_ttl))
+    found = await _checked(caller, store.asearch(value["namespace"], **options, refresh_ttl=body.refresh_ttl))
     return Json({"items": [item.dict() for item in found]})
 
 
@@ -122,4 +129,6 @@ async def list_namespaces(service: ServiceDep, caller: CallerDep, body: Namespac
     if "*" in value["namespace"] and service.auth is not None:  # A handler would take it for a plain label.
         raise InvalidInput("prefix: A wildcard cannot be used where the project has its own auth.")
     options = {name: value[name] for name in ("suffix", "max_depth", "limit", "offset")}
-    return Json({"namespaces": await _checked(store.alist_namespaces(prefix=value["namespace"] or None, **options))})
+    return Json(
+        {"namespaces": await _checked(caller, store.alist_namespaces(prefix=value["namespace"] or None, **options))}
+    )
