@@ -13,7 +13,7 @@ export LANGSMITH_TRACING := false
 
 EXAMPLES := helpdesk studio analyst
 
-.PHONY: demo quick test examples $(EXAMPLES) chinook lint web web-check bench bench-more soak conformance conformance-short lock
+.PHONY: demo quick test examples $(EXAMPLES) chinook lint web web-check bench bench-more soak conformance conformance-short short-ledger short-clients lock
 
 demo: .venv/.runtime
 	@$(BIN)/counterfoil demo
@@ -88,16 +88,21 @@ conformance: .venv/.dev chinook
 	$(BIN)/python conformance/local_model.py $(LOCAL_MODEL)
 
 # Speed is left to `make bench`: on a shared machine a timing says nothing.
-conformance-short: .venv/.dev chinook
-	$(if $(wildcard $(AIRLINE)),$(BIN)/python -m conformance.airline $(AIRLINE) --short --no-stock,@echo "No data at $(AIRLINE): skipping the airline replay.")
+conformance-short: short-clients short-ledger chinook
+
+# Two halves, which `make --jobs 2` runs side by side.
+short-clients: .venv/.dev
 	$(BIN)/python -m conformance.server --short
 	$(BIN)/python -m conformance.clients --short
 	$(BIN)/python -m conformance.differential --short
 	$(BIN)/python -m conformance.mcp
-	$(BIN)/python -m benchmarks --short --strict --only storage
-	$(BIN)/python -m benchmarks.contracts --short
 	$(BIN)/python conformance/install.py --only wheel
 	$(BIN)/python -m conformance.versions --short
+
+short-ledger: .venv/.dev
+	$(if $(wildcard $(AIRLINE)),$(BIN)/python -m conformance.airline $(AIRLINE) --short --no-stock,@echo "No data at $(AIRLINE): skipping the airline replay.")
+	$(BIN)/python -m benchmarks --short --strict --only storage
+	$(BIN)/python -m benchmarks.contracts --short
 	$(BIN)/python -m conformance.chaos --runs 40 --faults 10
 	$(BIN)/python -m conformance.programs --short
 	$(BIN)/pytest -q --full tests/graph/test_memory_search.py -k 'pgvector and (own_store or tenants)'
