@@ -2,8 +2,12 @@
 
 import ast
 import linecache
+import threading
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple
+
+_parsing = threading.Lock()
 
 
 class CodeSite(NamedTuple):
@@ -16,7 +20,7 @@ class CodeSite(NamedTuple):
 def loops_in(file: str) -> list[tuple[int, range]] | None:
     """Return the first line of each loop with the lines that it repeats, or None if there is no source to read."""
     try:
-        tree = ast.parse("".join(linecache.getlines(file)))
+        tree = _parsed("".join(linecache.getlines(file)))
     except SyntaxError:  # The file has changed since it was imported.
         return None
     loops = []
@@ -32,3 +36,15 @@ def loops_in(file: str) -> list[tuple[int, range]] | None:
                 continue
         loops.append((node.lineno, range(first, (node.end_lineno or first) + 1)))
     return loops if tree.body else None
+
+
+def _parsed(source: str) -> ast.Module:
+    """Parse source in any thread.
+
+    Python 3.11 raises `SystemError` if another parse runs during a garbage collection inside this one. The lock keeps
+    our own threads apart, and the second try is for other code that parses.
+    """
+    with _parsing:
+        with suppress(SystemError):
+            return ast.parse(source)
+        return ast.parse(source)
