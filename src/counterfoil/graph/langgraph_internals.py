@@ -24,11 +24,12 @@ from langgraph.func import _TaskFunction
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.pregel._algo import task_path_str as task_path_str  # The text by which a step's writes are ordered.
-from langgraph.pregel._loop import PregelLoop
+from langgraph.pregel._loop import PregelLoop, SyncPregelLoop
 from langgraph.types import Command
 from langgraph_sdk import Auth
 from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
+from counterfoil.core.errors import LegClosed
 from counterfoil.core.values import digest
 from counterfoil.gate.concurrency import setting
 from counterfoil.graph.replay import call_inputs
@@ -252,7 +253,13 @@ def _hook_tasks() -> None:
             return str(pushed.config["configurable"]["checkpoint_ns"].rpartition("|")[2])
 
         input, site = call_inputs.of_task(call.func, *call.input), _task_site.get(CodeSite("", True))
-        number_call(task.config, Arrival("task", [call.func.__name__], input, site, write_idx, begin))
+        try:
+            number_call(task.config, Arrival("task", [call.func.__name__], input, site, write_idx, begin))
+        except LegClosed as closed:
+            if isinstance(self, SyncPregelLoop):
+                raise
+            # An async loop hands only an `Exception` to the caller, whose thread would otherwise wait for ever.
+            raise RuntimeError("This task was not started, because its run has stopped.") from closed
         return pushed
 
     _TaskFunction.__call__ = call_from_site  # type: ignore[method-assign,assignment]

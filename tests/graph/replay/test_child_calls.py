@@ -18,6 +18,7 @@ from langgraph.types import Command, RetryPolicy, interrupt
 from counterfoil import current, effect
 from counterfoil.graph.replay.call_inputs import digests
 from tests.support.agents import OPERATOR
+from tests.support.service import eventually
 
 RETRY = RetryPolicy(initial_interval=0.001, jitter=False)
 
@@ -208,13 +209,22 @@ def test_a_call_that_was_taken_for_another_is_put_right_when_that_one_comes(make
     cats, dogs = (f"please find out all that you can about {pets}" for pets in ("cats", "dogs"))
     ask = child(lambda item: interrupt("Go on?") and item)
     turns = itertools.chain([[cats]], itertools.repeat([dogs, cats]))
-    app = make_app(entrypoint()(lambda _: [ask(item) for item in next(turns)]))
+    running = []
 
+    def research(_):
+        running.append(turn := next(turns))
+        try:
+            return [ask(item) for item in turn]
+        finally:
+            running.remove(turn)
+
+    app = make_app(entrypoint()(research))
     run = app.start(1)
     while run.questions:
         run = go_on(app, run)
 
     assert run.output == [dogs, cats]
+    eventually(lambda: not running, 5)  # A thread that is left waiting would keep its program from exiting.
 
 
 def test_a_loop_whose_calls_never_come_back_fails_with_advice(make_app):
