@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from counterfoil import ApprovalStatus, EffectStatus, Policy, RunStatus
 from counterfoil.evals import case_files
-from counterfoil.mcp import config as mcp_config
+from counterfoil.mcp.files import config as mcp_config
 from counterfoil.runtime.project.manifest import Project
 from counterfoil.server.websocket import messages
 from tests.manual import shell

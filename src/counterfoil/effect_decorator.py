@@ -107,7 +107,7 @@ def _gated(options: Options, target: Any) -> Any:
         return gated(function, definition, definition.parameters, present_request)
 
     from counterfoil.graph.langchain_internals import bodies_of, fields_of
-    from counterfoil.mcp.adapters_internals import server_of
+    from counterfoil.mcp.adapters.adapters_internals import server_of
 
     # A tool is copied, and gated behind its own validation so that the gate sees what the body would.
     bodies, tool = bodies_of(target), target.model_copy()
@@ -115,7 +115,7 @@ def _gated(options: Options, target: Any) -> Any:
     named = replace(options, name=options.name or tool.name)
     is_like_adapters = tool.response_format == "content_and_artifact" and isinstance(tool.args_schema, dict)
     if is_like_adapters and bodies.keys() == {"coroutine"} and server_of(tool.coroutine):
-        from counterfoil.mcp.adapter_effect import gated_body
+        from counterfoil.mcp.adapters.effect import gated_body
 
         object.__setattr__(tool, "coroutine", gated_body(tool.coroutine, named, _is_injected, tool.args_schema))
         return tool

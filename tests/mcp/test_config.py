@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from counterfoil import InvalidInput, mcp_tools
-from counterfoil.mcp import config
+from counterfoil.mcp.files import config
 from tests.support.shops import SCRIPT, whoami
 
 FILE = """{

@@ -2,7 +2,7 @@
 
 import pytest
 
-from counterfoil.mcp import config
+from counterfoil.mcp.files import config
 from tests.support.shops import whoami
 
 

@@ -19,8 +19,8 @@ from mcp import MCPError, types
 
 from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.mcp import background, pins
-from counterfoil.mcp.config import Server
 from counterfoil.mcp.exchange import Exchange
+from counterfoil.mcp.files.config import Server
 from counterfoil.mcp.pins import Pin
 
 log = logging.getLogger("counterfoil.mcp")

@@ -14,7 +14,7 @@ from langchain_core.tools import BaseTool
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.mcp import settings
-from counterfoil.mcp.config import Given
+from counterfoil.mcp.files.config import Given
 from counterfoil.mcp.settings import ToolSettings
 from counterfoil.policy.sections import suggestion
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel
 
-from counterfoil.mcp import config, settings, wire
+from counterfoil.mcp import settings, wire
+from counterfoil.mcp.files import config
 
 if TYPE_CHECKING:
     from mcp.types import Tool

@@ -15,8 +15,8 @@ from contextlib import asynccontextmanager
 
 from counterfoil.core.effect import NotSent
 from counterfoil.mcp import background
-from counterfoil.mcp.config import Server
 from counterfoil.mcp.connection import Connection
+from counterfoil.mcp.files.config import Server
 from counterfoil.mcp.pins import Pin
 
 # A graph factory loads its tools anew for each leg, and should find the session still there.

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from counterfoil.core.effect import NotSent
-from counterfoil.mcp import background, config, extra, pins
-from counterfoil.mcp.config import Given, Server
+from counterfoil.mcp import background, extra, pins
+from counterfoil.mcp.files import config
+from counterfoil.mcp.files.config import Given, Server
 from counterfoil.mcp.pins import Pin, Pins
 
 extra.require("MCP")

@@ -151,7 +151,7 @@ def test_an_error_after_which_it_may_have_acted_is_unknown(shop, app_of, name, o
 
 
 def test_a_stream_that_is_cut_does_not_hang_the_run(shop, app_of, monkeypatch):
-    monkeypatch.setattr("counterfoil.mcp.adapter_effect._TIMEOUT", 3)
+    monkeypatch.setattr("counterfoil.mcp.adapters.effect._TIMEOUT", 3)
 
     run = app_of(agent([refund_of(shop.http("tools/call cut"))], REFUND)).start(HELLO)
 

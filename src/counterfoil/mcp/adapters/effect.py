@@ -18,7 +18,7 @@ from counterfoil.gate.declare.definition import Definition
 from counterfoil.gate.declare.options import Options
 from counterfoil.gate.declare.parameters import Given, IsInjected, Parameters
 from counterfoil.gate.declare.results import ResultType
-from counterfoil.mcp.adapters_internals import meaning_of, server_of
+from counterfoil.mcp.adapters.adapters_internals import meaning_of, server_of
 from counterfoil.mcp.failures import Refused
 from counterfoil.mcp.schemas import Schema
 from counterfoil.mcp.serving import present_request

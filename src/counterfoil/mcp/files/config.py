@@ -17,9 +17,9 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import checked_name, digest
 from counterfoil.mcp import settings
+from counterfoil.mcp.files.variables import Variables, workspace_of
 from counterfoil.mcp.secrets import Secrets, secrets_in
 from counterfoil.mcp.settings import ServerSettings
-from counterfoil.mcp.variables import Variables, workspace_of
 
 log = logging.getLogger("counterfoil")
 

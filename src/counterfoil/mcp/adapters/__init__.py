@@ -1,0 +1,1 @@
+"""Tools of langchain-mcp-adapters as effects."""
