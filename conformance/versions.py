@@ -33,6 +33,8 @@ TOOLS = (
 )
 CLIENTS = ("deepagents", "langchain-anthropic", "botocore", "stripe")
 GOOGLE = "langchain-google-genai>=4.2"  # Its client has narrow ranges of its own, so it is resolved with ours.
+# Each framework's clients have to fit the other's.
+PROVIDERS = ("langchain-anthropic>=1.5", "pydantic-ai-slim[anthropic,google]>=2.81")
 SHOWN = ("langgraph", "langchain", "langchain-core", "fastapi", "pydantic", "sqlalchemy", "mcp")
 
 # Each of these is the arguments of one call of pytest.
@@ -69,7 +71,9 @@ class Environment:
 # The extras lift some floors, so the oldest versions take two environments.
 ENVIRONMENTS = {
     "lowest": Environment("lowest-direct", ("postgres",), (INTERNALS, LIBRARIES, PROMISES, DOORS, POSTGRES)),
-    "lowest-extras": Environment("lowest-direct", EXTRAS, (OF_EXTRAS, MCP_FILES), beside=(GOOGLE,), tools=CLIENTS),
+    "lowest-extras": Environment(
+        "lowest-direct", EXTRAS, (OF_EXTRAS, MCP_FILES), beside=(GOOGLE, *PROVIDERS), tools=CLIENTS
+    ),
     "highest": Environment(
         "highest",
         EXTRAS,
