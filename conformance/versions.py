@@ -34,7 +34,7 @@ TOOLS = (
 CLIENTS = ("deepagents", "langchain-anthropic", "botocore", "stripe")
 GOOGLE = "langchain-google-genai>=4.2"  # Its client has narrow ranges of its own, so it is resolved with ours.
 # Each framework's clients have to fit the other's.
-PROVIDERS = ("langchain-anthropic>=1.5", "pydantic-ai-slim[anthropic,google]>=2.81")
+PROVIDERS = ("langchain-anthropic>=1.5", "pydantic-ai-slim[anthropic,google,openai]>=2.81")
 SHOWN = ("langgraph", "langchain", "langchain-core", "fastapi", "pydantic", "sqlalchemy", "mcp")
 
 # Each of these is the arguments of one call of pytest.
