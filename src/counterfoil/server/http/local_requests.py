@@ -23,6 +23,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from counterfoil.core.errors import Conflict, CounterfoilError
 from counterfoil.engine import event_loop
+from counterfoil.gate.concurrency import running_loop
 from counterfoil.gate.current import Current, current, is_in_run
 from counterfoil.graph.loading.auth_user import User
 from counterfoil.graph.loading.run_config import Settings
@@ -48,7 +49,7 @@ class LocalRequests:
         self._prefix = service.server_manifest.http.mount_prefix.rstrip("/")
 
     def send(self, request: httpx.Request, *, blocks: bool) -> "_Exchange":
-        if blocks and _running_loop() in (self._loop, self._service.loops.shared):
+        if blocks and running_loop() in (self._loop, self._service.loops.shared):
             raise CounterfoilError(
                 "get_sync_client() was used in async code, where it would block the event loop that has to answer "
                 "it. Await get_client() there, or make the function a plain `def`.",
@@ -116,12 +117,6 @@ class LocalRequests:
 
         scope[KNOWN_CALLER] = caller and replace(caller, authenticate_again=None)
         await self._app(scope, receive, send_and_lend)
-
-
-def _running_loop() -> asyncio.AbstractEventLoop | None:
-    with suppress(RuntimeError):
-        return asyncio.get_running_loop()
-    return None
 
 
 def _requester(tx: Tx, run: Current, path: str, *, has_auth: bool) -> Caller:
