@@ -16,6 +16,7 @@ from counterfoil.cli.backends.base import URL, Found, Kind, Outcome, Start, Sugg
 from counterfoil.cli.backends.http import Connection
 from counterfoil.cli.exits import if_interrupted
 from counterfoil.cli.output import display, spinner
+from counterfoil.cli.output.wording import short
 from counterfoil.core import ids, limits
 from counterfoil.core.approval import Approval
 from counterfoil.core.effect import Applied, Declined, Effect
@@ -208,7 +209,7 @@ class Remote:
         return self.suggest("runs", *(() if thread is None else ("--thread", shlex.quote(thread))))
 
     def _doubt_about(self, it: Found) -> str:
-        return f"It may be on record. To see: {self.suggest('show', display.short(it.run_id))}"
+        return f"It may be on record. To see: {self.suggest('show', short(it.run_id))}"
 
     def _move(
         self, path: str, body: dict[str, Any] | None, thread: str | None, doubt: str, key: str | None = None

@@ -18,8 +18,8 @@ from typer import Argument, Option
 from counterfoil.cli import files
 from counterfoil.cli.exits import if_interrupted
 from counterfoil.cli.options import OnDatabase, Tenant
-from counterfoil.cli.output.display import counted
 from counterfoil.cli.output.terminal import visible
+from counterfoil.cli.output.wording import counted
 from counterfoil.core.errors import InvalidInput, NotFound
 
 if TYPE_CHECKING:

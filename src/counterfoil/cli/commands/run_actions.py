@@ -23,6 +23,7 @@ from counterfoil.cli.options import (
     Thread,
 )
 from counterfoil.cli.output import display, documents, terminal
+from counterfoil.cli.output.wording import counted
 from counterfoil.core.effect import Applied, Declined, NeverApplied
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Run
@@ -209,7 +210,7 @@ def recover(scope: AllTenants, as_json: Json = False) -> None:
     for run in moved:
         display.outcome(run, replace(backend.suggest, tenant=run.tenant))
         terminal.line()
-    terminal.line(f"Carried on {display.counted(len(moved), 'run')}.")
+    terminal.line(f"Carried on {counted(len(moved), 'run')}.")
     if not has_graphs:
         terminal.line("There is no langgraph.json here, so no graph could be run. Name one with --config.")
 

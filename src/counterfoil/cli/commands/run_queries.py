@@ -7,7 +7,9 @@ from typer import Option
 
 from counterfoil.cli.backends.base import Kind
 from counterfoil.cli.options import Anywhere, Graph, Json, Limit, RunId, Scope, Thread
+from counterfoil.cli.output import approvals as approvals_text
 from counterfoil.cli.output import display, documents, spinner, terminal
+from counterfoil.cli.output import effects as effects_text
 from counterfoil.core.approval import ApprovalStatus
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput
@@ -107,9 +109,9 @@ def _list(scope: Scope, kind: Kind, status: str, thread: str | None, limit: int,
         terminal.line(f"No {wanted} {kind}s." if wanted else f"No {kind}s.")
     else:
         if kind == "approval":
-            display.approvals(rows, backend.suggest)
+            approvals_text.listing(rows, backend.suggest)
         else:
-            (display.runs if kind == "run" else display.effects)(rows)
+            (display.runs if kind == "run" else effects_text.listing)(rows)
         _note_if_cut(len(rows), limit)
 
 

@@ -17,8 +17,8 @@ from typer import Exit, Option
 from counterfoil.cli.backends.base import POLICY
 from counterfoil.cli.exits import reporting, show_tracebacks
 from counterfoil.cli.options import Config, Db, Mode, PolicyPath, Scope, WithPolicy
-from counterfoil.cli.output.display import short_hash
 from counterfoil.cli.output.terminal import visible
+from counterfoil.cli.output.wording import short_hash
 from counterfoil.core.errors import InvalidInput
 
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from counterfoil.cli.exits import Code, if_interrupted
 from counterfoil.cli.options import Json, OnDatabase
 from counterfoil.cli.output import documents, spinner, terminal
-from counterfoil.cli.output.display import counted
+from counterfoil.cli.output.wording import counted
 from counterfoil.core.errors import InvalidInput
 
 if TYPE_CHECKING:

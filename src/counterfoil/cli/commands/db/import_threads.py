@@ -13,7 +13,7 @@ from counterfoil.cli import json_input
 from counterfoil.cli.exits import Code, if_interrupted
 from counterfoil.cli.options import Graph, Json, WithPolicy
 from counterfoil.cli.output import documents, spinner, terminal
-from counterfoil.cli.output.display import counted
+from counterfoil.cli.output.wording import counted
 
 if TYPE_CHECKING:
     from counterfoil.graph.loading.loaded_graph import LoadedGraph

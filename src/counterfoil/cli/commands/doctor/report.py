@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from counterfoil.cli.output.display import counted
 from counterfoil.cli.output.terminal import line, table
+from counterfoil.cli.output.wording import counted
 
 Topic = Literal["setting", "version", "difference", "unseen"]
 IF_SLOW = "Wait for nothing at import, or raise --timeout."

@@ -9,8 +9,8 @@ from pathlib import Path
 from counterfoil.cli.backends.workspace import Workspace
 from counterfoil.cli.commands.policy import declared_effects
 from counterfoil.cli.commands.policy.outline import below
-from counterfoil.cli.output.display import counted, short_hash
 from counterfoil.cli.output.terminal import line
+from counterfoil.cli.output.wording import counted, short_hash
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import LOCAL
 from counterfoil.gate.declare.definition import Definition

@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from counterfoil.cli.commands.policy.outline import below
 from counterfoil.cli.commands.policy.sources import Found
-from counterfoil.cli.output.display import counted
 from counterfoil.cli.output.terminal import exact, line
+from counterfoil.cli.output.wording import counted
 
 
 @dataclass(frozen=True)

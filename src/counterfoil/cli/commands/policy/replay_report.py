@@ -9,8 +9,8 @@ from typing import Any
 from counterfoil.cli.commands.policy.replay import Case, Change, Decision, Kind
 from counterfoil.cli.commands.policy.sources import Found
 from counterfoil.cli.output import documents
-from counterfoil.cli.output.display import counted, named_roles, short
 from counterfoil.cli.output.terminal import exact, line, when
+from counterfoil.cli.output.wording import counted, named_roles, short
 from counterfoil.core.approval import Deciders
 from counterfoil.core.values import moment
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from counterfoil.cli.backends.base import POLICY, Backend
 from counterfoil.cli.options import Scope
-from counterfoil.cli.output.display import short_hash
+from counterfoil.cli.output.wording import short_hash
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Pinned
 

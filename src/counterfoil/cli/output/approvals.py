@@ -1,0 +1,79 @@
+"""Approvals as text for people."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from counterfoil.cli.backends.base import Suggest
+from counterfoil.cli.output.terminal import exact, line, status, when
+from counterfoil.cli.output.wording import (
+    hint,
+    named_roles,
+    short,
+    under_policy,
+)
+from counterfoil.core.approval import Approval, ApprovalStatus
+
+
+def listing(rows: Sequence[Approval], suggest: Suggest) -> None:
+    for number, row in enumerate(rows):
+        if number:
+            line()
+        show(row, suggest)
+
+
+def show(it: Approval, suggest: Suggest) -> None:
+    doubt = [("  (doubtful: it may already have been sent)", "yellow")] if it.doubtful else []
+    line((f"Approval {short(it.id)} ", "bold"), status(it.status), "  ", (it.effect, "bold"), *doubt)
+    for name, value in it.arguments.items():
+        line(f"    {name if name.isidentifier() else exact(name)} = ", (exact(value), "cyan"))
+    line(f"  {it.why}")
+    for earlier in it.already_sent:
+        if earlier["id"] == it.effect_id:
+            line(f"  The ledger cannot tell whether it was sent ({short(earlier['id'])}). Check the service's records.")
+        else:
+            _already_sent(earlier, it.arguments)
+    if it.replaces:
+        line(f"  It replaces approval {short(it.replaces)}, which is void.")
+    deciders = [*([named_roles(it.roles)] if it.roles else []), *(["an operator"] if it.doubtful else [])]
+    roles = f" Needs {', or '.join(deciders)}." if deciders else ""
+    line(f"  Asked by {it.requester} in run {short(it.run_id)}{under_policy(it.policy_hash)}.{roles}")
+    if it.approvers > 1:
+        line(f"  It has {tally(it)}" + (f", from {', '.join(it.approved_by)}." if it.approved_by else "."))
+    if it.decided_by and it.decided_at:
+        line(f"  Decided by {it.decided_by} at {when(it.decided_at)}" + (f": {exact(it.reason)}" if it.reason else "."))
+    if it.same_as and it.same_as == it.effect_id:
+        line(f"  It had been done already, so it was not sent. Effect {short(it.same_as)} stands for it.")
+    elif it.same_as:
+        line(f"  It is the same as effect {short(it.same_as)}, so it was not sent.")
+    if it.rest_of_node:
+        line(f"  The answer covers the rest of the node {it.node}.")
+    if it.status == ApprovalStatus.PENDING:
+        if barred := dict.fromkeys([*([] if it.self_approval else [it.requester]), *it.approved_by]):
+            line(f"  It needs someone other than {' or '.join(barred)}.")
+        line(f"  Expires at {when(it.expires_at)}.")
+        yes, no = ("To send it", "To refuse") if it.effect_id else ("To raise the limit", "To fail the run")
+        yes = "If it is new, to send it" if it.doubtful else yes
+        is_last = len(it.approved_by) + 1 >= it.approvers
+        hint(yes if is_last else "To approve", suggest("approve", short(it.id)))
+        if it.doubtful and it.already_sent:
+            which = ("--as", "EFFECT") if len(it.already_sent) > 1 else ()
+            hint("If it is the same", suggest("same", short(it.id), *which))
+        hint(no, suggest("reject", short(it.id), "--reason", "TEXT"))
+        if it.doubtful:
+            line(f"  With --rest-of-node, the answer covers the rest of the node {it.node}.")
+
+
+def _already_sent(earlier: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:
+    from counterfoil.core import likeness
+
+    heading, sent = f"  It may repeat effect {short(earlier['id'])} ({earlier['status']})", earlier["arguments"]
+    if sent is None:
+        line(f"{heading} of another thread. `approvals` shows its arguments to whoever may decide.")
+        return
+    line(f"{heading}: {exact(sent)}")
+    names = likeness.names_of(likeness.differences(dict(arguments), sent))
+    line("    ", (f"They differ in: {', '.join(names)}" if names else "The arguments are the same.", "yellow"))
+
+
+def tally(it: Approval) -> str:
+    return f"{len(it.approved_by)} of {it.approvers} approvals"
