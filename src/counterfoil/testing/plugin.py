@@ -13,8 +13,8 @@ import pytest
 from counterfoil.testing import live
 
 if TYPE_CHECKING:
-    from counterfoil.core.values import Duration
     from counterfoil.runtime.sync_app import App
+    from counterfoil.testing.clock import Clock
     from counterfoil.testing.provider import Provider
 
 # cassetter removes keys and cookies by itself. These name an account.
@@ -110,24 +110,14 @@ def make_app(counterfoil_db: str) -> Iterator[Callable[..., "App"]]:
         app.close(wait=False)
 
 
-class Clock:
-    def advance(self, by: "Duration") -> None:
-        """Move the clock forward. Call `app.recover()` next, which does whatever has come due."""
-        from counterfoil.core.values import seconds
-        from counterfoil.store.db import engines
-
-        engines.clock_offset += seconds(by, "The time to advance by")
-
-
 @pytest.fixture
-def clock(counterfoil_db: str, monkeypatch: pytest.MonkeyPatch) -> Clock:
-    """Control the database's clock, by which approvals expire, leases lapse and lookups back off. It keeps ticking."""
+def clock(counterfoil_db: str, monkeypatch: pytest.MonkeyPatch) -> "Clock":
+    """Control the database's clock, by which timers fire, waits time out and leases lapse. It keeps ticking."""
     from counterfoil.store.db import engines
+    from counterfoil.testing.clock import Clock
 
-    if not counterfoil_db.startswith("sqlite"):
-        pytest.skip("Only SQLite's clock can be moved.")
     monkeypatch.setattr(engines, "clock_offset", 0.0)
-    return Clock()
+    return Clock(counterfoil_db)
 
 
 @pytest.fixture

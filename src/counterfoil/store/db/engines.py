@@ -24,7 +24,7 @@ _PATIENCE = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout"
 _RECONNECT_SECONDS = 0.5
 
 clock_offset = 0.0
-"""Seconds that a test has added to SQLite's clock."""
+"""Seconds that a test has added to the clock of every database, as this process reads it."""
 
 
 def parse(db: str | os.PathLike[str] | None) -> URL:
@@ -170,5 +170,5 @@ def look_for_schema(engine: Engine, name: str) -> tuple[bool, bool]:
 
 def with_clock(connection: sqlite3.Connection) -> sqlite3.Connection:
     """Give a SQLite connection the function from which transactions read the time."""
-    connection.create_function("counterfoil_clock", 0, lambda: time.time() + clock_offset)
+    connection.create_function("counterfoil_clock", 0, time.time)
     return connection

@@ -16,6 +16,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from counterfoil.core.stream import Part
+from counterfoil.store.db import engines
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.encryption.cipher import AS_STORED, Encryption
 from counterfoil.store.schema import ThreadRecord, events, threads, vault
@@ -124,8 +125,8 @@ def _insert_if_absent(table: Table, dialect: str) -> Prepared:
 
 
 class Tx:
-    def __init__(self, connection: Connection, encryption: Encryption = AS_STORED) -> None:
-        self.connection, self.encryption = connection, encryption
+    def __init__(self, connection: Connection, encryption: Encryption = AS_STORED, skipped: float = 0.0) -> None:
+        self.connection, self.encryption, self._skipped = connection, encryption, skipped
         self.events: list[dict[str, Any]] = []
         self.parts: list[Part] = []
         self.notifications: set[str] = set()
@@ -142,7 +143,7 @@ class Tx:
     def _note(self, now: float, key_version: str | None) -> float:
         if self.encryption.key_version not in (key_version, None):
             raise KeysChanged
-        self._now = self._now or now
+        self._now = self._now or now + engines.clock_offset + self._skipped
         return self._now
 
     def check_keys(self) -> None:
