@@ -32,6 +32,8 @@ from counterfoil.core.run import Event as Event
 from counterfoil.core.run import Question as Question
 from counterfoil.core.run import Run as Run
 from counterfoil.core.run import RunStatus as RunStatus
+from counterfoil.core.run import Wait as Wait
+from counterfoil.core.run import WaitKind as WaitKind
 from counterfoil.effect_decorator import effect as effect
 from counterfoil.gate.current import current as current
 from counterfoil.graph.loading.loaded_graph import Migration as Migration

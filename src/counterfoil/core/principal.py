@@ -7,6 +7,8 @@ from counterfoil.core.errors import Forbidden, InvalidInput
 from counterfoil.core.values import checked_name
 
 OPERATOR = "operator"
+SERVICE = "service"
+"""The role of another system, which may send signals and completions in its tenant. It gives nothing to read."""
 
 
 class EveryRole(frozenset[str]):

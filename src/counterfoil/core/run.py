@@ -49,6 +49,9 @@ class WaitKind(StrEnum):
     QUESTION = "question"
     UNKNOWN_EFFECT = "effect"  # It is due at the next lookup, and outlasts its run.
     SHARED_EFFECT = "shared_effect"  # Another run's open effect, which holds the key of one of this run's calls.
+    ACCEPTED_EFFECT = "accepted_effect"  # Its service will say later how it went.
+    TIMER = "timer"
+    SIGNAL = "signal"  # It is due at its timeout.
 
 
 class QuestionStatus(StrEnum):
@@ -67,6 +70,21 @@ class Question:
     node: str
     run_id: str
     thread: str
+    created_at: datetime
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Something that a run waits for."""
+
+    id: str
+    """That of the approval, question or effect, where it waits for one."""
+    kind: WaitKind
+    name: str | None
+    """The signal's or the effect's."""
+    node: str
+    until: datetime | None
+    """When it ends, if nothing ends it sooner."""
     created_at: datetime
 
 
@@ -99,6 +117,8 @@ class Run:
     """Those that are pending."""
     questions: list[Question]
     """Those that are pending."""
+    waits: list[Wait]
+    """All that it waits for, oldest first. Approvals and questions are here too."""
     effects: list[Effect]
     usage: Usage
     models: dict[str, list[str]]

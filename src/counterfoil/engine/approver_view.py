@@ -25,12 +25,15 @@ def is_theirs(by: Principal, role: str | None) -> bool:
 def of_run(tx: Tx, run: Run, by: Principal) -> Run:
     """Return the run with only its status, and the approvals and effects that the user's roles open."""
     theirs = {row.effect_id for row in queries.approvals_of(tx, run.id) if is_theirs(by, row.role)}
+    approvals = [approval for approval in run.approvals if is_theirs(by, approval.role)]
+    shown = theirs | {approval.id for approval in approvals}
     return replace(
         run,
         output=None,
         error=run.error and Problem(run.error.code, HIDDEN_ERROR),
-        approvals=[approval for approval in run.approvals if is_theirs(by, approval.role)],
+        approvals=approvals,
         questions=[],
+        waits=[wait for wait in run.waits if wait.id in shown],
         effects=[effect for effect in run.effects if effect.id in theirs],
         models={},
         request_id=None,

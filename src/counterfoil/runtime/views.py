@@ -9,7 +9,7 @@ from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.errors import InvalidInput, Problem, Unavailable, describe
 from counterfoil.core.principal import Principal
-from counterfoil.core.run import LIVE, Question, Run, RunStatus
+from counterfoil.core.run import LIVE, Question, Run, RunStatus, Wait
 from counterfoil.core.trace import trace_id_of
 from counterfoil.core.values import moment
 from counterfoil.engine.host import UNREAD
@@ -30,11 +30,12 @@ from counterfoil.store.runs.queries import (
     RunEffect,
     RunRows,
 )
+from counterfoil.store.runs.waits import WaitDetails
 from counterfoil.store.schema import EffectRecord, RunRecord
 
 log = logging.getLogger("counterfoil")
 
-P = TypeVar("P", Run, Effect, Approval, Question)
+P = TypeVar("P", Run, Effect, Approval, Question, Wait)
 _UNTYPED = ResultType()
 
 
@@ -58,6 +59,7 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
         error=_problem(run),
         approvals=[approval_of(row) for row in rows.approvals],
         questions=[question_of(row) for row in rows.questions],
+        waits=[wait_of(row) for row in rows.waits],
         effects=[_as_seen_by_run(run, row, graphs.catalog) for row in rows.effects],
         usage=budgets.usage_in(run.usage),
         models=run.models or {},
@@ -123,6 +125,10 @@ def approval_for(tx: Tx, row: ApprovalDetails, by: Principal) -> Approval:
 
 def question_of(row: QuestionDetails) -> Question:
     return _public(Question, row, value=CODEC.unpack(row.value))
+
+
+def wait_of(row: WaitDetails) -> Wait:
+    return _public(Wait, row, id=row.subject_id, until=None if row.until is None else moment(row.until))
 
 
 def _public(kind: type[P], row: object, /, **given: Any) -> P:

@@ -32,7 +32,7 @@ def test_the_fields_of_the_json_are_a_promise(project):
     common = {"id", "run_id", "thread", "node", "created_at"}
     assert run.keys() == {
         *("id", "thread", "graph", "tenant", "status", "requester", "request_id", "error", "output", "trace_id"),
-        *("approvals", "questions", "effects", "usage", "models", "policy_hash", "created_at", "updated_at"),
+        *("approvals", "questions", "waits", "effects", "usage", "models", "policy_hash", "created_at", "updated_at"),
     }
     assert run["approvals"][0].keys() - common == {
         *("status", "effect", "arguments", "role", "requester", "why", "already_sent", "replaces", "effect_id"),

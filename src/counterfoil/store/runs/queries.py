@@ -12,11 +12,12 @@ from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.ids import is_whole
 from counterfoil.core.principal import OPERATOR, Principal
-from counterfoil.core.run import LIVE, QuestionStatus
+from counterfoil.core.run import LIVE, QuestionStatus, WaitKind
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import runs as run_store
 from counterfoil.store.runs.text_search import matching
+from counterfoil.store.runs.waits import WaitDetails, details_of_run
 from counterfoil.store.schema import (
     ApprovalRecord,
     EffectRecord,
@@ -291,12 +292,18 @@ class RunRows:
     run: RunDetails
     approvals: Sequence[ApprovalDetails]
     questions: Sequence[QuestionDetails]
+    waits: Sequence[WaitDetails]
     effects: Sequence[RunEffect]
 
     @classmethod
     def read(cls, tx: Tx, run_id: str) -> "RunRows":
         run = get(tx, RunDetails, run_id)
-        if run.status not in LIVE:
-            return cls(run, (), (), effects_of(tx, run_id))
-        pending = pending_approvals(tx, run_id), pending_questions(tx, run_id)
-        return cls(run, *pending, effects_of(tx, run_id))
+        awaited = details_of_run(tx, run_id) if run.status in LIVE else ()
+        kinds = {wait.kind for wait in awaited}
+        return cls(
+            run,
+            pending_approvals(tx, run_id) if WaitKind.APPROVAL in kinds else (),
+            pending_questions(tx, run_id) if WaitKind.QUESTION in kinds else (),
+            awaited,
+            effects_of(tx, run_id),
+        )

@@ -4,16 +4,60 @@ A row is written in the transaction that begins the wait, and deleted in the one
 approval, has a table of its own, which stays on record.
 """
 
-from sqlalchemy import bindparam, select
+from dataclasses import dataclass
 
+from sqlalchemy import bindparam, case, func, or_, select
+
+from counterfoil.core.budget import RAISE_BUDGET
 from counterfoil.core.run import WaitKind
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import runs
-from counterfoil.store.schema import ApprovalRecord, EffectRecord, QuestionRecord, RunRecord, WaitRecord, waits
+from counterfoil.store.schema import (
+    ApprovalRecord,
+    EffectRecord,
+    QuestionRecord,
+    RunRecord,
+    WaitCallRecord,
+    WaitRecord,
+    approvals,
+    effects,
+    questions,
+    wait_calls,
+    waits,
+)
 
-Subject = ApprovalRecord | QuestionRecord | EffectRecord
+Subject = ApprovalRecord | QuestionRecord | EffectRecord | WaitCallRecord
 
+
+@dataclass(frozen=True)
+class WaitDetails(WaitRecord):
+    """A wait, with what callers are shown of its subject."""
+
+    name: str | None
+    node: str
+    until: float | None
+
+
+_WITH_DEADLINE = (WaitKind.APPROVAL, WaitKind.TIMER, WaitKind.SIGNAL)  # The others are due for a lookup.
+DETAILS = (
+    select(
+        waits,
+        case(
+            (approvals.c.budget.is_not(None), RAISE_BUDGET), else_=func.coalesce(effects.c.name, wait_calls.c.name)
+        ).label("name"),
+        func.coalesce(effects.c.node, questions.c.node, wait_calls.c.node, "").label("node"),
+        case((or_(*(waits.c.kind == kind for kind in _WITH_DEADLINE)), waits.c.due_at)).label("until"),
+    )
+    .select_from(waits)
+    .outerjoin(approvals, approvals.c.id == waits.c.subject_id)
+    .outerjoin(effects, effects.c.id == func.coalesce(approvals.c.effect_id, waits.c.subject_id))
+    .outerjoin(questions, questions.c.id == waits.c.subject_id)
+    .outerjoin(wait_calls, wait_calls.c.id == waits.c.subject_id)
+)
+_DETAILS_OF_RUN = Prepared(
+    DETAILS.where(waits.c.run_id == bindparam("id")).order_by(waits.c.created_at, waits.c.subject_id)
+)
 _IS_FOR = waits.c.subject_id == bindparam("id")
 _FOR = Prepared(select(waits).where(_IS_FOR))
 _REMOVE = Prepared(waits.delete().where(_IS_FOR))
@@ -49,6 +93,10 @@ def for_subject(tx: Tx, subject_id: str) -> list[WaitRecord]:
 
 def of_run(tx: Tx, run_id: str) -> list[WaitRecord]:
     return tx.records(WaitRecord, _OF_RUN, id=run_id)
+
+
+def details_of_run(tx: Tx, run_id: str) -> list[WaitDetails]:
+    return tx.records(WaitDetails, _DETAILS_OF_RUN, id=run_id)
 
 
 def due(tx: Tx, kind: WaitKind) -> list[WaitRecord]:

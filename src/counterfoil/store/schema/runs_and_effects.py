@@ -389,7 +389,7 @@ waits = table(
     WaitRecord,
     Index("cf_waits_run", "run_id"),
     Index("cf_waits_inbox", "tenant", "kind", "created_at"),
-    index_where("cf_waits_due", "due_at", condition="due_at IS NOT NULL"),
+    Index("cf_waits_due", "kind", "due_at"),
 )
 
 

@@ -44,6 +44,7 @@ def upgrade() -> None:
     _merge_streams()
     _cron_schedules()
     _vectors()
+    _timers_and_signals()
 
 
 def _doubtful_calls() -> None:
@@ -134,7 +135,7 @@ def _waits() -> None:
     )
     op.create_index("cf_waits_run", "cf_waits", ["run_id"])
     op.create_index("cf_waits_inbox", "cf_waits", ["tenant", "kind", "created_at"])
-    _partial_index("cf_waits_due", "cf_waits", ["due_at"], "due_at IS NOT NULL")
+    op.create_index("cf_waits_due", "cf_waits", ["kind", "due_at"])
     for index in ("cf_approvals_expiring", "cf_approvals_pending", "cf_questions_pending"):
         op.drop_index(index)
 
@@ -245,3 +246,38 @@ def _vectors() -> None:
         sa.Column("number", sa.Integer(), primary_key=True),
         sa.Column("sample", sa.LargeBinary(), nullable=False),
     )
+
+
+def _timers_and_signals() -> None:
+    op.create_table(
+        "cf_wait_calls",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("thread_id", _SERIAL, sa.ForeignKey("cf_threads.id"), nullable=False),
+        sa.Column("run_id", sa.Text(), sa.ForeignKey("cf_runs.id"), nullable=False),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("tenant", "kind", "status")),
+        sa.Column("name", sa.Text()),
+        sa.Column("scope", sa.Text(), nullable=False),
+        sa.Column("position", sa.Integer(), nullable=False),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("callers", "asked", "node")),
+        sa.Column("checkpoint_seq", sa.BigInteger(), nullable=False),
+        sa.Column("deadline", sa.Double()),
+        sa.Column("signal_id", sa.Text()),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.CheckConstraint("status IN ('pending', 'received', 'elapsed')", name="cf_wait_calls_status"),
+        sa.CheckConstraint("(status = 'received') = (signal_id IS NOT NULL)", name="cf_wait_calls_signal"),
+        sa.Index("cf_wait_calls_scope", "thread_id", "scope"),
+    )
+    op.create_table(
+        "cf_signals",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("thread_id", _SERIAL, sa.ForeignKey("cf_threads.id"), nullable=False),
+        sa.Column("seq", sa.BigInteger(), nullable=False),
+        sa.Column("run_id", sa.Text(), sa.ForeignKey("cf_runs.id")),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("request_id", sa.Text()),
+        sa.Column("value", sa.Text()),
+        sa.Column("received_at", sa.Double(), nullable=False),
+        sa.Column("spent_at", sa.Double()),
+        sa.Index("cf_signals_request", "thread_id", "name", "request_id", unique=True),
+    )
+    _partial_index("cf_signals_unused", "cf_signals", ["thread_id", "seq"], "spent_at IS NULL")
