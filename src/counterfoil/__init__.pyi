@@ -10,6 +10,7 @@ from counterfoil.contracts.verdict import Outcome as Outcome
 from counterfoil.contracts.verdict import Verdict as Verdict
 from counterfoil.core.approval import Approval as Approval
 from counterfoil.core.approval import ApprovalStatus as ApprovalStatus
+from counterfoil.core.effect import Accepted as Accepted
 from counterfoil.core.effect import Applied as Applied
 from counterfoil.core.effect import Declined as Declined
 from counterfoil.core.effect import Effect as Effect

@@ -50,7 +50,11 @@ def play(db, service, build):
         return run, app.events(run.thread, by=ALICE), app.runs(by=ALICE)
 
 
-@pytest.mark.parametrize("point", faults.POINTS)
+# This run awaits no callback. The travel example is killed at these.
+ELSEWHERE = ("effect.accepted", "effect.completed")
+
+
+@pytest.mark.parametrize("point", [point for point in faults.POINTS if point not in ELSEWHERE])
 def test_a_kill_never_sends_twice_or_unapproved_or_loses_the_run(db, service_port, point):
     for nth in itertools.count(1):
         service = Service(service_port)

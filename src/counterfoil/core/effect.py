@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
+from uuid import UUID
 
 from counterfoil.core.errors import CounterfoilError, Problem
+from counterfoil.core.values import Duration
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -13,6 +15,7 @@ T_co = TypeVar("T_co", covariant=True)
 class EffectStatus(StrEnum):
     PROPOSED = "proposed"
     STARTED = "started"
+    ACCEPTED = "accepted"
     COMMITTED = "committed"
     FAILED = "failed"
     UNKNOWN = "unknown"
@@ -20,7 +23,7 @@ class EffectStatus(StrEnum):
 
 
 # It may have reached the service, and nobody has said how it went.
-OPEN = (EffectStatus.STARTED, EffectStatus.UNKNOWN)
+OPEN = (EffectStatus.STARTED, EffectStatus.ACCEPTED, EffectStatus.UNKNOWN)
 # While an effect is in one of these, no other may use its key.
 HOLDS_KEY = (*OPEN, EffectStatus.COMMITTED)
 
@@ -57,6 +60,8 @@ class Effect:
     error: Problem | None
     key: str | None
     idempotency_key: str | None
+    reference: str | None
+    """The service's name for it, if the service has accepted it."""
     run_id: str
     thread: str
     """Empty where a run was only given its result, and the thread is another user's."""
@@ -84,6 +89,20 @@ class NeverApplied:
 @dataclass(frozen=True)
 class NotSeen:
     """The service knows nothing of the effect yet. The attempt may still land."""
+
+
+class Accepted(BaseException):
+    """Raise this in an effect's body: the service has the request, and will finish it later.
+
+    The run waits for `app.complete` or the effect's lookup. After `within`, the effect is unknown.
+
+    It is no `Exception`, so that a retry decorator does not send the request again. For the same reason its arguments
+    are checked only once it has left the body.
+    """
+
+    def __init__(self, reference: str | int | UUID, within: Duration = "24h") -> None:
+        super().__init__(reference, within)
+        self.reference, self.within = reference, within
 
 
 class Declined(CounterfoilError, RuntimeError):

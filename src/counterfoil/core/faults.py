@@ -13,6 +13,8 @@ Point = Literal[
     "effect.started",  # the start is on record; the body has not run
     "effect.sent",  # the body is over; its outcome is not on record
     "effect.recorded",  # the outcome is on record; the graph has not seen it
+    "effect.accepted",  # the service's reference is on record; the task has not paused
+    "effect.completed",  # a callback is on record; the run has not gone on
     "effect.looked_up",  # the service has answered a lookup; the answer is not on record
     "approval.decided",  # the decision is on record; the run has not gone on
     "question.answered",  # likewise for an answer

@@ -59,3 +59,6 @@ ALREADY_SENT = 20
 UNCLAIMED_SECONDS = 86400
 # Sends of one effect in a row, where each is known to be safe, before the call gives up or waits.
 SENDS = 5
+# How long a completion is kept while no effect has its reference, and how many of those a tenant may have.
+EARLY_COMPLETION_SECONDS = 3600
+EARLY_COMPLETIONS = 10_000

@@ -7,7 +7,7 @@ from counterfoil.core import limits
 from counterfoil.core.errors import Problem
 from counterfoil.core.run import Pinned, RunStatus
 from counterfoil.engine.host import Driver, Host, Program
-from counterfoil.engine.intake import Accepted
+from counterfoil.engine.intake import Intake
 from counterfoil.gate.usage.budget_meter import grants_of
 from counterfoil.policy.document import Policy
 from counterfoil.policy.source import restored
@@ -44,7 +44,7 @@ def claim(tx: Tx, run: RunRecord, owner: Owner, policy: Pinned | None = None, **
     return Claim(run, tx.lock(run.thread_id), rules, grants_of(tx, run, rules._ours.budget))
 
 
-def claim_accepted(tx: Tx, accepted: Accepted, owner: Owner, host: Host) -> Claimed | None:
+def claim_accepted(tx: Tx, accepted: Intake, owner: Owner, host: Host) -> Claimed | None:
     """Claim a new run in the transaction that accepted it, unless its program has yet to be made or to migrate."""
     run = accepted.run
     if run is None or accepted.policy is None or run.input is None:

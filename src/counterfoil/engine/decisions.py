@@ -166,9 +166,10 @@ def _receipt(worker: Worker[Any], effect: EffectRecord, result: Any) -> ledger.R
 def _require_resolvable(effect: EffectRecord, outcome: object) -> None:
     if effect.status == EffectStatus.COMMITTED and effect.error and isinstance(outcome, Applied):
         return
-    if effect.status != EffectStatus.UNKNOWN:
+    if effect.status not in (EffectStatus.UNKNOWN, EffectStatus.ACCEPTED):
         raise Conflict(
-            f"Effect {effect.id} is {effect.status}. Only an unknown effect can be resolved.", code="not_unknown"
+            f"Effect {effect.id} is {effect.status}. Only an unknown or accepted effect can be resolved.",
+            code="not_unknown",
         )
     if effect.known_not_applied and isinstance(outcome, NeverApplied):
         raise Conflict(f"Effect {effect.id} is already known never to have been applied.", code="already_decided")

@@ -11,7 +11,7 @@ from counterfoil.core.errors import Unavailable
 from counterfoil.core.run import MOVING, Run
 from counterfoil.engine import claims, sweeper
 from counterfoil.engine.claims import Claimed
-from counterfoil.engine.intake import Accepted
+from counterfoil.engine.intake import Intake
 from counterfoil.engine.notifier import POLL_SECONDS, Notifier
 from counterfoil.engine.run_queue import Queue
 from counterfoil.engine.slots import Slots, guarded
@@ -91,7 +91,7 @@ class Dispatcher:
     async def _accept_into_slot(self, record: Callable[[Tx], T]) -> T:
         def accept(tx: Tx) -> tuple[T, Claimed | None]:
             accepted, worker = record(tx), self._worker
-            if not isinstance(accepted, Accepted) or self._queue is None or self._queue.has_waiting(tx):
+            if not isinstance(accepted, Intake) or self._queue is None or self._queue.has_waiting(tx):
                 return accepted, None
             return accepted, claims.claim_accepted(tx, accepted, worker.owner, worker.host)
 

@@ -43,7 +43,9 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Accepted:
+class Intake:
+    """What was put on record for a request."""
+
     run: RunRecord | None
     """None for a request that is held until its thread is free, or its time has come."""
     sdk_run: SdkRun | None = None
@@ -51,15 +53,15 @@ class Accepted:
     """The policy of a new run. None if the request had made its run before, or carries a run on."""
 
 
-def accept(tx: Tx, start: Start, open_thread: Callable[[Tx], Thread] | None = None) -> Accepted:
+def accept(tx: Tx, start: Start, open_thread: Callable[[Tx], Thread] | None = None) -> Intake:
     """Record a request as a queued run, or hold it. `open_thread` locks its thread, under the caller's own rules."""
     request = start.request
     if earlier := runs.find_request(tx, request):
-        return Accepted(earlier)
+        return Intake(earlier)
     thread = open_thread(tx) if open_thread else runs.open_thread(tx, request.by, request.thread)
     live = runs.live_run(tx, thread)
     if live is not None and (earlier := runs.find_request(tx, request)):  # A twin got the lock first.
-        return Accepted(earlier)
+        return Intake(earlier)
     run = None
     if start.fork is not None:
         run = _accept_fork(tx, start, start.fork, thread, live)
@@ -68,7 +70,7 @@ def accept(tx: Tx, start: Start, open_thread: Callable[[Tx], Thread] | None = No
     else:
         assert start.sdk_run is not None
         held_requests.hold(tx, thread, replace(request, thread=thread.name), start.sdk_run, start.delay)
-    return Accepted(run, sdk_runs.find(tx, start.sdk_run.id) if start.sdk_run else None, request.policy)
+    return Intake(run, sdk_runs.find(tx, start.sdk_run.id) if start.sdk_run else None, request.policy)
 
 
 def _make_room(tx: Tx, start: Start, thread: Thread, live: RunRecord | None) -> bool:

@@ -17,7 +17,7 @@ from counterfoil.gate.call.reconcile import reconcile
 from counterfoil.gate.concurrency import in_thread
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import approvals, ledger
+from counterfoil.store.effects import approvals, completions, ledger
 from counterfoil.store.runs import held_requests, mcp_runs, runs
 from counterfoil.store.runs.runs import QueuedRun
 from counterfoil.store.schema import EffectRecord
@@ -83,10 +83,11 @@ def do_what_is_due(worker: Worker[Any]) -> list[EffectRecord]:
 def _purge(tx: Tx) -> None:
     memories.purge_expired(tx)
     stream_parts.purge(tx)
+    completions.purge(tx)
 
 
 def attend(worker: Worker[Any], seen: EffectRecord, loop: asyncio.AbstractEventLoop) -> None:
-    """Look up an unknown effect, and wake its run if that could now send it again."""
+    """Look up an unknown or accepted effect, and wake its run if that could now send it again."""
     db = worker.db
     run = db.read(partial(runs.get, run_id=seen.run_id))
     definition = worker.host.catalog.find(seen)
@@ -106,7 +107,7 @@ def attend(worker: Worker[Any], seen: EffectRecord, loop: asyncio.AbstractEventL
         if definition is None or ledger.may_resend(effect, tx.now):
             runs.wake_if_waiting(tx, run.thread_id, run.id)
 
-    if effect.status == EffectStatus.UNKNOWN:
+    if effect.status in (EffectStatus.UNKNOWN, EffectStatus.ACCEPTED):
         db.write(wake_if_useful)
 
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from enum import StrEnum
 from typing import Any, Literal, Self, TypeVar, get_args, overload
+from uuid import UUID
 
 from langgraph.store.base import IndexConfig
 from langgraph.types import StreamMode
@@ -19,7 +20,7 @@ from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import LOCAL, Principal
 from counterfoil.core.run import Checkpoint, Event, Run, RunStatus
 from counterfoil.core.values import Duration, checked_id, checked_name, seconds
-from counterfoil.engine import decisions, follower, sweeper
+from counterfoil.engine import callbacks, decisions, follower, sweeper
 from counterfoil.engine.decisions import Decision
 from counterfoil.engine.intake import Start
 from counterfoil.engine.worker import Worker
@@ -242,6 +243,23 @@ class AsyncApp:
         return await worker.spawn(
             decisions.resolve(worker, effect_id, outcome, _principal(by), attempt=attempt, reason=reason, wait=wait)
         )
+
+    async def complete(
+        self,
+        reference: str | int | UUID,
+        outcome: Applied[Any] | Declined,
+        *,
+        effect: Any = None,
+        by: Principal = LOCAL,
+        wait: bool = True,
+    ) -> None:
+        """Say how an accepted effect ended, by its service's reference or its idempotency key.
+
+        It needs the role `service` or `operator`. A repeat is harmless, and a contradiction is a `Conflict`. Where
+        references could clash, `effect` is the effect, its name or its id.
+        """
+        worker = await self._opened()
+        await worker.spawn(callbacks.complete(worker, reference, outcome, _principal(by), effect=effect, wait=wait))
 
     async def cancel(self, run_id: str, *, by: Principal = LOCAL) -> Run:
         """End a run and free its thread. Nothing is undone, and a send in flight is still recorded."""

@@ -108,6 +108,7 @@ class App:
     same = _blocking(AsyncApp.same)
     answer = _blocking(AsyncApp.answer)
     resolve = _blocking(AsyncApp.resolve)
+    complete = _blocking(AsyncApp.complete)
     cancel = _blocking(AsyncApp.cancel)
     retry = _blocking(AsyncApp.retry)
     recover = _blocking(AsyncApp.recover)

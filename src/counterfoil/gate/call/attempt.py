@@ -6,8 +6,9 @@ from concurrent.futures import wait
 from typing import Any
 
 from counterfoil.core import faults
-from counterfoil.core.effect import OPEN, Declined, Ending, Failed, NotSent
+from counterfoil.core.effect import OPEN, Accepted, Declined, EffectStatus, Ending, Failed, NotSent
 from counterfoil.core.errors import CounterfoilError, describe
+from counterfoil.gate.call import acceptance
 from counterfoil.gate.call.lost_replies import trouble_behind
 from counterfoil.gate.call.service_question import Asking
 from counterfoil.gate.concurrency import in_thread, outcome_of
@@ -41,6 +42,8 @@ def send(
     heartbeat, timeout = leg.services.heartbeat, definition.timeout
 
     def judge(error: BaseException, unrelated: BaseException | None) -> Callable[[Tx], EffectRecord]:
+        if accepted := acceptance.acceptances_in(error, unrelated):
+            return lambda tx: acceptance.record(tx, effect, accepted)
         message = describe(error)
         if isinstance(error, Asking) and (error.covers_earlier_attempts or not after_doubt):
             return lambda tx: ledger.mark_not_applied(tx, effect, ours=True, evidence="question")
@@ -72,6 +75,8 @@ def send(
             faults.reach("effect.started")
             try:
                 value = outcome_of(body(), loop, timeout)
+                if isinstance(value, Accepted):  # Taken for a result, it would commit what may yet be declined.
+                    raise value
             except BaseException as error:
                 faults.reach("effect.sent")
                 recorded = heartbeat.db.write(judge(error, being_handled))
@@ -81,7 +86,7 @@ def send(
                 faults.reach("effect.sent")
                 receipt = definition.receipt(value, arguments, leg.services.codec, loop)
                 recorded = heartbeat.db.write(lambda tx: commit(tx, receipt))
-        faults.reach("effect.recorded")
+        faults.reach("effect.accepted" if recorded.status == EffectStatus.ACCEPTED else "effect.recorded")
         return recorded
 
     def commit(tx: Tx, receipt: ledger.Receipt) -> EffectRecord:

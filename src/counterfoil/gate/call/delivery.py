@@ -78,7 +78,10 @@ class Delivery:
     def _reconcile(self, effect: EffectRecord) -> EffectRecord:
         """Look up an unknown effect as the run that sent it, since another run could search the wrong account."""
         leg, is_ours = self._leg, effect.run_id == self._leg.run.id
-        if effect.status != EffectStatus.UNKNOWN or (self._definition.is_transient and not is_ours):
+        # The sweeper looks up an accepted one, unless its code exists only inside the node.
+        is_transient = self._definition.is_transient
+        is_wanted = effect.status == EffectStatus.UNKNOWN or (effect.status == EffectStatus.ACCEPTED and is_transient)
+        if not is_wanted or (is_transient and not is_ours):
             return effect
         current = leg.current if is_ours else leg.services.current_of(effect.run_id)
         return reconcile(leg.services, self._definition, effect, current, self._loop)

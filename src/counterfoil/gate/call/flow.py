@@ -18,7 +18,7 @@ from typing import Any
 from counterfoil.core import faults, likeness, limits
 from counterfoil.core.action import NOT_VALID, Action, stored_arguments
 from counterfoil.core.budget import Overspent, Spent
-from counterfoil.core.effect import FATAL, OPEN, Ending
+from counterfoil.core.effect import FATAL, OPEN, EffectStatus, Ending
 from counterfoil.core.erasure import ERASED
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LegClosed, Problem, Unavailable, describe
 from counterfoil.core.keys import Key
@@ -220,7 +220,8 @@ class Call:
     def _deliver(self, admission: Admission, action: Action, given: Given) -> Any:
         effect, name = admission.effect, self.definition.name
         if admission.next_action is NextAction.AWAIT_OUTCOME:
-            raise self._pause(effect, effect.id, {"unknown": effect.id, "effect": effect.name})
+            status = "accepted" if effect.status == EffectStatus.ACCEPTED else "unknown"
+            raise self._pause(effect, effect.id, {status: effect.id, "effect": effect.name})
         if admission.approval is not None:
             faults.reach("effect.proposed")
             value = {"approval": admission.approval.id, "effect": name, "arguments": effect.arguments}
@@ -255,11 +256,12 @@ class Call:
         try:
             result = self.definition.result.load(effect.result, effect.packed_result, self.leg.services.codec)
             # A flaw is checked anew, so that `retry` goes on once the type or `verify` has been put right.
-            flaw = effect.error and self.definition.flaw_in(result, given.arguments, self.loop)
+            flaw = (effect.error or effect.unverified) and self.definition.flaw_in(result, given.arguments, self.loop)
         except InvalidInput as error:
             flaw = effect.problem.message if effect.error else error.message
-            self.leg.services.heartbeat.db.write(partial(ledger.note_flaw, effect=effect, flaw=flaw))
         if flaw:
+            if not effect.error:
+                self.leg.services.heartbeat.db.write(partial(ledger.note_flaw, effect=effect, flaw=str(flaw)))
             raise self._failure(
                 "contract",
                 f"The effect {effect.name!r} was carried out, but its result cannot be used. {flaw} "

@@ -73,12 +73,12 @@ def trouble_behind(
         if id(link := pending.pop()) in seen:
             continue
         seen.add(id(link))
-        inner = [it for it in _inner_errors(link) if it is not unrelated]
+        inner = [it for it in inner_errors(link) if it is not unrelated]
         if _never_connected(link):
             found.append(Trouble(type(link).__name__, may_have_arrived=False))
             # The socket's error inside is this same one. Behind that may lie an earlier one.
             if not _is_standard(link):
-                inner = [behind for it in inner for behind in (_inner_errors(it) if _is_standard(it) else [it])]
+                inner = [behind for it in inner for behind in (inner_errors(it) if _is_standard(it) else [it])]
                 inner = [it for it in inner if not _is_cancellation(it)]
         elif what := _by_status(link, of_earlier_attempt) or _by_type(link):
             is_wrapper = type(link).__name__ in _WRAPPERS and not _is_standard(link)
@@ -97,7 +97,7 @@ def tells_of_lost_reply(text: str) -> bool:
     return _LOST_IN_WORDS.search(text) is not None
 
 
-def _inner_errors(error: BaseException) -> list[BaseException]:
+def inner_errors(error: BaseException) -> list[BaseException]:
     """Return those that it holds or came of. `from None` only hides one from the traceback, so that counts too."""
     held = [error.__cause__, error.__context__, *error.args, *vars(error).values()]
     if isinstance(error, BaseExceptionGroup):
@@ -106,13 +106,13 @@ def _inner_errors(error: BaseException) -> list[BaseException]:
 
 
 def _wraps_failure_to_connect(wrapper: BaseException) -> bool:
-    seen, pending = {id(wrapper)}, _inner_errors(wrapper)
+    seen, pending = {id(wrapper)}, inner_errors(wrapper)
     while pending:
         if _never_connected(link := pending.pop()):
             return True
         if id(link) not in seen and type(link).__name__ in _WRAPPERS:
             seen.add(id(link))
-            pending += _inner_errors(link)
+            pending += inner_errors(link)
     return False
 
 

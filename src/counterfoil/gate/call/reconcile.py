@@ -1,4 +1,4 @@
-"""Asks the service about an unknown effect. This works from the stored row alone, with or without a leg."""
+"""Asks the service about an unknown or accepted effect. This works from the stored row alone, with or without a leg."""
 
 import logging
 import sys
@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 from counterfoil.core import faults
 from counterfoil.core.action import idempotency_key
-from counterfoil.core.effect import Applied, Declined, Ending, NeverApplied, NotSeen
+from counterfoil.core.effect import Accepted, Applied, Declined, Ending, NeverApplied, NotSeen
 from counterfoil.core.errors import describe
+from counterfoil.gate.call import acceptance
 from counterfoil.gate.call.lost_replies import trouble_behind
 from counterfoil.gate.concurrency import in_thread, outcome_of
 from counterfoil.gate.current import Current, using
@@ -60,6 +61,8 @@ def reconcile(
     if isinstance(answer, Declined):
         refusal = (Ending.DECLINED, answer.message, answer.code)
         return db.write(lambda tx: ledger.fail(tx, effect, *refusal, evidence="lookup"))
+    if isinstance(answer, Accepted):
+        return db.write(partial(_accept, effect=effect, accepted=answer, key=key))
     if not ledger.is_sending(effect, owner, asked_at):
         if isinstance(answer, NeverApplied):
             return db.write(lambda tx: ledger.mark_not_applied(tx, effect, evidence="lookup"))
@@ -90,6 +93,13 @@ def _commit(tx: Tx, effect: EffectRecord, receipt: ledger.Receipt, key: str) -> 
     return ledger.commit(tx, effect, receipt, evidence="lookup")
 
 
+def _accept(tx: Tx, effect: EffectRecord, accepted: Accepted, key: str) -> EffectRecord:
+    if key != effect.idempotency_key:
+        ledger.note_key(tx, effect, key)
+    acceptance.record(tx, effect, [accepted], evidence="lookup")
+    return ledger.schedule(tx, effect, again=True)
+
+
 def _ask(definition: Definition, effect: EffectRecord, loop: Loop) -> tuple[object, dict[str, Any]]:
     lookup, timeout = definition.lookup, max(definition.timeout or 0, _LOOKUP_SECONDS)
     assert lookup is not None
@@ -98,9 +108,11 @@ def _ask(definition: Definition, effect: EffectRecord, loop: Loop) -> tuple[obje
         arguments = definition.parameters.restore(effect.arguments)
         value = in_thread(lambda: lookup(arguments)).result(timeout)
         answer = outcome_of(value, loop, timeout)
-    except Declined as declined:
-        answer, arguments = declined, {}
-    except Exception as error:
+    except (Declined, Accepted) as raised:
+        answer, arguments = raised, {}
+    except (Exception, BaseExceptionGroup) as error:
+        if accepted := acceptance.acceptances_in(error, being_handled):
+            return accepted[0], {}
         log.warning("The lookup of effect %s (%s) failed: %s", effect.id, effect.name, describe(error))
         return None, {}
     if isinstance(answer, Declined) and (
@@ -108,7 +120,7 @@ def _ask(definition: Definition, effect: EffectRecord, loop: Loop) -> tuple[obje
     ):
         log.warning("The lookup of effect %s (%s) met %s, which settles nothing.", effect.id, effect.name, trouble.what)
         return None, {}
-    if not isinstance(answer, Applied | NeverApplied | NotSeen | Declined):
+    if not isinstance(answer, Applied | NeverApplied | NotSeen | Declined | Accepted):
         log.warning(
             "The lookup of %s must return Applied(result), NeverApplied() or NotSeen(). It returned a %s.",
             effect.name,

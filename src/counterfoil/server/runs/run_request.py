@@ -12,7 +12,7 @@ from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Pinned
 from counterfoil.core.sdk_run import NewSdkRun, SdkRunOptions
 from counterfoil.engine import intake
-from counterfoil.engine.intake import Accepted, IfBusy
+from counterfoil.engine.intake import IfBusy, Intake
 from counterfoil.graph.loading.loaded_graph import LoadedGraph
 from counterfoil.graph.loading.run_config import Origin, Settings
 from counterfoil.runtime import run_requests
@@ -39,7 +39,7 @@ _OUR_TAGS = ("graph:step:", "seq:step:", "langsmith:hidden")
 _RETRY_SECONDS = 5
 _METADATA = "The thread's metadata"
 
-Commit = Callable[[Tx], Accepted]
+Commit = Callable[[Tx], Intake]
 
 
 @dataclass(frozen=True)
@@ -191,7 +191,7 @@ def look_up(tx: Tx, service: Service, permit: Permit, *, lock: bool = False) -> 
 
 def accept(
     tx: Tx, service: Service, permit: Permit, request_for: Callable[[Intent], Request], if_busy: IfBusy, **start: Any
-) -> Accepted:
+) -> Intake:
     """Accept a request on its thread, which is made if it may be, and note the assistant in the thread's metadata."""
     intent, found = look_up(tx, service, permit, lock=True)
     labels = {"graph_id": intent.source.name, "assistant_id": intent.new_sdk_run.options["assistant_id"]}

@@ -11,7 +11,7 @@ from typing import Any
 
 from counterfoil.core.errors import Conflict, CounterfoilError, InvalidInput
 from counterfoil.core.run import RunStatus
-from counterfoil.engine.intake import Accepted
+from counterfoil.engine.intake import Intake
 from counterfoil.graph.loading.loaded_graph import address
 from counterfoil.graph.state import graph_migration, state_edit
 from counterfoil.runtime import run_requests
@@ -67,7 +67,7 @@ async def prepare_for_client(
     except CounterfoilError:  # The request may no longer apply just because it has been carried out.
         if (earlier := await service.read(partial(identity.earlier, permit=permit))) is None:
             raise
-        return lambda _: Accepted(None, earlier)
+        return lambda _: Intake(None, earlier)
     return partial(identity.once, permit, commit)
 
 
@@ -162,7 +162,7 @@ async def _command(
     )
 
 
-def _retry(intent: Intent, seen: RunRecord, tx: Tx) -> Accepted:
+def _retry(intent: Intent, seen: RunRecord, tx: Tx) -> Intake:
     run, thread = runs.locked(tx, seen)
     if thread.last_run_id != run.id or run.status != RunStatus.FAILED:
         raise Conflict(f"Thread {thread.name!r} changed meanwhile. Read its state again.", code="thread_moved")
@@ -170,4 +170,4 @@ def _retry(intent: Intent, seen: RunRecord, tx: Tx) -> Accepted:
         runs.amend(tx, run.id, **settings)
     sdk_run_id = sdk_runs.begin_next(tx, run, intent.new_sdk_run)
     runs.retry_if_failed(tx, run, intent.caller.by)
-    return Accepted(run, sdk_runs.find(tx, sdk_run_id))
+    return Intake(run, sdk_runs.find(tx, sdk_run_id))

@@ -23,7 +23,7 @@ from counterfoil.core.run import LIVE, RunStatus
 from counterfoil.engine import decisions, resumption
 from counterfoil.engine.approver_view import is_theirs
 from counterfoil.engine.decisions import Decision
-from counterfoil.engine.intake import Accepted
+from counterfoil.engine.intake import Intake
 from counterfoil.engine.resumption import Resume
 from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.graph.execution import graph_commands
@@ -187,7 +187,7 @@ def _with_advice(tx: Tx, reply: _Reply, stale: Conflict | Expired) -> Conflict:
     return Conflict(f"{stale.message} {advice}", code=stale.code)
 
 
-def _record(intent: Intent, reply: _Reply, steer: Command[Any] | None, revision: Revision | None, tx: Tx) -> Accepted:
+def _record(intent: Intent, reply: _Reply, steer: Command[Any] | None, revision: Revision | None, tx: Tx) -> Intake:
     by, thread = intent.caller.by, runs.lock_thread(tx, reply.run.thread_id)
     run = runs.get(tx, reply.run.id)
     is_named = bool(reply.decisions or reply.answers) and steer is None and revision is None
@@ -208,9 +208,9 @@ def _record(intent: Intent, reply: _Reply, steer: Command[Any] | None, revision:
     resume = Resume(by, [] if revision else reply.decisions, answers, amendments, graph_commands.jumps(steer), seen_at)
     if delay := intent.permit.asked.after_seconds:
         held = resumption.hold(tx, run, replace(resume, key_id=intent.caller.key_id), intent.new_sdk_run, delay)
-        return Accepted(None, sdk_runs.find(tx, held))
+        return Intake(None, sdk_runs.find(tx, held))
     try:
-        return Accepted(run, sdk_runs.find(tx, resumption.record(tx, run, resume, intent.new_sdk_run)))
+        return Intake(run, sdk_runs.find(tx, resumption.record(tx, run, resume, intent.new_sdk_run)))
     except (Conflict, Expired) as stale:
         raise _with_advice(tx, reply, stale) from None
 

@@ -15,7 +15,7 @@ from counterfoil.core.errors import Conflict
 from counterfoil.core.principal import Principal
 from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.core.values import digest
-from counterfoil.engine.intake import Accepted
+from counterfoil.engine.intake import Intake
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.runs.run_request import Commit, Permit
 from counterfoil.server.sdk.requests import RunCreate
@@ -72,12 +72,12 @@ class Identity:
         same = (it for it in recent if it.options.get("request_digest") == self.digest)
         return next((it for it in same if not _is_worth_another_try(tx, it)), None)
 
-    def once(self, permit: Permit, commit: Commit, tx: Tx) -> Accepted:
+    def once(self, permit: Permit, commit: Commit, tx: Tx) -> Intake:
         """Record the request, unless it has been recorded before."""
         if permit.asked.thread is not None:  # Twins take turns. Those with no thread collide on a unique key.
             runs.find_thread(tx, permit.caller.by.tenant, permit.thread, lock=True)
         if (earlier := self.earlier(tx, permit)) is not None:
-            return Accepted(None, earlier)
+            return Intake(None, earlier)
         if (accepted := commit(tx)).sdk_run is None:
             raise _gone()
         return accepted

@@ -187,11 +187,12 @@ def _ledger(tx: Tx) -> Iterator[str]:
     query = select(effects.c.id).join_from(effects, runs)
     query = query.where(status_in(effects, [EffectStatus.PROPOSED]), runs.c.status.not_in(LIVE))
     yield from _each(tx, query, "Effect {} is still proposed, but its run has ended.")
-    for subjects, status in ((approvals, "pending"), (schema.questions, "pending"), (effects, "unknown")):
+    awaited = ((approvals, ["pending"]), (schema.questions, ["pending"]), (effects, ["unknown", "accepted"]))
+    for subjects, statuses in awaited:
         has_wait = exists().where(
             schema.waits.c.subject_id == subjects.c.id, schema.waits.c.run_id == subjects.c.run_id
         )
-        query = select(subjects.c.id).where(status_in(subjects, [status]) != has_wait)
+        query = select(subjects.c.id).where(status_in(subjects, statuses) != has_wait)
         yield from _each(tx, query, f"The row {{}} of {subjects.name} disagrees with {schema.waits.name}.")
     if tx.first(select(effects.c.id).limit(1)) and not tx.first(select(schema.vault.c.id)):
         yield f"The table {schema.vault.name} is empty, so no business key would be recognised."

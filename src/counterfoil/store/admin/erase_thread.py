@@ -155,7 +155,7 @@ def _approval(tx: Tx, approval: Row, terms: Terms) -> dict[str, Any]:
 def _effect(tx: Tx, effect: Row, terms: Terms) -> dict[str, Any]:
     """Redact an effect. Its `identity` and its status stay, and with them its hold on its business key."""
     return {
-        **dict.fromkeys(("key", "literal_key", "idempotency_key")),
+        **dict.fromkeys(("key", "literal_key", "idempotency_key", "reference")),
         **dict.fromkeys(("facts", "amount", "charge", "result", "packed_result")),
         "arguments": {},
         "arguments_digest": ERASED,

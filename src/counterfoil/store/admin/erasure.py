@@ -16,7 +16,7 @@ from counterfoil.store.db.transaction import Row, Tx
 from counterfoil.store.resources import api_keys, assistants
 from counterfoil.store.runs import threads as thread_store
 from counterfoil.store.runs.runs import new_id
-from counterfoil.store.schema import ErasureRecord, crons, erasures, keys, memories, threads
+from counterfoil.store.schema import ErasureRecord, crons, early_completions, erasures, keys, memories, threads
 
 _SHOWN = 10
 _THREADS = select(*threads.c["id", "starter", "erased_at"])
@@ -42,6 +42,8 @@ def erase(db: Database, kind: Kind, name: str, by: Principal, no_settings: bytes
     if kind != "thread":
         written_by = [] if user is None else [memories.c.written_by == user]
         _work_off(db, [Sweep(memories, memories.c.tenant == by.tenant, *written_by)])
+    if kind == "tenant":
+        _work_off(db, [Sweep(early_completions, early_completions.c.tenant == by.tenant)])
     db.scrub()
     if in_doubt:
         raise Conflict(

@@ -15,6 +15,7 @@ from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus, Ending, lookup_delay
 from counterfoil.core.effect_state import TRANSITIONS, Change, State
 from counterfoil.core.run import LIVE, MOVING, WaitKind
+from counterfoil.core.values import digest
 from counterfoil.store import schema
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
@@ -28,6 +29,7 @@ from counterfoil.store.schema import (
     approvals,
     calls,
     effects,
+    filled,
     runs,
     status_in,
     threads,
@@ -39,6 +41,7 @@ LAPSE = "The approval expired before the action was carried out, so it was not d
 _NO_ATTEMPT: dict[str, Any] = {"sender": None, "sender_until": None}
 _EVENTS = {
     Change.START: "effect.started",
+    Change.ACCEPT: "effect.accepted",
     Change.ABANDON: "effect.abandoned",
     Change.FIND_NOT_APPLIED: "effect.not_applied",
     Change.COMMIT: "effect.committed",
@@ -109,7 +112,18 @@ def _move(tx: Tx, effect: EffectRecord, change: Change, data: dict[str, Any], **
     """Make a transition and write its event. Raise `KeyError` if `TRANSITIONS` does not allow it."""
     state = TRANSITIONS[change][effect.state]
     tx.emit(effect.thread_id, effect.run_id, _EVENTS[change], effect=effect.id, name=effect.name, **data)
+    if "idempotency_key" in columns:
+        columns |= _key_columns(tx, effect, columns["idempotency_key"])
     return tx.update(effects, effect.id, state=state, updated_at=tx.now, **columns)
+
+
+def reference_digest(tx: Tx, tenant: str, reference: str) -> str:
+    """Return what finds an effect by its service's reference or its idempotency key, which are both encrypted."""
+    return tx.encryption.digest(digest(tenant, reference, "reference"))
+
+
+def _key_columns(tx: Tx, effect: EffectRecord, key: str | None) -> dict[str, Any]:
+    return {"idempotency_key": key, "key_digest": key and reference_digest(tx, effect.tenant, key)}
 
 
 def void(tx: Tx, approval: ApprovalRecord, why: str) -> None:
@@ -156,7 +170,8 @@ def start(
 
 
 def may_resend(effect: EffectRecord, now: float) -> bool:
-    return bool(effect.known_not_applied or (effect.resend_until is not None and now < effect.resend_until))
+    is_in_window = effect.resend_until is not None and now < effect.resend_until
+    return effect.known_not_applied or (is_in_window and effect.accepted_until is None)
 
 
 def resend_if_safe(tx: Tx, seen: EffectRecord, owner: Owner, *, denial: str | None) -> EffectRecord | None:
@@ -181,14 +196,13 @@ def renew_attempt_leases(tx: Tx, effect_ids: Collection[str], owner: Owner) -> N
     tx.execute(effects.update().where(*ours).values(sender_until=tx.now + owner.lease))
 
 
-def commit(tx: Tx, effect: EffectRecord, receipt: Receipt, **evidence: Any) -> EffectRecord:
+def commit(
+    tx: Tx, effect: EffectRecord, receipt: Receipt, *, unverified: bool = False, **evidence: Any
+) -> EffectRecord:
     """Record that the effect happened. The first receipt stands."""
     effect = locked(tx, effect)
-    if effect.status == EffectStatus.FAILED:
-        # Whoever said that it could no longer land was wrong. The state is final, so say it on the record.
-        late = {"effect": effect.id, "name": effect.name, "result": None if effect.erased_at else receipt.json}
-        tx.emit(effect.thread_id, effect.run_id, "effect.contradicted", **late)
-        return tx.update(effects, effect.id, updated_at=tx.now)
+    if effect.status == EffectStatus.FAILED:  # Whoever said that it could no longer land was wrong.
+        return note_contradiction(tx, effect, result=receipt.json)
     if effect.status in OPEN or (effect.error and "by" in evidence):  # A person may replace a flawed result.
         effect = _move(
             tx,
@@ -197,6 +211,7 @@ def commit(tx: Tx, effect: EffectRecord, receipt: Receipt, **evidence: Any) -> E
             {**evidence, "flaw": receipt.flaw},
             result=receipt.json,
             packed_result=receipt.packed,
+            unverified=unverified or None,
             error=receipt.flaw and {"code": "contract", "message": receipt.flaw},
             **_NO_ATTEMPT,
         )
@@ -204,10 +219,17 @@ def commit(tx: Tx, effect: EffectRecord, receipt: Receipt, **evidence: Any) -> E
     return effect
 
 
+def note_contradiction(tx: Tx, effect: EffectRecord, **said: Any) -> EffectRecord:
+    """Put on record what was said against an effect's outcome, which is final."""
+    said = {} if effect.erased_at else said
+    tx.emit(effect.thread_id, effect.run_id, "effect.contradicted", effect=effect.id, name=effect.name, **said)
+    return tx.update(effects, effect.id, updated_at=tx.now)
+
+
 def note_key(tx: Tx, effect: EffectRecord, idempotency_key: str) -> None:
     """Record that the service has an open effect under another key than the one that was presumed."""
     if locked(tx, effect).status in OPEN:
-        tx.change(effects, effect.id, idempotency_key=idempotency_key)
+        tx.change(effects, effect.id, **_key_columns(tx, effect, idempotency_key))
 
 
 def note_flaw(tx: Tx, effect: EffectRecord, flaw: str) -> None:
@@ -250,6 +272,26 @@ def mark_unknown(tx: Tx, seen: EffectRecord, message: str, *, still_running: boo
     return effect
 
 
+def mark_accepted(tx: Tx, seen: EffectRecord, reference: str, within: float, evidence: str | None) -> EffectRecord:
+    """Record that the service has an attempt. With `evidence` a lookup says so, which extends no deadline."""
+    effect, applies = _current(tx, seen)
+    until = (evidence and effect.accepted_until) or tx.now + within
+    noted = {"reference": None if effect.erased_at else reference, "accepted_until": until}
+    is_over = effect.sender is None or (applies and evidence is None)
+    if effect.status in OPEN and is_over and until > tx.now and effect.state in TRANSITIONS[Change.ACCEPT]:
+        data = {"attempt": seen.attempts, "reference": reference, "until": until, "evidence": evidence}
+        effect = _move(tx, effect, Change.ACCEPT, data, lookups=0, error=None, **noted, **_NO_ATTEMPT)
+        _look_again(tx, effect, tx.now + lookup_delay(0))
+        return effect
+    return tx.update(effects, effect.id, **noted) if applies or effect.accepted_until is None else effect
+
+
+def mark_badly_accepted(tx: Tx, seen: EffectRecord, message: str) -> EffectRecord:
+    """Record that the service has an attempt for which no callback can be awaited."""
+    effect = mark_unknown(tx, seen, message)
+    return tx.update(effects, effect.id, accepted_until=effect.accepted_until or tx.now)
+
+
 def presume_sent(
     tx: Tx, effect: EffectRecord, sent_by: float, why: str, change: Change = Change.PRESUME_SENT, **columns: Any
 ) -> EffectRecord:
@@ -267,7 +309,12 @@ def _to_unknown(tx: Tx, effect: EffectRecord, change: Change, why: str, **column
 
 
 def mark_unknown_if_deserted(tx: Tx, seen: EffectRecord, owner: Owner) -> EffectRecord:
+    """Give up waiting for an attempt whose process has stopped, or for a service that has let its time pass."""
     effect = locked(tx, seen)
+    if effect.state == State.ACCEPTED and filled(effect.accepted_until) <= tx.now:
+        return _to_unknown(
+            tx, effect, Change.LOSE_REPLY, "The service accepted it, but did not finish in time.", lookups=0
+        )
     if effect.sender is None or is_sending(effect, owner, tx.now):
         return effect
     return mark_unknown(tx, effect, "The process that was sending it stopped before it recorded an outcome.")
@@ -283,6 +330,8 @@ def mark_not_applied(tx: Tx, seen: EffectRecord, *, ours: bool = False, **eviden
         return effect
     if has_lost_its_key(effect) and "by" not in evidence:
         return schedule(tx, effect, again=False)
+    if effect.accepted_until is not None and not ours and "by" not in evidence:  # The service did once have it.
+        return schedule(tx, effect, again=True)
     if tx.get(runs, effect.run_id).status not in LIVE:
         message = "It was never applied, and its run had ended, so it was not sent again."
         return fail(tx, effect, Ending.NEVER_APPLIED, message, **evidence)
@@ -317,15 +366,23 @@ def _propose_again(tx: Tx, effect: EffectRecord, evidence: dict[str, Any]) -> Ef
 
 
 def schedule(tx: Tx, seen: EffectRecord, *, again: bool, by: float | None = None) -> EffectRecord:
-    """Set when an unknown effect is next looked at: after a growing delay, but not after `by`."""
+    """Set when an unknown or accepted effect is next looked at: after a growing delay, but not after `by`."""
     effect, applies = _current(tx, seen)
-    if not applies or effect.state not in (State.UNKNOWN, State.UNAPPROVED):
+    if not applies or effect.state not in (State.UNKNOWN, State.UNAPPROVED, State.ACCEPTED):
         return effect
     due = tx.now + lookup_delay(effect.lookups)
     if by is not None and by > tx.now:
         due = min(due, by)
-    waits.add(tx, WaitKind.UNKNOWN_EFFECT, effect, due if again else None)
+    _look_again(tx, effect, due if again else None)
     return tx.update(effects, effect.id, lookups=effect.lookups + 1)
+
+
+def _look_again(tx: Tx, effect: EffectRecord, due_at: float | None) -> None:
+    if effect.state == State.ACCEPTED:
+        until = filled(effect.accepted_until)
+        waits.add(tx, WaitKind.ACCEPTED_EFFECT, effect, min(due_at or until, until))
+    else:
+        waits.add(tx, WaitKind.UNKNOWN_EFFECT, effect, due_at)
 
 
 def take_if_due(tx: Tx, seen: EffectRecord, owner: Owner) -> EffectRecord | None:
@@ -333,7 +390,7 @@ def take_if_due(tx: Tx, seen: EffectRecord, owner: Owner) -> EffectRecord | None
     effect = mark_unknown_if_deserted(tx, seen, owner)
     if not any(wait.due_at is not None and wait.due_at <= tx.now for wait in waits.for_subject(tx, effect.id)):
         return None
-    waits.add(tx, WaitKind.UNKNOWN_EFFECT, effect, tx.now + lookup_delay(effect.lookups))
+    _look_again(tx, effect, tx.now + lookup_delay(effect.lookups))
     return effect
 
 

@@ -1,6 +1,7 @@
 """The tables and their records. Times are seconds since the epoch, by the database's clock."""
 
 # ruff: noqa: F403
+from counterfoil.store.schema.callbacks import *
 from counterfoil.store.schema.columns import *
 from counterfoil.store.schema.encryption import *
 from counterfoil.store.schema.graph_state import *

@@ -232,6 +232,10 @@ class EffectRecord:
     same_as: str | None  # The effect of which a person said that it is a duplicate.
     literal_key: Encrypted[str] | None  # Of one that is presumed sent: its key as 0.1.0 spelled it, if that differs.
     voided: int | None  # How many approvals of its call were voided before it, by replays that changed it.
+    key_digest: str | None  # Keyed, of the idempotency key, by which a callback may name it.
+    reference: Encrypted[str] | None
+    accepted_until: float | None  # It stays set, because from then on only a person can have it sent again.
+    unverified: bool | None  # Its result came by a callback, and so has not been through `verify`.
 
     @property
     def status(self) -> EffectStatus:
@@ -258,6 +262,7 @@ effects = table(
     index_where("cf_effects_one_per_folded", "folded", condition=HOLDS_FOLDED, unique=True),
     index_where("cf_effects_folded", "folded", condition="folded IS NOT NULL"),
     index_where("cf_effects_open", "sender_until", condition=_in_status(*OPEN)),
+    index_where("cf_effects_key_digest", "key_digest", condition="key_digest IS NOT NULL"),
     Index("cf_effects_identity", "identity"),
     Index("cf_effects_run", "run_id", "state"),
     Index("cf_effects_thread", "thread_id", "checkpoint_seq"),

@@ -11,7 +11,7 @@ from fastapi import Header, Query, Response
 from counterfoil.core import limits
 from counterfoil.core.errors import Conflict, InvalidInput, NotFound
 from counterfoil.core.sdk_run import UNFINISHED
-from counterfoil.engine.intake import Accepted
+from counterfoil.engine.intake import Intake
 from counterfoil.graph.streaming.sdk_recorder import MODES
 from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
@@ -166,7 +166,7 @@ async def create_runs(
 async def _stream(service: Service, caller: Caller, thread: str | None, body: RunCreate, key: str | None) -> Response:
     commit, tails = await new_runs.prepare_for_client(service, caller, thread, body, key), []
 
-    def commit_and_follow(tx: Tx) -> Accepted:
+    def commit_and_follow(tx: Tx) -> Intake:
         accepted = commit(tx)
         tails.append(service.notifier.tail_of(filled(accepted.sdk_run).id))
         return accepted

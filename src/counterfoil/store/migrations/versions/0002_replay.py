@@ -7,6 +7,7 @@ from alembic import op
 
 from counterfoil.store.admin import sessions
 from counterfoil.store.effects.history import loose_digest
+from counterfoil.store.effects.ledger import reference_digest
 from counterfoil.store.migrations import schedules_0002
 from counterfoil.store.schema.columns import EncryptedBinary, EncryptedJson
 
@@ -15,7 +16,7 @@ down_revision = "0001"
 
 _BATCH = 2000
 _SERIAL = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
-_OPEN = "'started', 'not_sent', 'unknown', 'unapproved', 'not_applied'"
+_OPEN = "'started', 'not_sent', 'accepted', 'unknown', 'unapproved', 'not_applied'"
 _HOLDS_KEY = f"state IN ({_OPEN}, 'committed')"
 # A part that is stored whole under its event's name is sent as it is, so only these need a new kind.
 _COPY_PARTS = """
@@ -44,6 +45,7 @@ def upgrade() -> None:
     _merge_streams()
     _cron_schedules()
     _vectors()
+    _callbacks()
     _timers_and_signals()
 
 
@@ -233,6 +235,40 @@ def _cron_schedules() -> None:
     for id, schedule in connection.execute(sa.select(crons)).all():
         if (rewritten := schedules_0002.rewritten(schedule)) != schedule:
             connection.execute(crons.update().where(crons.c.id == id).values(schedule=rewritten))
+
+
+def _callbacks() -> None:
+    """Add what a callback needs, and let one name an effect that is open already. This needs the encryption keys."""
+    op.add_column("cf_effects", sa.Column("key_digest", sa.Text()))
+    op.add_column("cf_effects", sa.Column("reference", sa.Text()))
+    op.add_column("cf_effects", sa.Column("accepted_until", sa.Double()))
+    op.add_column("cf_effects", sa.Column("unverified", sa.Boolean()))
+    query = sa.text(f"SELECT id, tenant, idempotency_key FROM cf_effects WHERE state IN ({_OPEN})")
+    fill = sa.text("UPDATE cf_effects SET key_digest = :digest WHERE id = :id")
+    with sessions.decrypting(op.get_bind()) as tx:
+        for row in tx.all(query.columns(idempotency_key=EncryptedJson)):
+            tx.execute(fill, id=row.id, digest=reference_digest(tx, row.tenant, row.idempotency_key))
+    _partial_index("cf_effects_key_digest", "cf_effects", ["key_digest"], "key_digest IS NOT NULL")
+    op.create_table(
+        "cf_references",
+        sa.Column("digest", sa.Text(), primary_key=True),
+        sa.Column("effect_id", sa.Text(), sa.ForeignKey("cf_effects.id"), primary_key=True),
+        sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Index("cf_references_effect", "effect_id"),
+    )
+    op.create_table(
+        "cf_early_completions",
+        sa.Column("digest", sa.Text(), primary_key=True),
+        sa.Column("content", sa.Text(), primary_key=True),
+        sa.Column("tenant", sa.Text(), nullable=False),
+        sa.Column("effect", sa.Text()),
+        sa.Column("completed_by", sa.Text(), nullable=False),
+        sa.Column("outcome", sa.Text(), nullable=False),
+        sa.Column("packed_result", sa.LargeBinary()),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Index("cf_early_completions_age", "created_at"),
+        sa.Index("cf_early_completions_tenant", "tenant"),
+    )
 
 
 def _vectors() -> None:
