@@ -35,6 +35,8 @@ from counterfoil.core.run import Run as Run
 from counterfoil.core.run import RunStatus as RunStatus
 from counterfoil.core.run import Wait as Wait
 from counterfoil.core.run import WaitKind as WaitKind
+from counterfoil.core.undo import UndoPlan as UndoPlan
+from counterfoil.core.undo import UndoStep as UndoStep
 from counterfoil.effect_decorator import effect as effect
 from counterfoil.gate.current import current as current
 from counterfoil.graph.loading.loaded_graph import Migration as Migration

@@ -26,6 +26,8 @@ MCP_RUN = "served"
 """The `shape` of a run that has no graph, and is one call of an effect that an MCP client made."""
 MCP_PREFIX = "mcp:"
 """An MCP run's `graph` is this prefix and the effect's name."""
+MCP_UNDO = "served_undo"
+"""The `shape` of a run that undoes an MCP run's effect. It has no client, so any worker may drive it."""
 
 
 class RunStatus(StrEnum):
@@ -120,6 +122,8 @@ class Run:
     waits: list[Wait]
     """All that it waits for, oldest first. Approvals and questions are here too."""
     effects: list[Effect]
+    undoes: tuple[str, ...]
+    """The ids of the effects that it was made to undo. Only a run that has no graph has any."""
     usage: Usage
     models: dict[str, list[str]]
     """Those that it called, each with the SHA-256 of every system prompt that it was given."""

@@ -76,6 +76,12 @@ def accept(tx: Tx, start: Start, open_thread: Callable[[Tx], Thread] | None = No
 def _make_room(tx: Tx, start: Start, thread: Thread, live: RunRecord | None) -> bool:
     """Cancel what the request replaces, and return whether the thread is then free. Raise if it may not wait."""
     request, if_busy = start.request, start.if_busy
+    if live is not None and live.undoing is not None:  # No request replaces an undo, but one can wait behind it.
+        if if_busy in ("refuse", "supersede", "reject") or request.input is None:
+            runs.require_not_undoing(live, thread)
+        if if_busy != "enqueue":
+            held_requests.drop_all(tx, thread.id, if_busy)
+        return False
     if if_busy in ("refuse", "supersede"):
         if live is not None and if_busy == "refuse":
             raise Conflict(
@@ -122,6 +128,7 @@ def _only_asks(tx: Tx, run: RunRecord) -> bool:
 
 
 def _accept_fork(tx: Tx, start: Start, fork: Fork, thread: Thread, live: RunRecord | None) -> RunRecord:
+    runs.require_not_undoing(live, thread)
     if thread.checkpoint_seq != fork.checkpoint_seq or (live and live.status != RunStatus.WAITING):
         raise Conflict(f"Thread {thread.name!r} is busy. Let its run stop, or cancel it.", code="thread_busy")
     if live is not None:

@@ -18,7 +18,7 @@ from counterfoil.policy.frozen import Section
 class Policy(Section):
     """A read-only dict of sections, which can also be read as attributes: `policy.prompt.min_length`.
 
-    `budget`, `effects`, `approvals` and `max_retries` are Counterfoil's. The others are yours.
+    `budget`, `effects`, `approvals`, `undo_on` and `max_retries` are Counterfoil's. The others are yours.
     """
 
     hash: str

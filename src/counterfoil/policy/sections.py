@@ -136,6 +136,12 @@ class Sections(Strict):
     budget: Budget = Field(default_factory=Budget)
     approvals: Approvals = Field(default_factory=Approvals)
     effects: dict[Name, list[Rule]] = Field(default_factory=dict)
+    undo_on: list[Literal["failed", "cancelled"]] = Field(default_factory=list)
+
+    @field_validator("undo_on", mode="before")
+    @classmethod
+    def _endings(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else [] if given is None else given
 
     @field_validator("effects", mode="before")
     @classmethod

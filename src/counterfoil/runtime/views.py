@@ -43,7 +43,7 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
     run = rows.run
     if output is UNREAD:
         loaded, output = graphs.of(run), None
-        if loaded is not None and run.input is None:
+        if loaded is not None and run.input is None and run.undoing is None:
             at = None if run.status in LIVE else run.checkpoint_id
             try:
                 output = state_history.output_at(loaded, db, run.thread_id, run.thread, at)
@@ -61,6 +61,7 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
         questions=[question_of(row) for row in rows.questions],
         waits=[wait_of(row) for row in rows.waits],
         effects=[_as_seen_by_run(run, row, graphs.catalog) for row in rows.effects],
+        undoes=tuple(run.undoing["effects"]) if run.undoing else (),
         usage=budgets.usage_in(run.usage),
         models=run.models or {},
         trace_id=trace_id_of(run.id, run.traceparent),

@@ -143,6 +143,9 @@ def _breakpoints(tx: Tx, run: RunRecord) -> list[QuestionDetails]:
 def _add(tx: Tx, service: Service, by: Principal, reply: _Reply, id: str, value: Any) -> None:
     thread_id = reply.run.thread_id
     if approval := queries.in_thread(tx, ApprovalDetails, thread_id, id):
+        if approval.run_id != reply.run.id and runs.get(tx, approval.run_id).undoing is not None:
+            where = f"Decide it in the console or at POST /v1/approvals/{id}/approve or /reject."
+            raise Conflict(f"Approval {id} is for an undo, which is no part of the graph. {where}", code="undo_run")
         if approval.doubt is not None and approval.status == ApprovalStatus.PENDING:
             raise Conflict(sdk_interrupts.how_to_answer_doubtful(approval), code="doubtful_call")
         Decision(id, by, Answer.NEW).check(approval)
@@ -160,7 +163,7 @@ def _add(tx: Tx, service: Service, by: Principal, reply: _Reply, id: str, value:
 
 
 def _with_advice(tx: Tx, reply: _Reply, stale: Conflict | Expired) -> Conflict:
-    if stale.code == "doubtful_call":  # Its message is the advice.
+    if stale.code in ("doubtful_call", "undo_run"):  # Its message is the advice.
         return Conflict(stale.message, code=stale.code)
     run = reply.run
     pending = queries.pending_approvals(tx, run.id)

@@ -166,7 +166,7 @@ def _runs(tx: Tx) -> Iterator[str]:
     is_last = and_(runs.c.thread_id == threads.c.id, runs.c.id == threads.c.last_run_id)
     query = select(threads.c.name).where(threads.c.last_run_id.is_not(None), ~exists().where(is_last))
     yield from _each(tx, query, "The last run of thread {!r} is missing.")
-    query = select(runs.c.id).where(status_in(runs, LIVE), ~exists().where(is_last))
+    query = select(runs.c.id).where(status_in(runs, LIVE), runs.c.undoing.is_(None), ~exists().where(is_last))
     yield from _each(tx, query, "Run {} has not ended, but is not the last of its thread.")
     has_state = exists().where(checkpoints.c.thread_id == runs.c.thread_id, checkpoints.c.id == runs.c.checkpoint_id)
     query = select(runs.c.id).where(runs.c.status == "waiting", runs.c.checkpoint_id.is_not(None), ~has_state)

@@ -67,6 +67,7 @@ class Thread:
     created_at: float
     updated_at: float
     deleted_at: float | None
+    undone_at: float | None
 
     @property
     def family(self) -> list[int]:

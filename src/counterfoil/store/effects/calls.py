@@ -96,6 +96,7 @@ class RecordedCall:
             "conflict": conflict,
             "reworded": reworded,
             "path": self.site.path,
+            "checkpoint_seq": self.thread.checkpoint_seq,
             "tool_call_id": self.site.tool_call_id,
         }
         self.tx.upsert(calls, [binding])

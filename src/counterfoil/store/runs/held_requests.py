@@ -95,6 +95,11 @@ def drop(tx: Tx, sdk_run_id: str, why: str) -> None:
         sdk_runs.close(tx, sdk_run, SdkRunStatus.INTERRUPTED, {"cancel_reason": why})
 
 
+def drop_all(tx: Tx, thread_id: int, why: str) -> None:
+    for request in held(tx, thread_id):
+        drop(tx, request.id, why)
+
+
 def ready_threads(tx: Tx) -> list[int]:
     return [row.thread_id for row in tx.all(_READY, now=tx.now)]
 

@@ -1,5 +1,6 @@
 """The text of each policy under which a run began, by tenant and hash, and what was decided under it."""
 
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,12 @@ _BY_HASH = Prepared(select(*policies.c[Pinned._fields]).where(*_IS_IT))
 def keep(tx: Tx, tenant: str, pinned: Pinned) -> None:
     if pinned.hash != NO_POLICY.hash:
         tx.append_if_absent(policies, {"tenant": tenant, **pinned._asdict()})
+
+
+def undo_on(pinned: Pinned) -> list[str] | None:
+    """Return the endings after which a policy has a run's effects undone. One that says nothing is not parsed."""
+    stated = json.loads(pinned.text).get("undo_on") if '"undo_on"' in pinned.text else None
+    return [stated] if isinstance(stated, str) else stated or None
 
 
 def find(tx: Tx, tenant: str, hash: str) -> Pinned:

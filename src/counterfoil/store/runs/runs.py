@@ -99,6 +99,7 @@ QUEUED_RUNS = select(
     *threads.c["holder", "lease_until"],
 ).join_from(runs, threads)
 _MOVING = Prepared(QUEUED_RUNS.where(status_in(runs, MOVING)).order_by(runs.c.updated_at))
+_LIVE = Prepared(select(runs).where(runs.c.thread_id == bindparam("id"), status_in(runs, LIVE)))
 _AUTHOR_STATUS = Prepared(select(runs.c.status).where(runs.c.id == checkpoints.HEAD_RUN_ID))
 _REDONE_SINCE = select(func.min(runs.c.redo_from)).where(
     runs.c.thread_id.in_(bindparam("family", expanding=True)), runs.c.redo_until > bindparam("seq")
@@ -168,8 +169,18 @@ def lock_thread(tx: Tx, thread_id: int) -> Thread:
 
 
 def live_run(tx: Tx, thread: Thread) -> RunRecord | None:
-    run = tx.get(runs, thread.last_run_id) if thread.last_run_id else None
-    return run if run is not None and run.status in LIVE else None
+    """Return the thread's live run. That is its last one, or else an undo's, which even a deleted thread can have."""
+    return tx.record(RunRecord, _LIVE, id=thread.id) if thread.last_run_id or thread.deleted_at else None
+
+
+def require_not_undoing(live: RunRecord | None, thread: Thread) -> None:
+    """Refuse what would replace an undo's run, which would then be left half done."""
+    if live is not None and live.undoing is not None:
+        raise Conflict(
+            f"Thread {thread.name!r} is busy: run {live.id} is undoing effects, and is {live.status}. Let it finish, "
+            "or cancel it.",
+            code="thread_busy",
+        )
 
 
 def _inheritance(tx: Tx, thread: Thread, request: Request) -> dict[str, Any]:
@@ -222,6 +233,7 @@ def accept(tx: Tx, thread: Thread, request: Request, sdk_run: NewSdkRun | None =
         shape=request.shape,
         policy_hash=request.policy.hash,
         policy_mode=request.policy.mode,
+        undo_on=policies.undo_on(request.policy),
         request_digest=request.digest,
         input=request.input,
         base_id=request.base_id,
@@ -310,6 +322,9 @@ def retry_if_failed(tx: Tx, run: RunRecord, by: Principal) -> None:
     run, thread = locked(tx, run)
     if run.status != RunStatus.FAILED:
         raise Conflict(f"Run {run.id} is {run.status}. Only a failed run can be retried.", code="not_failed")
+    if run.undoing is not None:
+        raise Conflict(f"Run {run.id} was an undo, which is not retried. Ask for the undo again.", code="undo_run")
+    require_not_undoing(live_run(tx, thread), thread)
     if thread.last_run_id != run.id or thread.redo_from is not None:
         raise Conflict(
             f"Thread {thread.name!r} has moved on since run {run.id} failed. Start a new run, or fork.",

@@ -9,7 +9,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, case, exists, func, or_, select
 
-from counterfoil.core.run import MOVING, RunStatus
+from counterfoil.core.run import LIVE, MOVING, RunStatus
 from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
@@ -22,10 +22,13 @@ def _has_sdk_run(status: SdkRunStatus) -> ColumnElement[bool]:
     return exists().where(legs.c.thread_id == threads.c.id, status_in(legs, [status]))
 
 
+_OTHER = runs.alias()
+# An undo's run is never the last. To a client it is busy even while it waits, since no resume can answer it.
+_IS_UNDOING = exists().where(_OTHER.c.thread_id == threads.c.id, status_in(_OTHER, LIVE), _OTHER.c.undoing.is_not(None))
 _STATUS: ColumnElement[str] = case(
     (or_(status_in(runs, MOVING), _has_sdk_run(SdkRunStatus.OPEN)), "busy"),
     (runs.c.status == RunStatus.WAITING, "interrupted"),
-    (_has_sdk_run(SdkRunStatus.HELD), "busy"),
+    (or_(_has_sdk_run(SdkRunStatus.HELD), _IS_UNDOING), "busy"),
     ((runs.c.status == RunStatus.FAILED) & threads.c.redo_from.is_(None), "error"),  # Unless edited since.
     else_="idle",
 )

@@ -39,6 +39,7 @@ def set_ttl(tx: Tx, thread: Thread, seconds: float) -> None:
 def still_run(tx: Tx, thread: Thread) -> RunRecord | None:
     """Return the thread's waiting run, if it has one. Raise `Conflict` if the thread's state may change by itself."""
     live = runs.live_run(tx, thread)
+    runs.require_not_undoing(live, thread)
     if live is not None and (live.status in MOVING or sdk_runs.open_of(tx, live)):
         raise Conflict(f"Thread {thread.name!r} is busy. Let its run stop, or cancel it.", code="thread_busy")
     return live
@@ -52,6 +53,7 @@ def copy(tx: Tx, source_id: int, by: Principal, name: str, metadata: dict[str, A
     tx.emit(thread.id, None, "thread.copied", by=by.id, source=source.name)
     checkpoints.copy_all(tx, source.id, thread.id)
     thread.checkpoint_seq, thread.redo_from = source.checkpoint_seq, source.redo_from
+    thread.undone_at = source.undone_at
     if head := checkpoints.find(tx, source.id, ""):
         note_redo(thread, head.seq)
 
@@ -110,8 +112,7 @@ def stop_sdk_run(tx: Tx, sdk_run_id: str, by: Principal, why: str, *, roll_back:
 
 def clear(tx: Tx, thread: Thread, by: Principal, why: str, *, roll_back: bool = False) -> None:
     """Cancel all that the thread has under way."""
-    for held in held_requests.held(tx, thread.id):
-        held_requests.drop(tx, held.id, why)
+    held_requests.drop_all(tx, thread.id, why)
     if (live := runs.live_run(tx, thread)) is None:
         return
     if roll_back and live.leg_id and live.status != RunStatus.WAITING:
@@ -123,9 +124,9 @@ def clear(tx: Tx, thread: Thread, by: Principal, why: str, *, roll_back: bool = 
 def withdraw(tx: Tx, thread_id: int, by: Principal) -> None:
     """Mark a thread as deleted, so that its name is free again and nothing more runs on it."""
     thread = tx.lock(thread_id)
+    clear(tx, thread, by, "its thread was deleted")  # Even a deleted one may have an undo's run.
     if thread.deleted_at is not None:
         return
-    clear(tx, thread, by, "its thread was deleted")
     tx.emit(thread.id, None, "thread.deleted", by=by.id)
     tx.execute(schema.crons.delete().where(schema.crons.c.thread_id == thread.id))
     tx.change(schema.threads, thread.id, ttl=None)  # The metadata stays, since access to the ledger may rest on it.

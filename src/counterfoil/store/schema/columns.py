@@ -14,6 +14,7 @@ from sqlalchemy import (
     Dialect,
     Double,
     ForeignKey,
+    FromClause,
     Index,
     Integer,
     LargeBinary,
@@ -95,7 +96,7 @@ def among(values: Iterable[str], column: str = "status") -> str:
     return "{} IN ({})".format(column, ", ".join(f"'{value}'" for value in values))
 
 
-def status_in(table: Table, statuses: Iterable[str]) -> ColumnElement[bool]:
+def status_in(table: FromClause, statuses: Iterable[str]) -> ColumnElement[bool]:
     """Match rows by status, spelled out, since neither database matches parameters to a partial index."""
     column, values = (table.c.state, states_of(*statuses)) if "state" in table.c else (table.c.status, statuses)
     return column.in_([literal_column(f"'{value}'") for value in values])

@@ -1,7 +1,7 @@
 """The tables of threads and runs, and of what runs asked for and what came of it."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, TypedDict
 
 from sqlalchemy import CheckConstraint, Index, and_, text
 
@@ -78,6 +78,7 @@ class ThreadRecord:
     kept: Big | None  # It then had at most this many checkpoints. NULL if it had a live run.
     deleted_at: float | None  # The row stays, because the ledger refers to it.
     erased_at: float | None
+    undone_at: float | None  # When an effect that its state may tell of was last undone.
 
 
 threads = table(
@@ -93,6 +94,14 @@ threads = table(
     Index("cf_threads_starter", "tenant", "starter", "created_at"),
     Index("cf_threads_recent", "tenant", "created_at"),
 )
+
+
+class Undoing(TypedDict):
+    """What an undo's own run is to do."""
+
+    effects: list[str]  # Their ids, newest first.
+    asked_by: Literal["operator", "owner", "policy"]
+    plan: str | None  # The id of the plan that was carried out.
 
 
 @dataclass(frozen=True)
@@ -135,6 +144,8 @@ class RunRecord:
     updated_at: float
     # Of an imported one: the ids of the tasks that had begun, and its thread's `checkpoint_seq` when it came.
     begun_elsewhere: Encrypted[dict[str, Any]] | None
+    undo_on: AsJson[list[str]] | None  # Its policy's, so that ending a run need not read that.
+    undoing: AsJson[Undoing] | None  # Set on a run that has no graph, and undoes another's effects.
 
 
 runs = table(
@@ -289,6 +300,7 @@ class CallRecord:
     conflict: bool  # The effect has this call's key, but other arguments.
     path: str
     tool_call_id: Encrypted[str] | None
+    checkpoint_seq: Big | None  # The thread's, when the call was made. NULL for one that 0.1.0 recorded.
     reworded: bool | None  # The effect is what this call asks for, though its arguments may differ.
 
 

@@ -45,8 +45,16 @@ def upgrade() -> None:
     _merge_streams()
     _cron_schedules()
     _vectors()
+    _undo_runs()
     _callbacks()
     _timers_and_signals()
+
+
+def _undo_runs() -> None:
+    op.add_column("cf_runs", sa.Column("undo_on", sa.Text()))
+    op.add_column("cf_runs", sa.Column("undoing", sa.Text()))
+    op.add_column("cf_threads", sa.Column("undone_at", sa.Double()))
+    op.add_column("cf_calls", sa.Column("checkpoint_seq", sa.BigInteger()))
 
 
 def _doubtful_calls() -> None:
