@@ -25,6 +25,7 @@ from counterfoil.server.app import routes_for
 from counterfoil.server.manifest import Http
 from counterfoil.server.websocket import messages
 from counterfoil.testing import plugin
+from counterfoil.testing.clock import Clock
 
 FILE = Path(__file__).parents[1] / "public.txt"
 RECORD = "python -m tests.support.surface"
@@ -118,7 +119,7 @@ def _messages():
 
 
 def text():
-    handed_out = Current, Problem, Usage, Outcome, plugin.Clock
+    handed_out = Current, Problem, Usage, Outcome, Clock
     sections = {
         "Names": _exported(counterfoil),
         "The test kit": _exported(testing),
