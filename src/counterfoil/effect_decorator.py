@@ -54,6 +54,8 @@ def effect(
     verify: Callable[..., Any] | None = None,
     amount: str | float | Callable[..., Any] | None = None,
     version: str | int | None = None,
+    editable: str | Collection[str] = (),
+    summary: str | Callable[..., Any] | None = None,
 ) -> Callable[[Target], Target]:
     """Declare that a function, a method or a LangChain tool does something that cannot be taken back.
 
@@ -75,6 +77,8 @@ def effect(
         verify: `(result, **arguments) -> bool`. Whether the result completes the job.
         amount: What it spends: a number, an argument's name, or a function of the arguments.
         version: Changing it voids the approvals that are still unused.
+        editable: The arguments that an approver may change.
+        summary: One sentence for people: a format string or a function of the arguments.
     """
     if misplaced or key is ...:  # type: ignore[comparison-overlap]
         raise InvalidInput(
@@ -86,7 +90,7 @@ def effect(
         warnings.warn(message, stacklevel=2)
     options = Options(
         key, name, approve, role, expires, authorize, lookup, settle, dedupe_window, declines, timeout, verify,
-        amount, version,
+        amount, version, editable=editable, summary=summary,
     )  # fmt: skip
     return functools.partial(_gated, options)
 
@@ -120,6 +124,7 @@ def _gated(options: Options, target: Any) -> Any:
         object.__setattr__(tool, "coroutine", gated_body(tool.coroutine, named, _is_injected, tool.args_schema))
         return tool
     definition = Definition(next(iter(bodies.values())), named, _is_injected, hidden)
+    definition.parameters.add_schema(target.args_schema)
     for slot, body in bodies.items():
         parameters = Parameters(body, definition.name, _is_injected, hidden)
         object.__setattr__(tool, slot, gated(body, definition, parameters, present_request))

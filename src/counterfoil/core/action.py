@@ -8,6 +8,7 @@ from typing import Any
 from counterfoil.core import limits
 from counterfoil.core.approval import LIFETIME, Deciders
 from counterfoil.core.budget import Caps
+from counterfoil.core.edit import Edit
 from counterfoil.core.values import as_facts, as_json, content_digest, digest
 
 _ARGUMENTS = "The set of arguments"
@@ -44,6 +45,12 @@ class Action:
     resend_window: float | None = None
     """How long after the first send another may begin."""
     has_lookup: bool = False
+    summary: str | None = None
+    editable: tuple[str, ...] = ()
+    tools: tuple[str, ...] = ()
+    """The tools through which it is called."""
+    edit: Edit | None = None
+    """Set where the arguments are an approver's. `arguments_digest` is still that of the call's own."""
 
 
 class Claims:

@@ -93,3 +93,9 @@ class Approval:
     decided_by: str | None
     decided_at: datetime | None
     reason: str | None
+    summary: str | None
+    """The effect's own sentence about `arguments`."""
+    editable: tuple[str, ...]
+    """The arguments that an approver may change."""
+    asked: dict[str, Any] | None
+    """The arguments that were first asked for, if an approver has changed them."""

@@ -72,6 +72,9 @@ class Effect:
     policy_hash: str
     created_at: datetime
     updated_at: datetime
+    summary: str | None
+    asked: dict[str, Any] | None
+    """The arguments that were first asked for, if an approver changed them."""
 
 
 @dataclass(frozen=True)

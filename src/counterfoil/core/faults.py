@@ -17,6 +17,7 @@ Point = Literal[
     "effect.completed",  # a callback is on record; the run has not gone on
     "effect.looked_up",  # the service has answered a lookup; the answer is not on record
     "approval.decided",  # the decision is on record; the run has not gone on
+    "approval.edited",  # likewise for a change to its arguments
     "question.answered",  # likewise for an answer
     "leg.stopping",  # the graph has paused or ended; the run still reads as running
     "leg.stopped",  # the stop is on record; the caller has not been told

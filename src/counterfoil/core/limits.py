@@ -18,6 +18,9 @@ NAME_LENGTH = 200
 KEY_LENGTH = 1000
 REASON_LENGTH = 2000
 PAGE = 1000
+# A summary is one sentence, and no approval waits long for it.
+SUMMARY_LENGTH = 300
+SUMMARY_SECONDS = 2.0
 # Metadata comes back with every item of a list, and a thread's is indexed.
 METADATA_BYTES = 64 * KB
 # A filter from a project's Auth is tried on every candidate of a search. LangGraph's server allows a depth of 2.

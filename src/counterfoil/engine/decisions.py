@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from counterfoil.core.errors import Conflict, Expired, InvalidInput
 from counterfoil.core.principal import Principal, require_operator
 from counterfoil.core.run import QuestionStatus, Run
 from counterfoil.core.values import moment
-from counterfoil.engine import approver_view
+from counterfoil.engine import approver_view, edits
 from counterfoil.engine.host import Host
 from counterfoil.engine.worker import Worker
 from counterfoil.gate.call import disabled_effects
@@ -21,6 +21,7 @@ from counterfoil.gate.declare.results import ResultType
 from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import approvals, ledger, questions
+from counterfoil.store.effects.edits import record_if_pending
 from counterfoil.store.runs import queries, runs, stops
 from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, QuestionDetails, RunDetails
 from counterfoil.store.schema import ApprovalRecord, EffectRecord, QuestionRecord
@@ -39,6 +40,7 @@ class Decision:
     reason: str | None = None
     rest_of_node: bool = False
     same_as: str | None = None
+    change: edits.Change | None = None
 
     def __post_init__(self) -> None:
         _check_reason(self.reason)
@@ -50,6 +52,8 @@ class Decision:
 
     def record(self, tx: Tx, seen: ApprovalRecord) -> ApprovalRecord:
         """Record the decision and wake its run. An approval that is past its time is returned as expired."""
+        if self.change is not None:
+            return record_if_pending(tx, seen, self.by, self.reason, self.change.values, self.change.checked)
         return approvals.decide_if_pending(tx, seen, self.by, self.answer, self.reason, self.rest_of_node, self.same_as)
 
 
@@ -59,24 +63,30 @@ def read_to_decide(db: Database, read: Callable[[Tx], T]) -> T:
     return db.read(read)
 
 
-async def decide(worker: Worker[Any], decision: Decision, *, wait: bool) -> Run:
-    def record() -> ApprovalRecord:
+async def decide(worker: Worker[Any], decision: Decision, *, wait: bool, arguments: object = None) -> Run:
+    """Record a decision and carry its run on. `arguments` has the values that an approver changes."""
+
+    def read() -> ApprovalDetails:
         seen = read_to_decide(
             worker.db, lambda tx: queries.find(tx, ApprovalDetails, decision.approval_id, decision.by)
         )
         decision.check(seen)
         if seen.status == ApprovalStatus.PENDING:
             worker.require_can_go_on(seen.run_id)
-        return worker.db.write(partial(decision.record, seen=seen))
+        return seen
 
-    approval = await off_loop(record)
-    faults.reach("approval.decided")
+    seen = await off_loop(read)
+    if arguments is not None:
+        decision = replace(decision, change=await edits.change_of(worker, seen, decision.by, arguments))
+    approval = await off_loop(worker.db.write, partial(decision.record, seen=seen))
+    faults.reach("approval.decided" if approval.id == decision.approval_id else "approval.edited")
     run = await worker.outcome(approval.run_id, wait=wait)
     if approval.status == ApprovalStatus.EXPIRED:
         raise Expired(
             f"Approval {approval.id} expired at {moment(approval.expires_at):%Y-%m-%d %H:%M:%S} UTC, and nothing "
             "was sent. The action has to be asked for again."
         )
+    edits.require_kept(run, approval)
     return await off_loop(worker.db.read, partial(approver_view.unless_reader, run=run, by=decision.by))
 
 

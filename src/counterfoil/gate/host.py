@@ -22,6 +22,8 @@ class Attempt:
         """The effects whose stored result it was given."""
         self.reworded: list[tuple[str, dict[str, Any] | None]] = []
         """The effects that were sent with other arguments, each with those arguments if the caller may see them."""
+        self.edits: list[str] = []
+        """A sentence on each effect whose arguments an approver changed."""
         self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
         self._claims: defaultdict[str, Claims] = defaultdict(Claims)
         self._lock = threading.Lock()

@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from enum import StrEnum
 from typing import Any, Literal, Self, TypeVar, get_args, overload
 from uuid import UUID
@@ -177,6 +177,7 @@ class AsyncApp:
         self,
         id: str,
         *,
+        arguments: Mapping[str, Any] | None = None,
         by: Principal = LOCAL,
         reason: str | None = None,
         rest_of_node: bool = False,
@@ -184,9 +185,12 @@ class AsyncApp:
     ) -> Run:
         """Let one effect go ahead, with exactly the arguments that the approval shows.
 
+        `arguments` changes some that are `editable`. That voids the approval and makes a new one, which the editor has
+        signed. If the new values need someone else, it waits for them.
+
         Of a doubtful call this says that it is new, and with `rest_of_node` that the node's other doubtful calls are.
         """
-        return await self._decide(Decision(id, _principal(by), Answer.NEW, reason, rest_of_node), wait)
+        return await self._decide(Decision(id, _principal(by), Answer.NEW, reason, rest_of_node), wait, arguments)
 
     async def reject(
         self,
@@ -216,9 +220,9 @@ class AsyncApp:
         """
         return await self._decide(Decision(id, _principal(by), Answer.SAME, reason, rest_of_node, effect), wait)
 
-    async def _decide(self, decision: Decision, wait: bool) -> Run:
+    async def _decide(self, decision: Decision, wait: bool, arguments: object = None) -> Run:
         worker = await self._opened()
-        return await worker.spawn(decisions.decide(worker, decision, wait=wait))
+        return await worker.spawn(decisions.decide(worker, decision, wait=wait, arguments=arguments))
 
     async def answer(self, question_id: str, value: Any = None, *, by: Principal = LOCAL, wait: bool = True) -> Run:
         """Answer the graph's own `interrupt()`. Any value releases `interrupt_before` or `interrupt_after`."""

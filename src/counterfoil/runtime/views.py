@@ -80,7 +80,9 @@ def _as_seen_by_run(run: RunDetails, row: RunEffect, catalog: Catalog) -> Effect
     return (
         effect
         if row.is_asked_for
-        else replace(effect, arguments={}, result=None, amount=None, error=None, approved_by=())
+        else replace(
+            effect, arguments={}, result=None, amount=None, error=None, approved_by=(), summary=None, asked=None
+        )
     )
 
 
@@ -97,6 +99,7 @@ def effect_of(row: EffectDetails, catalog: Catalog) -> Effect:
         result=result,
         error=_problem(row),
         approved_by=tuple(row.approved_by or ()),
+        asked=_asked(row),
     )
 
 
@@ -111,7 +114,13 @@ def approval_of(row: ApprovalDetails) -> Approval:
         doubtful=row.doubt is not None,
         already_sent=tuple(row.already_sent),
         rest_of_node=row.rest_of_node is not None,
+        editable=tuple(row.editable or ()),
+        asked=_asked(row),
     )
+
+
+def _asked(row: EffectDetails | ApprovalDetails) -> dict[str, Any] | None:
+    return None if row.asked == row.arguments else row.asked
 
 
 def approval_for(tx: Tx, row: ApprovalDetails, by: Principal) -> Approval:

@@ -64,8 +64,8 @@ def test_erasure_has_decided_on_every_table_and_payload_column():
         "threads": "metadata",
         "runs": "request_digest input settings models error begun_elsewhere",  # The last has only ids.
         "effects": "key idempotency_key arguments arguments_digest facts amount charge result packed_result error "
-        "literal_key",
-        "approvals": "budget fingerprint why already_sent reason",
+        "literal_key summary asked edited_digest",
+        "approvals": "budget fingerprint why already_sent reason former_arguments",
         "events": "data",
         "outbox": "data",
         "keys": "",

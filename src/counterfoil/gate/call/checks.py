@@ -7,25 +7,30 @@ from typing import Any
 
 from counterfoil.core import budget
 from counterfoil.core.action import Action, digest_of, facts_in
+from counterfoil.core.budget import Caps
 from counterfoil.core.keys import Key
 from counterfoil.gate.call import calling_tools, disabled_effects
+from counterfoil.gate.current import Current
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.declare.parameters import Given
-from counterfoil.gate.leg import Leg
 from counterfoil.policy import rules
+from counterfoil.policy.source import Source
 
 
 @dataclass(frozen=True)
 class Checks:
-    leg: Leg
+    current: Current
+    caps: Caps
+    policies: Source
     definition: Definition
     loop: Loop
 
     def action(self, key: Key | None, given: Given, stored: dict[str, Any]) -> Action:
         """Evaluate the rules that are asked once for a call. `allows` and `denial_now` are asked before each start."""
         definition, arguments = self.definition, given.copy().arguments
-        policy, caps, facts = self.leg.current.policy, self.leg.meter.caps, facts_in(given.arguments)
-        ruled = rules.ruling(policy, definition.name, facts, self.leg.current.principal, tools=calling_tools.names())
+        policy, caps, facts = self.current.policy, self.caps, facts_in(given.arguments)
+        tools = calling_tools.names()
+        ruled = rules.ruling(policy, definition.name, facts, self.current.principal, tools=tools)
         amount, denial = definition.amount(arguments, self.loop), ruled.denial
         size = budget.size_of(amount)
         if size is None and definition.has_amount and (caps.amount, caps.tenant_amount) != (None, None):
@@ -50,16 +55,19 @@ class Checks:
             expires=min(definition.expires, float(policy._ours.approvals.expires or math.inf)),
             resend_window=definition.resend_window,
             has_lookup=definition.lookup is not None,
+            summary=definition.summary(given.arguments, self.loop),
+            editable=definition.editable,
+            tools=tools,
         )
 
     def allows(self, given: Given) -> bool:
-        return self.definition.allows(self.leg.current.principal, given.copy().arguments, self.loop)
+        return self.definition.allows(self.current.principal, given.copy().arguments, self.loop)
 
     def denial_now(self, given: Given) -> str | None:
         """Return why the call is denied now, since a tool can be withheld or switched off after its run has begun."""
         if (self.definition.name, self.definition.version) in disabled_effects.effects:
             return disabled_effects.DENIAL
-        current, now = self.leg.current, self.leg.services.policy.current()
+        current, now = self.current, self.policies.current()
         if now is None or now.hash == current.policy.hash:
             return None
         facts, tools = facts_in(given.arguments), calling_tools.names()

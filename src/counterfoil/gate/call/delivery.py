@@ -9,11 +9,13 @@ from typing import Any
 from counterfoil.core import limits
 from counterfoil.core.action import Action
 from counterfoil.core.effect import OPEN, EffectStatus, Ending
+from counterfoil.gate.call import edited
 from counterfoil.gate.call.attempt import send
 from counterfoil.gate.call.checks import Checks
 from counterfoil.gate.call.reconcile import reconcile
 from counterfoil.gate.concurrency import LONGEST_BLOCK, is_current
 from counterfoil.gate.declare.parameters import Given, Parameters
+from counterfoil.gate.leg import Leg
 from counterfoil.store.effects import ledger
 from counterfoil.store.schema import EffectRecord
 
@@ -30,11 +32,11 @@ class OutcomeUnknown(Exception):
 
 class Delivery:
     def __init__(
-        self, checks: Checks, function: Callable[..., Any], parameters: Parameters, check: Callable[[], None]
+        self, leg: Leg, checks: Checks, function: Callable[..., Any], parameters: Parameters, check: Callable[[], None]
     ) -> None:
         """Prepare to send one call. `check` raises once the call may start nothing more."""
         self._checks, self._function, self._parameters, self._check = checks, function, parameters, check
-        self._leg, self._definition, self._loop = checks.leg, checks.definition, checks.loop
+        self._leg, self._definition, self._loop = leg, checks.definition, checks.loop
         self._db, self._owner = self._leg.services.heartbeat.db, self._leg.services.heartbeat.owner
         self._why_not_sent: list[str] = []
 
@@ -109,6 +111,8 @@ class Delivery:
         self._leg.sleep(backoff)
         if effect.arguments_digest != action.arguments_digest:  # What goes again is what went before.
             given = Given(self._parameters.restore(effect.arguments), given.injected)
+        else:
+            given = edited.as_sent(self._definition, effect, given)
         denial = self._checks.denial_now(given) if self._checks.allows(given) else ledger.DENIAL
         self._check()
         started = self._leg.transact(partial(ledger.resend_if_safe, seen=effect, owner=self._owner, denial=denial))

@@ -22,6 +22,7 @@ from counterfoil.core.effect import FATAL, OPEN, EffectStatus, Ending
 from counterfoil.core.erasure import ERASED
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LegClosed, Problem, Unavailable, describe
 from counterfoil.core.keys import Key
+from counterfoil.gate.call import edited
 from counterfoil.gate.call.checks import Checks
 from counterfoil.gate.call.delivery import Delivery, OutcomeUnknown
 from counterfoil.gate.call.service_question import Asking
@@ -125,7 +126,7 @@ class Call:
         self._span.add_content("gen_ai.tool.call.arguments", stored)
         leg.paused_calls.pop(self._park_key, None)  # From an earlier attempt of this task.
 
-        checks = Checks(leg, self.definition, self.loop)
+        checks = Checks(leg.current, leg.meter.caps, leg.services.policy, self.definition, self.loop)
         proposal = checks.action(key, given, stored)
         return self._deliver(self._pursue(checks, proposal, given), proposal, given)
 
@@ -136,8 +137,9 @@ class Call:
 
     def _pursue(self, checks: Checks, proposal: Action, given: Given) -> Admission:
         """Go to the ledger, and send if it says so, until there is something to tell the caller."""
-        delivery = Delivery(checks, self.function, self.parameters, self._check)
+        delivery = Delivery(self.leg, checks, self.function, self.parameters, self._check)
         may_hold = running_loop() is None  # On a loop, its siblings could not run meanwhile.
+        asked = proposal, given
         while True:
             allowed = checks.allows(given)
             action = replace(proposal, allowed=allowed, denial=proposal.denial or checks.denial_now(given))
@@ -145,7 +147,16 @@ class Call:
                 raise Overspent(spent)
             faults.reach("effect.starting")
             self._check()
-            admission = self.leg.transact(partial(self._admit, action=action, may_hold=may_hold))
+            try:
+                admission = self.leg.transact(partial(self._admit, action=action, may_hold=may_hold))
+            except Overspent as over:
+                if action.edit is None or self.leg.failure_for(over.spent) is None:
+                    raise
+                proposal, given = edited.refused(*asked, action.edit, over)
+                continue
+            if admission.next_action is NextAction.REVISE:
+                proposal, given = edited.revised(checks, admission.effect, *asked)
+                continue
             if admission.next_action is NextAction.HOLD:
                 may_hold = self._hold(admission.awaited)
                 continue
@@ -235,13 +246,18 @@ class Call:
             raise self._keeps_changing(effect, action)
         if effect.ending in FATAL:
             raise self._failure(effect.problem.code, f"The effect {name!r} failed: {effect.problem.message}")
+        note = edited.note_on(effect, action)
         if effect.ending is not None:
-            raise self._refusal(effect.problem.message, effect.problem.code)
+            raise self._refusal(" ".join(filter(None, (effect.problem.message, note))), effect.problem.code)
         if effect.erased_at is not None:
             raise self._refusal(
                 "This action was already done, so it was not done again. Its result has been erased.", ERASED
             )
-        if effect.arguments_digest != action.arguments_digest:
+        if note is not None:
+            if admission.repeat and self.definition.has_authorize and not self._may_see(effect):
+                raise self._conflict(effect)
+            self.place.attempt.edits.append(note)
+        if not effect.has_arguments(action.arguments_digest):
             if not admission.reworded:
                 raise self._conflict(effect)
             self.place.attempt.reworded.append((name, effect.arguments if self._may_see(effect) else None))
@@ -256,7 +272,9 @@ class Call:
         try:
             result = self.definition.result.load(effect.result, effect.packed_result, self.leg.services.codec)
             # A flaw is checked anew, so that `retry` goes on once the type or `verify` has been put right.
-            flaw = (effect.error or effect.unverified) and self.definition.flaw_in(result, given.arguments, self.loop)
+            flaw = (effect.error or effect.unverified) and self.definition.flaw_in(
+                result, edited.as_sent(self.definition, effect, given).arguments, self.loop
+            )
         except InvalidInput as error:
             flaw = effect.problem.message if effect.error else error.message
         if flaw:

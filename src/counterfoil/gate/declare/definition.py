@@ -2,8 +2,9 @@
 
 import inspect
 from asyncio import AbstractEventLoop
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from counterfoil.gate.declare import business_key
 from counterfoil.gate.declare.options import Options, Rule, names_in
 from counterfoil.gate.declare.parameters import IsInjected, Parameters, type_hints
 from counterfoil.gate.declare.results import Codec, ResultType
+from counterfoil.gate.declare.summary import Writer, written
 from counterfoil.store.effects.ledger import Receipt
 
 Loop = AbstractEventLoop | None
@@ -56,6 +58,8 @@ class Definition:
         self.has_authorize = self._authorize is not None
         self._verify = self._rule(options, "verify", "result")
         self._amount, self.has_amount = self._amount_rule(options), options.amount is not None
+        self.editable = self._editable(options)
+        self._summary = self._summary_writer(options)
         self.lookup = self._rule(options, "lookup")
         self.role = None if options.role is None else checked_name(options.role, "`role`")
         self.version = None if options.version is None else checked_name(str(options.version), "`version`")
@@ -89,17 +93,43 @@ class Definition:
         function = getattr(options, option)
         return None if function is None else Rule(function, option, self.name, self.parameters, leading)
 
-    def _template(self, template: str) -> Callable[[Mapping[str, Any]], str]:
+    def _require_argument(self, name: str, named_by: str) -> None:
+        if name not in self.parameters:
+            raise InvalidInput(
+                f"{named_by} names {name!r}, which is not an argument of the effect {self.name!r} ({self.parameters})."
+            )
+
+    def _names_in(self, template: str, what: str) -> list[str]:
         try:
             names = names_in(template)
         except ValueError as error:
-            raise InvalidInput(f"The key {template!r} of the effect {self.name!r} is malformed: {error}.") from None
+            raise InvalidInput(f"The {what} {template!r} of the effect {self.name!r} is malformed: {error}.") from None
         for name in names:
-            if name not in self.parameters:
+            self._require_argument(name, f"The {what} {template!r}")
+        return names
+
+    def _summary_writer(self, options: Options) -> Writer | None:
+        if not isinstance(options.summary, str):
+            return self._rule(options, "summary")
+        self._names_in(options.summary, "summary")
+        return options.summary.format_map
+
+    def _editable(self, options: Options) -> tuple[str, ...]:
+        names = [options.editable] if isinstance(options.editable, str) else options.editable
+        if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+            raise InvalidInput(f'`editable` of the effect {self.name!r} must list arguments, as in editable=["cents"].')
+        for name in names:
+            self._require_argument(name, "`editable`")
+            if isinstance(options.key, str) and f"{{{name}}}" in options.key:
                 raise InvalidInput(
-                    f"The key {template!r} names {name!r}, which is not an argument of the effect "
-                    f"{self.name!r} ({self.parameters})."
+                    f"{name!r} is part of the key of the effect {self.name!r}, so it cannot be `editable`: with "
+                    "another value it would be another action."
                 )
+        return tuple(sorted(names) if isinstance(names, Set) else dict.fromkeys(names))
+
+    def _template(self, template: str) -> Callable[[Mapping[str, Any]], str]:
+        names = self._names_in(template, "key")
+        for name in names:
             if f"{{{name}}}" in template and (kind := self.parameters.opaque.get(name)):
                 raise InvalidInput(
                     f"The key {template!r} of the effect {self.name!r} spells a {kind.__name__}, which has no "
@@ -119,10 +149,7 @@ class Definition:
             return self._rule(options, "amount")
         if not isinstance(amount, str):
             return lambda _: amount
-        if amount not in self.parameters:
-            raise InvalidInput(
-                f"`amount` names {amount!r}, which is not an argument of the effect {self.name!r} ({self.parameters})."
-            )
+        self._require_argument(amount, "`amount`")
         return lambda arguments: arguments[amount]
 
     def _exception_types(self, declines: Any) -> tuple[type[Exception], ...]:
@@ -142,6 +169,12 @@ class Definition:
 
     def amount(self, arguments: Mapping[str, Any], loop: Loop) -> Any:
         return self._amount and as_json(outcome_of(self._amount(arguments), loop), "The amount", limits.KB)
+
+    def summary(self, arguments: Mapping[str, Any], loop: Loop) -> str | None:
+        return None if self._summary is None else written(self._summary, deepcopy(arguments), self.name, loop)
+
+    def validate_edit(self, stored: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+        return self.parameters.validate_edit(stored, names)
 
     def approval_reason(self, arguments: Mapping[str, Any], loop: Loop) -> str | None:
         """Return why the call needs approval, or None. A rule that raises, or returns nothing, asks a person."""

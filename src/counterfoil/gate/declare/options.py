@@ -29,6 +29,8 @@ class Options:
     verify: Callable[..., Any] | None
     amount: str | float | Callable[..., Any] | None
     version: str | int | None
+    editable: str | Collection[str] = ()
+    summary: str | Callable[..., Any] | None = None
 
 
 def names_in(template: str) -> list[str]:

@@ -64,6 +64,7 @@ class Parameters:
         self._rest: str | None = None
         self.opaque: dict[str, type] = {}
         """The parameters whose class prints as an address in memory."""
+        self._schemas: set[type[BaseModel]] = set()
         try:
             hints = type_hints(function, self._signature.parameters)
         except (NameError, TypeError) as error:
@@ -123,6 +124,24 @@ class Parameters:
     def restore(self, stored: dict[str, Any]) -> dict[str, Any]:
         """Convert the ledger's JSON back into typed arguments."""
         return self._validate(stored, stored=True)
+
+    def add_schema(self, schema: object) -> None:
+        """Note the model with which a tool validates its calls. An approver's values do not come through the tool."""
+        if isinstance(schema, type) and issubclass(schema, BaseModel):
+            self._schemas = {*self._schemas, schema}
+
+    def validate_edit(self, stored: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+        """Return the named arguments, typed, from JSON that an approver has changed."""
+        typed = self.restore(stored)
+        for schema in self._schemas:
+            try:
+                checked = schema.model_validate(typed, by_alias=True, by_name=True)
+            except ValidationError as error:
+                if any(it["type"] != "missing" for it in error.errors()):  # Injected parameters are missing.
+                    raise InvalidInput(summarise(error)) from None
+            else:
+                typed |= self._validate(typed | {name: value for name, value in checked if name in names}, stored=False)
+        return {name: typed[name] for name in names}
 
     def _validate(self, values: dict[str, Any], *, stored: bool) -> dict[str, Any]:
         # A default need not be of its own type, as in `note: str = None`, so it is left to be filled in again.

@@ -28,10 +28,14 @@ def grants_of(tx: Tx, run: RunRecord, stated: Budget) -> Account | None:
     return Account(tx, run.tenant, run.lineage, lock=False) if stated.when_spent == "ask" else None
 
 
+def caps_of(stated: Budget) -> Caps:
+    return Caps(stated.effects, stated.amount, stated.tenant_per_day.amount)
+
+
 class Meter:
     def __init__(self, run: RunRecord, stated: Budget, granted: Account | None, journal: Journal) -> None:
         self.budget, self._journal = stated, journal
-        self.caps = Caps(stated.effects, stated.amount, stated.tenant_per_day.amount)
+        self.caps = caps_of(stated)
         self._limits: dict[str, Number | None] = {
             name: granted.limit(name, getattr(stated, name)) if granted else getattr(stated, name)
             for name in ("model_calls", "tool_calls", "steps", "tokens", "cost", "active_time")

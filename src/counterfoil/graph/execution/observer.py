@@ -317,6 +317,8 @@ class Observer(BaseCallbackHandler):
         run = self._tool_ending(run_id)
         if run and run.tool_call_id and run.attempt and (run.attempt.repeats or run.attempt.reworded):
             repeated_results.tell_of_repeat(output, run.tool_call_id, run.attempt.repeats, run.attempt.reworded)
+        if run and run.tool_call_id and run.attempt and run.attempt.edits:
+            repeated_results.tell(output, run.tool_call_id, " ".join(run.attempt.edits))
 
     def on_tool_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         self._finish(run_id, error)

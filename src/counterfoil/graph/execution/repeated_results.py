@@ -74,7 +74,12 @@ def tell_of_repeat(output: Any, tool_call_id: str, names: list[str], reworded: l
         f" What was sent: {name} with {json.dumps(arguments, ensure_ascii=False) if arguments else 'other arguments'}."
         for name, arguments in reworded
     )
-    note = f"({done} had already been done. This is its earlier result; it was not repeated.{sent})"
+    tell(output, tool_call_id, f"{done} had already been done. This is its earlier result; it was not repeated.{sent}")
+
+
+def tell(output: Any, tool_call_id: str, text: str) -> None:
+    """Add a note for the model to a tool's answer."""
+    note = f"({text})"
     for message in _answers_in(output):
         if message.tool_call_id == tool_call_id:
             content = message.content

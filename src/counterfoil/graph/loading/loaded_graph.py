@@ -87,7 +87,10 @@ class LoadedGraph:
                     yield from node.bound.tools_by_name.values()
 
     def effects(self) -> Iterator[Definition]:
-        return filter(None, map(definition_of, self.tools()))
+        for tool in self.tools():
+            if (definition := definition_of(tool)) is not None:
+                definition.parameters.add_schema(tool.args_schema)  # Below `@tool`, an effect does not see its tool.
+                yield definition
 
     def graph_at(self, ns: str) -> Graph | None:
         """Return a namespace's graph, or None if it only shows itself at run time, like an agent inside a tool."""

@@ -28,7 +28,7 @@ _PSEUDONYM = re.compile(rf"{ERASED}-[0-9a-f]{{32}}")
 # Of an event or a webhook: ids, counts, and names from the code. Whatever else it has, now or later, is erased.
 _KEPT = {
     *("approval", "checkpoint", "effect", "leg", "parent", "question", "run_id", "site", "policy_hash", "schema_hash"),
-    *("attempt", "error_count", "step", "status", "same_as", "doubtful", "rest_of_node"),
+    *("attempt", "error_count", "step", "status", "same_as", "doubtful", "rest_of_node", "replaces"),
     *("contract", "graph", "name", "node", "role", "tenant", "type", "version"),
 }
 
@@ -146,6 +146,7 @@ def _approval(tx: Tx, approval: Row, terms: Terms) -> dict[str, Any]:
         "why": _GONE,
         "already_sent": [],
         "reason": None,
+        "former_arguments": None,
         "fingerprint": ERASED,
         **{name: terms.person(tx, getattr(approval, name)) for name in ("requester", "decided_by")},
         "approved_by": [terms.person(tx, id) for id in approval.approved_by],
@@ -157,6 +158,7 @@ def _effect(tx: Tx, effect: Row, terms: Terms) -> dict[str, Any]:
     return {
         **dict.fromkeys(("key", "literal_key", "idempotency_key", "reference")),
         **dict.fromkeys(("facts", "amount", "charge", "result", "packed_result")),
+        **dict.fromkeys(("summary", "asked", "edited_digest")),
         "arguments": {},
         "arguments_digest": ERASED,
         "error": effect.ending and {"code": effect.ending, "message": _GONE},

@@ -18,7 +18,7 @@ from counterfoil.core.approval import Answer, ApprovalStatus, Doubt
 from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus, Ending
 from counterfoil.core.effect_state import State
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import after_restore, approvals, budgets, doubtful_calls, gaps, ledger, refusals
+from counterfoil.store.effects import after_restore, approvals, budgets, doubtful_calls, edits, gaps, ledger, refusals
 from counterfoil.store.effects.calls import Recorded, RecordedCall, facts_of
 from counterfoil.store.effects.doubtful_calls import Finding
 from counterfoil.store.effects.history import History, idempotency_key_of
@@ -34,6 +34,7 @@ class NextAction(Enum):
     AWAIT_OUTCOME = auto()
     SETTLE = auto()  # The call may be this open effect. Find out what became of it, and ask again.
     HOLD = auto()  # Nothing was recorded. Ask again once the call's siblings have had time to account for `awaited`.
+    REVISE = auto()  # An approver has changed the proposal. Evaluate the call for its arguments, and ask again.
     DELIVER = auto()  # The effect has ended, one way or another.
     DENY = auto()
     GIVE_UP = auto()  # This action was refused too often; `effect` is the last refusal.
@@ -115,7 +116,7 @@ class _Admitter:
         """Answer the call with an effect that has been sent."""
         if not self.action.allowed:
             return self._deny(effect)
-        conflict = effect.arguments_digest != self.action.arguments_digest and not reworded
+        conflict = not effect.has_arguments(self.action.arguments_digest) and not reworded
         return self._outcome_of(self.call.bind(effect, repeat=True, conflict=conflict, reworded=reworded))
 
     def _outcome_of(self, effect: EffectRecord) -> Admission:
@@ -140,6 +141,8 @@ class _Admitter:
         rival = next((row for row in same if row.status == EffectStatus.PROPOSED and row.run_id == self.run.id), None)
         if rival is not None and self._is_this_action(rival):
             return self._start_if_approved(call.bind(rival, repeat=not call.is_unaccounted(rival)))
+        if self.action.edit is not None:  # The edit went with its proposal.
+            return Admission(NextAction.REVISE, ledger.get(self.tx, self.action.edit.effect_id))
         displaced = [row for row in same if row.run_id == self.run.id and row.ending == Ending.SUPERSEDED]
         ours = [row for row in displaced if row.scope == self.site.scope]
         if rival is not None and rival.scope != self.site.scope and ours:
@@ -234,6 +237,8 @@ class _Admitter:
                 approval.id if approval else None,
             )
             self._withdraw(rival, is_replayed=is_replayed)
+        if why is None and any(row.asked is not None for row in self.history.same):
+            why = edits.AFTER_EDIT
         if any(row.ending == Ending.REJECTED for row in refused):
             why = "An earlier request for this was rejected."
         if why is None and not finding.sent:
@@ -311,6 +316,7 @@ class _Admitter:
             arguments=action.arguments,
             arguments_digest=action.arguments_digest,
             facts=action.facts,
+            summary=action.summary,
             amount=action.amount,
             origin=action.origin,
             version=action.version,
@@ -340,6 +346,12 @@ class _Admitter:
 
     def _start_if_approved(self, effect: EffectRecord) -> Admission:
         """Repeat the start's checks for a proposal that has an approval."""
+        if edits.needs_checking(effect, self.action):
+            return Admission(NextAction.REVISE, effect)
+        if self.action.edit is not None:
+            effect = edits.settle(self.tx, self.run, effect, self.action)
+            if effect.asked is None:
+                return Admission(NextAction.REVISE, effect)
         tx, call, action = self.tx, self.call, self.action
         approval = ledger.approval_of(tx, effect.id)
         why: str | None
@@ -358,7 +370,7 @@ class _Admitter:
             ledger.abandon(tx, effect, Ending.DROPPED, "An answer for the rest of its node covers it.")
             self.history = History.of(call)
             return self._propose()
-        if approval.fingerprint != approvals.fingerprint(self.run, action, effect.node):
+        if not approvals.fits(approval, self.run, action, effect.node):
             why = "The code's version or the approver's role changed after an approval was asked for."
             ledger.void(tx, approval, why)
             doubt = Doubt.ALSO if approval.doubt and action.approval_reason else approval.doubt

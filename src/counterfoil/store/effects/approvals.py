@@ -22,9 +22,17 @@ from counterfoil.store.streams import outbox
 
 def fingerprint(run: RunRecord, action: Action, node: str) -> str:
     """Return a digest of everything that an approver's yes depends on."""
-    who = [run.tenant, run.thread_id, run.requester, astuple(action.deciders)]
+    who = [run.tenant, run.thread_id, run.requester, None if action.edit else astuple(action.deciders)]
     what = [node, action.name, action.arguments_digest]
     return digest(who, what, [action.version, run.version, run.policy_hash])
+
+
+def fits(approval: ApprovalRecord, run: RunRecord, action: Action, node: str) -> bool:
+    """Return whether a yes to the approval is a yes to the action. After an edit its terms may be stricter."""
+    needed = action.deciders
+    is_strict = {*needed.roles} <= {*approval.roles} and needed.approvers <= approval.approvers
+    is_strict &= needed.self_approval or not approval.self_approval
+    return is_strict and approval.fingerprint == fingerprint(run, action, node)
 
 
 def ask(
@@ -37,7 +45,10 @@ def ask(
     replaces: str | None = None,
     doubt: Doubt | None = None,
     already_sent: list[dict[str, Any]] | None = None,
+    signer: Principal | None = None,
 ) -> ApprovalRecord:
+    """Ask for an effect's approval. `signer` is about to sign it, so nobody is called if that will do."""
+    is_editable = bool(action.editable) and doubt is None
     return _ask(
         tx,
         run,
@@ -50,6 +61,9 @@ def ask(
         doubt=doubt,
         already_sent=already_sent or [],
         replaces=replaces,
+        editable=list(action.editable) if is_editable else None,
+        tools=list(action.tools) if is_editable else None,
+        signer=signer,
     )
 
 
@@ -61,11 +75,19 @@ def ask_for_more(tx: Tx, run: RunRecord, spent: Spent, deciders: Deciders, expir
     same = digest(spent.name, spent.day)
     is_asked = any(pending.fingerprint == same for pending in queries.pending_approvals(tx, run.id))
     if not is_asked and not budgets.was_raised(tx, run, spent):
-        subject = {"budget": spent.request(), "fingerprint": same, "already_sent": []}
+        subject: dict[str, Any] = {"budget": spent.request(), "fingerprint": same, "already_sent": []}
         _ask(tx, run, RAISE_BUDGET, deciders, expires, why=str(spent), **subject)
 
 
-def _ask(tx: Tx, run: RunRecord, name: str, deciders: Deciders, expires: float, **subject: Any) -> ApprovalRecord:
+def _ask(
+    tx: Tx,
+    run: RunRecord,
+    name: str,
+    deciders: Deciders,
+    expires: float,
+    signer: Principal | None = None,
+    **subject: Any,
+) -> ApprovalRecord:
     approval = tx.insert(
         approvals,
         id=runs.new_id(),
@@ -85,7 +107,8 @@ def _ask(tx: Tx, run: RunRecord, name: str, deciders: Deciders, expires: float, 
     data: dict[str, Any] = {"approval": approval.id, "effect": approval.effect_id, "name": name}
     data |= {"role": approval.role, "why": approval.why} | ({"doubtful": True} if approval.doubt else {})
     tx.emit(run.thread_id, run.id, "approval.requested", **data)
-    outbox.announce(tx, "approval.needed", run.thread_id, run.id, **data)
+    if signer is None or approval.approvers > 1 or not may_sign(signer, approval):
+        outbox.announce(tx, "approval.needed", run.thread_id, run.id, **data)
     return approval
 
 
@@ -94,6 +117,10 @@ def is_decider(by: Principal, approval: ApprovalRecord) -> bool:
     if approval.doubt is None:
         return may_decide(by, approval.roles, approval.requester)
     return OPERATOR in by.roles or _has_roles(by, approval)
+
+
+def may_sign(by: Principal, approval: ApprovalRecord) -> bool:
+    return is_decider(by, approval) and (approval.self_approval or by.id != approval.requester)
 
 
 def _has_roles(by: Principal, approval: ApprovalRecord) -> bool:
@@ -134,12 +161,16 @@ def _require_doubtful(approval: ApprovalRecord) -> None:
         )
 
 
-def _require_another_person(by: Principal, approval: ApprovalRecord) -> None:
+def require_not_requester(by: Principal, approval: ApprovalRecord) -> None:
     if by.id == approval.requester and not approval.self_approval:
         raise Forbidden(
             f"The policy does not let {by.id} approve their own request. Ask someone else to decide {approval.id}.",
             code="own_request",
         )
+
+
+def _require_another_person(by: Principal, approval: ApprovalRecord) -> None:
+    require_not_requester(by, approval)
     if by.id in approval.approved_by:
         raise Conflict(
             f"{by.id} has already approved {approval.id}, which needs {approval.approvers} different people. "

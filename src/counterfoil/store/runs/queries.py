@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from sqlalchemy import ColumnElement, Select, Table, and_, bindparam, exists, func, or_, select, true
+from sqlalchemy import ColumnElement, Select, Table, and_, bindparam, case, exists, func, or_, select, true
 
 from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.budget import RAISE_BUDGET
@@ -84,6 +84,8 @@ class ApprovalDetails(ApprovalRecord, InThread):
     same_as: str | None
     name: str
     arguments: dict[str, Any]
+    asked: dict[str, Any] | None
+    summary: str | None
     node: str
     path: str
 
@@ -95,7 +97,12 @@ KINDS: dict[str, type[InThread]] = {
 
 _TABLES: dict[str, Table] = {"run": runs, "approval": approvals, "effect": effects, "question": questions}
 _OWNER = (threads.c.name.label("thread"), threads.c.starter, threads.c.metadata.label("thread_metadata"))
-_WITHOUT_EFFECT = {"name": RAISE_BUDGET, "arguments": approvals.c.budget, "node": "", "path": ""}
+_WITHOUT_EFFECT = {"name": RAISE_BUDGET, "node": "", "path": ""}
+_SHOWN = (
+    func.coalesce(approvals.c.former_arguments, effects.c.arguments, approvals.c.budget).label("arguments"),
+    case((approvals.c.former_arguments.is_(None), effects.c.summary)).label("summary"),
+    effects.c.asked,
+)
 _APPROVED_BY = (
     select(approvals.c.approved_by)
     .where(approvals.c.effect_id == effects.c.id, status_in(approvals, (*STANDING, ApprovalStatus.USED)))
@@ -106,7 +113,7 @@ _SELECTS: dict[str, Select[Any]] = {
     "run": select(runs, *_OWNER).join_from(runs, threads),
     "effect": select(effects, *_OWNER, _APPROVED_BY).join_from(effects, threads),
     "question": select(questions, *_OWNER).join_from(questions, threads),
-    "approval": select(approvals, *_OWNER, runs.c.policy_hash, effects.c.same_as)
+    "approval": select(approvals, *_OWNER, runs.c.policy_hash, effects.c.same_as, *_SHOWN)
     .add_columns(*(func.coalesce(effects.c[name], other).label(name) for name, other in _WITHOUT_EFFECT.items()))
     .join_from(approvals, threads)
     .join(runs, runs.c.id == approvals.c.run_id)

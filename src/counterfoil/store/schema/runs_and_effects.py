@@ -243,6 +243,10 @@ class EffectRecord:
     same_as: str | None  # The effect of which a person said that it is a duplicate.
     literal_key: Encrypted[str] | None  # Of one that is presumed sent: its key as 0.1.0 spelled it, if that differs.
     voided: int | None  # How many approvals of its call were voided before it, by replays that changed it.
+    summary: Encrypted[str] | None
+    # An approver changed `arguments` from these. `arguments_digest` is still theirs.
+    asked: Encrypted[dict[str, Any]] | None
+    edited_digest: Encrypted[str] | None  # Of the changed arguments, once the effect's code has checked them.
     key_digest: str | None  # Keyed, of the idempotency key, by which a callback may name it.
     reference: Encrypted[str] | None
     accepted_until: float | None  # It stays set, because from then on only a person can have it sent again.
@@ -251,6 +255,14 @@ class EffectRecord:
     @property
     def status(self) -> EffectStatus:
         return STATUS[self.state]
+
+    @property
+    def first_arguments(self) -> dict[str, Any]:
+        return self.arguments if self.asked is None else self.asked
+
+    def has_arguments(self, digest: str) -> bool:
+        """Return whether the digest is that of the arguments that were asked for, or of those that were sent."""
+        return digest in (self.arguments_digest, self.edited_digest)
 
     @property
     def known_not_applied(self) -> bool:
@@ -339,6 +351,9 @@ class ApprovalRecord:
     expires_at: float
     doubt: Doubt | None  # Set where the call may be one of `already_sent`.
     rest_of_node: Answer | None  # The answer, where it also covers the node's other doubtful calls.
+    editable: AsJson[list[str]] | None
+    tools: AsJson[list[str]] | None  # Of an editable one: the tools that made the call, which a policy's rule may name.
+    former_arguments: Encrypted[dict[str, Any]] | None  # What it showed, if its effect has been edited since.
 
 
 approvals = table(

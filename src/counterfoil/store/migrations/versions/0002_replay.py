@@ -45,6 +45,7 @@ def upgrade() -> None:
     _merge_streams()
     _cron_schedules()
     _vectors()
+    _edits()
     _undo_runs()
     _callbacks()
     _timers_and_signals()
@@ -277,6 +278,13 @@ def _callbacks() -> None:
         sa.Index("cf_early_completions_age", "created_at"),
         sa.Index("cf_early_completions_tenant", "tenant"),
     )
+
+
+def _edits() -> None:
+    for name in ("summary", "asked", "edited_digest"):
+        op.add_column("cf_effects", sa.Column(name, sa.Text()))
+    for name in ("editable", "tools", "former_arguments"):
+        op.add_column("cf_approvals", sa.Column(name, sa.Text()))
 
 
 def _vectors() -> None:
