@@ -26,6 +26,7 @@ from counterfoil.core.errors import Expired as Expired
 from counterfoil.core.errors import Forbidden as Forbidden
 from counterfoil.core.errors import InvalidInput as InvalidInput
 from counterfoil.core.errors import NotFound as NotFound
+from counterfoil.core.errors import TimedOut as TimedOut
 from counterfoil.core.errors import Unavailable as Unavailable
 from counterfoil.core.principal import Principal as Principal
 from counterfoil.core.run import Checkpoint as Checkpoint
@@ -46,6 +47,10 @@ from counterfoil.graph.progress import progress as progress
 from counterfoil.graph.repair.middleware import ContractMiddleware as ContractMiddleware
 from counterfoil.graph.repair.nodes import add_gate as add_gate
 from counterfoil.graph.tool_guard import ToolGuardMiddleware as ToolGuardMiddleware
+from counterfoil.graph.waiting import asleep as asleep
+from counterfoil.graph.waiting import await_for as await_for
+from counterfoil.graph.waiting import sleep as sleep
+from counterfoil.graph.waiting import wait_for as wait_for
 from counterfoil.mcp.loader import mcp_tools as mcp_tools
 from counterfoil.mcp.serving import govern as govern
 from counterfoil.policy.document import Policy as Policy

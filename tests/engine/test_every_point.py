@@ -51,7 +51,15 @@ def play(db, service, build):
 
 
 # This run awaits no callback. The travel example is killed at these.
-ELSEWHERE = ("approval.edited", "effect.accepted", "effect.completed")
+ELSEWHERE = (
+    "wait.begun",
+    "timer.fired",
+    "signal.received",
+    "signal.used",
+    "approval.edited",
+    "effect.accepted",
+    "effect.completed",
+)
 
 
 @pytest.mark.parametrize("point", [point for point in faults.POINTS if point not in ELSEWHERE])

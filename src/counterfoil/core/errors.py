@@ -53,6 +53,15 @@ class Unavailable(CounterfoilError):
     code = "unavailable"
 
 
+class TimedOut(CounterfoilError, RuntimeError):
+    """No signal came before the timeout of `wait_for`.
+
+    A `RuntimeError`, so that LangGraph's default `RetryPolicy` leaves it alone.
+    """
+
+    code = "timed_out"
+
+
 class LegClosed(BaseException):
     """Unwinds a graph whose driver may do no more.
 

@@ -19,6 +19,10 @@ Point = Literal[
     "approval.decided",  # the decision is on record; the run has not gone on
     "approval.edited",  # likewise for a change to its arguments
     "question.answered",  # likewise for an answer
+    "wait.begun",  # a timer, or a wait for a signal, is on record; the task has not paused
+    "timer.fired",  # the timer's end is on record; the graph has not seen it
+    "signal.received",  # the signal is on record; the run has not gone on
+    "signal.used",  # a wait has taken its signal; the graph has not seen the value
     "leg.stopping",  # the graph has paused or ended; the run still reads as running
     "leg.stopped",  # the stop is on record; the caller has not been told
 ]

@@ -28,6 +28,11 @@ FILTER_DEPTH = 8
 FILTER_TERMS = 1000
 # A message of progress stays in the thread's record, and goes to every follower.
 PROGRESS_BYTES = 16 * KB
+# A signal says that something happened. Each that a task has had is read again whenever the task is replayed.
+SIGNAL_BYTES = 256 * KB
+UNUSED_SIGNALS = 1000
+# Ten years. A longer wait is most likely in the wrong unit.
+TIMER_DAYS = 3660
 # The largest input, with room for the rest of its request.
 BODY_BYTES = 10 * MB
 # A policy is stored whole, and people have to be able to review it. The nodes bound what YAML aliases expand to.

@@ -27,6 +27,7 @@ from counterfoil.store.schema import EffectRecord
 T = TypeVar("T")
 
 _LOOKUPS_AT_ONCE = 16
+_TIMER_POLL_SECONDS = 0.25
 
 
 class DispatchedWorker(Worker[H]):
@@ -67,10 +68,11 @@ class Dispatcher:
     async def start(self) -> list[asyncio.Task[None]]:
         """Begin the background tasks, and return them."""
         if self._queue is None:
-            return [asyncio.create_task(self._sweep())]
+            return list(map(asyncio.create_task, (self._sweep(), self._wake_timers())))
         await self._report()  # Other workers would take back whatever one that is not on record has dequeued.
         await self._queue.start()
-        return list(map(asyncio.create_task, (self._sweep(), self._dispatch(), self._keep_reporting())))
+        tasks = self._sweep(), self._wake_timers(), self._dispatch(), self._keep_reporting()
+        return list(map(asyncio.create_task, tasks))
 
     def drain(self) -> None:
         self._worker.drain()
@@ -129,6 +131,12 @@ class Dispatcher:
         self._is_behind = await self._queue.hand_out()
         for thread_id in await self._worker.db.peek(held_requests.ready_threads):
             await off_loop(self._worker.db.write, partial(held_requests.promote, thread_id=thread_id))
+
+    async def _wake_timers(self) -> None:
+        """Look for due timers apart from the sweep, whose retention would make them late."""
+        while not self._worker.is_closing:
+            await guarded(partial(sweeper.wake_timers, self._worker), "wake the timers that are due")
+            await asyncio.sleep(_TIMER_POLL_SECONDS)
 
     async def _sweep(self) -> None:
         while not self._worker.is_closing:

@@ -23,6 +23,7 @@ from counterfoil.store.runs.runs import QueuedRun
 from counterfoil.store.schema import EffectRecord
 from counterfoil.store.state import memories
 from counterfoil.store.streams import stream_parts
+from counterfoil.store.waiting import timers
 
 log = logging.getLogger("counterfoil")
 
@@ -35,6 +36,7 @@ _AT_ONCE = 16
 
 async def recover(worker: Worker[Any]) -> list[Run]:
     loop = asyncio.get_running_loop()
+    await wake_timers(worker)
     due = await off_loop(do_what_is_due, worker)
     await _each(due, lambda effect: asyncio.wrap_future(in_thread(partial(attend, worker, effect, loop))), _AT_ONCE)
     for thread_id in await off_loop(worker.db.read, held_requests.ready_threads):
@@ -63,6 +65,14 @@ async def _each(rows: Sequence[R], work: Callable[[R], Awaitable[T]], at_once: i
             return None
 
     return await asyncio.gather(*map(one, rows))
+
+
+async def wake_timers(worker: Worker[Any]) -> None:
+    """Queue the runs whose timers and timeouts are due. Other writers get their turn between batches."""
+    while not worker.is_closing and (batch := await off_loop(worker.db.read, timers.next_batch)):
+        await off_loop(worker.db.write_and_rest, partial(timers.wake_if_due, seen=batch))
+        if len(batch) < timers.BATCH:
+            return
 
 
 def do_what_is_due(worker: Worker[Any]) -> list[EffectRecord]:

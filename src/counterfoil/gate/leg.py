@@ -51,13 +51,15 @@ Closure = Halt | Problem | Spent | BaseException
 @dataclass(frozen=True)
 class PausedCall:
     effect_id: str | None
-    """This is None if the call waits for an answer to a question."""
+    """This is None if the call waits for an answer to a question, a timer or a signal."""
     interrupt_id: str
     name: str
     site: Site
     is_lost: bool = False
     """Its caller was cancelled while the effect was in flight, and has not heard the outcome."""
     asking: Asking | None = None
+    wait_id: str | None = None
+    """Set for a call of `sleep` or `wait_for`."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import LOCAL, Principal
 from counterfoil.core.run import Checkpoint, Event, Run, RunStatus
 from counterfoil.core.values import Duration, checked_id, checked_name, seconds
-from counterfoil.engine import callbacks, decisions, follower, sweeper
+from counterfoil.engine import callbacks, decisions, follower, signals, sweeper
 from counterfoil.engine.decisions import Decision
 from counterfoil.engine.intake import Start
 from counterfoil.engine.worker import Worker
@@ -229,6 +229,23 @@ class AsyncApp:
         worker = await self._opened()
         return await worker.spawn(decisions.answer(worker, question_id, value, _principal(by), wait=wait))
 
+    async def signal(
+        self,
+        thread: str,
+        name: str,
+        value: Any = None,
+        *,
+        request_id: str | None = None,
+        by: Principal = LOCAL,
+        wait: bool = True,
+    ) -> None:
+        """Give a value to the thread's `wait_for(name)`. If its run is not waiting for that yet, it is kept.
+
+        One that is sent again under the same `request_id` counts once.
+        """
+        signal, worker = signals.Signal.checked(thread, name, value, request_id, _principal(by)), await self._opened()
+        await worker.spawn(signals.send(worker, signal, wait=wait))
+
     async def resolve(
         self,
         effect_id: str,
@@ -276,7 +293,7 @@ class AsyncApp:
         return await worker.spawn(decisions.retry(worker, run_id, _principal(by), wait=wait))
 
     async def recover(self) -> list[Run]:
-        """In every tenant: expire approvals, look up unknown effects, and drive queued and orphaned runs."""
+        """In every tenant: fire timers, expire approvals, look up effects, and drive queued and orphaned runs."""
         worker = await self._opened()
         return await worker.spawn(sweeper.recover(worker))
 

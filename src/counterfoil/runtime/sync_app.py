@@ -107,6 +107,7 @@ class App:
     reject = _blocking(AsyncApp.reject)
     same = _blocking(AsyncApp.same)
     answer = _blocking(AsyncApp.answer)
+    signal = _blocking(AsyncApp.signal)
     resolve = _blocking(AsyncApp.resolve)
     complete = _blocking(AsyncApp.complete)
     cancel = _blocking(AsyncApp.cancel)

@@ -230,8 +230,9 @@ class LegSaver(Saver):
 def swallowed(park: PausedCall) -> Problem | Halt:
     if park.is_lost:  # A timeout around the call, most likely. The replay gets the true outcome.
         return Halt.AGAIN
+    what = park.name if park.wait_id else f"The effect {park.name!r}"
     return Problem(
         "pause_swallowed",
-        f"The effect {park.name!r} had to wait, but code in the node {park.site.node!r} caught the pause and "
+        f"{what} had to wait, but code in the node {park.site.node!r} caught the pause and "
         "went on. Let langgraph.errors.GraphInterrupt through any `except Exception`, then retry the run.",
     )

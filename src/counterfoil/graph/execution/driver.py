@@ -152,7 +152,9 @@ class Driver:
         paused_calls = list(self._leg.paused_calls.values())
         asked = [graph_questions.of_service(call.asking, call.site) for call in paused_calls if call.asking]
         answered = {question.id for question in self._answered}
-        return Pause({call.effect_id for call in paused_calls if call.effect_id}, asked, answered, complete=False)
+        effects = {call.effect_id for call in paused_calls if call.effect_id}
+        waits = {call.wait_id for call in paused_calls if call.wait_id}
+        return Pause(effects, asked, answered, complete=False, waits=waits)
 
     async def _keep_time(self) -> None:
         leg = self._leg

@@ -3,10 +3,14 @@
 import logging
 import sys
 from functools import cache
+from typing import TypeVar
 
 from langgraph.prebuilt.tool_node import ToolInvocationError
 
 from counterfoil.core.effect import Declined
+from counterfoil.core.errors import CounterfoilError
+
+E = TypeVar("E", bound=CounterfoilError)
 
 # Each is used only if its package is already loaded, since only then can it be the caller.
 _TOOL_ERRORS = (("pydantic_ai.exceptions", "ToolFailed"), ("fastmcp.exceptions", "ToolError"))
@@ -17,7 +21,7 @@ UNCAUGHT = (
 )
 
 
-class _Refusal(Declined, ToolInvocationError):
+class _ToolError(ToolInvocationError):
     log_level = logging.INFO  # FastMCP reads this.
 
     def __init__(self, message: str, code: str) -> None:
@@ -26,10 +30,19 @@ class _Refusal(Declined, ToolInvocationError):
 
 
 @cache
-def _type_for(others: tuple[type, ...]) -> type[_Refusal]:
-    return type("Declined", (_Refusal, *others), {"__module__": "counterfoil"})
+def _type_for(kind: type, others: tuple[type, ...]) -> type:
+    return type(
+        kind.__name__, (kind, _ToolError, *others), {"__module__": "counterfoil", "__init__": _ToolError.__init__}
+    )
+
+
+def as_tool_error(error: E) -> E:
+    """Return the same error as one whose message a host gives to the model, if it comes out of a tool."""
+    loaded = (getattr(sys.modules.get(module), name, None) for module, name in _TOOL_ERRORS)
+    kind: type = type(error)
+    converted: E = _type_for(kind, tuple(filter(None, loaded)))(error.message, error.code)
+    return converted
 
 
 def refusal(message: str, code: str) -> Declined:
-    loaded = (getattr(sys.modules.get(module), name, None) for module, name in _TOOL_ERRORS)
-    return _type_for(tuple(filter(None, loaded)))(message, code)
+    return as_tool_error(Declined(message, code=code))

@@ -80,6 +80,10 @@ class Database:
         self._engine.dialect, statements = _compiled.setdefault(server, (self._engine.dialect, LRUCache(_STATEMENTS)))
         self._engine.update_execution_options(compiled_cache=statements)
 
+    @property
+    def encryption(self) -> Encryption:
+        return self._encryption
+
     def close(self) -> None:
         with self._turn:
             self._let_go()

@@ -18,6 +18,7 @@ from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects.calls import RecordedCall
 from counterfoil.store.schema import ApprovalRecord, RunRecord, filled, gaps, runs
+from counterfoil.store.waiting import timers
 
 RESTORED = "The database was restored from a backup, and this may have been sent after that backup was taken."
 IMPORTED = "This thread was imported, and the program that had it before may have sent this already."
@@ -62,9 +63,10 @@ def current(tx: Tx) -> Gap | None:
 
 
 def reconcile(tx: Tx) -> Gap | None:
-    """Close the open gap, and return it."""
+    """Close the open gap, and return it. The timeouts that it held back are due."""
     gap = current(tx)
     tx.execute(gaps.update().where(_IS_OPEN).values(reconciled_at=tx.now))
+    timers.release_timeouts(tx)
     return gap
 
 

@@ -19,6 +19,7 @@ from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import QuestionRecord, RunRecord
 from counterfoil.store.state import checkpoints, replies
 from counterfoil.store.streams import outbox
+from counterfoil.store.waiting import timers
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class Pause:
     complete: bool = True
     """Whether every unfinished task ran, so that whatever none of them asked for is stale."""
     spent: Spent | None = None
+    waits: Set[str] = frozenset()
+    """The calls of `sleep` and `wait_for`."""
 
 
 def _leave(tx: Tx, run: RunRecord, status: RunStatus, **changes: Any) -> RunRecord:
@@ -55,9 +58,13 @@ def park(tx: Tx, run: RunRecord, pause: Pause, owner: Owner) -> RunRecord:
                 ledger.void(tx, approval, "The run no longer needs it.")
     answered_meanwhile = _record_questions(tx, run, pause)
     granted_meanwhile = pause.spent is not None and budgets.was_raised(tx, run, pause.spent)
-    awaited = {wait.subject_id for wait in waits.of_run(tx, run.id)}
+    standing = waits.of_run(tx, run.id)
+    for wait in standing if pause.complete else ():
+        if wait.kind in timers.KINDS and wait.subject_id not in pause.waits:  # A call that does come back waits anew.
+            waits.remove(tx, wait.subject_id)
+    awaited = {wait.subject_id for wait in standing}
     settled_meanwhile = not all(ledger.blocks(tx, id, run, awaited, owner) for id in pause.effects)
-    if answered_meanwhile or granted_meanwhile or settled_meanwhile:
+    if answered_meanwhile or granted_meanwhile or settled_meanwhile or not awaited.issuperset(pause.waits):
         return hand_back(tx, run)
     tx.emit(run.thread_id, run.id, "run.waiting")
     run = _leave(tx, run, RunStatus.WAITING)
@@ -126,7 +133,7 @@ def end(tx: Tx, run: RunRecord, status: RunStatus, error: Problem | None = None,
                 ledger.void(tx, tx.get(schema.approvals, wait.subject_id), "Its run has ended.")
             case WaitKind.QUESTION:
                 questions.void(tx, questions.get(tx, wait.subject_id))
-            case WaitKind.SHARED_EFFECT:
+            case WaitKind.SHARED_EFFECT | WaitKind.TIMER | WaitKind.SIGNAL:
                 waits.remove(tx, wait.subject_id, run.id)
     replies.delete_all(tx, run.thread_id)
     if error is not None:

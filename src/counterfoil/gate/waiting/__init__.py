@@ -1,0 +1,1 @@
+"""One call of `sleep` or `wait_for`."""

@@ -1,0 +1,56 @@
+"""Reading from the stack which lines of a task's code led to a call."""
+
+import inspect
+import linecache
+from functools import lru_cache
+from types import CodeType, FrameType
+
+from counterfoil.core import limits
+from counterfoil.core.errors import InvalidInput
+from counterfoil.core.values import content_digest, digest
+from counterfoil.gate.waiting.matching import Line, Origin
+
+# What calls the function of a node or a tool.
+_HOSTS = ("langgraph", "langchain", "langchain_core", "pydantic_ai")
+# What calls a coroutine or a thread which that function began. Under uvloop, one of these still runs the loop.
+_SCHEDULERS = ("asyncio", "uvloop", "anyio", "concurrent", "threading")
+
+
+def origin() -> Origin:
+    """Return where the running code stands in its task."""
+    frames: list[FrameType] = []
+    frame, package = inspect.currentframe(), ""
+    while frame is not None and (package := _package_of(frame)) not in (*_HOSTS, *_SCHEDULERS):
+        if package != "counterfoil":
+            frames.insert(0, frame)
+        frame = frame.f_back
+    return Origin([_line_of(it) for it in frames], None if package in _HOSTS else _arguments_of(frames))
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _line_of(frame: FrameType) -> Line:
+    code, text = frame.f_code, linecache.getline(frame.f_code.co_filename, frame.f_lineno).strip()
+    return Line(code.co_name, _digest_of(code), frame.f_lineno - code.co_firstlineno, digest(text)[:12])
+
+
+@lru_cache(maxsize=1024)
+def _digest_of(code: CodeType) -> str:
+    """Return a digest of what a function does on which line. It leaves out constants, such as a duration."""
+    lines = [line and line - code.co_firstlineno for _, _, line in code.co_lines()]
+    return digest(code.co_code.hex(), code.co_names, lines)[:12]
+
+
+def _arguments_of(frames: list[FrameType]) -> str:
+    """Return a digest of what the functions on the stack were given, which tells one branch from its siblings."""
+    calls = map(inspect.getargvalues, frames)
+    return digest(*(_digest_of_value(call.locals.get(name)) for call in calls for name in call.args))
+
+
+def _digest_of_value(value: object) -> str:
+    try:
+        return content_digest(value, "An argument", limits.METADATA_BYTES, other=lambda it: type(it).__name__)
+    except InvalidInput:  # It is large, or secret.
+        return ""
