@@ -107,6 +107,9 @@ class Accepted(BaseException):
         super().__init__(reference, within)
         self.reference, self.within = reference, within
 
+    def __str__(self) -> str:
+        return f"{self.reference!r:.80}. A run can wait for that only if it is raised in the body of an @effect."
+
 
 class Declined(CounterfoilError, RuntimeError):
     """The action was refused and nothing changed. The message is shown to the model.

@@ -54,14 +54,21 @@ def outcome_of(value: Any, loop: asyncio.AbstractEventLoop | None, timeout: floa
         return value
     bounded = _bounded(value, timeout)
     if loop is None or not loop.is_running() or is_current(loop):
-        return in_thread(lambda: asyncio.run(bounded)).result()
-    return asyncio.run_coroutine_threadsafe(bounded, loop).result()
+        result, timed_out = in_thread(lambda: asyncio.run(bounded)).result()
+    else:
+        result, timed_out = asyncio.run_coroutine_threadsafe(bounded, loop).result()
+    if timed_out is not None:
+        raise timed_out
+    return result
 
 
-async def _bounded(awaitable: Awaitable[T], timeout: float | None) -> T:
+async def _bounded(awaitable: Awaitable[T], timeout: float | None) -> tuple[T | None, TimeoutError | None]:
     waiting_threads.set(waiting_threads.get() + 1)
-    async with asyncio.timeout(timeout):
-        return await awaitable
+    try:
+        async with asyncio.timeout(timeout):
+            return await awaitable, None
+    except TimeoutError as error:  # asyncio would hand another thread a copy, without the errors that led to it.
+        return None, error
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:

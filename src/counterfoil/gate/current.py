@@ -22,6 +22,8 @@ class Current:
     context: Any
     policy: Policy
     """The policy with which the run began."""
+    reference: str | None = field(default=None, kw_only=True)
+    """In a lookup, the reference under which the service accepted the effect. None if that is not on record."""
     _idempotency_key: str | None = field(default=None, repr=False)
     _requests: set[Any] = field(default_factory=set, init=False, repr=False, compare=False)
 

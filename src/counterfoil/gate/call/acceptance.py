@@ -1,5 +1,9 @@
 """Finds the `Accepted` in how a body or a lookup ended, and records it."""
 
+import sys
+from functools import cache
+from typing import Any
+
 from counterfoil.core.effect import Accepted
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import checked_id, seconds
@@ -7,6 +11,27 @@ from counterfoil.gate.call.lost_replies import inner_errors
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import completions, ledger
 from counterfoil.store.schema import EffectRecord
+
+
+def keep_from_retries() -> None:
+    """Let `Accepted` through tenacity, which catches every `BaseException` and asks the user's rule whether to retry.
+
+    Under a rule such as `retry_if_not_exception_type(Declined)`, it would send an accepted request again.
+    """
+    if (state := getattr(sys.modules.get("tenacity"), "RetryCallState", None)) is not None:
+        _reraise_in(state)
+
+
+@cache
+def _reraise_in(state: Any) -> None:
+    original = state.set_exception
+
+    def set_exception(self: Any, exc_info: Any) -> None:
+        if acceptances_in(exc_info[1], None):
+            raise exc_info[1]
+        original(self, exc_info)
+
+    state.set_exception = set_exception
 
 
 def acceptances_in(error: BaseException, unrelated: BaseException | None) -> list[Accepted]:

@@ -71,6 +71,7 @@ def send(
 
     def attempt() -> EffectRecord:
         being_handled = sys.exception()
+        acceptance.keep_from_retries()
         with heartbeat.sending(effect.id), using(leg.current, effect.idempotency_key):
             faults.reach("effect.started")
             try:

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -45,6 +46,7 @@ def reconcile(
 
     # Read before asking: an answer says nothing of an attempt that ended, or a time that came, after it.
     effect, asked_at = db.read(partial(ledger.get_with_time, effect_id=effect.id))
+    current = replace(current, reference=effect.reference)
     settles_at = definition.settle and filled(effect.sent_at) + definition.settle
     spellings = db.read(partial(after_restore.forgotten_keys, effect=effect))
 

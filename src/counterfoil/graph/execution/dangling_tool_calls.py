@@ -108,6 +108,8 @@ def _account(leg: Leg, effect: CalledEffect) -> str:
         return f"{effect.name} was not run: another call with other arguments had the same key. Do not repeat it."
     own = effect.thread_id == leg.run.thread_id  # Another thread's details are only given out by the gate.
     action = f"{effect.name} with {json.dumps(effect.arguments, ensure_ascii=False)}" if own else effect.name
+    if effect.status == EffectStatus.ACCEPTED:
+        return f"{action} was accepted, and will finish later. Do not repeat it."
     if effect.status in OPEN:
         return f"{action} was sent, and its outcome is unknown. Do not repeat it; it is being looked into."
     if effect.ending in FATAL:  # Its message was written for an operator.

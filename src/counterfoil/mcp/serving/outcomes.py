@@ -66,5 +66,14 @@ def unknown(code: str, why: str, effect_id: str | None = None) -> Outcome:
     return Outcome("unknown", code, message, effect_id=effect_id)
 
 
+def accepted(effect_id: str) -> Outcome:
+    """Return the outcome of a call that is under way. `pending` would tell a client that nothing was done."""
+    message = (
+        "Accepted: this action is under way, and will finish later. Do not try it another way. "
+        "The same call, with the same arguments, gets the outcome once there is one."
+    )
+    return Outcome("unknown", "accepted", message, effect_id=effect_id)
+
+
 def declined(code: str, message: str, effect_id: str | None = None) -> Outcome:
     return Outcome("declined", code, message, effect_id=effect_id)

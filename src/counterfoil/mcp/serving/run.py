@@ -16,7 +16,7 @@ from typing import Any
 
 from counterfoil.core.action import NOT_VALID, digest_of
 from counterfoil.core.budget import Spent
-from counterfoil.core.effect import HOLDS_KEY, Declined
+from counterfoil.core.effect import HOLDS_KEY, Declined, EffectStatus
 from counterfoil.core.erasure import ERASED
 from counterfoil.core.errors import Conflict, Forbidden, InvalidInput, LegClosed, Problem, Unavailable
 from counterfoil.core.principal import Principal, stored_roles
@@ -216,7 +216,10 @@ class ServedCall:
             return (outcomes.pending if asked[-1].doubt is None else outcomes.doubtful)(asked[-1].id, asked[-1].why)
         if (asked_of_us := _asked_of_us(leg)) is not None:
             return outcomes.pending(asked_of_us["approval_id"], "Another server asks for it.")
-        return outcomes.unknown("unknown", "The server has not learned how it went.", min(reason.effects, default=None))
+        effect_id = min(reason.effects, default=None)
+        if effect_id is not None and ledger.get(tx, effect_id).status == EffectStatus.ACCEPTED:
+            return outcomes.accepted(effect_id)
+        return outcomes.unknown("unknown", "The server has not learned how it went.", effect_id)
 
     def _ending(self, tx: Tx, run: RunRecord) -> Outcome:
         """Return the outcome of a run that gave no result. It is declined only if the ledger agrees."""

@@ -42,8 +42,8 @@ def erase(db: Database, kind: Kind, name: str, by: Principal, no_settings: bytes
     if kind != "thread":
         written_by = [] if user is None else [memories.c.written_by == user]
         _work_off(db, [Sweep(memories, memories.c.tenant == by.tenant, *written_by)])
-    if kind == "tenant":
-        _work_off(db, [Sweep(early_completions, early_completions.c.tenant == by.tenant)])
+        sent_by = [] if user is None else [early_completions.c.completed_by == user]
+        _work_off(db, [Sweep(early_completions, early_completions.c.tenant == by.tenant, *sent_by)])
     db.scrub()
     if in_doubt:
         raise Conflict(

@@ -10,6 +10,7 @@ it against the effect's type and `verify` before any caller gets it.
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from sqlalchemy import BigInteger, bindparam, func, select
 
@@ -65,7 +66,8 @@ def accept(tx: Tx, seen: EffectRecord, reference: str, within: float, evidence: 
     _lock(tx, digest)
     effect = ledger.mark_accepted(tx, seen, reference, within, evidence)
     attempts = [row.attempt for row in _references(tx, effect) if row.digest == digest]
-    tx.upsert(references, [vars(ReferenceRecord(digest, effect.id, max([seen.attempts, *attempts])))])
+    named = ReferenceRecord(digest, effect.id, max([seen.attempts, *attempts]), is_applied=False)
+    tx.upsert(references, [vars(named)], keep=("is_applied",))
     for row in [row for it in (digest, effect.key_digest) if it for row in _kept(tx, it)]:
         if (completion := _restored(row)).may_be_about(effect):
             tx.execute(early.delete().filter_by(digest=row.digest, content=row.content))
@@ -93,16 +95,27 @@ def complete(tx: Tx, tenant: str, reference: str, completion: Completion, is_sam
 
 
 def _apply(tx: Tx, seen: EffectRecord, digest: str, completion: Completion, is_same: IsSame) -> Conflict | None:
-    effect, outcome = ledger.locked(tx, seen), completion.outcome
-    evidence = {"evidence": "callback", "by": completion.by}
-    if isinstance(outcome, Receipt):
-        if effect.status == EffectStatus.FAILED:
-            return _contradict(tx, effect, result=outcome.json, **evidence)
-        if effect.status not in OPEN and not effect.error:
-            return None if is_same(effect, outcome) else _contradict(tx, effect, result=outcome.json, **evidence)
-        if effect.status in OPEN or effect.result != outcome.json:  # It may put right a result that was flawed.
-            ledger.commit(tx, effect, outcome, unverified=True, **evidence)
-        return None
+    effect, evidence = ledger.locked(tx, seen), {"evidence": "callback", "by": completion.by}
+    if isinstance(completion.outcome, Receipt):
+        return _commit(tx, effect, digest, completion.outcome, is_same, evidence)
+    return _decline(tx, effect, digest, completion.outcome, evidence)
+
+
+def _commit(
+    tx: Tx, effect: EffectRecord, digest: str, receipt: Receipt, is_same: IsSame, evidence: dict[str, Any]
+) -> Conflict | None:
+    known = _references(tx, effect)
+    is_second = any(row.is_applied and row.digest != digest for row in known) and digest != effect.key_digest
+    is_settled = effect.status not in OPEN and not effect.error  # A flawed result may still be put right.
+    if effect.status == EffectStatus.FAILED or is_second or (is_settled and not is_same(effect, receipt)):
+        return _contradict(tx, effect, result=receipt.json, **evidence)
+    tx.execute(references.update().filter_by(digest=digest, effect_id=effect.id).values(is_applied=True))
+    if effect.status in OPEN or (effect.error and effect.result != receipt.json):
+        ledger.commit(tx, effect, receipt, unverified=True, **evidence)
+    return None
+
+
+def _decline(tx: Tx, effect: EffectRecord, digest: str, why: Problem, evidence: dict[str, Any]) -> Conflict | None:
     attempts = {row.digest: row.attempt for row in _references(tx, effect)}
     if effect.status == EffectStatus.FAILED or attempts.get(digest, effect.attempts) < effect.attempts:
         return None  # The refusal of an earlier attempt says nothing about the one that followed it.
@@ -113,8 +126,8 @@ def _apply(tx: Tx, seen: EffectRecord, digest: str, completion: Completion, is_s
             code="ambiguous_reference",
         )
     if effect.status not in OPEN:
-        return _contradict(tx, effect, code=outcome.code, message=outcome.message, **evidence)
-    ledger.fail(tx, effect, Ending.DECLINED, outcome.message, outcome.code, **evidence)
+        return _contradict(tx, effect, code=why.code, message=why.message, **evidence)
+    ledger.fail(tx, effect, Ending.DECLINED, why.message, why.code, **evidence)
     return None
 
 

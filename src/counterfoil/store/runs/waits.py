@@ -47,7 +47,10 @@ DETAILS = (
             (approvals.c.budget.is_not(None), RAISE_BUDGET), else_=func.coalesce(effects.c.name, wait_calls.c.name)
         ).label("name"),
         func.coalesce(effects.c.node, questions.c.node, wait_calls.c.node, "").label("node"),
-        case((or_(*(waits.c.kind == kind for kind in _WITH_DEADLINE)), waits.c.due_at)).label("until"),
+        case(
+            (or_(*(waits.c.kind == kind for kind in _WITH_DEADLINE)), waits.c.due_at),
+            (waits.c.kind == WaitKind.ACCEPTED_EFFECT, effects.c.accepted_until),
+        ).label("until"),
     )
     .select_from(waits)
     .outerjoin(approvals, approvals.c.id == waits.c.subject_id)

@@ -15,6 +15,7 @@ class ReferenceRecord:
     digest: Key[str]  # Keyed, of the tenant and the reference. It outlasts an erasure.
     effect_id: Key[EffectId]
     attempt: int
+    is_applied: bool  # A callback has said so. Two of those would be two payments, whatever their results.
 
 
 references = table("cf_references", ReferenceRecord, Index("cf_references_effect", "effect_id"))

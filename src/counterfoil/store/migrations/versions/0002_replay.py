@@ -263,6 +263,7 @@ def _callbacks() -> None:
         sa.Column("digest", sa.Text(), primary_key=True),
         sa.Column("effect_id", sa.Text(), sa.ForeignKey("cf_effects.id"), primary_key=True),
         sa.Column("attempt", sa.Integer(), nullable=False),
+        sa.Column("is_applied", sa.Boolean(), nullable=False),
         sa.Index("cf_references_effect", "effect_id"),
     )
     op.create_table(
