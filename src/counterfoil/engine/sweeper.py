@@ -18,7 +18,7 @@ from counterfoil.gate.concurrency import in_thread
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import approvals, completions, ledger
-from counterfoil.store.runs import held_requests, mcp_runs, runs
+from counterfoil.store.runs import held_requests, mcp_runs, runs, waits
 from counterfoil.store.runs.runs import QueuedRun
 from counterfoil.store.schema import EffectRecord
 from counterfoil.store.state import memories
@@ -116,6 +116,7 @@ def attend(worker: Worker[Any], seen: EffectRecord, loop: asyncio.AbstractEventL
         # An effect that cannot be found from here may still be found by running the graph up to it.
         if definition is None or ledger.may_resend(effect, tx.now):
             runs.wake_if_waiting(tx, run.thread_id, run.id)
+            waits.mark_woken(tx, run.id, effect.id)
 
     if effect.status in (EffectStatus.UNKNOWN, EffectStatus.ACCEPTED):
         db.write(wake_if_useful)

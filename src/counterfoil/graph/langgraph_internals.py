@@ -7,7 +7,7 @@ except that `durability="sync"` stops failing in a child with no checkpointer.
 import copy
 import inspect
 import weakref
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Coroutine, Generator, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -22,10 +22,10 @@ from langgraph.constants import CONFIG_KEY_CHECKPOINTER, START
 from langgraph.errors import GraphInterrupt
 from langgraph.func import _TaskFunction
 from langgraph.prebuilt import ToolNode
-from langgraph.pregel import Pregel
+from langgraph.pregel import Pregel, _runner
 from langgraph.pregel._algo import task_path_str as task_path_str  # The text by which a step's writes are ordered.
 from langgraph.pregel._loop import PregelLoop, SyncPregelLoop
-from langgraph.types import Command
+from langgraph.types import Command, PregelExecutableTask
 from langgraph_sdk import Auth
 from langgraph_sdk.runtime import _ExecutionRuntime, _ReadRuntime
 
@@ -175,7 +175,9 @@ def install() -> None:
     """Have `checkpointer.number_call` told of each call, and `checkpointer.note_pause` of each subgraph's pause.
 
     LangGraph has no hook with which to choose the number of a call of a `@task`, a subgraph or `interrupt()`.
+    `checkpointer.begin_task` is told of each task, and may return interrupts that it is to raise without running.
     """
+    _hook_runner()
     _hook_subgraphs()
     _hook_tasks()
     _hook_questions()
@@ -204,6 +206,30 @@ def _site_of(frame: FrameType | None) -> CodeSite:
             in_loop |= loops is None or any(code.co_firstlineno <= at and line in body for at, body in loops)
         frame = frame.f_back
     return CodeSite(digest(lines)[:16], True)
+
+
+def _hook_runner() -> None:
+    """Ask before a node or a `@task` runs. A callback comes too late: others would be told of a run that never ends."""
+    run, arun = vars(_runner)["run_with_retry"], vars(_runner)["arun_with_retry"]
+
+    def pause_of(task: PregelExecutableTask) -> GraphInterrupt | None:
+        where = task.config["configurable"]
+        begin_task = getattr(where.get(CONFIG_KEY_CHECKPOINTER), "begin_task", None)
+        interrupts = begin_task and begin_task(task.id, where["checkpoint_ns"])
+        return GraphInterrupt(interrupts) if interrupts else None
+
+    async def raise_async(pause: GraphInterrupt) -> None:
+        raise pause
+
+    def run_task(task: PregelExecutableTask, *args: Any, **options: Any) -> Any:
+        if pause := pause_of(task):
+            raise pause
+        return run(task, *args, **options)
+
+    def arun_task(task: PregelExecutableTask, *args: Any, **options: Any) -> Coroutine[Any, Any, Any]:
+        return raise_async(pause) if (pause := pause_of(task)) else arun(task, *args, **options)
+
+    vars(_runner).update(run_with_retry=run_task, arun_with_retry=arun_task)
 
 
 def _hook_subgraphs() -> None:

@@ -19,7 +19,7 @@ from pydantic import BaseModel, Field
 from counterfoil import App, Declined, current, effect
 from counterfoil.core import limits
 from counterfoil.runtime.sync_app import worker_of
-from counterfoil.store.runs import runs
+from counterfoil.store.runs import runs, waits
 from tests.gate.call.replaying import PEOPLE, draft, go_on, mailed, mailer, stop_after, with_attempts
 from tests.support.agents import HELLO, OPERATOR, agent, call, pipeline, recovered, statuses, tool_messages
 from tests.support.effects import make_refund
@@ -325,7 +325,8 @@ def test_a_doubt_that_has_gone_leaves_the_inbox_when_its_call_is_sent(make_app, 
     run = go_on(app, app.start(1))
     assert [it.doubtful for it in run.approvals] == [True]
 
-    # As the outcome of a sibling would.
+    # As the outcome of another call in its task would.
+    worker_of(app).db.write(lambda tx: waits.mark_woken(tx, run.id))
     worker_of(app).db.write(lambda tx: runs.wake_if_waiting(tx, runs.get(tx, run.id).thread_id, run.id))
 
     assert ([it.output for it in app.recover()], service.count()) == ([[]], 2)

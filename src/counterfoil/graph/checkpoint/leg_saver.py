@@ -23,8 +23,9 @@ from counterfoil.graph import langgraph_internals
 from counterfoil.graph.checkpoint.codec import CODEC, Codec
 from counterfoil.graph.checkpoint.saver import Saver
 from counterfoil.graph.loading.loaded_graph import Graph, address
-from counterfoil.graph.replay import child_calls
+from counterfoil.graph.replay import child_calls, waiting_tasks
 from counterfoil.graph.replay.child_calls import ChildCalls
+from counterfoil.graph.replay.waiting_tasks import WaitingTasks
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.effects.questions import Asked
 from counterfoil.store.schema import QuestionRecord, filled
@@ -74,13 +75,14 @@ class LegSaver(Saver):
         answered: Sequence[QuestionRecord],
         replies: Replies,
         calls: ChildCalls,
+        waiting: WaitingTasks,
         *,
         is_new_thread: bool,
         wait_for_commit: bool,
     ) -> None:
         super().__init__(lambda _: leg.journal, codec=codec, version=leg.run.version, wait_for_commit=wait_for_commit)
         self._leg, self._replies, self._is_new_thread = leg, replies, is_new_thread
-        self._calls = calls
+        self._calls, self._waiting = calls, waiting
         self._given: dict[str, int] = {}
         """By task, how many answers it has."""
         self._answered = sorted((q for q in answered if q.task_id is not None), key=lambda q: q.position)
@@ -117,16 +119,25 @@ class LegSaver(Saver):
         if found is None:
             return None
         self.trail.checkpoints.add(found.checkpoint["id"])
+        self._waiting.load(found)
         return self._with_answers(self._without_notes(found))
 
     def _without_notes(self, found: CheckpointTuple) -> CheckpointTuple:
-        writes = found.pending_writes or []
+        writes = [it for it in found.pending_writes or () if it[1] != waiting_tasks.CHANNEL]
         notes = [value for _, channel, value in writes if channel == child_calls.CHANNEL]
         if not notes:
-            return found
+            return found._replace(pending_writes=writes)
         again = self._calls.load(notes, {task for task, channel, _ in writes if channel not in (INTERRUPT, RESUME)})
         kept = [it for it in writes if it[1] != child_calls.CHANNEL and (it[0] not in again or it[1] == RESUME)]
         return found._replace(pending_writes=kept)
+
+    def save_note(self, checkpoint: RunnableConfig, writes: Sequence[tuple[str, Any]], id: str) -> None:
+        """Add writes of our own to a checkpoint. LangGraph is never given them."""
+        if self._leg.closure is None:
+            super().queue_writes(checkpoint, writes, id)
+
+    def begin_task(self, task_id: str, ns: str) -> Sequence[Interrupt[Any]]:
+        return self._waiting.begin(task_id, ns, self.save_note)
 
     def number_call(self, config: RunnableConfig, arrival: langgraph_internals.Arrival) -> None:
         """Begin a call that the task with this config makes, under the number that is its own."""
@@ -136,9 +147,7 @@ class LegSaver(Saver):
             above = where["checkpoint_map"]
             checkpoint_id = next(reversed(above.values()))
             ns = next(ns for ns, it in above.items() if it == checkpoint_id)  # A `@task` adds its caller's there too.
-            if self._leg.closure is None:
-                checkpoint = address(where["thread_id"], ns, checkpoint_id)
-                Saver.queue_writes(self, checkpoint, [(child_calls.CHANNEL, note)], id)
+            self.save_note(address(where["thread_id"], ns, checkpoint_id), [(child_calls.CHANNEL, note)], id)
 
         self._calls.number(where["checkpoint_ns"], save, arrival)
 
@@ -197,6 +206,8 @@ class LegSaver(Saver):
         if self._leg.closure is not None:
             return
         written, spent = dict(writes), self._leg.spent
+        if self._waiting.was_skipped(task_id):  # Its interrupts are stored already.
+            return
         if spent and INTERRUPT not in written and any(task_id in path for path in self._leg.vetoed_paths()):
             self._leg.close(spent)  # The task caught the veto, and what it made of that must not be saved.
             return
@@ -210,6 +221,10 @@ class LegSaver(Saver):
             position = max(self._given.get(task_id, 0), len(written.get(RESUME, ())))
             self._note_interrupts(config, written[INTERRUPT], task_id, position)
             self._calls.note_paused_task(task_id)
+            self._waiting.note_pause(task_id, config, written[INTERRUPT])
+        elif not self._waiting.finish(task_id, self.save_note):
+            self._leg.close(Halt.AGAIN)
+            return
         elif park := next((p for p in list(self._leg.paused_calls.values()) if task_id in p.site.path), None):
             self._leg.close(swallowed(park))
             return

@@ -43,6 +43,7 @@ from counterfoil.graph.loading.run_config import Settings
 from counterfoil.graph.metering import langchain_models
 from counterfoil.graph.metering.langchain_models import Metering, PromptTooLarge
 from counterfoil.graph.replay.child_calls import ChildCalls
+from counterfoil.graph.replay.waiting_tasks import WaitingTasks
 from counterfoil.graph.streaming import token_callback
 from counterfoil.graph.streaming.feed import NO_FEED, Feed
 from counterfoil.graph.streaming.sdk_recorder import Recorder
@@ -50,9 +51,9 @@ from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import questions
 from counterfoil.store.effects.questions import Asked
-from counterfoil.store.runs import runs
+from counterfoil.store.runs import runs, waits
 from counterfoil.store.runs.stops import Pause
-from counterfoil.store.schema import QuestionRecord, RunRecord, SdkRunRecord, filled
+from counterfoil.store.schema import QuestionRecord, RunRecord, SdkRunRecord, WaitRecord, filled
 from counterfoil.store.state import checkpoints, replies
 from counterfoil.store.streams import stream_parts
 
@@ -78,6 +79,8 @@ class Beginning:
     recorded: Set[int]
     """The digests of the SDK run's stream so far."""
     replies: Mapping[str, bytes]
+    waits: Sequence[WaitRecord]
+    """What the run waits for, less what is due."""
 
     @classmethod
     def read(cls, tx: Tx, run: RunRecord, thread: Thread, sdk_run: SdkRunRecord | None) -> "Beginning":
@@ -90,7 +93,13 @@ class Beginning:
             sdk_run=sdk_run,
             recorded=stream_parts.digests(tx, sdk_run) if sdk_run and has_parts else set(),
             replies=replies.of_thread(tx, thread.id) if thread.checkpoint_seq else {},
+            waits=() if has_input else [it for it in waits.of_run(tx, run.id) if not it.due_at or it.due_at > tx.now],
         )
+
+    def waits_by_interrupt(self) -> dict[str, WaitRecord]:
+        """Return the waits by the ids of their interrupts. Only a question's is not its subject's."""
+        ids = {question.id: question.interrupt_id for question in self.questions}
+        return {ids.get(wait.subject_id, wait.subject_id): wait for wait in self.waits}
 
 
 Stop = StopReason | Closure
@@ -117,13 +126,15 @@ class Driver:
         leg.answers = graph_questions.answers_for_services(self._answered)
         self._replies = Replies(leg, beginning.replies)
         self.observer, self._metering = Observer(leg, self._replies), Metering(leg)
-        calls = ChildCalls(leg, self.observer)
+        self._waiting = WaitingTasks(leg, settings, beginning.waits_by_interrupt())
+        calls = ChildCalls(leg, self.observer, self._waiting)
         self._saver = LegSaver(
             leg,
             loaded.codec,
             self._answered,
             self._replies,
             calls,
+            self._waiting,
             is_new_thread=beginning.is_new_thread,
             wait_for_commit=settings.durability == "sync",
         )
@@ -288,14 +299,24 @@ class Driver:
         asked = await self._breakpoints()
         if observer.breakpoint_in and not asked:  # Its checkpoint does not show it, as just after a fork.
             asked = [graph_questions.breakpoint_at(observer.breakpoint_in, str(leg.journal.epoch), {})]
-        if not asked and not trail.surfaced:
+        skipped = self._waiting.still_awaited()
+        if not (asked or trail.surfaced or skipped):
             return swallowed(paused_calls[0]) if paused_calls else Finished(self._output)
-        ours = {BUDGET_PAUSE, *(park.interrupt_id for park in paused_calls)}
+        if not asked:  # A breakpoint has no interrupt, so a note could not tell that its answer has come.
+            self._waiting.note_waits(self._saver.save_note)
+        ours = {BUDGET_PAUSE, *skipped, *(park.interrupt_id for park in paused_calls)}
         for raised in (trail.raised[id] for id in trail.surfaced if id not in ours):
             ns = next((ns for ns in list(observer.tasks) if ns.endswith(raised.task_id)), raised.ns)
             asked.append(raised.asked(node_path(ns)))
         parked = self._parked()
-        return replace(parked, asked=[*asked, *parked.asked], deferred_scopes=leg.deferred_scopes, complete=True)
+        return replace(
+            parked,
+            asked=[*asked, *parked.asked],
+            deferred_scopes=leg.deferred_scopes,
+            complete=True,
+            skipped=self._waiting.skipped_paths,
+            still_awaited={wait.subject_id: wait.woken_at for wait in skipped.values()},
+        )
 
     async def _breakpoints(self) -> list[Asked]:
         """Return the breakpoints at which the thread stands, and that nobody has answered."""

@@ -27,6 +27,7 @@ from counterfoil.graph.execution.observer import Observer, Task
 from counterfoil.graph.langgraph_internals import Arrival, Kind
 from counterfoil.graph.loading.loaded_graph import node_path
 from counterfoil.graph.replay import call_inputs
+from counterfoil.graph.replay.waiting_tasks import WaitingTasks
 
 CHANNEL = "__counterfoil_call__"
 Save = Callable[[str, dict[str, Any]], None]
@@ -73,10 +74,10 @@ class _Caller:
     """The earlier attempts' calls that the present one has not come back to."""
     guessed: set[str] = field(default_factory=set)
 
-    def note(self, **facts: Any) -> None:
-        """Take in new facts, and store them."""
+    def note(self, about: str | None = None, **facts: Any) -> None:
+        """Take in new facts, and store them. They replace the last note that was `about` the same call."""
         note = {"caller": self.ns, "index": self.notes, **facts}
-        self.save(f"{self.ns.rpartition(':')[2]}/{self.notes}", note)
+        self.save(f"{self.ns.rpartition(':')[2]}/{self.notes if about is None else f'of {about}'}", note)
         self.apply(note)
 
     def apply(self, note: dict[str, Any]) -> None:
@@ -114,8 +115,8 @@ class _Caller:
 
 
 class ChildCalls:
-    def __init__(self, leg: Leg, observer: Observer) -> None:
-        self._leg, self._observer = leg, observer
+    def __init__(self, leg: Leg, observer: Observer, waiting: WaitingTasks) -> None:
+        self._leg, self._observer, self._waiting = leg, observer, waiting
         self._callers: dict[str, _Caller] = {}
         self._task_paths: dict[str, str] = {}
         self._lock = threading.RLock()
@@ -152,8 +153,11 @@ class ChildCalls:
                 caller.begin_attempt(task)
             if (earlier := self._find(caller, arrival, site, digests)) is not None:
                 del caller.free[earlier.segment]
-                if earlier.segment in caller.waiting:
-                    caller.note(resumed=[earlier.segment])
+                task_id = earlier.segment.rpartition(":")[2]
+                if earlier.kind == "task" and earlier.timeless != digests.timeless:
+                    self._waiting.note_other_input(task_id)
+                if earlier.segment in caller.waiting and not self._waiting.would_skip(task_id):
+                    caller.note(earlier.segment, resumed=[earlier.segment])
                 self._begin(ns, arrival, earlier.number)
                 return
             self._require_progress(caller, arrival, site)
@@ -176,7 +180,7 @@ class ChildCalls:
     def note_pause(self, ns: str, segment: str) -> None:
         with self._lock:
             if (caller := self._callers.get(ns)) and segment in caller.calls and segment not in caller.waiting:
-                caller.note(waiting=[segment])
+                caller.note(segment, waiting=[segment])
 
     def note_paused_task(self, task_id: str) -> None:
         if ns := self._task_paths.get(task_id):

@@ -214,6 +214,8 @@ def decide_if_pending(
     emit = partial(tx.emit, seen.thread_id, seen.run_id, **about, rest_of_node=rest_of_node or None)
     decided = {"decided_by": by.id, "decided_at": tx.now, "reason": reason}
     close = partial(tx.update, approvals, seen.id, **decided, rest_of_node=answer if rest_of_node else None)
+    if rest_of_node:  # It may cover the calls of tasks that wait for other approvals.
+        waits.mark_woken(tx, seen.run_id)
     if answer == Answer.SAME:
         original = _original(tx, approval, same_as)
         emit("approval.same", same_as=original.id)

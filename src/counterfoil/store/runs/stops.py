@@ -1,7 +1,8 @@
 """The ways in which a leg ends. Each gives up the lease in the transaction that records it."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from counterfoil.core.approval import ApprovalStatus
@@ -35,10 +36,18 @@ class Pause:
     deferred_scopes: Set[str] = frozenset()
     """Tasks with calls that were held back, behind one that parked."""
     complete: bool = True
-    """Whether every unfinished task ran, so that whatever none of them asked for is stale."""
+    """Whether every unfinished task ran or was skipped, so that whatever none of them waits for is stale."""
     spent: Spent | None = None
     waits: Set[str] = frozenset()
     """The calls of `sleep` and `wait_for`."""
+    skipped: Set[str] = frozenset()
+    """The paths of the tasks that were not run, because they still wait."""
+    still_awaited: Mapping[str, float | None] = field(default_factory=dict)
+    """What those tasks wait for: the `woken_at` of each wait when the leg began, by its subject's id."""
+
+    def has_skipped(self, path: str) -> bool:
+        """Return whether a path is that of a skipped task, or lies below one."""
+        return not self.skipped.isdisjoint(accumulate(path.split("|"), "{}|{}".format))
 
 
 def _leave(tx: Tx, run: RunRecord, status: RunStatus, **changes: Any) -> RunRecord:
@@ -59,12 +68,14 @@ def park(tx: Tx, run: RunRecord, pause: Pause, owner: Owner) -> RunRecord:
     answered_meanwhile = _record_questions(tx, run, pause)
     granted_meanwhile = pause.spent is not None and budgets.was_raised(tx, run, pause.spent)
     standing = waits.of_run(tx, run.id)
+    wanted = {*pause.waits, *pause.still_awaited}
     for wait in standing if pause.complete else ():
-        if wait.kind in timers.KINDS and wait.subject_id not in pause.waits:  # A call that does come back waits anew.
+        if wait.kind in timers.KINDS and wait.subject_id not in wanted:  # A call that does come back waits anew.
             waits.remove(tx, wait.subject_id)
-    awaited = {wait.subject_id for wait in standing}
+    awaited = {wait.subject_id: wait.woken_at for wait in standing}
+    woken_meanwhile = not (pause.waits <= awaited.keys() and pause.still_awaited.items() <= awaited.items())
     settled_meanwhile = not all(ledger.blocks(tx, id, run, awaited, owner) for id in pause.effects)
-    if answered_meanwhile or granted_meanwhile or settled_meanwhile or not awaited.issuperset(pause.waits):
+    if answered_meanwhile or granted_meanwhile or settled_meanwhile or woken_meanwhile:
         return hand_back(tx, run)
     tx.emit(run.thread_id, run.id, "run.waiting")
     run = _leave(tx, run, RunStatus.WAITING)
@@ -76,12 +87,14 @@ def _drop_stale_proposals(tx: Tx, run: RunRecord, pause: Pause) -> None:
     """Drop the proposals that no task waits on. An approved one stays while its node waits: its call may yet come."""
     unsettled = ledger.unsettled(tx, run.id)
     waiting = {_top_task(effect.path) for effect in unsettled if effect.id in pause.effects}
+    waiting |= set(map(_top_task, pause.skipped))
     for effect in unsettled:
-        wanted = effect.id in pause.effects or effect.scope in pause.deferred_scopes
+        wanted = effect.id in pause.effects or effect.scope in pause.deferred_scopes or pause.has_skipped(effect.path)
         if effect.status != EffectStatus.PROPOSED or wanted:
             continue
-        approval = ledger.approval_of(tx, effect.id) if _top_task(effect.path) in waiting else None
-        if approval is None or approval.status != ApprovalStatus.APPROVED:
+        approval = ledger.approval_of(tx, effect.id)
+        may_come = approval and approval.status == ApprovalStatus.APPROVED and _top_task(effect.path) in waiting
+        if not (may_come or (approval and approval.id in pause.still_awaited)):
             ledger.abandon(tx, effect, Ending.DROPPED, "The graph no longer asks for this action.")
 
 
@@ -92,7 +105,7 @@ def _top_task(path: str) -> str:
 def note_shown(tx: Tx, run_id: str, checkpoint_id: str | None) -> None:
     for table in (schema.approvals, schema.questions):
         pending = table.update().where(table.c.run_id == run_id, table.c.status == "pending")
-        tx.execute(pending.values(shown_at=checkpoint_id))
+        tx.execute(pending.where(table.c.shown_at.is_distinct_from(checkpoint_id)).values(shown_at=checkpoint_id))
 
 
 def _record_questions(tx: Tx, run: RunRecord, pause: Pause) -> bool:
@@ -110,7 +123,7 @@ def _record_questions(tx: Tx, run: RunRecord, pause: Pause) -> bool:
         questions.ask(tx, run, asked)
     if pause.complete and not pause.effects:  # A parked effect can hide a question of the same task.
         for question in known.values():
-            if question.status == QuestionStatus.PENDING:
+            if question.status == QuestionStatus.PENDING and question.id not in pause.still_awaited:
                 questions.void(tx, question)
     return answered_meanwhile
 

@@ -65,15 +65,15 @@ _IS_FOR = waits.c.subject_id == bindparam("id")
 _FOR = Prepared(select(waits).where(_IS_FOR))
 _REMOVE = Prepared(waits.delete().where(_IS_FOR))
 _OF_RUN = Prepared(select(waits).where(waits.c.run_id == bindparam("id")))
+_MARK_WOKEN = waits.update().values(woken_at=bindparam("now"))
 _DUE = Prepared(select(waits).where(waits.c.due_at <= bindparam("now"), waits.c.kind == bindparam("kind")))
 
 
 def add(tx: Tx, kind: WaitKind, subject: Subject, due_at: float | None = None, run: RunRecord | None = None) -> None:
     """Record that a run waits, or change when its wait is due. The run is the subject's own unless another is given."""
     thread_id, run_id = (run.thread_id, run.id) if run else (subject.thread_id, subject.run_id)
-    tx.upsert(
-        waits, [vars(WaitRecord(subject.id, run_id, thread_id, subject.tenant, kind, due_at, subject.created_at))]
-    )
+    wait = WaitRecord(subject.id, run_id, thread_id, subject.tenant, kind, due_at, subject.created_at, woken_at=None)
+    tx.upsert(waits, [vars(wait)], keep=("woken_at",))
 
 
 def remove(tx: Tx, subject_id: str, run_id: str | None = None) -> None:
@@ -86,8 +86,16 @@ def wake(tx: Tx, subject: Subject, *, is_over: bool = True) -> None:
     found = for_subject(tx, subject.id)
     if found and is_over:
         remove(tx, subject.id)
+    elif found:
+        tx.execute(_MARK_WOKEN.where(_IS_FOR), id=subject.id, now=tx.now)
     for thread_id, run_id in sorted({(it.thread_id, it.run_id) for it in (subject, *found)}):
         runs.wake_if_waiting(tx, thread_id, run_id)
+
+
+def mark_woken(tx: Tx, run_id: str, subject_id: str | None = None) -> None:
+    """Have a run's next leg come back to one of its waits, or to all of them, though they go on."""
+    marking = _MARK_WOKEN.where(waits.c.run_id == run_id)
+    tx.execute(marking if subject_id is None else marking.where(waits.c.subject_id == subject_id), now=tx.now)
 
 
 def for_subject(tx: Tx, subject_id: str) -> list[WaitRecord]:

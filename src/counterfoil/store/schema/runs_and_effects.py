@@ -414,6 +414,7 @@ class WaitRecord:
     kind: WaitKind
     due_at: float | None
     created_at: float  # The subject's, by which the inbox is ordered.
+    woken_at: float | None  # When its task was last told to look again. Otherwise a task is skipped while it waits.
 
 
 waits = table(

@@ -130,9 +130,10 @@ def _waits() -> None:
         sa.Column("kind", sa.Text(), nullable=False),
         sa.Column("due_at", sa.Double()),
         sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("woken_at", sa.Double()),
     )
     op.execute(
-        """INSERT INTO cf_waits
+        """INSERT INTO cf_waits (subject_id, run_id, thread_id, tenant, kind, due_at, created_at)
         SELECT id, run_id, thread_id, tenant, 'approval', expires_at, created_at FROM cf_approvals
             WHERE status = 'pending'
         UNION SELECT id, run_id, thread_id, tenant, 'effect', due_at, created_at FROM cf_effects

@@ -1,0 +1,250 @@
+"""Waking a run for one branch runs no code of the branches that still wait."""
+
+import itertools
+from collections import Counter
+
+import pytest
+from langchain_core.tools import tool
+from langgraph.errors import GraphInterrupt
+from langgraph.func import entrypoint, task
+from langgraph.graph import START, StateGraph
+from langgraph.types import interrupt
+from sqlalchemy import func, select
+
+from counterfoil import Applied, NeverApplied, effect
+from counterfoil.core import faults
+from counterfoil.runtime.sync_app import worker_of
+from counterfoil.store import schema
+from tests.support.agents import HELLO, OPERATOR, Log, call, pipeline, tool_node_agent
+from tests.support.fans import EMPTY, FANS, sends, sends_in_a_subgraph, tasks
+from tests.support.service import eventually
+
+ITEMS = ["a", "b", "c"]
+
+
+class Work:
+    """Counts the times that each branch begins, and what is sent."""
+
+    def __init__(self, wait=None, **options):
+        self.begun, self.sent, self.losing = Counter(), [], set()
+
+        @effect(key="{item}", **options)
+        def pay(item: str) -> str:
+            self.sent.append(item)
+            if item in self.losing:
+                raise TimeoutError
+            return item
+
+        self.pay, self._wait = pay, wait or pay
+
+    def __call__(self, item):
+        self.begun[item] += 1
+        return self._wait(item)
+
+
+def begin(make_app, fan, work, items=ITEMS, **options):
+    graph, input = fan(work, items)
+    app = make_app(graph, **options)
+    return app, app.start(input)
+
+
+def approval_of(run, item):
+    return next(it.id for it in run.approvals if it.arguments["item"] == item)
+
+
+def effect_of(run, item):
+    return next(it.id for it in run.effects if it.arguments["item"] == item)
+
+
+@pytest.mark.parametrize("fan", FANS)
+def test_an_approval_runs_its_own_branch_and_the_others_keep_theirs(make_app, fan):
+    work = Work(approve=True)
+    app, run = begin(make_app, fan, work)
+    asked = {item: approval_of(run, item) for item in ITEMS}
+
+    for item in ("b", "c", "a"):
+        run = app.approve(asked.pop(item))
+        assert {it.id for it in run.approvals} == set(asked.values())
+        assert work.begun == {it: 1 if it in asked else 2 for it in ITEMS}
+
+    assert (run.status, work.sent) == ("succeeded", ["b", "c", "a"])
+
+
+@pytest.mark.parametrize("fan", [sends, sends_in_a_subgraph, tasks])
+def test_an_answer_runs_its_own_branch_and_the_other_questions_stay(make_app, fan):
+    work = Work(interrupt)
+    app, run = begin(make_app, fan, work)
+    asked = {it.value: it.id for it in run.questions}
+
+    for item in ("b", "a", "c"):
+        run = app.answer(asked.pop(item), item.upper())
+        assert {it.id for it in run.questions} == set(asked.values())
+
+    assert (run.status, work.begun) == ("succeeded", dict.fromkeys(ITEMS, 2))
+    assert (run.output if fan is tasks else run.output["log"]) == ["A", "B", "C"]
+
+
+def test_resolving_an_unknown_effect_runs_its_own_branch(make_app):
+    work = Work()
+    work.losing.update(ITEMS)
+    app, run = begin(make_app, sends, work)
+    work.losing.clear()
+
+    app.resolve(effect_of(run, "a"), Applied("a"), by=OPERATOR)
+    app.resolve(
+        effect_of(run, "b"), NeverApplied(), by=OPERATOR
+    )  # Its wait goes on until the branch has sent it again.
+
+    assert (work.begun, work.sent[3:]) == ({"a": 2, "b": 2, "c": 1}, ["b"])
+    assert app.resolve(effect_of(run, "c"), Applied("c"), by=OPERATOR).output["log"] == ITEMS
+
+
+def test_the_sweep_has_a_branch_send_again_inside_its_window(make_app, clock):
+    work = Work(dedupe_window="1d", approve=lambda item: item != "a")
+    work.losing.add("a")
+    app, run = begin(make_app, sends, work)
+    work.losing.clear()
+
+    clock.advance("10m")
+    [run] = app.recover()
+
+    assert (work.begun, len(run.approvals)) == ({"a": 2, "b": 1, "c": 1}, 2)
+    assert [it.status for it in run.effects if it.arguments["item"] == "a"] == ["committed"]
+
+
+def test_the_end_of_another_runs_effect_runs_the_branch_that_shares_it(make_app):
+    work = Work()
+    work.losing.update(ITEMS)
+    app, first = begin(make_app, sends, work)
+    second = app.start(EMPTY)
+
+    app.resolve(effect_of(first, "b"), Applied("b"), by=OPERATOR)
+
+    assert work.begun == {"a": 2, "b": 4, "c": 2}
+    for item in "ac":
+        app.resolve(effect_of(first, item), Applied(item), by=OPERATOR)
+    assert (app.run(second.id).output["log"], len(work.sent)) == (ITEMS, 3)
+
+
+def test_a_decision_that_comes_while_its_branch_is_being_skipped_is_acted_on(make_app, monkeypatch):
+    work = Work(approve=True)
+    app, run = begin(make_app, sends, work, "ab")
+    late, other = [approval_of(run, "b")], make_app({})
+    decide = lambda point: point == "leg.stopping" and late and other.approve(late.pop(), wait=False)  # noqa: E731
+    monkeypatch.setattr(faults, "hooks", [decide])
+
+    assert (app.approve(approval_of(run, "a")).status, work.sent) == ("succeeded", ["a", "b"])
+
+
+def test_a_task_with_several_waits_runs_for_each_of_them(make_app):
+    work = Work(approve=True)
+
+    @tool
+    def branch(item: str) -> str:
+        """Do one item."""
+        return work(item)
+
+    app = make_app(tool_node_agent([branch], [call("branch", item=item) for item in ITEMS]))
+    run = app.start(HELLO)
+
+    for count, item in enumerate("cba", 1):
+        run = app.approve(approval_of(run, item))
+        assert len(work.sent) == count
+
+
+def test_a_proposal_that_a_skipped_branch_shares_outlasts_the_branch_that_made_it(make_app):
+    work, turns = Work(approve=True), itertools.count()
+
+    def first(_):
+        asking = task(name="ask")(lambda: interrupt("Go on?"))()
+        if not next(turns):
+            work.pay("a")
+        return {"log": [asking.result()]}
+
+    def sharer(_):
+        eventually(lambda: other.approvals(status="pending"))
+        return {"log": [work("a")]}
+
+    other = make_app({})
+    graph = StateGraph(Log).add_node(first).add_node(sharer).add_edge(START, "first").add_edge(START, "sharer")
+    app = make_app(graph)
+    run = app.start(EMPTY)
+
+    after = app.answer(run.questions[0].id, "yes")
+
+    assert (after.approvals, work.begun) == (run.approvals, {"a": 1})
+
+
+class TestWhatStillRunsEveryBranch:
+    def test_a_new_version_of_the_code(self, make_app):
+        work = Work(interrupt)
+        _, run = begin(make_app, sends, work, version="1")
+
+        make_app(sends(work, ITEMS)[0], version="2").answer(run.questions[0].id, "yes")
+
+        assert work.begun == dict.fromkeys(ITEMS, 2)
+
+    def test_a_task_that_is_given_other_arguments(self, make_app):
+        work, prices = Work(approve=True), {"a": "a", "b": "b"}
+        branch = task(name="branch")(lambda item: work(item))
+
+        @entrypoint()
+        def main(_):
+            first = branch(prices["a"])
+            second = branch(prices["b"])
+            return [first.result(), second.result()]
+
+        app = make_app(main)
+        run = app.start(1)
+        prices["b"] = "z"
+
+        run = app.approve(approval_of(run, "a"))
+
+        assert [it.arguments for it in run.approvals] == [{"item": "z"}]
+
+    def test_a_breakpoint_beside_an_approval(self, make_app):
+        work = Work(approve=True)
+        stopping = pipeline(("late", lambda _: {"log": [work.begun.update(["late"])]}), interrupt_before=["late"])
+        inner = StateGraph(Log).add_node("stopping", stopping).add_node("paying", lambda _: {"log": [work("a")]})
+        inner = inner.add_edge(START, "stopping").add_edge(START, "paying").compile()
+        app = make_app(pipeline(("outer", inner)))
+
+        run = app.answer(app.start(EMPTY).questions[0].id)
+
+        assert (work.begun["late"], len(run.approvals)) == (1, 1)
+
+
+def test_code_that_swallows_the_pause_of_a_skipped_branch_fails_the_run(make_app):
+    work = Work(approve=True)
+    inner, _ = sends(work, "ab")
+
+    def careless(state):
+        try:
+            return inner.invoke(state)
+        except GraphInterrupt:
+            if not work.sent:
+                raise
+            return {"log": ["all paid"]}
+
+    app = make_app(pipeline(careless))
+
+    run = app.approve(approval_of(app.start(EMPTY), "a"))
+
+    assert (run.status, run.error.code, work.sent) == ("failed", "pause_swallowed", ["a"])
+
+
+@pytest.mark.parametrize("fan", [sends, sends_in_a_subgraph, tasks])
+def test_what_a_wake_stores_does_not_grow_with_the_branches_that_wait(make_app, fan):
+    def rows_added(count):
+        app, run = begin(make_app, fan, Work(approve=True), [f"{count}-{it}" for it in range(count)])
+        tables = schema.writes, schema.events, schema.spans, schema.approvals
+
+        def rows():
+            count_of = lambda tx, table: tx.all(select(func.count()).select_from(table))[0][0]  # noqa: E731
+            return worker_of(app).db.read(lambda tx: sum(count_of(tx, table) for table in tables))
+
+        before = rows()
+        app.approve(run.approvals[0].id)
+        return rows() - before
+
+    assert rows_added(8) == rows_added(3)
