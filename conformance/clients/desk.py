@@ -56,5 +56,5 @@ def graphs(service: Service, model_url: str) -> dict[str, Any]:
         return "worked"
 
     # Neither has a key, so that whatever is sent twice reaches the service twice.
-    effects = make_refund(service, None, approve=True), make_mail(service)
+    effects = make_refund(service, None, approve=True, editable=["cents"]), make_mail(service)
     return {"desk": create_agent(chat_openai(model_url), [*effects, ask, work])}

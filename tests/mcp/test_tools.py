@@ -249,3 +249,15 @@ def test_a_secret_that_a_server_repeats_is_in_no_record_log_or_message(
     stored = b"".join(path.read_bytes() for path in tmp_path.glob("test.db*") if path.is_file())
     places = {"log": caplog.text, "output": capfd.readouterr(), "database": stored}
     assert [place for place, text in places.items() if secret[:5] in str(text)] == []
+
+
+def test_an_approvers_values_have_to_pass_the_servers_schema(shop, app_of, service):
+    tools = shop.tools(refund={"editable": ["cents"], "summary": "Refund {order}"})
+    app = app_of(agent(tools, call("refund", order="A1", cents=120)))
+    [approval] = app.start(HELLO).approvals
+
+    with pytest.raises(CounterfoilError, match="not of type 'integer'"):
+        app.approve(approval.id, arguments={"cents": "ninety"})
+    app.approve(approval.id, arguments={"cents": 90})
+
+    assert (approval.summary, [it["cents"] for it in service.received("refund")]) == ("Refund A1", [90])

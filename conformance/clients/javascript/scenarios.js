@@ -36,6 +36,20 @@ export const always = {
     assert.deepEqual([tab.cards, await paid(order)], [[], []]);
   },
 
+  async "approves with a change, and from a stale tab nothing else"(client, order) {
+    const tab = await opened(client, `refund ${order} 120`);
+    const stale = await client.open(tab.thread);
+    const changed = (cents) => ({ type: "edit", edited_action: refund(order, cents) }); // A field's value is text.
+
+    await assert.rejects(() => tab.decide(changed("ninety")), /422.*edit_refused/s);
+    const reloaded = await client.open(tab.thread);
+    await reloaded.decide(changed("90"));
+    assert.match(reloaded.messages.at(-1), /Done: .*changed cents from 120 to 90/);
+
+    await assert.rejects(() => stale.decide(changed("70")), /409/);
+    assert.deepEqual(await paid(order), [90]);
+  },
+
   async "decides two approvals of one turn"(client, order) {
     const tab = await opened(client, `refund ${order} 50 and refund ${order} 9000`);
     const choice = ({ args }) => (args.cents === 50 ? APPROVE : REJECT);

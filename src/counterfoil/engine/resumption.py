@@ -4,6 +4,7 @@ A delayed one is a held SDK run that names its run. It holds decisions and answe
 can only count for what was pending when it was sent. Until then the thread stays paused, and others can decide.
 """
 
+import json
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,6 +16,7 @@ from counterfoil.core.principal import Principal, restored, stored_roles
 from counterfoil.core.run import MOVING, RunStatus
 from counterfoil.core.sdk_run import NewSdkRun, SdkRunStatus
 from counterfoil.engine.decisions import Decision
+from counterfoil.engine.edits import Change
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import questions
@@ -67,16 +69,18 @@ def record(tx: Tx, run: RunRecord, resume: Resume, new_sdk_run: NewSdkRun) -> st
 def hold(tx: Tx, run: RunRecord, resume: Resume, new_sdk_run: NewSdkRun, seconds: float) -> str:
     """Keep a resume for `record_due`, and return the id of its SDK run."""
     by, decisions = resume.by, [(it.approval_id, it.answer, it.reason) for it in resume.decisions]
+    changes = json.dumps({it.approval_id: it.change.values for it in resume.decisions if it.change})
     rest = resume.answers, resume.amendments, resume.jumps, resume.seen_at, resume.key_id
-    packed = ormsgpack.packb([[by.id, by.tenant, stored_roles(by)], decisions, *rest])
+    packed = ormsgpack.packb([[by.id, by.tenant, stored_roles(by)], decisions, changes, *rest])
     held_requests.hold_resume(tx, run, packed, new_sdk_run, seconds)
     return new_sdk_run.id
 
 
 def _unpacked(packed: bytes) -> Resume:
-    who, decisions, *rest = ormsgpack.unpackb(packed)
-    by = restored(*who)
-    return Resume(by, [Decision(id, by, Answer(answer), reason) for id, answer, reason in decisions], *rest)
+    who, answers, changed, *rest = ormsgpack.unpackb(packed)
+    by, changes = restored(*who), {id: Change(values) for id, values in json.loads(changed).items()}
+    decisions = [Decision(id, by, Answer(answer), reason, change=changes.get(id)) for id, answer, reason in answers]
+    return Resume(by, decisions, *rest)
 
 
 def record_due(db: Database) -> None:

@@ -1,6 +1,6 @@
 """A server's tool declared as an effect, from its settings and its pin."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from counterfoil.core.errors import InvalidInput
@@ -36,12 +36,21 @@ class RemoteEffect(Definition):
             verify=None,
             amount=_argument(ours.amount, remote) if isinstance(ours.amount, str) else ours.amount,
             version=remote.version,
+            editable=ours.editable,
+            summary=ours.summary,
         )
+        for name in ours.editable:
+            _require_argument(name, "editable", remote)
         super().__init__(body, options, lambda *_: False)
         self._remote = remote
 
     def as_result(self, given: Any) -> Any:
         return results.normal(given)
+
+    def validate_edit(self, stored: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+        if flaw := self._remote.input.flaw_in(stored):
+            raise InvalidInput(flaw)
+        return super().validate_edit(stored, names)
 
     def flaw_in(self, result: Any, *_: Any) -> str | None:
         return self._remote.flaw_in(results.normal(result))

@@ -28,6 +28,8 @@ class ToolSettings(Strict):
     settle: Seconds | None = None
     dedupe_window: Seconds | None = None
     amount: str | float | Function | None = None
+    editable: tuple[str, ...] = ()
+    summary: str | Function | None = None
     timeout: Seconds | None = None
     errors: Literal["declined", "unknown"] = "declined"
     max_result_bytes: Annotated[int, Field(gt=0, le=limits.MCP_RESULT_BYTES)] = limits.MCP_RESULT_BYTES
@@ -36,12 +38,14 @@ class ToolSettings(Strict):
     def is_governed(self) -> bool:
         """Whether the settings ask for a key, an approval, a role or the like, which makes the tool an effect."""
         asks = "approve" in self.model_fields_set and self.approve
-        return bool(asks or self.key or self.role or self.authorize or self.amount or self.lookup)
+        return bool(asks or self.key or self.role or self.authorize or self.amount or self.lookup or self.editable)
 
     @model_validator(mode="after")
     def _read_or_effect(self) -> Self:
         if self.read and self.is_governed:
-            raise ValueError("A read cannot have a key, approve, role, authorize, amount or lookup. Leave out `read`")
+            raise ValueError(
+                "A read cannot have a key, approve, role, authorize, amount, lookup or editable. Leave out `read`"
+            )
         return self
 
 

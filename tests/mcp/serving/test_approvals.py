@@ -131,3 +131,17 @@ async def test_a_further_servers_approval_is_passed_on_and_its_question_is_decli
     assert told(await shop("relay", {}, "a"))["approval_id"] == "theirs"
     assert value(await shop("relay", {}, "a")) == {"result": 7}
     assert code(await shop("relay", {}, "b")) == "declined question"
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+async def test_the_same_call_after_an_edit_sends_the_new_values_and_is_told(db, app, service, key):
+    shop = Shop(db, make_refund(service, approve=True, editable=["cents"]))
+    app.approve(told(await shop(key=key))["approval_id"], arguments={"cents": "ninety"}, by=OPERATOR)
+    again = await shop(key=key)
+    assert (code(again), "valid integer" in again.content[0].text) == ("pending approval_required", True)
+
+    app.approve(told(again)["approval_id"], arguments={"cents": 90}, by=OPERATOR)
+
+    for result in (await shop(key=key), await shop(key=key)):
+        assert (value(result), "cents from 500 to 90" in result.content[-1].text) == ({"number": 1}, True)
+    assert service.received() == [{**A1, "cents": 90}]

@@ -7,12 +7,14 @@ import { apiKey, apiUrl, assistantId, textOf } from "../support.js";
 /** Agent Inbox takes an action's arguments from `arguments`, and its buttons from `allowed_decisions`. */
 function card({ value }) {
   if (value.action_request) return { name: value.action_request.action, args: value.action_request.args };
-  assert.deepEqual(value.review_configs[0].allowed_decisions, ["approve", "reject"]);
+  assert.deepEqual(value.review_configs[0].allowed_decisions, ["approve", "edit", "reject"]);
   return { name: value.action_requests[0].name, args: value.action_requests[0].arguments ?? {} };
 }
 
-const response = ({ type, message }) =>
-  type === "approve" ? { type: "accept", args: null } : { type: "response", args: message };
+function response({ type, message, edited_action: edited }) {
+  if (type === "edit") return { type, args: { action: edited.name, args: edited.args } };
+  return type === "approve" ? { type: "accept", args: null } : { type: "response", args: message };
+}
 
 export async function open(thread) {
   const { callerOptions, cut } = connections();

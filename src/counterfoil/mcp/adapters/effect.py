@@ -5,7 +5,7 @@ Its body takes any arguments, raises for a refusal as for a lost reply, and wait
 
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +48,11 @@ class _SchemaParameters(Parameters):
         if flaw := self._schema.flaw_in(arguments):
             raise InvalidInput(flaw)
         return Given(self._schema.with_defaults(arguments), given.injected)
+
+    def validate_edit(self, stored: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+        if flaw := self._schema.flaw_in(stored):
+            raise InvalidInput(flaw)
+        return super().validate_edit(stored, names)
 
 
 class _AdapterEffect(Definition):

@@ -52,8 +52,12 @@ class GovernMiddleware(Middleware):
             return result
         if request.waits:  # Whatever the tool made of that, it has not done its job.
             return _in_place_of_result(request, None)
-        if isinstance(result, ToolResult) and request.done and all(done.is_repeat for done in request.done):
-            return result.model_copy(update={"content": [*result.content, TextContent(type="text", text=_REPEAT)]})
+        notes = [note for done in request.done for note in done.edits]
+        if request.done and all(done.is_repeat for done in request.done):
+            notes.append(_REPEAT)
+        if isinstance(result, ToolResult) and notes:
+            note = TextContent(type="text", text=" ".join(notes))
+            return result.model_copy(update={"content": [*result.content, note]})
         return result
 
     async def _call(self, request: Request, serving: Context, name: str, call: Awaitable[ToolResult]) -> ToolResult:

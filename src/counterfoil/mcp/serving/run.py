@@ -10,6 +10,7 @@ client's key, while a call without one is a new try.
 import logging
 import time
 from asyncio import AbstractEventLoop
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -77,6 +78,8 @@ class Done:
     name: str
     result: Any
     is_repeat: bool
+    edits: Sequence[str]
+    """What the client is told of an approver's change."""
 
 
 class _Paused(BaseException):
@@ -190,7 +193,7 @@ class ServedCall:
         try:
             with activated(leg), using(leg.current), leg.tracer.leg.running():
                 result = Call(leg, it.definition, it.function, it.parameters, self._loop).run(it.args, it.kwargs)
-            return Finished(Done(self._name, result, bool(host.attempt.repeats)))
+            return Finished(Done(self._name, result, bool(host.attempt.repeats), host.attempt.edits))
         except Declined as refusal:
             return Problem(refusal.code, refusal.message)
         except (_Paused, LegClosed):

@@ -11,6 +11,7 @@ from typing import Any
 from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.types import PregelTask
 
+from counterfoil.core import edit
 from counterfoil.core.run import RunStatus
 from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.core.stream import Part
@@ -91,11 +92,12 @@ def _of_approval(row: ApprovalDetails) -> Shown:
     Agent Inbox reads `arguments`, and the other front ends `args`.
     A doubtful call has no `action_requests`, or a stock front end would offer to approve it and hide the doubt.
     """
+    allowed = ["approve", "edit", "reject"] if row.editable else ["approve", "reject"]
     asked: dict[str, Any] = {
         "action_requests": [
-            {"name": row.name, "args": row.arguments, "arguments": row.arguments, "description": row.why}
+            {"name": row.name, "args": row.arguments, "arguments": row.arguments, "description": _described(row)}
         ],
-        "review_configs": [{"action_name": row.name, "allowed_decisions": ["approve", "reject"]}],
+        "review_configs": [{"action_name": row.name, "allowed_decisions": allowed}],
     }
     if row.doubt is not None:
         asked = {
@@ -108,9 +110,20 @@ def _of_approval(row: ApprovalDetails) -> Shown:
         "approval": {
             **{name: getattr(row, name) for name in ("role", "roles", "approvers", "approved_by", "already_sent")},
             "expires_at": moment(row.expires_at),
+            "summary": row.summary,
+            "editable": row.editable or [],
+            "asked": row.asked if row.asked != row.arguments else None,
         },
     }
     return Shown(row.path, {"id": row.id, "value": sdk_json.plain(value)}, is_approval=True)
+
+
+def _described(row: ApprovalDetails) -> str:
+    """Return all that a stock front end shows of an approval besides its arguments."""
+    text = row.why if row.summary is None else f"{row.summary}\n\n{row.why}"
+    if row.asked is not None and (changed := edit.described(row.asked, row.arguments)):
+        text += f" An approver changed {changed}."
+    return f"{text} You can change {', '.join(row.editable)}." if row.editable else text
 
 
 def _of_question(row: QuestionDetails) -> Shown:

@@ -53,12 +53,16 @@ def _for_approvals(
     if not (pending or fitting):
         return None
     if not fitting:
+        if len(pending) == len(given) == 1 and given[0].edited is not None:
+            resume_values.decision_on(pending[0], value)  # It says what cannot be changed.
         raise undecided("No approval of this thread has the checkpoint or the action that it carries.")
     if not history.is_whole:
         raise undecided(NOT_ON_RECORD)
-    is_echoed = bool(given) and all(it.echo is not None for it in given)
+    is_echoed = bool(given) and all(it.action is not None for it in given)
     if _has_other_pause(tx, run, history, given if is_echoed else ()):
         raise undecided(SEVERAL_PAUSES)
+    if any(it.edited and not any(it.edited["args"].keys() == row.arguments.keys() for row in fitting) for it in given):
+        raise undecided("An edit that names no interrupt has to give all of the action's arguments.")
     if len(fitting) == 1 and len(given) <= 1:  # If that one is no longer pending, the caller is told why.
         return {fitting[0].id: value}
     ids = {row.id for row in fitting}
@@ -76,7 +80,7 @@ def _has_other_pause(tx: Tx, run: RunRecord, history: History, echoes: Sequence[
     """Return whether the client could have been looking at something that is not an approval."""
     if echoes:  # A question can show an action in any shape, so any mention of its name counts.
         asked = (repr(CODEC.unpack(question.value)) for question in history.questions)
-        return any(str(it.echo.get("action")) in text for text in asked for it in echoes if it.echo)
+        return any(str(it.action.get("action")) in text for text in asked for it in echoes if it.action)
     streamed = history.streamed - {row.id for row in history.approvals}
     return bool(history.questions or streamed or ledger.awaited_by(tx, run.id))
 

@@ -7,11 +7,14 @@ several answers, or a cancelled one, in keys of its own.
 from dataclasses import dataclass
 from typing import Any
 
-from counterfoil.core import limits
+from pydantic_core import from_json
+
+from counterfoil.core import edit, limits
 from counterfoil.core.approval import Answer
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.ids import is_whole
 from counterfoil.graph.streaming import sdk_json
+from counterfoil.store.effects import edits
 from counterfoil.store.runs.queries import ApprovalDetails
 
 APPROVE = '{"decisions": [{"type": "approve"}]}'
@@ -28,11 +31,38 @@ class Given:
     reason: str | None = None
     echo: dict[str, Any] | None = None
     """The action that the client says it showed, as `action` and `args`."""
+    edited: dict[str, Any] | None = None
+    """The action as the person changed it, in the same form."""
+
+    @property
+    def action(self) -> dict[str, Any] | None:
+        return self.edited if self.echo is None else self.echo
+
+    def changes(self, approval: ApprovalDetails) -> dict[str, Any]:
+        """Return the arguments that differ from the approval's."""
+        shown, given = sdk_json.plain(approval.arguments), (self.action or {}).get("args", {})
+        return edit.changes(shown, {name: _from_text(value, shown.get(name)) for name, value in given.items()})
 
     def fits(self, approval: ApprovalDetails) -> bool:
-        return self.echo is None or (
-            self.echo.get("action") == approval.name and self.echo.get("args") == sdk_json.plain(approval.arguments)
-        )
+        """Return whether the client can have been showing this approval."""
+        if self.action is None:
+            return True
+        if self.action.get("action") != approval.name or not isinstance(given := self.action.get("args"), dict):
+            return False
+        if self.edited is None:
+            return given.keys() == approval.arguments.keys() and not self.changes(approval)
+        return self.changes(approval).keys() <= {*(approval.editable or ())}
+
+
+def _from_text(value: Any, shown: Any) -> Any:
+    """Read what was typed for a value that is not text. Agent Chat UI and Agent Inbox send their fields as they are."""
+    if not isinstance(value, str) or isinstance(shown, str):
+        return value
+    try:
+        parsed = from_json(value, allow_inf_nan=False)
+    except ValueError:
+        return value
+    return parsed if shown is not None or isinstance(parsed, dict | list | None) else value
 
 
 def by_id(resume: Any) -> dict[str, Any] | None:
@@ -84,6 +114,11 @@ def _given(item: Any) -> Given | None:
             return Given(Answer.NEW)
         case {"type": "accept"} if isinstance(echo := item.get("args"), dict | None):
             return Given(Answer.NEW, echo=echo)
+        case {"type": "edit", "edited_action": {"name": str(name), "args": dict(args)}} | {
+            "type": "edit",
+            "args": {"action": str(name), "args": dict(args)},
+        }:
+            return Given(Answer.NEW, edited={"action": name, "args": args})
         case {"type": "reject" | "response" | "ignore" as kind}:
             reason = item.get("message" if kind == "reject" else "args")
             if reason is None or (isinstance(reason, str) and len(reason) <= limits.REASON_LENGTH):
@@ -94,8 +129,10 @@ def _given(item: Any) -> Given | None:
 def decision_on(approval: ApprovalDetails, value: Any) -> Given:
     """Return the one decision in a value that was sent for this approval."""
     given = decisions_in(value)
-    if len(given) != 1:
+    if len(given) != 1 or (given[0].edited is not None and not approval.editable):
         raise malformed(approval)
+    if given[0].edited is not None and given[0].edited["action"] == approval.name:
+        edits.require_editable(approval, given[0].changes(approval))
     if not given[0].fits(approval):
         message = f"command.resume: Approval {approval.id} is for another action, or other arguments, than it accepts."
         raise InvalidInput(f"{message} Read the thread's interrupts again.", code="bad_decision")
@@ -103,8 +140,11 @@ def decision_on(approval: ApprovalDetails, value: Any) -> Given:
 
 
 def malformed(approval: ApprovalDetails) -> InvalidInput:
+    how = "It cannot be edited: reject it and say what to change."
+    if approval.editable:
+        how = 'To change it, send the type "edit" with an "edited_action" that has its "name" and "args".'
     return InvalidInput(
         f'command.resume: Approval {approval.id} takes {APPROVE}, or the type "reject" with a "message" of up to '
-        f"{limits.REASON_LENGTH} characters. It cannot be edited: reject it and say what to change.",
+        f"{limits.REASON_LENGTH} characters. {how}",
         code="bad_decision",
     )

@@ -20,7 +20,7 @@ from counterfoil.core.approval import Answer, ApprovalStatus
 from counterfoil.core.errors import Conflict, Expired, Forbidden, InvalidInput, NotFound
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import LIVE, RunStatus
-from counterfoil.engine import decisions, resumption
+from counterfoil.engine import decisions, edits, resumption
 from counterfoil.engine.approver_view import is_theirs
 from counterfoil.engine.decisions import Decision
 from counterfoil.engine.intake import Intake
@@ -51,6 +51,8 @@ class _Reply:
     run: RunRecord
     decisions: list[Decision] = field(default_factory=list)
     answers: dict[str, bytes] = field(default_factory=dict)
+    edits: dict[str, tuple[ApprovalDetails, dict[str, Any]]] = field(default_factory=dict)
+    """By id, each approval that is edited, with its new values."""
     has_access: bool = True
     standing: int = 0
     """How many of the run's approvals are pending, or given and unused."""
@@ -70,6 +72,8 @@ async def prepare(service: Service, intent: Intent, body: RunCreate, thread: Thr
     await off_loop(service.worker.require_can_go_on, run.id)
     if reply.answers and command is not None and resume_values.by_id(command.resume) is None:
         await service.read(lambda tx: _check_bare_answer(tx, loaded, reply, thread, body.at, command.resume))
+    if reply.edits:
+        await service.loops.run(partial(_check_edits, service, reply))
     if command is None or not commands.steers(command):
         return partial(_record, intent, reply, None, None)
     if by.id != run.requester:
@@ -122,6 +126,14 @@ def _read(tx: Tx, service: Service, intent: Intent, body: RunCreate, thread: Thr
     return reply
 
 
+async def _check_edits(service: Service, reply: _Reply) -> None:
+    for at, decision in enumerate(reply.decisions):
+        if decision.approval_id in reply.edits:
+            approval, values = reply.edits[decision.approval_id]
+            change = await edits.change_of(service.worker, approval, decision.by, values)
+            reply.decisions[at] = replace(decision, change=change)
+
+
 def _check_bare_answer(
     tx: Tx, graph: LoadedGraph, reply: _Reply, thread: ThreadRecord, at: str | None, value: Any
 ) -> None:
@@ -152,6 +164,8 @@ def _add(tx: Tx, service: Service, by: Principal, reply: _Reply, id: str, value:
         resumption.require_unexpired(approval)
         given = resume_values.decision_on(approval, value)
         reply.decisions.append(Decision(id, by, given.answer, given.reason))
+        if given.edited is not None:
+            reply.edits[id] = approval, given.changes(approval)
         return
     question: QuestionRecord | None = queries.in_thread(tx, QuestionDetails, thread_id, id)
     if question is None and len(raised := questions.raised_as(tx, thread_id, id)) == 1:  # As `tasks` parts show it.

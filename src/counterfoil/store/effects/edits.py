@@ -54,7 +54,7 @@ def record_if_pending(
     action = _unchecked(effect, old, changes) if checked is None else checked
     names = ", ".join(changes)
     effect = _change(tx, effect, old, action, f"An approver changed its {names}.", asked=effect.first_arguments)
-    why = action.approval_reason or f"An approver changed its {names}."
+    why = action.approval_reason or "The values that were first asked for needed approval."
     # Where the new values name no role, those who could decide it still can, and it stays in their inbox.
     terms = replace(action, deciders=replace(action.deciders, roles=action.deciders.roles or tuple(old.roles)))
     ask = approvals.ask(tx, run, effect, terms, why, replaces=old.id, signer=by)
