@@ -40,6 +40,8 @@ from counterfoil.core.undo import UndoPlan as UndoPlan
 from counterfoil.core.undo import UndoStep as UndoStep
 from counterfoil.effect_decorator import effect as effect
 from counterfoil.gate.current import current as current
+from counterfoil.gate.undo.run_undo import aundo as aundo
+from counterfoil.gate.undo.run_undo import undo as undo
 from counterfoil.graph.loading.loaded_graph import Migration as Migration
 from counterfoil.graph.metering.metered import metered as metered
 from counterfoil.graph.progress import Progress as Progress

@@ -54,6 +54,7 @@ def effect(
     verify: Callable[..., Any] | None = None,
     amount: str | float | Callable[..., Any] | None = None,
     version: str | int | None = None,
+    undoes: "Callable[..., Any] | BaseTool | None" = None,
     editable: str | Collection[str] = (),
     summary: str | Callable[..., Any] | None = None,
 ) -> Callable[[Target], Target]:
@@ -77,6 +78,7 @@ def effect(
         verify: `(result, **arguments) -> bool`. Whether the result completes the job.
         amount: What it spends: a number, an argument's name, or a function of the arguments.
         version: Changing it voids the approvals that are still unused.
+        undoes: Another effect. This one reverses the call of it that holds the same key, which frees that key.
         editable: The arguments that an approver may change.
         summary: One sentence for people: a format string or a function of the arguments.
     """
@@ -92,7 +94,15 @@ def effect(
         key, name, approve, role, expires, authorize, lookup, settle, dedupe_window, declines, timeout, verify,
         amount, version, editable=editable, summary=summary,
     )  # fmt: skip
-    return functools.partial(_gated, options)
+    return functools.partial(_gated, options if undoes is None else _as_undo(options, undoes))
+
+
+def _as_undo(options: Options, undoes: object) -> Options:
+    from counterfoil.gate.declare.catalog import definition_of
+
+    if (original := definition_of(undoes)) is None:
+        raise InvalidInput(f"`undoes` must be an effect, as in undoes=book. Got {undoes!r:.80}.")
+    return replace(options, undoes=original)
 
 
 def _gated(options: Options, target: Any) -> Any:

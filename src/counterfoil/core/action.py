@@ -16,6 +16,19 @@ NOT_VALID = "The arguments are not valid, so nothing was done."
 
 
 @dataclass(frozen=True)
+class Reversal:
+    """What the call of an undo says of its original."""
+
+    name: str
+    original_id: str | None = None
+    """The original against which the call was checked. None if the ledger had none."""
+    is_listed: bool = False
+    """Whether the call names its original, as those of `undo()` do. Otherwise their key finds it."""
+    mismatch: str | None = None
+    """Why its arguments do not fit the original's."""
+
+
+@dataclass(frozen=True)
 class Action:
     """One call of an effect, with its options already evaluated, since no user code runs inside a transaction."""
 
@@ -45,6 +58,15 @@ class Action:
     resend_window: float | None = None
     """How long after the first send another may begin."""
     has_lookup: bool = False
+    reversal: Reversal | None = None
+    """Set if the effect is an undo."""
+    undo: str | None = None
+    """The name of the effect that undoes this one."""
+
+    @property
+    def undoes(self) -> str | None:
+        return None if self.reversal is None else self.reversal.original_id
+
     summary: str | None = None
     editable: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
@@ -125,7 +147,12 @@ def digest_of(arguments: dict[str, Any]) -> str:
 
 
 def identity(tenant: str, thread: str, action: Action, site: Site, slot: int) -> str:
-    """Return what makes two calls the same effect: the key, or else the site, the arguments and which time it is."""
+    """Return what makes two calls the same effect: the key, or else the site, the arguments and which time it is.
+
+    Two undos are the same if their original is.
+    """
+    if action.undoes is not None:
+        return digest(tenant, action.undoes)
     if action.key is not None:
         return digest(tenant, action.name, action.key)
     return digest(tenant, action.name, thread, site.scope, slot, action.arguments_digest)
@@ -139,6 +166,6 @@ key_salt = ""
 """Set by a crash test, each of whose reruns must be new to the services."""
 
 
-def idempotency_key(identity: str, failures: int) -> str:
-    """Return the key for the service. It changes after a definite failure, because services cache failures."""
-    return digest(identity + key_salt, failures)[:32]
+def idempotency_key(identity: str, used: int) -> str:
+    """Return the key for the service. It changes after a definite failure or an undo, since services cache replies."""
+    return digest(identity + key_salt, used)[:32]

@@ -17,6 +17,7 @@ class EffectStatus(StrEnum):
     STARTED = "started"
     ACCEPTED = "accepted"
     COMMITTED = "committed"
+    UNDONE = "undone"
     FAILED = "failed"
     UNKNOWN = "unknown"
     ABANDONED = "abandoned"
@@ -26,6 +27,8 @@ class EffectStatus(StrEnum):
 OPEN = (EffectStatus.STARTED, EffectStatus.ACCEPTED, EffectStatus.UNKNOWN)
 # While an effect is in one of these, no other may use its key.
 HOLDS_KEY = (*OPEN, EffectStatus.COMMITTED)
+# It happened and has a result, whether or not it still stands.
+HAPPENED = (EffectStatus.COMMITTED, EffectStatus.UNDONE)
 
 
 class Ending(StrEnum):
@@ -37,6 +40,7 @@ class Ending(StrEnum):
     EXPIRED = "approval_expired"
     SUPERSEDED = "superseded"
     DUPLICATE = "duplicate"  # A person said that it is the same as one that was sent.
+    MISMATCH = "undo_mismatch"  # An undo that does not fit its original.
     FAILED = "failed"
     NOT_SENT = "not_sent"
     NEVER_APPLIED = "never_applied"
@@ -62,6 +66,9 @@ class Effect:
     idempotency_key: str | None
     reference: str | None
     """The service's name for it, if the service has accepted it."""
+    undoes: str | None
+    """The id of the effect that it reverses."""
+    undone_by: str | None
     run_id: str
     thread: str
     """Empty where a run was only given its result, and the thread is another user's."""

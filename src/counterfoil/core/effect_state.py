@@ -18,6 +18,7 @@ class State(StrEnum):
     UNAPPROVED = "unapproved"  # It is presumed sent after a restore, and its approval is not on record.
     NOT_APPLIED = "not_applied"  # A lookup or a person found that no attempt was applied, so it may be sent again.
     COMMITTED = "committed"
+    UNDONE = "undone"
     FAILED = "failed"
     ABANDONED = "abandoned"
 
@@ -29,6 +30,7 @@ class Change(Enum):
     LOSE_REPLY = auto()
     FIND_NOT_APPLIED = auto()
     COMMIT = auto()
+    UNDO = auto()
     FAIL = auto()
     PRESUME_SENT = auto()
     PRESUME_SENT_UNAPPROVED = auto()
@@ -59,6 +61,7 @@ TRANSITIONS: dict[Change, dict[State, State]] = {
     },
     # A person may replace a committed result that does not fit its type.
     Change.COMMIT: dict.fromkeys((*_OPEN, State.COMMITTED), State.COMMITTED),
+    Change.UNDO: {State.COMMITTED: State.UNDONE},
     Change.FAIL: dict.fromkeys(_OPEN, State.FAILED),
     Change.PRESUME_SENT: {**dict.fromkeys((*_PROPOSALS, *_OPEN), State.UNKNOWN), State.UNAPPROVED: State.UNAPPROVED},
     Change.PRESUME_SENT_UNAPPROVED: dict.fromkeys(_PROPOSALS, State.UNAPPROVED),

@@ -16,6 +16,8 @@ Point = Literal[
     "effect.accepted",  # the service's reference is on record; the task has not paused
     "effect.completed",  # a callback is on record; the run has not gone on
     "effect.looked_up",  # the service has answered a lookup; the answer is not on record
+    "undo.listed",  # what `undo()` will reverse is on record; none of it has been
+    "effect.undone",  # an undo and its original's new state are on record; the graph has not seen that
     "approval.decided",  # the decision is on record; the run has not gone on
     "approval.edited",  # likewise for a change to its arguments
     "question.answered",  # likewise for an answer

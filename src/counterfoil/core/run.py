@@ -52,6 +52,7 @@ class WaitKind(StrEnum):
     UNKNOWN_EFFECT = "effect"  # It is due at the next lookup, and outlasts its run.
     SHARED_EFFECT = "shared_effect"  # Another run's open effect, which holds the key of one of this run's calls.
     ACCEPTED_EFFECT = "accepted_effect"  # Its service will say later how it went.
+    STUCK_UNDO = "stuck_undo"  # An effect whose undo was refused. It holds up no run, and outlasts its own.
     TIMER = "timer"
     SIGNAL = "signal"  # It is due at its timeout.
 

@@ -51,7 +51,7 @@ async def change_of(worker: Worker[Any], seen: ApprovalDetails, by: Principal, a
 def _checked(worker: Worker[Any], seen: ApprovalDetails, arguments: dict[str, Any], loop: Loop) -> Action | None:
     effect, run = worker.db.read(lambda tx: (ledger.get(tx, filled(seen.effect_id)), runs.get(tx, seen.run_id)))
     definition = worker.host.catalog.find(effect)
-    if definition is None or definition.is_transient:
+    if definition is None or definition.is_transient or definition.undoes is not None:
         return None
     if (asked := _restored(definition, effect.first_arguments)) is None:
         return None

@@ -4,6 +4,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from counterfoil.core.effect import Effect
 from counterfoil.core.errors import InvalidInput, Problem
 from counterfoil.core.run import Run
 from counterfoil.gate.declare.catalog import Catalog
@@ -11,7 +12,7 @@ from counterfoil.gate.declare.results import Codec
 from counterfoil.gate.leg import Halt, Leg
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.runs.journal import Batch
-from counterfoil.store.runs.queries import RunRows
+from counterfoil.store.runs.queries import EffectDetails, RunRows
 from counterfoil.store.runs.runs import QueuedRun
 from counterfoil.store.runs.stops import Pause
 from counterfoil.store.schema import QuestionRecord, RunRecord, SdkRunRecord, ThreadRecord
@@ -85,6 +86,9 @@ class Host(Protocol):
 
     def view(self, rows: RunRows, output: Any = UNREAD) -> Run:
         """Return a run as callers see it."""
+
+    def effect_view(self, row: EffectDetails) -> Effect:
+        """Return an effect as callers see it."""
 
     def do_what_is_due(self) -> None:
         """Do the part of a sweep that has to understand the framework's state."""

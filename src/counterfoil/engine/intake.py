@@ -124,7 +124,9 @@ def _make_room(tx: Tx, start: Start, thread: Thread, live: RunRecord | None) -> 
 
 def _only_asks(tx: Tx, run: RunRecord) -> bool:
     """Return whether a paused run has no approval, pending or unused, and no effect whose outcome is open."""
-    return all(wait.kind == WaitKind.QUESTION for wait in waits.of_run(tx, run.id)) and not ledger.unsettled(tx, run.id)
+    return all(
+        wait.kind in (WaitKind.QUESTION, WaitKind.STUCK_UNDO) for wait in waits.of_run(tx, run.id)
+    ) and not ledger.unsettled(tx, run.id)
 
 
 def _accept_fork(tx: Tx, start: Start, fork: Fork, thread: Thread, live: RunRecord | None) -> RunRecord:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from counterfoil.core import faults
+from counterfoil.core.effect import Effect
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LeaseLost, Problem, describe
 from counterfoil.core.run import MOVING, Run, RunStatus
 from counterfoil.core.trace import trace_id_of
@@ -26,7 +27,7 @@ from counterfoil.policy.source import Source, restored
 from counterfoil.store.db import notify
 from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.runs import policies, runs
+from counterfoil.store.runs import policies, queries, runs
 from counterfoil.store.runs.heartbeat import Heartbeat
 from counterfoil.store.runs.queries import RunRows
 from counterfoil.store.schema import RunRecord
@@ -55,7 +56,9 @@ class Worker(Generic[H]):
         self.pid, self.db, self.host, self.policy = os.getpid(), db, host, policy
         self.heartbeat = Heartbeat(db, lease)
         self.owner = self.heartbeat.owner
-        self.services = Services(self.heartbeat, host.catalog, host.codec, self._current_of, policy, traces_content)
+        self.services = Services(
+            self.heartbeat, host.catalog, host.codec, self._current_of, self._effect_of, policy, traces_content
+        )
         self.is_closing = False
         self._hands_back = self._drains = False
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -197,6 +200,9 @@ class Worker(Generic[H]):
         run, thread = self.db.read(partial(runs.with_thread, run_id=run_id))
         policy = restored(self.db.read(partial(policies.of_run, run=run)))
         return current_of(run, thread.name, self.host.context_of(run), policy)
+
+    def _effect_of(self, effect_id: str) -> Effect:
+        return self.host.effect_view(self.db.read(partial(queries.get, kind=queries.EffectDetails, id=effect_id)))
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Future[T]:
         """Begin work that goes on if its caller leaves."""

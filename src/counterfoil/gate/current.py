@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from counterfoil.core.effect import Effect
 from counterfoil.core.errors import CounterfoilError
 from counterfoil.core.principal import Principal
 from counterfoil.gate.concurrency import setting
@@ -25,6 +26,7 @@ class Current:
     reference: str | None = field(default=None, kw_only=True)
     """In a lookup, the reference under which the service accepted the effect. None if that is not on record."""
     _idempotency_key: str | None = field(default=None, repr=False)
+    _undoing: Callable[[], Effect] | None = field(default=None, repr=False, compare=False)
     _requests: set[Any] = field(default_factory=set, init=False, repr=False, compare=False)
 
     @property
@@ -35,6 +37,15 @@ class Current:
                 "current().idempotency_key exists only inside an effect's body or its lookup.", code="outside_effect"
             )
         return self._idempotency_key
+
+    @property
+    def undoing(self) -> Effect:
+        """Return the effect that this one reverses. Raises `Declined` if the ledger has none."""
+        if self._undoing is None:
+            raise CounterfoilError(
+                "current().undoing exists only in the code of an effect that has `undoes=`.", code="outside_effect"
+            )
+        return self._undoing()
 
 
 _current: ContextVar[Current | None] = ContextVar("counterfoil_current", default=None)
@@ -61,13 +72,19 @@ def outside_run(what: str) -> CounterfoilError:
     )
 
 
-def using(value: Current, idempotency_key: str | None = None) -> AbstractContextManager[None]:
-    return setting(_current, replace(value, _idempotency_key=idempotency_key))
+def using(
+    value: Current, idempotency_key: str | None = None, undoing: Callable[[], Effect] | None = None
+) -> AbstractContextManager[None]:
+    return setting(_current, replace(value, _idempotency_key=idempotency_key, _undoing=undoing))
 
 
 def requests_of_effect() -> set[Any]:
     """Return the set in which this attempt of an effect counts its requests to its own server."""
     return current()._requests
+
+
+def run_id_here() -> str | None:
+    return None if (found := _current.get()) is None else found.run_id
 
 
 def is_in_run() -> bool:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from counterfoil.core.action import Site
 from counterfoil.core.budget import Overspent, Spent
+from counterfoil.core.effect import Effect
 from counterfoil.core.errors import LegClosed, Problem, Unavailable
 from counterfoil.gate.call.service_question import Asking
 from counterfoil.gate.concurrency import setting
@@ -69,6 +70,7 @@ class Services:
     codec: Codec
     current_of: Callable[[str], Current]
     """What `current()` gives in the run that has this id."""
+    effect_of: Callable[[str], Effect]
     policy: Source
     traces_content: bool
 

@@ -42,6 +42,7 @@ NULL_TASK = "00000000-0000-0000-0000-000000000000"  # Holds the writes of a `Com
 BRANCH, JOIN = "branch:to:", "join:"  # Prefixes of the channels that wake a node, by one edge or by several.
 WHOLE_STATE = "__root__"  # The one channel of a state that has no keys.
 COPY, INPUT = "__copy__", "__input__"  # As `as_node`, these copy a checkpoint, or write straight to its channels.
+PUSH = "__pregel_push"  # Starts the path of a task that a `Send` or a call of a `@task` made.
 STEP_TAG = "graph:step:"  # Starts a tag that a node's own run has, and the runs inside it do not.
 DELTAS = "counters_since_delta_snapshot"  # In a checkpoint's metadata, names its delta channels.
 DURABILITY = "__pregel_durability"  # In `configurable`, shows that a child graph does not save its steps.

@@ -13,6 +13,7 @@ from langgraph.runtime import RunControl
 from langgraph_sdk.runtime import AccessContext
 
 from counterfoil.core import limits
+from counterfoil.core.effect import Effect
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import Run
@@ -42,7 +43,7 @@ from counterfoil.store.db.engines import URL
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.runs import policies, sdk_runs
 from counterfoil.store.runs.journal import Batch
-from counterfoil.store.runs.queries import RunRows
+from counterfoil.store.runs.queries import EffectDetails, RunRows
 from counterfoil.store.runs.runs import QueuedRun
 from counterfoil.store.runs.stops import Pause
 from counterfoil.store.schema import QuestionRecord, RunRecord, SdkRunRecord, ThreadRecord
@@ -130,6 +131,9 @@ class GraphHost:
 
     def bad_answer(self, question: QuestionRecord) -> InvalidInput:
         return graph_questions.malformed(question, f"the graph raised {question.refusal}")
+
+    def effect_view(self, row: EffectDetails) -> Effect:
+        return views.effect_of(row, self.catalog)
 
     def view(self, rows: RunRows, output: Any = UNREAD) -> Run:
         return views.run_of(rows, self.graphs, self.db, output)

@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import Any, TypeVar
 
 from counterfoil.core.approval import Approval, ApprovalStatus
-from counterfoil.core.effect import Effect, EffectStatus
+from counterfoil.core.effect import HAPPENED, Effect, EffectStatus
 from counterfoil.core.errors import InvalidInput, Problem, Unavailable, describe
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import LIVE, Question, Run, RunStatus, Wait
@@ -74,7 +74,7 @@ def _as_seen_by_run(run: RunDetails, row: RunEffect, catalog: Catalog) -> Effect
     `authorize` passed this run for its own arguments, not for those of an effect that merely has its key.
     """
     effect = effect_of(row, catalog)
-    if row.thread_id != run.thread_id and row.status == EffectStatus.COMMITTED:
+    if row.thread_id != run.thread_id and row.status in HAPPENED:
         thread = row.thread if row.starter == run.starter else ""
         effect = replace(effect, result=repeated_results.for_another_thread(effect.result, None), thread=thread)
     return (
@@ -88,7 +88,7 @@ def _as_seen_by_run(run: RunDetails, row: RunEffect, catalog: Catalog) -> Effect
 
 def effect_of(row: EffectDetails, catalog: Catalog) -> Effect:
     result = row.result
-    if row.status == EffectStatus.COMMITTED:
+    if row.status in HAPPENED:
         definition = catalog.find(row, importing=False)
         with suppress(InvalidInput):  # One that does not fit its type is shown as it was stored.
             result = (definition.result if definition else _UNTYPED).load(row.result, row.packed_result, CODEC)

@@ -15,6 +15,7 @@ from counterfoil.gate.concurrency import in_thread, outcome_of
 from counterfoil.gate.current import using
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.leg import Leg
+from counterfoil.gate.undo import original
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger
 from counterfoil.store.runs import runs
@@ -70,9 +71,9 @@ def send(
         return lambda tx: ledger.mark_unknown(tx, effect, message)
 
     def attempt() -> EffectRecord:
-        being_handled = sys.exception()
+        being_handled, undoing = sys.exception(), original.reader(leg.services, definition, effect.undoes)
         acceptance.keep_from_retries()
-        with heartbeat.sending(effect.id), using(leg.current, effect.idempotency_key):
+        with heartbeat.sending(effect.id), using(leg.current, effect.idempotency_key, undoing):
             faults.reach("effect.started")
             try:
                 value = outcome_of(body(), loop, timeout)
@@ -88,6 +89,8 @@ def send(
                 receipt = definition.receipt(value, arguments, leg.services.codec, loop)
                 recorded = heartbeat.db.write(lambda tx: commit(tx, receipt))
         faults.reach("effect.accepted" if recorded.status == EffectStatus.ACCEPTED else "effect.recorded")
+        if recorded.undoes is not None and recorded.status == EffectStatus.COMMITTED:
+            faults.reach("effect.undone")
         return recorded
 
     def commit(tx: Tx, receipt: ledger.Receipt) -> EffectRecord:

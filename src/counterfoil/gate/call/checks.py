@@ -13,6 +13,7 @@ from counterfoil.gate.call import calling_tools, disabled_effects
 from counterfoil.gate.current import Current
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.declare.parameters import Given
+from counterfoil.gate.undo.original import Original
 from counterfoil.policy import rules
 from counterfoil.policy.source import Source
 
@@ -24,6 +25,8 @@ class Checks:
     policies: Source
     definition: Definition
     loop: Loop
+    original: Original | None = None
+    """Set if the effect is an undo."""
 
     def action(self, key: Key | None, given: Given, stored: dict[str, Any]) -> Action:
         """Evaluate the rules that are asked once for a call. `allows` and `denial_now` are asked before each start."""
@@ -55,13 +58,16 @@ class Checks:
             expires=min(definition.expires, float(policy._ours.approvals.expires or math.inf)),
             resend_window=definition.resend_window,
             has_lookup=definition.lookup is not None,
+            reversal=self.original.reversal(stored) if self.original else None,
+            undo=definition.undo.name if definition.undo else None,
             summary=definition.summary(given.arguments, self.loop),
             editable=definition.editable,
             tools=tools,
         )
 
     def allows(self, given: Given) -> bool:
-        return self.definition.allows(self.current.principal, given.copy().arguments, self.loop)
+        judges = [it for it in (self.definition, self.original) if it is not None]
+        return all(it.allows(self.current.principal, given.copy().arguments, self.loop) for it in judges)
 
     def denial_now(self, given: Given) -> str | None:
         """Return why the call is denied now, since a tool can be withheld or switched off after its run has begun."""

@@ -14,6 +14,7 @@ from counterfoil.gate.call.attempt import send
 from counterfoil.gate.call.checks import Checks
 from counterfoil.gate.call.reconcile import reconcile
 from counterfoil.gate.concurrency import LONGEST_BLOCK, is_current
+from counterfoil.gate.declare.definition import Definition
 from counterfoil.gate.declare.parameters import Given, Parameters
 from counterfoil.gate.leg import Leg
 from counterfoil.store.effects import ledger
@@ -53,7 +54,7 @@ class Delivery:
         sends, asked = 1, False
         while (effect := self._await_sender(effect)).status in OPEN:
             if not effect.known_not_applied and not asked:
-                effect, asked = self._reconcile(effect), True
+                effect, asked = self._reconcile(effect, self._definition), True
                 continue
             if until_cleared and effect.known_not_applied:
                 if effect.sender is not None:
@@ -77,16 +78,34 @@ class Delivery:
             else:
                 effect, sends, asked = resent, sends + 1, False
 
-    def _reconcile(self, effect: EffectRecord) -> EffectRecord:
+    def await_other(self, effect: EffectRecord) -> None:
+        """Return once the call's original, or an undo of its key, has an outcome. Otherwise raise `OutcomeUnknown`."""
+        other = self._definition.undoes or self._definition.undo
+        deadline = time.monotonic() + limits.HOLD_SECONDS
+        effect = self._await_sender(effect)
+        if other is not None and other.name == effect.name and not effect.known_not_applied:
+            effect = self._reconcile(effect, other)
+        if effect.status not in OPEN:
+            return
+        if not effect.known_not_applied or effect.sender is not None or effect.run_id != self._leg.run.id:
+            raise OutcomeUnknown(effect)
+        # Its own call is about to send it again, unless that no longer comes. Then nothing else would end it.
+        while _state(self._db.read(partial(ledger.get, effect_id=effect.id))) == _state(effect):
+            if time.monotonic() > deadline:
+                message = "It was never applied, and its call did not come back."
+                self._db.write(partial(ledger.fail, seen=effect, ending=Ending.DROPPED, message=message))
+            self._leg.sleep(_LONGEST_POLL)
+
+    def _reconcile(self, effect: EffectRecord, definition: Definition) -> EffectRecord:
         """Look up an unknown effect as the run that sent it, since another run could search the wrong account."""
         leg, is_ours = self._leg, effect.run_id == self._leg.run.id
         # The sweeper looks up an accepted one, unless its code exists only inside the node.
-        is_transient = self._definition.is_transient
+        is_transient = definition.is_transient
         is_wanted = effect.status == EffectStatus.UNKNOWN or (effect.status == EffectStatus.ACCEPTED and is_transient)
         if not is_wanted or (is_transient and not is_ours):
             return effect
         current = leg.current if is_ours else leg.services.current_of(effect.run_id)
-        return reconcile(leg.services, self._definition, effect, current, self._loop)
+        return reconcile(leg.services, definition, effect, current, self._loop)
 
     def _await_sender(self, effect: EffectRecord) -> EffectRecord:
         """Wait out an attempt that is in flight and within its time."""

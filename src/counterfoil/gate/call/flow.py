@@ -17,7 +17,7 @@ from typing import Any
 
 from counterfoil.core import faults, likeness, limits
 from counterfoil.core.action import NOT_VALID, Action, stored_arguments
-from counterfoil.core.budget import Overspent, Spent
+from counterfoil.core.budget import Caps, Overspent, Spent
 from counterfoil.core.effect import FATAL, OPEN, EffectStatus, Ending
 from counterfoil.core.erasure import ERASED
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LegClosed, Problem, Unavailable, describe
@@ -27,13 +27,15 @@ from counterfoil.gate.call.checks import Checks
 from counterfoil.gate.call.delivery import Delivery, OutcomeUnknown
 from counterfoil.gate.call.service_question import Asking
 from counterfoil.gate.concurrency import running_loop
-from counterfoil.gate.current import is_inside_effect
+from counterfoil.gate.current import is_inside_effect, using
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.declare.parameters import Given, Parameters
 from counterfoil.gate.leg import Halt, Leg, PausedCall
+from counterfoil.gate.undo import original
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger
+from counterfoil.store.effects import ledger, undos
 from counterfoil.store.effects.admission import Admission, NextAction, admit
+from counterfoil.store.effects.calls import RecordedCall
 from counterfoil.store.runs import runs
 from counterfoil.store.schema import EffectRecord
 
@@ -54,9 +56,19 @@ class _Leaving(BaseException):
 
 class Call:
     def __init__(
-        self, leg: Leg, definition: Definition, function: Callable[..., Any], parameters: Parameters, loop: Loop
+        self,
+        leg: Leg,
+        definition: Definition,
+        function: Callable[..., Any],
+        parameters: Parameters,
+        loop: Loop,
+        *,
+        listed: EffectRecord | None = None,
     ) -> None:
-        """Begin a call. Do so in the caller's own thread, so that calls are numbered in the order of the code."""
+        """Begin a call. Do so in the caller's own thread, so that calls are numbered in the order of the code.
+
+        `listed` is the original of an undo that is called from a list. No budget stops such a call.
+        """
         if is_inside_effect():
             raise CounterfoilError(
                 f"The effect {definition.name!r} was called inside another effect. An effect makes one "
@@ -64,8 +76,9 @@ class Call:
                 code="nested_effect",
             )
         self.leg, self.definition, self.function, self.parameters = leg, definition, function, parameters
-        self.loop = loop
+        self.loop, self._listed = loop, listed
         self.place = leg.host.locate(definition.name)
+        self.place.attempt.has_called_an_effect = True
         self._park_key = self.place.site.scope, definition.name, self.place.site.ordinal
         self._abandoned = threading.Event()
         self._open_effect: EffectRecord | None = None
@@ -120,15 +133,36 @@ class Call:
             given = self.parameters.take(args, kwargs)
             stored = stored_arguments(given.arguments)
             given = given.copy()  # The caller may go on changing its own.
-            key = Key(place.key, place.key) if place.key else definition.key(given.copy().arguments, stored, self.loop)
+            known = self._listed.key if self._listed else place.key
+            key = Key(known, known) if known else definition.key(given.copy().arguments, stored, self.loop)
         except InvalidInput as error:
             raise self._refusal(f"{NOT_VALID} {error}", "invalid_arguments") from None
         self._span.add_content("gen_ai.tool.call.arguments", stored)
         leg.paused_calls.pop(self._park_key, None)  # From an earlier attempt of this task.
 
+        if key is not None and self.definition.undoes is not None:
+            return self._undo(key, given, stored)
         checks = Checks(leg.current, leg.meter.caps, leg.services.policy, self.definition, self.loop)
         proposal = checks.action(key, given, stored)
         return self._deliver(self._pursue(checks, proposal, given), proposal, given)
+
+    def _undo(self, key: Key, given: Given, stored: dict[str, Any]) -> Any:
+        """Find the original, since the rules read it, and go on as any call does. Start again if it has changed."""
+        leg, definition = self.leg, self.definition
+        asked, caps = original.sought(definition, key, given, stored), Caps() if self._listed else leg.meter.caps
+        while True:
+            record = self._listed or leg.transact(partial(self._original, action=asked))
+            found = original.Original(definition, record, is_listed=self._listed is not None)
+            with using(leg.current, undoing=original.reader(leg.services, definition, found.id)):
+                checks = Checks(leg.current, caps, leg.services.policy, definition, self.loop, found)
+                proposal = checks.action(key, given, stored)
+                admission = self._pursue(checks, proposal, given)
+                if admission.next_action is not NextAction.RECHECK:
+                    return self._deliver(admission, proposal, given)
+
+    def _original(self, tx: Tx, action: Action) -> EffectRecord | None:
+        recorded = self.leg.recorded[self.place.site.scope, action.name]
+        return undos.Pairing.of(RecordedCall(tx, self.leg.run, action, self.place.site, recorded)).original
 
     def _defer_behind_pause(self) -> None:
         if self.place.attempt.pause is not None:  # Code that caught the pause may believe that the action was done.
@@ -159,6 +193,14 @@ class Call:
                 continue
             if admission.next_action is NextAction.HOLD:
                 may_hold = self._hold(admission.awaited)
+                continue
+            if admission.next_action is NextAction.RECHECK:
+                return admission
+            if admission.next_action is NextAction.AWAIT_OTHER:
+                try:
+                    delivery.await_other(admission.effect)
+                except OutcomeUnknown as doubt:
+                    return Admission(NextAction.AWAIT_OUTCOME, doubt.effect)
                 continue
             effect = self._noted(admission).effect
             if admission.next_action is not NextAction.SETTLE:
@@ -202,7 +244,8 @@ class Call:
         return admission
 
     def _veto(self) -> Spent | None:
-        return self.leg.spent if self.leg.spent is not None and self.leg.has_vetoed(self.place.site) else None
+        leg = self.leg
+        return leg.spent if leg.spent is not None and not self._listed and leg.has_vetoed(self.place.site) else None
 
     def _admit(self, tx: Tx, action: Action, may_hold: bool) -> Admission:
         leg, site = self.leg, self.place.site

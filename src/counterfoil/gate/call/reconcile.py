@@ -17,6 +17,7 @@ from counterfoil.gate.concurrency import in_thread, outcome_of
 from counterfoil.gate.current import Current, using
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.leg import Services
+from counterfoil.gate.undo import original
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import after_restore, ledger
 from counterfoil.store.schema import EffectRecord, filled
@@ -34,6 +35,7 @@ class _Finding(NamedTuple):
     key: str
     answer: object
     arguments: dict[str, Any]
+    skipped: int = 0
 
 
 def reconcile(
@@ -49,22 +51,23 @@ def reconcile(
     current = replace(current, reference=effect.reference)
     settles_at = definition.settle and filled(effect.sent_at) + definition.settle
     spellings = db.read(partial(after_restore.forgotten_keys, effect=effect))
+    undoing = original.reader(services, definition, effect.undoes)
 
     def ask(key: str) -> _Finding:
-        with using(current, key):
+        with using(current, key, undoing):
             return _Finding(key, *_ask(definition, effect, loop))
 
-    key, answer, arguments = _search(spellings, ask) if spellings else ask(filled(effect.idempotency_key))
+    key, answer, arguments, skipped = _search(spellings, ask) if spellings else ask(filled(effect.idempotency_key))
     faults.reach("effect.looked_up")
     if isinstance(answer, Applied):
-        with using(current, key):
+        with using(current, key, undoing):
             receipt = definition.receipt(answer.result, arguments, services.codec, loop)
-        return db.write(partial(_commit, effect=effect, receipt=receipt, key=key))
+        return db.write(partial(_commit, effect=effect, receipt=receipt, key=key, skipped=skipped))
     if isinstance(answer, Declined):
         refusal = (Ending.DECLINED, answer.message, answer.code)
         return db.write(lambda tx: ledger.fail(tx, effect, *refusal, evidence="lookup"))
     if isinstance(answer, Accepted):
-        return db.write(partial(_accept, effect=effect, accepted=answer, key=key))
+        return db.write(partial(_accept, effect=effect, accepted=answer, key=key, skipped=skipped))
     if not ledger.is_sending(effect, owner, asked_at):
         if isinstance(answer, NeverApplied):
             return db.write(lambda tx: ledger.mark_not_applied(tx, effect, evidence="lookup"))
@@ -74,14 +77,14 @@ def reconcile(
 
 
 def _search(spellings: list[tuple[str, int]], ask: Callable[[str], _Finding]) -> _Finding:
-    """Look up each key that a forgotten attempt may have had. Attempts that failed would have moved it on."""
+    """Look up each key that a forgotten attempt may have had. Each failure and undo would have moved it on."""
     found: list[_Finding] = []
     for identity, first in spellings:
         failures, last = first, first + _UNSEEN_FAILURES
         while failures <= min(last, first + _MOST_FAILURES):
             found.append(finding := ask(idempotency_key(identity, failures)))
             if not isinstance(finding.answer, NeverApplied | NotSeen | Declined):
-                return finding
+                return finding._replace(skipped=failures - first)
             failures += 1
             if isinstance(finding.answer, Declined):
                 last = failures + _UNSEEN_FAILURES
@@ -89,15 +92,15 @@ def _search(spellings: list[tuple[str, int]], ask: Callable[[str], _Finding]) ->
     return next(unsure, found[0])
 
 
-def _commit(tx: Tx, effect: EffectRecord, receipt: ledger.Receipt, key: str) -> EffectRecord:
+def _commit(tx: Tx, effect: EffectRecord, receipt: ledger.Receipt, key: str, skipped: int) -> EffectRecord:
     if key != effect.idempotency_key:
-        ledger.note_key(tx, effect, key)
+        ledger.note_key(tx, effect, key, skipped)
     return ledger.commit(tx, effect, receipt, evidence="lookup")
 
 
-def _accept(tx: Tx, effect: EffectRecord, accepted: Accepted, key: str) -> EffectRecord:
+def _accept(tx: Tx, effect: EffectRecord, accepted: Accepted, key: str, skipped: int) -> EffectRecord:
     if key != effect.idempotency_key:
-        ledger.note_key(tx, effect, key)
+        ledger.note_key(tx, effect, key, skipped)
     acceptance.record(tx, effect, [accepted], evidence="lookup")
     return ledger.schedule(tx, effect, again=True)
 

@@ -57,7 +57,7 @@ def _served(definition: Definition, find_request: FindRequest) -> ServerRequest:
     return request
 
 
-def _own_leg() -> Leg | Ungated | None:
+def own_leg() -> Leg | Ungated | None:
     leg = active.get()
     return None if isinstance(leg, Leg) and leg.journal.pid != os.getpid() else leg
 
@@ -72,7 +72,7 @@ def gated(
     def call(*args: Any, **kwargs: Any) -> Any:
         if hides_coroutine and running_loop() is not None:  # Its caller is about to await it.
             return acall(*args, **kwargs)
-        if (leg := _own_leg()) is None:
+        if (leg := own_leg()) is None:
             return _served(definition, find_request).call(Invocation(definition, function, parameters, args, kwargs))
         if isinstance(leg, Ungated):
             return parameters.call(function, parameters.take(args, kwargs))
@@ -80,7 +80,7 @@ def gated(
 
     @functools.wraps(function)
     async def acall(*args: Any, **kwargs: Any) -> Any:
-        if (leg := _own_leg()) is None:
+        if (leg := own_leg()) is None:
             request = _served(definition, find_request)
             return await request.acall(Invocation(definition, function, parameters, args, kwargs))
         if isinstance(leg, Ungated):

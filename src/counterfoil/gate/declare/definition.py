@@ -1,12 +1,13 @@
 """Holds an effect's declaration, and refuses every mistake in it that can be seen at import time."""
 
 import inspect
+import itertools
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Collection, Mapping, Set
 from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput, describe
@@ -14,7 +15,7 @@ from counterfoil.core.keys import Key
 from counterfoil.core.principal import Principal
 from counterfoil.core.values import as_json, checked_name, seconds
 from counterfoil.gate.concurrency import outcome_of
-from counterfoil.gate.current import is_in_run
+from counterfoil.gate.current import is_in_run, run_id_here
 from counterfoil.gate.declare import business_key
 from counterfoil.gate.declare.options import Options, Rule, names_in
 from counterfoil.gate.declare.parameters import IsInjected, Parameters, type_hints
@@ -23,6 +24,13 @@ from counterfoil.gate.declare.summary import Writer, written
 from counterfoil.store.effects.ledger import Receipt
 
 Loop = AbstractEventLoop | None
+
+_numbers = itertools.count()
+
+
+class Body(NamedTuple):
+    function: Callable[..., Any]
+    parameters: Parameters
 
 
 class Definition:
@@ -48,9 +56,15 @@ class Definition:
         self._function = function if inspect.ismethod(function) or hasattr(function, "__signature__") else plain
         self.is_transient = is_in_run() and ("<locals>" in self.origin or inspect.ismethod(function))
         """Whether a node made it for one call, so that what it closes over says nothing about any other call."""
+        self.made_in = run_id_here() if self.is_transient else None
+        self.number = next(_numbers)
         self.parameters = parameters or Parameters(function, self.name, is_injected, hidden)
+        self.body = Body(function, self.parameters)
+        self.undoes: Definition | None = options.undoes
+        self.undo: Definition | None = None
 
         self.is_keyed = options.key is not None
+        self.key_template = options.key if isinstance(options.key, str) else None
         self._key = self._template(options.key) if isinstance(options.key, str) else self._rule(options, "key")
         business_key.require_steady(options.key, self.name)
         self._approve = options.approve if isinstance(options.approve, bool) else self._rule(options, "approve")
@@ -72,6 +86,9 @@ class Definition:
         self.resend_window = window and window - min(self.timeout or 30, window / 2)
         if self.settle and not self.lookup:
             raise InvalidInput(f"The effect {self.name!r} has `settle`, which needs a `lookup` to ask first.")
+        if self.undoes is not None:
+            self._require_fit(self.undoes)
+            self.undoes.undo = self
 
     @cached_property
     def result(self) -> ResultType:
@@ -152,6 +169,34 @@ class Definition:
         self._require_argument(amount, "`amount`")
         return lambda arguments: arguments[amount]
 
+    def _require_fit(self, original: "Definition") -> None:
+        """Refuse an undo that could not find its original, or be filled from it."""
+        ours, theirs = repr(self.name), repr(original.name)
+        if original.undoes is not None:
+            why = f"{theirs} is itself an undo. To do {original.undoes.name!r} again, call it: its key is free"
+        elif self.name == original.name:
+            why = "they have one name. Give one of them another with effect(name=...)"
+        elif original.undo is not None and original.undo.name != self.name:
+            why = (
+                f"{original.undo.name!r} already does, and undo() could not choose. Make the choice in one undo's body"
+            )
+        elif self.is_transient and not original.is_transient:
+            why = f"it is declared during a run, and every run shares {theirs}. Declare the two side by side"
+        elif not (self.is_keyed and original.is_keyed):
+            why = 'an undo finds its original by their key. In place of key=None, give both one such as "{order_id}"'
+        elif None not in (self.key_template, original.key_template) and self.key_template != original.key_template:
+            why = f"an undo finds its original by their key. Give both key={original.key_template!r}"
+        elif shared := [name for name in self.editable if name in original.parameters]:
+            why = f"its {shared[0]!r} has to be what that effect was sent with, so it cannot be `editable`"
+        elif missing := [name for name in self.parameters.required if name not in original.parameters]:
+            why = (
+                f"its parameter {missing[0]!r} is not one of that effect's ({original.parameters}), from which undo() "
+                "fills it. Give it a default, or read what it needs from current().undoing"
+            )
+        else:
+            return
+        raise InvalidInput(f"The effect {ours} cannot undo {theirs}: {why}.")
+
     def _exception_types(self, declines: Any) -> tuple[type[Exception], ...]:
         types = tuple(declines) if isinstance(declines, list | tuple | set | frozenset) else (declines,)
         are_types = all(isinstance(kind, type) and issubclass(kind, Exception) for kind in types)
@@ -188,6 +233,11 @@ class Definition:
 
     def allows(self, principal: Principal, arguments: Mapping[str, Any], loop: Loop) -> bool:
         return self._authorize is None or bool(outcome_of(self._authorize(arguments, principal), loop))
+
+    def can_authorize(self, arguments: Mapping[str, Any]) -> bool:
+        """Return whether `authorize` has all that it may read among these, which are some of the arguments."""
+        rule = self._authorize
+        return rule is None or arguments.keys() >= (set(self.parameters.required) if rule.takes_all else rule.required)
 
     def flaw_in(self, result: Any, arguments: Mapping[str, Any], loop: Loop) -> str | None:
         try:

@@ -31,6 +31,8 @@ class Options:
     version: str | int | None
     editable: str | Collection[str] = ()
     summary: str | Callable[..., Any] | None = None
+    undoes: Any = None
+    """The `Definition` of the effect that it reverses."""
 
 
 def names_in(template: str) -> list[str]:
@@ -64,8 +66,10 @@ class Rule:
                     f"`{option}` of the effect {effect!r} asks for {parameter.name!r}, which is not one of "
                     f"its arguments ({parameters})."
                 )
+        self.required = {parameter.name for parameter in named if parameter.default is Parameter.empty}
+        self.takes_all = any(p.kind is Parameter.VAR_KEYWORD for p in tail)
         self._taken = {parameter.name for parameter in head}
-        self._names = None if any(p.kind is Parameter.VAR_KEYWORD for p in tail) else {p.name for p in named}
+        self._names = None if self.takes_all else {p.name for p in named}
 
     def __call__(self, arguments: Mapping[str, Any], *leading: Any) -> Any:
         names = arguments.keys() - self._taken if self._names is None else self._names

@@ -108,6 +108,17 @@ class Parameters:
     def __contains__(self, name: str) -> bool:
         return name in self._fields or (self._rest is not None and name not in self._injected)
 
+    @property
+    def required(self) -> list[str]:
+        return self._without_default(self._fields)
+
+    @property
+    def required_injected(self) -> list[str]:
+        return self._without_default(self._injected)
+
+    def _without_default(self, names: Collection[str]) -> list[str]:
+        return [name for name, it in self._signature.parameters.items() if name in names and it.default is it.empty]
+
     def __str__(self) -> str:
         return ", ".join(self._fields) or "none"
 

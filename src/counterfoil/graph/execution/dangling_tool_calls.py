@@ -9,7 +9,7 @@ from langgraph.channels import LastValue
 from langgraph.constants import END
 from langgraph.types import StateSnapshot
 
-from counterfoil.core.effect import FATAL, OPEN, EffectStatus
+from counterfoil.core.effect import FATAL, HAPPENED, OPEN, EffectStatus
 from counterfoil.gate.declare.definition import Definition
 from counterfoil.gate.leg import Leg
 from counterfoil.graph.checkpoint.saver import Saver
@@ -98,12 +98,14 @@ def _answer(leg: Leg, call: ToolCall, effects: Sequence[CalledEffect]) -> ToolMe
     else:
         content = "The run stopped before this call finished, so it has no result."
     # Doubt is not shown as an error, or the model would try again.
-    may_be_done = any(e.status in OPEN or (e.status == EffectStatus.COMMITTED and not e.conflict) for e in ours)
+    may_be_done = any(e.status in OPEN or (e.status in HAPPENED and not e.conflict) for e in ours)
     status = "success" if may_be_done else "error"
     return ToolMessage(content, tool_call_id=call["id"], name=call["name"], status=status)
 
 
 def _account(leg: Leg, effect: CalledEffect) -> str:
+    if effect.conflict and effect.call_name != effect.name:
+        return f"{effect.call_name} was not run: it was waiting for the outcome of {effect.name}."
     if effect.conflict:
         return f"{effect.name} was not run: another call with other arguments had the same key. Do not repeat it."
     own = effect.thread_id == leg.run.thread_id  # Another thread's details are only given out by the gate.
@@ -114,6 +116,8 @@ def _account(leg: Leg, effect: CalledEffect) -> str:
         return f"{action} was sent, and its outcome is unknown. Do not repeat it; it is being looked into."
     if effect.ending in FATAL:  # Its message was written for an operator.
         return f"{action} failed, and was not carried out."
+    if effect.status == EffectStatus.UNDONE:
+        return f"{action} was done, and has since been undone."
     if effect.status != EffectStatus.COMMITTED:
         return f"{action} was not run: {effect.problem.message}"
     definition = leg.services.catalog.find(effect)

@@ -90,8 +90,14 @@ class LangGraphHost:
             passed_over=self._calls.passed_over(ns),
             given=partial(self._observer.values_given_to, ns),
         )
+        branch = next((path for path in (ns, *reversed(ancestors)) if self._observer.was_sent(path)), None)
         return CallLocation(
-            site, attempt, unsteady, await_durable=lambda: self._await_checkpoints(stored), tool_call_id=answers
+            site,
+            attempt,
+            unsteady,
+            await_durable=lambda: self._await_checkpoints(stored),
+            tool_call_id=answers,
+            branch=branch,
         )
 
     def _attempt(self, scope: str, *which: Any) -> Attempt:

@@ -29,7 +29,7 @@ from counterfoil.gate.leg import Leg
 from counterfoil.gate.usage.model_replies import Replies, Scope
 from counterfoil.gate.usage.span_recorder import Span
 from counterfoil.graph.execution import repeated_results
-from counterfoil.graph.langgraph_internals import STEP_TAG, is_in_tool_node
+from counterfoil.graph.langgraph_internals import PUSH, STEP_TAG, is_in_tool_node
 from counterfoil.graph.loading.loaded_graph import node_names, node_path
 from counterfoil.graph.replay import call_inputs
 from counterfoil.graph.streaming import token_callback
@@ -48,6 +48,8 @@ class Task:
     is_functional: bool
     can_pause: bool
     """A graph that is invoked with a thread_id of its own swallows its tasks' pauses."""
+    is_sent: bool = False
+    """Whether a `Send` made it."""
     is_paused: bool = False
     started: set[int] = field(default_factory=set)
     """The positions of the tool calls that have begun."""
@@ -153,6 +155,7 @@ class Observer(BaseCallbackHandler):
             top = self.tasks.get(ns.partition("|")[0]) if "|" in ns else None
             can_pause = parent_run_id == self._root or (top is not None and top.can_pause)
             task = Task(run_id, inputs, call_inputs.fields_of(inputs), TAG_HIDDEN in tags, is_functional, can_pause)
+            task.is_sent = not is_functional and PUSH in metadata.get("langgraph_path", ())[:1]
             if not task.is_hidden:
                 self._hold("steps", task, ns)
                 task.step, names = metadata.get("langgraph_step"), node_names(ns)
@@ -294,6 +297,9 @@ class Observer(BaseCallbackHandler):
 
     def values_given_to(self, ns: str) -> set[str]:
         return task.values if (task := self.tasks.get(ns)) else set()
+
+    def was_sent(self, ns: str) -> bool:
+        return (task := self.tasks.get(ns)) is not None and task.is_sent
 
     def running_tool(self) -> ToolRun | None:
         run = _tool_run.get()

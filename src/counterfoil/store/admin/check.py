@@ -12,7 +12,7 @@ from sqlalchemy.exc import DBAPIError
 from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.effect import OPEN, EffectStatus
 from counterfoil.core.errors import CounterfoilError, Unavailable, describe
-from counterfoil.core.run import LIVE, QuestionStatus
+from counterfoil.core.run import LIVE, QuestionStatus, WaitKind
 from counterfoil.store import migrations, schema
 from counterfoil.store.admin import backups, copy_rows, sessions
 from counterfoil.store.admin.copy_rows import Report
@@ -188,9 +188,17 @@ def _ledger(tx: Tx) -> Iterator[str]:
     query = query.where(status_in(effects, [EffectStatus.PROPOSED]), runs.c.status.not_in(LIVE))
     yield from _each(tx, query, "Effect {} is still proposed, but its run has ended.")
     awaited = ((approvals, ["pending"]), (schema.questions, ["pending"]), (effects, ["unknown", "accepted"]))
+    undo = effects.alias()
+    is_undone = exists().where(
+        undo.c.id == effects.c.undone_by, undo.c.undoes == effects.c.id, undo.c.state == "committed"
+    )
+    query = select(effects.c.id).where(effects.c.undone_by.is_not(None), ~is_undone)
+    yield from _each(tx, query, "Effect {} is undone, but its undo is not on record as committed.")
     for subjects, statuses in awaited:
         has_wait = exists().where(
-            schema.waits.c.subject_id == subjects.c.id, schema.waits.c.run_id == subjects.c.run_id
+            schema.waits.c.subject_id == subjects.c.id,
+            schema.waits.c.run_id == subjects.c.run_id,
+            schema.waits.c.kind != WaitKind.STUCK_UNDO,
         )
         query = select(subjects.c.id).where(status_in(subjects, statuses) != has_wait)
         yield from _each(tx, query, f"The row {{}} of {subjects.name} disagrees with {schema.waits.name}.")

@@ -28,7 +28,7 @@ _PSEUDONYM = re.compile(rf"{ERASED}-[0-9a-f]{{32}}")
 # Of an event or a webhook: ids, counts, and names from the code. Whatever else it has, now or later, is erased.
 _KEPT = {
     *("approval", "checkpoint", "effect", "leg", "parent", "question", "run_id", "site", "policy_hash", "schema_hash"),
-    *("attempt", "error_count", "step", "status", "same_as", "doubtful", "rest_of_node", "replaces"),
+    *("attempt", "error_count", "step", "status", "same_as", "undone_by", "doubtful", "rest_of_node", "replaces"),
     *("contract", "graph", "name", "node", "role", "tenant", "type", "version"),
 }
 

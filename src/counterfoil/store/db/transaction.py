@@ -188,6 +188,11 @@ class Tx:
         self._hold_unborn(thread_id)
         self.first(_LOCK, id=thread_id)
 
+    def lock_digest(self, digest: str) -> None:
+        """Wait for any other transaction that has locked this digest, which may stand for a row that is yet to come."""
+        if self.connection.dialect.name == "postgresql":  # SQLite has one writer.
+            self.first(_ADVISORY_LOCK, key=int(digest[:15], 16))
+
     def _hold_unborn(self, thread_id: int) -> None:
         # A row that is not committed yet cannot be seen, and so cannot be waited on.
         if self.connection.dialect.name == "postgresql":

@@ -5,6 +5,8 @@
 3. Otherwise it is a new proposal, which starts at once or waits for its approval. If it may be an action that was
    already sent, that approval is a doubtful one: see `doubtful_calls`. For a call that may have been sent without
    the ledger's knowledge, see `gaps`.
+
+An undo first waits for its original to have an outcome, and a new original for its undo: see `undos`.
 """
 
 from collections.abc import Sequence, Set
@@ -15,10 +17,20 @@ from functools import cached_property
 from counterfoil.core import likeness, limits
 from counterfoil.core.action import Action, Site
 from counterfoil.core.approval import Answer, ApprovalStatus, Doubt
-from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus, Ending
+from counterfoil.core.effect import HAPPENED, HOLDS_KEY, OPEN, EffectStatus, Ending
 from counterfoil.core.effect_state import State
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import after_restore, approvals, budgets, doubtful_calls, edits, gaps, ledger, refusals
+from counterfoil.store.effects import (
+    after_restore,
+    approvals,
+    budgets,
+    doubtful_calls,
+    edits,
+    gaps,
+    ledger,
+    refusals,
+    undos,
+)
 from counterfoil.store.effects.calls import Recorded, RecordedCall, facts_of
 from counterfoil.store.effects.doubtful_calls import Finding
 from counterfoil.store.effects.history import History, idempotency_key_of
@@ -33,6 +45,8 @@ class NextAction(Enum):
     AWAIT_APPROVAL = auto()
     AWAIT_OUTCOME = auto()
     SETTLE = auto()  # The call may be this open effect. Find out what became of it, and ask again.
+    AWAIT_OTHER = auto()  # This open effect is the call's original, or an undo of its key. Ask again once it ends.
+    RECHECK = auto()  # The undo was checked against another original than it has now. Nothing was recorded.
     HOLD = auto()  # Nothing was recorded. Ask again once the call's siblings have had time to account for `awaited`.
     REVISE = auto()  # An approver has changed the proposal. Evaluate the call for its arguments, and ask again.
     DELIVER = auto()  # The effect has ended, one way or another.
@@ -63,18 +77,43 @@ def admit(
     may_hold: bool = False,
 ) -> Admission:
     """Decide what a call gets. Run this in a transaction fenced to the run's thread; roll back on `Overspent`."""
-    return _Admitter(RecordedCall(tx, run, action, site, recorded or Recorded()), owner, may_hold).decide()
+    call = RecordedCall(tx, run, action, site, recorded or Recorded())
+    undos.take_turn(call)
+    if action.reversal is None:
+        return _Admitter(call, owner, may_hold).decide()
+    pairing = undos.Pairing.of(call)
+    if (original := pairing.original) is not None:
+        if original.id != action.undoes:
+            return Admission(NextAction.RECHECK, original)
+        if original.status in OPEN and (action.allowed or action.reversal.is_listed):
+            return _await_other(call, original)
+    elif action.undoes is not None:
+        return Admission(NextAction.RECHECK, ledger.get(tx, action.undoes))
+    pairing.adopt(call)
+    return _Admitter(call, owner, may_hold, pairing.mismatch(call)).decide()
+
+
+def _await_other(call: RecordedCall, other: EffectRecord) -> Admission:
+    if call.binding is None or call.binding.conflict:  # So that clients are shown what the call waits for.
+        call.bind(other, conflict=True)
+    is_ours = other.run_id == call.run.id
+    return Admission(NextAction.AWAIT_OTHER, other if is_ours else ledger.share(call.tx, other, call.run))
 
 
 class _Admitter:
-    def __init__(self, call: RecordedCall, owner: Owner, may_hold: bool) -> None:
-        self.call, self.owner, self.may_hold = call, owner, may_hold
+    def __init__(self, call: RecordedCall, owner: Owner, may_hold: bool, mismatch: str | None = None) -> None:
+        self.call, self.owner, self.may_hold, self.mismatch = call, owner, may_hold, mismatch
         self.tx, self.run, self.action, self.site = call.tx, call.run, call.action, call.site
         self.history = History.of(call)
 
     def decide(self) -> Admission:
         effect, holder = self._bound_effect(), self.history.holder(self.action)
-        if holder is not None and (effect is None or effect.status == EffectStatus.PROPOSED):
+        is_unsent = effect is None or effect.status == EffectStatus.PROPOSED
+        if effect is None and (undone := undos.undone_here(self.call, self.history)):
+            return self._share(undone, reworded=self._is_reworded(undone))
+        if is_unsent and self.action.allowed and (undo := undos.in_flight_against(self.call, holder)):
+            return _await_other(self.call, undo)
+        if holder is not None and is_unsent:
             if effect is not None:
                 ledger.abandon(self.tx, effect, Ending.DROPPED, "Another run sent this action first.")
             return self._share(holder, reworded=self._is_reworded(holder))
@@ -123,7 +162,7 @@ class _Admitter:
         if effect.status in OPEN:
             is_ours = effect.run_id == self.run.id
             return self._await_outcome(effect if is_ours else ledger.share(self.tx, effect, self.run))
-        if effect.status == EffectStatus.COMMITTED and not self.action.allowed:
+        if effect.status in HAPPENED and not self.action.allowed:
             return self._deny(effect)
         return Admission(NextAction.DELIVER, effect, repeat=self.call.is_repeat, reworded=self.call.is_reworded)
 
@@ -296,9 +335,10 @@ class _Admitter:
 
     def _abandon_if_denied(self, effect: EffectRecord) -> Admission | None:
         denial = self.action.denial if self.action.allowed else ledger.DENIAL
-        if denial is None:
+        if (why := denial or self.mismatch) is None:
             return None
-        return Admission(NextAction.DELIVER, ledger.abandon(self.tx, effect, Ending.DENIED, denial))
+        ending = Ending.DENIED if denial else Ending.MISMATCH
+        return Admission(NextAction.DELIVER, ledger.abandon(self.tx, effect, ending, why))
 
     def _insert(self, voided: int) -> EffectRecord:
         run, action, site, now = self.run, self.action, self.site, self.tx.now
@@ -327,6 +367,8 @@ class _Admitter:
             unsettled_under=site.unsettled_under,
             checkpoint_seq=self.call.thread.checkpoint_seq,
             voided=voided or None,
+            undoes=action.undoes,
+            is_listed=(action.reversal is not None and action.reversal.is_listed) or None,
             attempts=0,
             lookups=0,
             created_at=now,

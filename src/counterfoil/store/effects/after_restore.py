@@ -22,10 +22,10 @@ from counterfoil.core.values import digest
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import budgets, ledger
 from counterfoil.store.effects.gaps import RESTORED, Gap, of_run
-from counterfoil.store.effects.history import idempotency_key_of
+from counterfoil.store.effects.history import idempotency_key_of, keys_used, undo_identity
 from counterfoil.store.schema import EffectRecord, approvals, calls, effects, filled, runs
 
-_FAILURES = select(func.count()).where(effects.c.identity == bindparam("identity"), effects.c.state == State.FAILED)
+_HISTORY = select(effects).where(effects.c.identity == bindparam("identity"))
 
 
 def presume(
@@ -50,7 +50,7 @@ def presume(
 
 def presume_proposal(tx: Tx, gap: Gap, effect: EffectRecord, why: str = RESTORED) -> None:
     """Presume a proposal sent, going by its row alone. Do nothing if another effect holds its key."""
-    history = tx.records(EffectRecord, select(effects).where(effects.c.identity == effect.identity))
+    history = tx.records(EffectRecord, _HISTORY, identity=effect.identity)
     if any(row.status in HOLDS_KEY for row in history):
         return
     slot = tx.all(select(func.min(calls.c.slot)).where(calls.c.effect_id == effect.id))[0][0] or 0
@@ -81,15 +81,21 @@ def presume_on_word(tx: Tx, effect: EffectRecord, by: str) -> None:
 def forgotten_keys(tx: Tx, effect: EffectRecord) -> list[tuple[str, int]]:
     """Return the idempotency keys from which a forgotten attempt may have counted up, if there can have been one.
 
-    Each is given as a spelling's identity, with the number of its failures that are on record.
+    Each is given as a spelling's identity, with the number of its keys that are on record as used up.
     """
     gap = of_run(tx.get(runs, effect.run_id))
     if effect.key is None or (effect.presumed_since is None and (gap is None or filled(effect.sent_at) > gap.until)):
         return []
+    if effect.undoes is not None:
+        return [(undo_identity(tx, effect), _keys_used(tx, effect.identity))]
     identities = [
         digest(effect.tenant, effect.name, key) for key in (effect.key, effect.literal_key) if key is not None
     ]
-    return [(it, tx.all(_FAILURES, identity=tx.encryption.digest(it))[0][0]) for it in identities]
+    return [(it, _keys_used(tx, tx.encryption.digest(it))) for it in identities]
+
+
+def _keys_used(tx: Tx, identity: str) -> int:
+    return keys_used(tx.records(EffectRecord, _HISTORY, identity=identity))
 
 
 def with_window(tx: Tx, effect: EffectRecord, window: float | None) -> EffectRecord:

@@ -49,13 +49,16 @@ class RecordedCall:
         )
 
     def _digest_of(self, key: str | None) -> str:
+        if self.action.reversal is not None and self.action.reversal.is_listed:
+            key = self.action.undoes
         return self.tx.encryption.digest(call_digest(key, self.action.arguments_digest))[:32]
 
     def _take_slot(self) -> tuple[int, CallRecord | None]:
         taken, ordinal, equal = self.site.claims.slots, self.site.ordinal, self._equal_calls()
         ours = [row for row in equal if taken.get((row.digest, row.slot)) == ordinal]
         free = [row for row in equal if (row.digest, row.slot) not in taken]
-        if binding := min(ours or free, key=lambda row: (row.conflict, row.slot), default=None):
+        is_keyless = self.action.key is None
+        if binding := min(ours or free, key=lambda row: (row.conflict and is_keyless, row.slot), default=None):
             self._digest, slot = binding.digest, binding.slot
         else:
             used = {row.slot for row in equal}
@@ -63,7 +66,7 @@ class RecordedCall:
             slot = next(slot for slot in slots if taken.get((self._digest, slot), ordinal) == ordinal)
         taken[self._digest, slot] = ordinal
         # 0.1.0 refused a keyless call that came where another had been. It was not sent, so it is a new call.
-        return slot, None if binding is not None and binding.conflict and self.action.key is None else binding
+        return slot, None if binding is not None and binding.conflict and is_keyless else binding
 
     def _equal_calls(self) -> Sequence[CallRecord]:
         where = {"thread_id": self.thread.id, "scope": self.site.scope, "name": self.action.name}

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import BigInteger, bindparam, func, select
+from sqlalchemy import bindparam, func, select
 
 from counterfoil.core import limits
 from counterfoil.core.effect import OPEN, EffectStatus, Ending
@@ -27,7 +27,6 @@ from counterfoil.store.schema import early_completions as early
 IsSame = Callable[[EffectRecord, Receipt], bool]
 """Returns whether a receipt has the result that a committed effect has."""
 
-_LOCK = Prepared(select(func.pg_advisory_xact_lock(bindparam("key", type_=BigInteger))))
 _BY_KEY = Prepared(select(effects).where(effects.c.key_digest == bindparam("digest")))
 _BY_REFERENCE = Prepared(
     select(effects).join_from(references, effects).where(references.c.digest == bindparam("digest"))
@@ -63,7 +62,7 @@ def accept(tx: Tx, seen: EffectRecord, reference: str, within: float, evidence: 
     `evidence` is given where a lookup says so, and not the attempt itself.
     """
     digest = reference_digest(tx, seen.tenant, reference)
-    _lock(tx, digest)
+    tx.lock_digest(digest)
     effect = ledger.mark_accepted(tx, seen, reference, within, evidence)
     attempts = [row.attempt for row in _references(tx, effect) if row.digest == digest]
     named = ReferenceRecord(digest, effect.id, max([seen.attempts, *attempts]), is_applied=False)
@@ -79,7 +78,7 @@ def accept(tx: Tx, seen: EffectRecord, reference: str, within: float, evidence: 
 def complete(tx: Tx, tenant: str, reference: str, completion: Completion, is_same: IsSame) -> Conflict | None:
     """Record a callback. A refusal is returned and not raised, since a contradiction has to stay on record."""
     digest = reference_digest(tx, tenant, reference)
-    _lock(tx, digest)
+    tx.lock_digest(digest)
     named = (row for query in (_BY_KEY, _BY_REFERENCE) for row in tx.records(EffectRecord, query, digest=digest))
     match list({row.id: row for row in named if completion.may_be_about(row)}.values()):
         case []:
@@ -184,11 +183,6 @@ def _kept(tx: Tx, digest: str) -> list[EarlyCompletionRecord]:
 
 def _oldest(tx: Tx) -> float:
     return tx.now - limits.EARLY_COMPLETION_SECONDS
-
-
-def _lock(tx: Tx, digest: str) -> None:
-    if tx.connection.dialect.name == "postgresql":  # SQLite has one writer.
-        tx.first(_LOCK, key=int(digest[:15], 16))
 
 
 def purge(tx: Tx) -> None:

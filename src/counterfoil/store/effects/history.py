@@ -4,6 +4,7 @@ An effect is found by `identity`, a keyed digest of its key, and by `folded`, on
 0.1.0 recorded have their keys as the arguments happened to spell them, so their `folded` is of the loose form.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from sqlalchemy import bindparam, or_, select
@@ -15,8 +16,9 @@ from counterfoil.core.values import digest
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects.calls import RecordedCall
-from counterfoil.store.schema import EffectRecord, effects
+from counterfoil.store.schema import EffectRecord, effects, filled
 
+_USES_UP_KEY = (EffectStatus.FAILED, EffectStatus.UNDONE)
 _RELATED = Prepared(
     select(effects)
     .where(
@@ -42,20 +44,22 @@ class History:
     lookalikes: list[EffectRecord]
 
     @classmethod
-    def of(cls, call: RecordedCall) -> "History":
-        """Read a call's history, and lock its rows."""
-        tx, tenant, action = call.tx, call.run.tenant, call.action
+    def of(cls, call: RecordedCall, action: Action | None = None) -> "History":
+        """Read the history of a call's action, or of another in its place, and lock its rows."""
+        tx, tenant, action = call.tx, call.run.tenant, action or call.action
         ours = tx.encryption.digest(identity(tenant, call.thread.name, action, call.site, call.slot))
         literal, folded, loose = ours, None, None
-        if action.key is not None:
+        if action.key is not None and action.undoes is None:
             folded = tx.encryption.digest(digest(tenant, action.name, keys.folded(action.key)))
             loose = loose_digest(tx, tenant, action.name, action.literal_key or action.key)
-        if action.literal_key is not None:
+        if action.literal_key is not None and action.undoes is None:
             literal = tx.encryption.digest(digest(tenant, action.name, action.literal_key))
         bound = call.binding.effect_id if call.binding else None
         rows = tx.records(
             EffectRecord, _RELATED, identity=ours, literal=literal, folded=folded, loose=loose, bound=bound
         )
+        # A call is bound to another effect while it waits for that: an undo to its original, or the reverse.
+        rows = [row for row in rows if row.identity == ours or (row.name, row.undoes) == (action.name, action.undoes)]
         same = [row for row in rows if row.identity in (ours, literal) or _is_respelled(row, action)]
         others = [row for row in rows if folded and row.folded in (folded, loose) and row not in same]
         return cls(ours, folded, next((row for row in rows if row.id == bound), None), same, others)
@@ -88,5 +92,16 @@ def idempotency_key_of(tx: Tx, effect: EffectRecord, slot: int, history: list[Ef
     released = digest(effect.tenant, effect.name, thread, effect.scope, slot)  # What 0.1.0 gave a keyless proposal.
     if effect.key is None and tx.encryption.digest(released) == effect.identity:
         unkeyed = released
-    failures = sum(row.identity == effect.identity and row.status == EffectStatus.FAILED for row in history)
-    return idempotency_key(unkeyed, failures)
+    if effect.undoes is not None:
+        unkeyed = undo_identity(tx, effect)
+    return idempotency_key(unkeyed, keys_used(row for row in history if row.identity == effect.identity))
+
+
+def undo_identity(tx: Tx, undo: EffectRecord) -> str:
+    """Return what an undo's idempotency keys are made from. Its original's id would not be the same after a restore."""
+    return digest(undo.tenant, undo.name, undo.key, tx.get(effects, filled(undo.undoes)).idempotency_key)
+
+
+def keys_used(history: Iterable[EffectRecord]) -> int:
+    """Return how many idempotency keys one action has used up, by failing or by being undone."""
+    return sum(1 + (row.skipped_keys or 0) for row in history if row.status in _USES_UP_KEY)

@@ -12,14 +12,14 @@ from sqlalchemy import bindparam, or_, select
 
 from counterfoil.core import limits
 from counterfoil.core.approval import STANDING, ApprovalStatus
-from counterfoil.core.effect import HOLDS_KEY, OPEN, EffectStatus, Ending, lookup_delay
+from counterfoil.core.effect import HAPPENED, OPEN, EffectStatus, Ending, lookup_delay
 from counterfoil.core.effect_state import TRANSITIONS, Change, State
 from counterfoil.core.run import LIVE, MOVING, WaitKind
 from counterfoil.core.values import digest
 from counterfoil.store import schema
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import budgets
+from counterfoil.store.effects import budgets, stuck_undos
 from counterfoil.store.runs import waits
 from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import (
@@ -45,6 +45,7 @@ _EVENTS = {
     Change.ABANDON: "effect.abandoned",
     Change.FIND_NOT_APPLIED: "effect.not_applied",
     Change.COMMIT: "effect.committed",
+    Change.UNDO: "effect.undone",
     Change.FAIL: "effect.failed",
     **dict.fromkeys((Change.LOSE_REPLY, Change.PRESUME_SENT, Change.PRESUME_SENT_UNAPPROVED), "effect.unknown"),
 }
@@ -67,6 +68,8 @@ class CalledEffect(EffectRecord):
     tool_call_id: str | None
     conflict: bool
     call_path: str
+    call_name: str
+    """Not the effect's, where an undo waits for its original or the reverse."""
     due_at: float | None
     """When the effect is next looked up."""
 
@@ -75,6 +78,7 @@ _WAITS = schema.waits
 _IS_OWN_WAIT = (_WAITS.c.subject_id == effects.c.id) & (_WAITS.c.run_id == effects.c.run_id)
 _CALLED = (
     select(effects, calls.c.tool_call_id, calls.c.conflict, calls.c.path.label("call_path"), _WAITS.c.due_at)
+    .add_columns(calls.c.name.label("call_name"))
     .join_from(calls, effects)
     .outerjoin(_WAITS, _IS_OWN_WAIT)
     .order_by(effects.c.created_at)
@@ -96,6 +100,8 @@ def get_with_time(tx: Tx, effect_id: str) -> tuple[EffectRecord, float]:
 
 def locked(tx: Tx, effect: EffectRecord) -> EffectRecord:
     tx.lock(effect.thread_id)
+    if effect.undoes is not None:  # In the order of its admission. Its outcome changes the original too.
+        locked(tx, get(tx, effect.undoes))
     return tx.get(effects, effect.id, lock=True)
 
 
@@ -137,7 +143,15 @@ def abandon(tx: Tx, effect: EffectRecord, ending: Ending, message: str, **change
     if approval := approval_of(tx, effect.id):
         void(tx, approval, message)
     error = {"code": ending, "message": message}
-    return _move(tx, effect, Change.ABANDON, error, ending=ending, error=error, **changes)
+    effect = _move(tx, effect, Change.ABANDON, error, ending=ending, error=error, **changes)
+    if effect.is_listed:  # The graph's own call of an undo may be refused for being wrong, which troubles nobody.
+        _note_if_stuck(tx, effect)
+    return effect
+
+
+def _note_if_stuck(tx: Tx, ended: EffectRecord) -> None:
+    if ended.undoes is not None and ended.ending not in (Ending.DROPPED, Ending.SUPERSEDED):
+        stuck_undos.add(tx, ended.undoes, ended.run_id, ended.problem)
 
 
 def next_attempt(effect: EffectRecord) -> int:
@@ -203,7 +217,8 @@ def commit(
     effect = locked(tx, effect)
     if effect.status == EffectStatus.FAILED:  # Whoever said that it could no longer land was wrong.
         return note_contradiction(tx, effect, result=receipt.json)
-    if effect.status in OPEN or (effect.error and "by" in evidence):  # A person may replace a flawed result.
+    is_flawed = effect.status == EffectStatus.COMMITTED and effect.error
+    if effect.status in OPEN or (is_flawed and "by" in evidence):  # A person may replace a flawed result.
         effect = _move(
             tx,
             effect,
@@ -215,8 +230,16 @@ def commit(
             error=receipt.flaw and {"code": "contract", "message": receipt.flaw},
             **_NO_ATTEMPT,
         )
+        mark_undone(tx, effect)
         waits.wake(tx, effect)
     return effect
+
+
+def mark_undone(tx: Tx, undo: EffectRecord) -> None:
+    """Record that a committed effect has reversed its original, if it has one. This frees the original's key."""
+    if undo.undoes is not None and (original := get(tx, undo.undoes)).undone_by is None:
+        _move(tx, original, Change.UNDO, {"undone_by": undo.id}, undone_by=undo.id)
+        stuck_undos.remove(tx, original.id)
 
 
 def note_contradiction(tx: Tx, effect: EffectRecord, **said: Any) -> EffectRecord:
@@ -226,10 +249,10 @@ def note_contradiction(tx: Tx, effect: EffectRecord, **said: Any) -> EffectRecor
     return tx.update(effects, effect.id, updated_at=tx.now)
 
 
-def note_key(tx: Tx, effect: EffectRecord, idempotency_key: str) -> None:
+def note_key(tx: Tx, effect: EffectRecord, idempotency_key: str, skipped: int) -> None:
     """Record that the service has an open effect under another key than the one that was presumed."""
     if locked(tx, effect).status in OPEN:
-        tx.change(effects, effect.id, **_key_columns(tx, effect, idempotency_key))
+        tx.change(effects, effect.id, skipped_keys=skipped, **_key_columns(tx, effect, idempotency_key))
 
 
 def note_flaw(tx: Tx, effect: EffectRecord, flaw: str) -> None:
@@ -254,6 +277,7 @@ def fail(
     error = {"code": code or ending, "message": message}
     effect = _move(tx, effect, Change.FAIL, {**error, **evidence}, ending=ending, error=error, **_NO_ATTEMPT)
     budgets.release(tx, effect)
+    _note_if_stuck(tx, effect)
     waits.wake(tx, effect)
     return effect
 
@@ -452,7 +476,7 @@ def calls_of(tx: Tx, thread_id: int, tasks: set[str]) -> list[CalledEffect]:
 def sent_in(tx: Tx, thread_id: int, scopes: set[str]) -> EffectRecord | None:
     """Return an effect that a call in one of these scopes has, or may have, carried out."""
     query = select(effects).join_from(calls, effects).where(calls.c.thread_id == thread_id, calls.c.scope.in_(scopes))
-    bound = tx.records(EffectRecord, query.where(status_in(effects, HOLDS_KEY), ~calls.c.conflict))
+    bound = tx.records(EffectRecord, query.where(status_in(effects, (*OPEN, *HAPPENED)), ~calls.c.conflict))
     return next((effect for effect in bound if not effect.known_not_applied), None)
 
 

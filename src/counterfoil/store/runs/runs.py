@@ -192,10 +192,12 @@ def _inheritance(tx: Tx, thread: Thread, request: Request) -> dict[str, Any]:
     parent = get(tx, parent_id) if parent_id else None
     inherited: dict[str, Any] = {}
     if parent is not None and (base is not None or parent.status != RunStatus.SUCCEEDED):
-        names = ("redo_from", "redo_until", "forgot_from", "forgot_until", "begun_elsewhere")
+        names = ("redo_from", "redo_until", "forgot_from", "forgot_until", "begun_elsewhere", "has_undone")
         inherited = {name: getattr(parent, name) for name in names}
         if request.continues:  # New input has a new budget, also at an earlier checkpoint, as for an edited message.
             inherited |= {"lineage": parent.lineage, "carried": budgets.carried(tx, thread, parent.lineage)}
+            parted = checkpoints.parting_seq(tx, base) if base else thread.checkpoint_seq + 1
+            inherited["forked_from"] = {**(parent.forked_from or {}), parent.id: parted}
         if request.continues and request.request_id is None:
             inherited["request_id"] = parent.request_id
     redone = [thread.redo_from, base.seq if base else None, EVER if request.jumps else None]

@@ -21,7 +21,7 @@ from counterfoil.store.state import checkpoints
 DISPOSABLE = (
     *(schema.checkpoints, schema.blobs, schema.writes, schema.replies),
     *(schema.stream, schema.legs, schema.spans, schema.questions),
-    *(schema.wait_calls, schema.signals),
+    *(schema.undo_lists, schema.wait_calls, schema.signals),
 )
 """The tables in which a deleted thread keeps no rows."""
 

@@ -8,3 +8,4 @@ from counterfoil.store.schema.graph_state import *
 from counterfoil.store.schema.runs_and_effects import *
 from counterfoil.store.schema.server import *
 from counterfoil.store.schema.timers_and_signals import *
+from counterfoil.store.schema.undoing import *

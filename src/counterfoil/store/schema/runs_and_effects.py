@@ -135,6 +135,9 @@ class RunRecord:
     redo_from: Big | None
     redo_until: Big | None
     lineage: str  # The run itself or, for a fork, the first run it descends from.
+    # The earlier runs of its lineage, each with the checkpoint before which their effects are also this run's.
+    forked_from: AsJson[dict[str, int]] | None
+    has_undone: bool | None  # It, or a run whose tasks it took over, has called `undo()`.
     checkpoint_id: str | None  # Where it last stopped.
     usage: AsJson[dict[str, Any]] | None
     carried: AsJson[dict[str, Any]] | None  # What the earlier runs of its lineage used.
@@ -242,6 +245,10 @@ class EffectRecord:
     shares_folded: bool | None  # It may hold its key beside another with the same `folded`.
     same_as: str | None  # The effect of which a person said that it is a duplicate.
     literal_key: Encrypted[str] | None  # Of one that is presumed sent: its key as 0.1.0 spelled it, if that differs.
+    undoes: str | None  # The id of its original, if it is an undo that found one.
+    is_listed: bool | None  # It is an undo that `undo()` or an operator asked for, and not the graph's own code.
+    undone_by: str | None
+    skipped_keys: int | None  # How many idempotency keys before its own were used by attempts that a restore forgot.
     voided: int | None  # How many approvals of its call were voided before it, by replays that changed it.
     summary: Encrypted[str] | None
     # An approver changed `arguments` from these. `arguments_digest` is still theirs.
@@ -281,6 +288,7 @@ effects = table(
     CheckConstraint(_in_status(*EffectStatus), name="cf_effects_state"),
     CheckConstraint(f"(attempts = 0) = ({_in_status('proposed', 'abandoned')})", name="cf_effects_sent"),
     CheckConstraint(f"(ending IS NOT NULL) = ({_in_status('failed', 'abandoned')})", name="cf_effects_ending"),
+    CheckConstraint("(undone_by IS NOT NULL) = (state = 'undone')", name="cf_effects_undone"),
     index_where("cf_effects_one_per_key", "identity", condition=_in_status(*HOLDS_KEY), unique=True),
     index_where("cf_effects_one_per_folded", "folded", condition=HOLDS_FOLDED, unique=True),
     index_where("cf_effects_folded", "folded", condition="folded IS NOT NULL"),

@@ -88,6 +88,19 @@ def addressed(tx: Tx, thread: ThreadRecord, ns: str, checkpoint_id: str | None) 
     return found
 
 
+def parting_seq(tx: Tx, base: CheckpointRecord) -> int:
+    """Return the `seq` at which the way to this checkpoint leaves its run's. That is its own, unless it is an edit."""
+    query = select(*checkpoints.c["id", "seq", "parent_id"]).where(*_IN_NS, checkpoints.c.run_id == base.run_id)
+    earlier = query.where(checkpoints.c.seq < base.seq).order_by(checkpoints.c.seq.desc())
+    parted, parent_id, is_passed = base.seq, base.parent_id, False
+    for row in tx.all(earlier, thread_id=base.thread_id, ns=base.ns):
+        is_ancestor = row.id == parent_id
+        if is_ancestor:
+            parted, parent_id = row.seq if is_passed else parted, row.parent_id
+        is_passed = not is_ancestor
+    return parted
+
+
 def head_id(tx: Tx, thread_id: int) -> str | None:
     head = tx.first(_HEAD_ID, thread_id=thread_id, ns="")
     return head.id if head else None

@@ -45,6 +45,7 @@ def upgrade() -> None:
     _merge_streams()
     _cron_schedules()
     _vectors()
+    _undos()
     _edits()
     _undo_runs()
     _callbacks()
@@ -87,6 +88,7 @@ def _effect_states_and_waits() -> None:
     """Fold an effect's flags into its state, and move what runs wait for into a table of its own."""
     _waits()
     op.add_column("cf_effects", sa.Column("state", sa.Text()))
+    op.add_column("cf_effects", sa.Column("undone_by", sa.Text()))
     op.execute(
         """UPDATE cf_effects SET state = CASE
             WHEN status = 'proposed' AND cleared THEN 'reproposed'
@@ -98,7 +100,8 @@ def _effect_states_and_waits() -> None:
     for index in ("one_per_key", "open", "unknown", "run"):
         op.drop_index(f"cf_effects_{index}", "cf_effects")
     checks = {
-        "state": f"state IN ('proposed', 'reproposed', {_OPEN}, 'committed', 'failed', 'abandoned')",
+        "state": f"state IN ('proposed', 'reproposed', {_OPEN}, 'committed', 'undone', 'failed', 'abandoned')",
+        "undone": "(undone_by IS NOT NULL) = (state = 'undone')",
         "sent": "(attempts = 0) = (state IN ('proposed', 'reproposed', 'abandoned'))",
         "ending": "(ending IS NOT NULL) = (state IN ('failed', 'abandoned'))",
     }
@@ -335,3 +338,17 @@ def _timers_and_signals() -> None:
         sa.Index("cf_signals_request", "thread_id", "name", "request_id", unique=True),
     )
     _partial_index("cf_signals_unused", "cf_signals", ["thread_id", "seq"], "spent_at IS NULL")
+
+
+def _undos() -> None:
+    op.add_column("cf_effects", sa.Column("undoes", sa.Text()))
+    op.add_column("cf_effects", sa.Column("is_listed", sa.Boolean()))
+    op.add_column("cf_effects", sa.Column("skipped_keys", sa.Integer()))
+    op.add_column("cf_runs", sa.Column("forked_from", sa.Text()))
+    op.add_column("cf_runs", sa.Column("has_undone", sa.Boolean()))
+    op.create_table(
+        "cf_undo_lists",
+        sa.Column("thread_id", _SERIAL, sa.ForeignKey("cf_threads.id"), primary_key=True),
+        *(sa.Column(name, sa.Text(), primary_key=True) for name in ("scope", "call")),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("path", "effect_ids")),
+    )

@@ -1,0 +1,1 @@
+"""Effects that reverse others: declaring one, checking a call of it, and `undo()`."""

@@ -1,0 +1,133 @@
+"""`undo()` and `aundo()`, which reverse what the present run has done."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+
+from counterfoil.core import faults
+from counterfoil.core.effect import Effect
+from counterfoil.core.errors import CounterfoilError, InvalidInput, LegClosed, Unavailable
+from counterfoil.gate.concurrency import await_thread, running_loop
+from counterfoil.gate.current import is_inside_effect, outside_run
+from counterfoil.gate.declare.catalog import definition_of
+from counterfoil.gate.declare.decorator import own_leg
+from counterfoil.gate.declare.definition import Definition, Loop
+from counterfoil.gate.leg import Halt, Leg, Ungated
+from counterfoil.gate.undo.steps import Undoing, plan
+from counterfoil.store.effects import undo_lists
+
+
+def undo(*effects: object) -> list[Effect]:
+    """Reverse what this run has sent, or inherited by a fork, newest first. Under a `Send`, only that branch's.
+
+    Args:
+        effects: Reverse only these, as in `undo(book)`.
+
+    Returns:
+        The effects that still stand, because nothing is declared to undo them.
+
+    Raises:
+        Declined: An undo was refused. Its original is in the inbox, and the older ones were not tried.
+    """
+    if running_loop() is not None:
+        raise CounterfoilError("undo() would block this event loop. Write `await aundo()`.", code="sync_in_async")
+    leg, only = _leg("undo()"), _definitions(effects)
+    return [] if isinstance(leg, Ungated) else _RunUndo(leg, only, leg.loop).run()
+
+
+async def aundo(*effects: object) -> list[Effect]:
+    """Do what `undo` does, from async code."""
+    leg, only = _leg("aundo()"), _definitions(effects)
+    if isinstance(leg, Ungated):
+        return []
+    call = _RunUndo(leg, only, asyncio.get_running_loop())
+    try:
+        return await await_thread(call.run)
+    except asyncio.CancelledError:
+        call.undoing.abandon()
+        raise
+
+
+def _leg(what: str) -> Leg | Ungated:
+    if (leg := own_leg()) is None:
+        raise outside_run(what)
+    if isinstance(leg, Leg) and is_inside_effect():
+        raise CounterfoilError(
+            f"{what} was called inside an effect, which makes one outside change. Call it from a node or a plain tool.",
+            code="nested_effect",
+        )
+    return leg
+
+
+def _definitions(effects: Sequence[object]) -> list[Definition]:
+    found = []
+    for effect in effects:
+        if (definition := definition_of(effect)) is None:
+            raise InvalidInput(f"undo() takes the effects to reverse, as in undo(book). Got {effect!r:.80}.")
+        if definition.undoes is not None:
+            raise InvalidInput(
+                f"{definition.name!r} is an undo. Name the effect to reverse, as in undo({definition.undoes.name})."
+            )
+        found.append(definition)
+    return found
+
+
+class _RunUndo:
+    def __init__(self, leg: Leg, only: Sequence[Definition], loop: Loop) -> None:
+        """Begin a call. Do so in the caller's own thread, so that calls are numbered in the order of the code."""
+        self._leg, self._names = leg, sorted({it.name for it in only})
+        name = f"undo({', '.join(self._names)})"
+        self._place = leg.host.locate(name)
+        self._call = f"{name} {self._place.site.ordinal}"
+        self.undoing = Undoing(leg, loop, only)
+
+    def run(self) -> list[Effect]:
+        leg = self._leg
+        try:
+            with leg.enter_call():
+                return [leg.services.effect_of(row.id) for row in self.undoing.run(self._listed())]
+        except Unavailable as error:
+            leg.close(error)
+            raise LegClosed from None
+
+    def _listed(self) -> list[str]:
+        leg, place = self._leg, self._place
+        self._require_no_pause()
+        if unsteady := place.await_durable() or place.unsteady:
+            raise CounterfoilError(
+                f"undo() cannot be called here: {unsteady}, so a replay could not be told from a new call. Call it "
+                "from the node around this code, or call each undo itself.",
+                code="no_call_site",
+            )
+        at_site = partial(undo_lists.at_site, run=leg.run, site=place.site, call=self._call, names=self._names)
+        ids = leg.transact(partial(at_site, branch=place.branch))
+        faults.reach("undo.listed")
+        if not ids and place.branch and place.tool_call_id:
+            self._require_own_effects()
+        return ids
+
+    def _require_no_pause(self) -> None:
+        """Undo nothing for code that has caught a pause, as `except Exception` does. Its call may yet succeed."""
+        leg, place = self._leg, self._place
+        if place.attempt.lost_a_call:
+            leg.close(Halt.AGAIN)
+            raise LegClosed
+        if place.attempt.pause is not None:
+            leg.deferred_scopes.add(place.site.scope)
+            raise place.attempt.pause
+        if leg.spent is not None and leg.has_vetoed(place.site) and leg.failure_for(leg.spent) is None:
+            raise leg.veto_here(leg.spent, place)
+
+    def _require_own_effects(self) -> None:
+        """Refuse a tool that is meant to undo the model's earlier calls, which would tell it that they were undone."""
+        leg, place = self._leg, self._place
+        if place.attempt.has_called_an_effect:
+            return
+        rows = leg.services.heartbeat.db.read(partial(undo_lists.standing, run=leg.run))
+        steps = plan(leg.services.catalog, [it for it in rows if not self._names or it.name in self._names], leg.run.id)
+        if undos := sorted({step.undo.name for step in steps if step.undo is not None}):
+            raise leg.host.refusal(
+                "Nothing was undone: in an agent's tool, undo() covers only what that one call of the tool has done. "
+                f"To reverse an earlier call, call {' or '.join(undos)}.",
+                "nothing_to_undo",
+            )
