@@ -91,3 +91,9 @@ def oldest_unused(tx: Tx, run: RunRecord, name: str, arrived_by: float | None) -
     if arrived_by is not None:
         query = query.where(signals.c.received_at <= arrived_by)
     return tx.record(SignalRecord, query.order_by(signals.c.seq).limit(1))
+
+
+def used_by(tx: Tx, run_id: str) -> list[SignalRecord]:
+    """Return the signals that a run's waits were given, oldest first."""
+    used = select(wait_calls.c.signal_id).where(wait_calls.c.run_id == run_id)
+    return tx.records(SignalRecord, select(signals).where(signals.c.id.in_(used)).order_by(signals.c.seq))
