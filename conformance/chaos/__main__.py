@@ -5,13 +5,13 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 from random import Random
 
-from conformance.chaos import checker, customer
-from conformance.chaos.cluster import FAULTS, Cluster
+from conformance.chaos import checker, customer, desk
+from conformance.chaos.cluster import Cluster
 from tests.support import service
 
 _CUSTOMERS = 16
@@ -27,27 +27,6 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _drive(cluster: Cluster, api: customer.Api, diary: service.Service, orders: list[str], options) -> Counter:
-    random, suffered = Random(options.seed), Counter()
-    plan = [fault for _ in range(0, options.faults, len(FAULTS)) for fault in random.sample(FAULTS, len(FAULTS))]
-    spacing = len(orders) // options.faults
-    with ThreadPoolExecutor(_CUSTOMERS) as pool:
-        futures = []
-        for number, name in enumerate(orders):
-            futures.append(pool.submit(customer.order, api, diary, name, approve=random.random() > _REJECTED))
-            # Orders are let in as the faults go by, so that every fault has runs to fall on.
-            if (number + 1) % spacing == 0 and suffered.total() < options.faults:
-                service.eventually(lambda: sum(not it.done() for it in futures) <= _CUSTOMERS, 300)
-                time.sleep(random.uniform(0.1, 0.6))
-                cluster.suffer(fault := plan[suffered.total()], random)
-                suffered[fault] += 1
-                print(f"{sum(it.done() for it in futures):>5} runs over; {fault}", flush=True)
-        for future in futures:
-            future.result()
-    cluster.settle()
-    return suffered
-
-
 def main() -> int:
     options, began = _parser().parse_args(), time.monotonic()
     if not 0 < options.faults <= options.runs:
@@ -58,16 +37,18 @@ def main() -> int:
     with (
         process,
         tempfile.TemporaryDirectory() as folder,
-        closing(Cluster(Path(folder), payments, mail, options.without)) as cluster,
+        closing(Cluster(Path(folder), partial(desk.build, payments, mail, options.without))) as cluster,
     ):
         api = customer.Api([it.url for it in cluster.apis])
-        suffered = _drive(cluster, api, diary, orders, options)
+        random = Random(options.seed)
+        jobs = [partial(customer.order, api, diary, name, approve=random.random() > _REJECTED) for name in orders]
+        suffered = cluster.endure(jobs, _CUSTOMERS, options.faults, random)
         found = list(checker.findings(api, payments, mail, diary, orders, totals))
-        errors = Counter(line[:160] for it in (*cluster.apis, *cluster.workers) for line in it.log.splitlines())
+        complaints = cluster.complaints()
     print(f"{options.runs} runs and {suffered.total()} faults in {time.monotonic() - began:.0f} s: {dict(suffered)}")
     print(dict(totals), *found[:10], f"{len(found)} findings", sep="\n")
     if found and not options.without:
-        print(*(f"{count} x {line}" for line, count in errors.most_common(30)), sep="\n")
+        print(*complaints, sep="\n")
     # Without the fence, a replaced worker may also just go on writing.
     signs = {"ledger": ("mailed",), "fence": ("mailed", "went on")}.get(options.without)
     return int(bool(found) if signs is None else not any(f"{sign} " in it for sign in signs for it in found))

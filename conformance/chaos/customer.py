@@ -12,18 +12,22 @@ _PATIENCE = 120
 
 
 class Api:
-    def __init__(self, urls):
+    def __init__(self, urls, key=None):
         self._urls = urls
         self._client = httpx.Client(timeout=20, trust_env=False, limits=httpx.Limits(max_keepalive_connections=50))
+        self._client.headers.update({"x-api-key": key} if key else {})
 
     def call(self, method, path, **options):
+        return self.request(method, path, **options).json()
+
+    def request(self, method, path, **options):
         deadline = time.monotonic() + _PATIENCE
         while time.monotonic() < deadline:
             with suppress(httpx.TransportError):
                 reply = self._client.request(method, f"{random.choice(self._urls)}/v1{path}", **options)
                 if reply.status_code != 503:
                     assert reply.status_code < 500, reply.text
-                    return reply.json()
+                    return reply
             time.sleep(0.1)
         raise TimeoutError(path)
 

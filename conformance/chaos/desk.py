@@ -18,16 +18,13 @@ from counterfoil.testing import ScriptedModel
 _REPLY_SECONDS = 0.05
 
 
-def build(payments, mail, without, skew):
+def build(payments, mail, without):
     if without == "fence":
         runs.fence = _renew_unchecked
     if without == "ledger":  # For the mail alone: a refund that was always new would be asked for without end.
         known, recorded = history.identity, calls.RecordedCall._equal_calls
         calls.RecordedCall._equal_calls = lambda it: [] if it.action.name == "notify" else recorded(it)
         history.identity = lambda *it: uuid.uuid4().hex if it[2].name == "notify" else known(*it)
-    if skew:
-        seconds, nanoseconds = time.time, time.time_ns
-        time.time, time.time_ns = lambda: seconds() + skew, lambda: nanoseconds() + skew * 10**9
 
     @effect(key=None, approve=True, dedupe_window="24h")
     def refund(order: str) -> str:
