@@ -89,6 +89,8 @@ class Wait:
     until: datetime | None
     """When it ends, if nothing ends it sooner."""
     created_at: datetime
+    run_id: str
+    thread: str
 
 
 @dataclass(frozen=True)

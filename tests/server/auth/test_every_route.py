@@ -1,4 +1,4 @@
-"""Every route, tried on one user's things by a colleague, by another tenant and by nobody."""
+"""Every route, tried on one user's things by a colleague, another tenant, a service and nobody."""
 
 import re
 from dataclasses import dataclass, field
@@ -25,6 +25,7 @@ USERS = {
     "operator": ("olga", "default", ["operator"]),
     "colleague": ("carol", "default", []),
     "stranger": ("alice", "elsewhere", ["operator"]),
+    "service": ("alice", "default", ["service", "finance"]),  # Even the owner's name and another role give it nothing.
 }
 
 # What others get. With API keys, a colleague's 404 is a 403 that tells them whom to ask.
@@ -59,6 +60,7 @@ AS_ASSISTANT = {**PLAIN, "assistant_id": "{assistant_id}"}
 ITEM = {"namespace": ["alice", "notes"], "key": "{item}"}
 CALL = {"jsonrpc": "2.0", "id": 1, "method": "tools/call"}
 ON_THREAD = {"thread": "{thread_id}"}
+SIGNAL, COMPLETE = "POST /v1/threads/{thread}/signals/{name}", "POST /v1/completions"
 
 ROWS = [
     *(Row(f"GET {path}", PUBLIC) for path in ("/", "/ok", "/ready", "/info", "/openapi.json", "/asyncapi.json")),
@@ -131,6 +133,10 @@ ROWS = [
     Row("POST /v1/approvals/{id}/same", REFUSED, by="operator"),
     Row("POST /v1/questions/{id}/answer", REFUSED, {"value": "yes"}),
     Row("POST /v1/effects/{id}/resolve", REFUSED, {"outcome": "never_applied"}, by="operator"),
+    Row("GET /v1/waits", NOTHING),
+    Row("GET /v1/waits", NOTHING, query=ON_THREAD),
+    Row(SIGNAL, REFUSED, {"value": SECRET}),
+    Row(COMPLETE, OPERATORS, {"reference": "t1", "outcome": "declined"}, by="operator"),
     Row("POST /mcp", OWN, {**CALL, "params": {"name": "quiet", "arguments": {"log": []}}}),
     Row("POST /mcp/", OWN, {**CALL, "params": {"name": "quiet", "arguments": {"log": []}}}),
     Row("POST /mcp", TOLD, {**CALL, "params": {"name": "counterfoil_get_run", "arguments": {"run_id": "{run}"}}}),
@@ -193,7 +199,7 @@ def usual_auth():
 class Things:
     """The owner's, each made when it is first named."""
 
-    namespace = "inner"
+    namespace, name = "inner", "passport"
 
     def __init__(self, site):
         self._http, self._keeper = site.clients["owner"], site.clients[site.store_keeper]
@@ -214,7 +220,7 @@ class Things:
     effect = cached_property(lambda self: self._stopped("losing")["effects"][0]["id"])
     doubtful = cached_property(lambda self: self._stopped("repeating")["approvals"][0]["id"])
     another = property(lambda self: self._stopped("quiet")["thread"])
-    thread_id = property(lambda self: self.paused["thread"])
+    thread = thread_id = property(lambda self: self.paused["thread"])
     hash = property(lambda self: self.paused["policy_hash"])
     run = property(lambda self: self.paused["id"])
     approval = property(lambda self: self.paused["approvals"][0]["id"])
@@ -301,6 +307,8 @@ def expected(row, who, has_keys):
         return 200 if row.others == PUBLIC else 307
     if who in ("nobody", "guesser"):
         return 401
+    if who == "service":
+        return 403
     if row.others == UNSEEN:
         return 404
     if row.others == REFUSED or (row.others, who) == (NAMED, "colleague"):
@@ -338,8 +346,10 @@ def test_others_neither_see_nor_change_what_is_the_owners(site, service):
     before, sent, wrong = stored(site.server), service.requests(), []
     lists = owners_lists(site, requests)
 
-    for who in ("nobody", "guesser", "stranger", "colleague"):
+    for who in ("nobody", "guesser", "stranger", "colleague", "service"):
         for row, request in requests:
+            if who == "service" and row.route in (SIGNAL, COMPLETE):
+                continue
             status, text = send(site.clients[who], row, request)
             wanted = expected(row, who, site.has_keys)
             leaks = shows_owners(row, text, things) if status < 300 else SECRET in text
@@ -350,6 +360,8 @@ def test_others_neither_see_nor_change_what_is_the_owners(site, service):
     assert before - stored(site.server) == set()
     assert owners_lists(site, requests) == lists
     assert service.requests() == sent
+    its_own = (it for it in requests if it[0].route in (SIGNAL, COMPLETE))
+    assert [send(site.clients["service"], *it) for it in its_own] == [(204, "")] * 2
 
 
 def test_each_request_works_for_the_owner(site):

@@ -985,6 +985,26 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/waits": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * List Waits
+         * @description What the runs of the caller's threads wait for, and what is left for a person from those that have ended.
+         */
+        get: operations["list_waits_v1_waits_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/policies/{hash}": {
         parameters: {
             query?: never;
@@ -1078,7 +1098,7 @@ export interface paths {
         put?: never;
         /**
          * Approve
-         * @description Let one effect go ahead, with exactly the arguments that the approval shows. A doubtful call is new.
+         * @description Let one effect go ahead, with the arguments that the approval shows or the given ones. A doubtful call is new.
          */
         post: operations["approve_v1_approvals__id__approve_post"];
         delete?: never;
@@ -1158,6 +1178,26 @@ export interface paths {
          * @description An operator ends an unknown effect. `never_applied` sends it again; `declined` does not.
          */
         post: operations["resolve_v1_effects__id__resolve_post"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/completions": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /**
+         * Complete Effect
+         * @description A service or an operator says how an accepted effect ended. A repeat is harmless; a contradiction is a 409.
+         */
+        post: operations["complete_effect_v1_completions_post"];
         delete?: never;
         options?: never;
         head?: never;
@@ -1292,6 +1332,26 @@ export interface paths {
         get: operations["get_trace_v1_traces__id__get"];
         put?: never;
         post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/threads/{thread}/signals/{name}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /**
+         * Send Signal
+         * @description Give a value to the thread's `wait_for`, now or when it comes. One `Idempotency-Key` counts once.
+         */
+        post: operations["send_signal_v1_threads__thread__signals__name__post"];
         delete?: never;
         options?: never;
         head?: never;
@@ -1460,12 +1520,43 @@ export interface components {
             decided_at: string | null;
             /** Reason */
             reason: string | null;
+            /** Summary */
+            summary: string | null;
+            /** Editable */
+            editable: string[];
+            /** Asked */
+            asked: {
+                [key: string]: unknown;
+            } | null;
         };
         /**
          * ApprovalStatus
          * @enum {string}
          */
         ApprovalStatus: "pending" | "approved" | "rejected" | "expired" | "void" | "used" | "same";
+        /** Approving */
+        Approving: {
+            /**
+             * Wait
+             * @default false
+             */
+            wait?: boolean;
+            /** Reason */
+            reason?: string | null;
+            /**
+             * Rest Of Node
+             * @description For a doubtful call: the answer also covers the rest of its node.
+             * @default false
+             */
+            rest_of_node?: boolean;
+            /**
+             * Arguments
+             * @description New values for those that are `editable`.
+             */
+            arguments?: {
+                [key: string]: unknown;
+            } | null;
+        };
         /** AssistantChange */
         AssistantChange: {
             /** Graph Id */
@@ -1696,6 +1787,39 @@ export interface components {
             ][];
             /** Goto */
             goto?: (string | components["schemas"]["Send"])[];
+        };
+        /** Completion */
+        Completion: {
+            /**
+             * Wait
+             * @default false
+             */
+            wait?: boolean;
+            /**
+             * Reference
+             * @description The service's own, or the effect's `idempotency_key`.
+             */
+            reference: string | number;
+            /**
+             * Outcome
+             * @enum {string}
+             */
+            outcome: "applied" | "declined";
+            /**
+             * Result
+             * @description For `applied`: what the effect returns.
+             */
+            result?: unknown;
+            /**
+             * Message
+             * @description For `declined`: what the effect's caller is told.
+             */
+            message?: string | null;
+            /**
+             * Effect
+             * @description The effect's name or id. Needed only if references can clash.
+             */
+            effect?: string | null;
         };
         /** Config */
         Config: {
@@ -1947,6 +2071,12 @@ export interface components {
             key: string | null;
             /** Idempotency Key */
             idempotency_key: string | null;
+            /** Reference */
+            reference: string | null;
+            /** Undoes */
+            undoes: string | null;
+            /** Undone By */
+            undone_by: string | null;
             /** Run Id */
             run_id: string;
             /** Thread */
@@ -1971,12 +2101,18 @@ export interface components {
              * Format: date-time
              */
             updated_at: string;
+            /** Summary */
+            summary: string | null;
+            /** Asked */
+            asked: {
+                [key: string]: unknown;
+            } | null;
         };
         /**
          * EffectStatus
          * @enum {string}
          */
-        EffectStatus: "proposed" | "started" | "committed" | "failed" | "unknown" | "abandoned";
+        EffectStatus: "proposed" | "started" | "accepted" | "committed" | "undone" | "failed" | "unknown" | "abandoned";
         /**
          * Event
          * @description A line of a thread's record. `seq` counts from 1 with no gaps, and is the cursor for `after`.
@@ -2243,6 +2379,16 @@ export interface components {
              */
             next: string | null;
         };
+        /** Page[Wait] */
+        Page_Wait_: {
+            /** Items */
+            items: components["schemas"]["Wait"][];
+            /**
+             * Next
+             * @description The `cursor` of the next page, or null on the last.
+             */
+            next: string | null;
+        };
         /** PolicyText */
         PolicyText: {
             /** Hash */
@@ -2373,8 +2519,12 @@ export interface components {
             approvals: components["schemas"]["Approval"][];
             /** Questions */
             questions: components["schemas"]["Question"][];
+            /** Waits */
+            waits: components["schemas"]["Wait"][];
             /** Effects */
             effects: components["schemas"]["Effect"][];
+            /** Undoes */
+            undoes: string[];
             usage: components["schemas"]["Usage"];
             /** Models */
             models: {
@@ -2537,6 +2687,16 @@ export interface components {
             input?: unknown;
             /** Arg */
             arg?: unknown;
+        };
+        /** Signal */
+        Signal: {
+            /**
+             * Wait
+             * @default false
+             */
+            wait?: boolean;
+            /** Value */
+            value?: unknown;
         };
         /** Span */
         Span: {
@@ -2868,6 +3028,36 @@ export interface components {
                 [key: string]: unknown;
             };
         };
+        /**
+         * Wait
+         * @description Something that a run waits for.
+         */
+        Wait: {
+            /** Id */
+            id: string;
+            kind: components["schemas"]["WaitKind"];
+            /** Name */
+            name: string | null;
+            /** Node */
+            node: string;
+            /** Until */
+            until: string | null;
+            /**
+             * Created At
+             * Format: date-time
+             */
+            created_at: string;
+            /** Run Id */
+            run_id: string;
+            /** Thread */
+            thread: string;
+        };
+        /**
+         * WaitKind
+         * @description What a run can wait for.
+         * @enum {string}
+         */
+        WaitKind: "approval" | "question" | "effect" | "shared_effect" | "accepted_effect" | "stuck_undo" | "timer" | "signal";
         /** FieldProblem */
         FieldProblem: {
             /** Field */
@@ -5374,9 +5564,9 @@ export interface operations {
         parameters: {
             query?: {
                 thread?: string | null;
-                id_prefix?: string | null;
                 limit?: number;
                 cursor?: string | null;
+                id_prefix?: string | null;
                 status?: components["schemas"]["RunStatus"] | null;
                 graph?: string | null;
                 /** @description Part of a thread, a requester or a request id, or an id's start. */
@@ -5505,9 +5695,9 @@ export interface operations {
         parameters: {
             query?: {
                 thread?: string | null;
-                id_prefix?: string | null;
                 limit?: number;
                 cursor?: string | null;
+                id_prefix?: string | null;
                 status?: components["schemas"]["ApprovalStatus"] | null;
             };
             header?: never;
@@ -5589,9 +5779,9 @@ export interface operations {
         parameters: {
             query?: {
                 thread?: string | null;
-                id_prefix?: string | null;
                 limit?: number;
                 cursor?: string | null;
+                id_prefix?: string | null;
                 status?: components["schemas"]["QuestionStatus"];
             };
             header?: never;
@@ -5673,9 +5863,9 @@ export interface operations {
         parameters: {
             query?: {
                 thread?: string | null;
-                id_prefix?: string | null;
                 limit?: number;
                 cursor?: string | null;
+                id_prefix?: string | null;
                 status?: components["schemas"]["EffectStatus"] | null;
                 /** @description Part of a thread, a name or either key, or an id's start. */
                 search?: string | null;
@@ -5733,6 +5923,49 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Effect"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    list_waits_v1_waits_get: {
+        parameters: {
+            query?: {
+                thread?: string | null;
+                limit?: number;
+                cursor?: string | null;
+                kind?: components["schemas"]["WaitKind"] | null;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Wait_"];
                 };
             };
             /** @description The database cannot be reached, or the server is draining */
@@ -5936,7 +6169,7 @@ export interface operations {
         };
         requestBody?: {
             content: {
-                "application/json": components["schemas"]["Decision"];
+                "application/json": components["schemas"]["Approving"];
             };
         };
         responses: {
@@ -6124,6 +6357,46 @@ export interface operations {
                 content: {
                     "application/json": components["schemas"]["Run"];
                 };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    complete_effect_v1_completions_post: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody: {
+            content: {
+                "application/json": components["schemas"]["Completion"];
+            };
+        };
+        responses: {
+            /** @description Successful Response */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
             };
             /** @description The database cannot be reached, or the server is draining */
             503: {
@@ -6347,9 +6620,9 @@ export interface operations {
         parameters: {
             query?: {
                 thread?: string | null;
-                id_prefix?: string | null;
                 limit?: number;
                 cursor?: string | null;
+                id_prefix?: string | null;
                 status?: components["schemas"]["RunStatus"] | null;
                 graph?: string | null;
                 /** @description Part of a thread, a requester or a request id, or an id's start. */
@@ -6409,6 +6682,51 @@ export interface operations {
                 content: {
                     "application/json": components["schemas"]["Trace"];
                 };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    send_signal_v1_threads__thread__signals__name__post: {
+        parameters: {
+            query?: never;
+            header?: {
+                "idempotency-key"?: string | null;
+            };
+            path: {
+                thread: string;
+                name: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["Signal"];
+            };
+        };
+        responses: {
+            /** @description Successful Response */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
             };
             /** @description The database cannot be reached, or the server is draining */
             503: {

@@ -326,6 +326,11 @@ export interface Approval {
   decided_by: string | null;
   decided_at: string | null;
   reason: string | null;
+  summary: string | null;
+  editable: string[];
+  asked: {
+    [k: string]: unknown;
+  } | null;
 }
 export interface QuestionMessage {
   action: "question";

@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from fastapi import Request
+from starlette.types import Receive, Scope
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
@@ -16,7 +17,10 @@ _SMALL_BODY = 32 * limits.KB
 
 
 class CheckedRequest(Request):
-    _content: bytes | None = None
+    def __init__(self, scope: Scope, receive: Receive, body_bytes: int = limits.BODY_BYTES) -> None:
+        super().__init__(scope, receive)
+        self._body_bytes = body_bytes
+        self._content: bytes | None = None
 
     @property
     def _is_ours(self) -> bool:
@@ -24,13 +28,15 @@ class CheckedRequest(Request):
 
     async def body(self) -> bytes:
         if self._content is None:
-            too_large = Refused(413, "too_large", f"The body is larger than {limits.BODY_BYTES // limits.MB} MB.")
-            if int(self.headers.get("content-length") or 0) > limits.BODY_BYTES:
+            most = self._body_bytes
+            size = f"{most // limits.KB} KB" if most % limits.MB else f"{most // limits.MB} MB"
+            too_large = Refused(413, "too_large", f"The body is larger than {size}.")
+            if int(self.headers.get("content-length") or 0) > most:
                 raise too_large
             content = bytearray()
             async for chunk in self.stream():
                 content += chunk
-                if len(content) > limits.BODY_BYTES:
+                if len(content) > most:
                     raise too_large
             self._content = bytes(content)
         return self._content

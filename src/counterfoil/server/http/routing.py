@@ -65,11 +65,13 @@ def traced(headers: Mapping[str, str]) -> Iterator[None]:
 
 
 class _Route(APIRoute):
+    body_bytes: int
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle: Callable[[Request], Awaitable[Response]] = super().get_route_handler()
 
         async def guarded(given: Request) -> Response:
-            request = CheckedRequest(given.scope, given.receive)
+            request = CheckedRequest(given.scope, given.receive, self.body_bytes)
             admitter: Admitter = request.app.state.admitter
             try:
                 if admitter.asks_for("body", "request"):
@@ -85,8 +87,8 @@ class _Route(APIRoute):
         return guarded
 
 
-def router(tag: str, prefix: str = "") -> APIRouter:
-    return APIRouter(prefix=prefix, tags=[tag], route_class=_Route)
+def router(tag: str, prefix: str = "", body_bytes: int = limits.BODY_BYTES) -> APIRouter:
+    return APIRouter(prefix=prefix, tags=[tag], route_class=type("Route", (_Route,), {"body_bytes": body_bytes}))
 
 
 async def _service(request: HTTPConnection) -> Service:

@@ -1,6 +1,7 @@
 """Calls that move a run. Each returns the run as it stands or, with `wait`, at its next stop."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from fastapi import Header
@@ -30,9 +31,6 @@ from counterfoil.store.schema import filled
 from counterfoil.store.streams import events
 
 routes, starts, forks = (router("v1", "/v1") for _ in range(3))
-
-# What a handler for `create_run` is told of a call that carries a run on.
-_GOING_ON: dict[str, Any] = {"assistant_id": None, "run_id": None, "multitask_strategy": "reject"}
 
 
 class Move(BaseModel):
@@ -79,6 +77,14 @@ class Decision(Reasons, Move):
     pass
 
 
+class Consent(Reasons):
+    arguments: dict[str, Any] | None = Field(default=None, description="New values for those that are `editable`.")
+
+
+class Approving(Consent, Move):
+    pass
+
+
 class SameAs(Reasons):
     effect: Name | None = Field(default=None, description="An id in `already_sent`. Needed only if it has several.")
 
@@ -110,16 +116,8 @@ class Resolution(Finding, Move):
     pass
 
 
-def _shown(caller: Caller, run: Run) -> PlainJson:
+def shown(caller: Caller, run: Run) -> PlainJson:
     return PlainJson(permissions.as_shown(caller, run))
-
-
-async def _may_carry_on(
-    service: Service, caller: Caller, kind: type[RunDetails | ApprovalDetails | QuestionDetails], id: str
-) -> None:
-    kwargs: dict[str, Any] = {"input": None, "command": None, "config": {}, "context": None}
-    row = await permissions.record(service, caller, "create_run", kind, id, **_GOING_ON, kwargs=kwargs)
-    await service.make_graph_of(row.id if isinstance(row, RunDetails) else row.run_id)
 
 
 @starts.post("/runs", response_model=Run)
@@ -128,7 +126,7 @@ async def start_run(
 ) -> PlainJson:
     """The same `Idempotency-Key` returns the same run. With another body it is a 409."""
     run_id = await start(service, caller, body, idempotency_key)
-    return _shown(caller, await service.worker.outcome(run_id, wait=body.wait))
+    return shown(caller, await service.worker.outcome(run_id, wait=body.wait))
 
 
 async def start(
@@ -183,13 +181,13 @@ async def fork_thread(service: ServiceDep, caller: CallerDep, body: Fork) -> Pla
     run = await service.loops.run(
         lambda: run_requests.fork(service.worker, thread.name, body.checkpoint, update, caller.by, wait=False, **ours)
     )
-    return _shown(caller, await service.worker.see_through(run.id) if body.wait else run)
+    return shown(caller, await service.worker.see_through(run.id) if body.wait else run)
 
 
 @routes.post("/runs/{id}/cancel", response_model=Run)
 async def cancel_v1_run(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
     """Nothing is undone, and a send in flight is still recorded."""
-    return _shown(caller, await cancel(service, caller, id))
+    return shown(caller, await cancel(service, caller, id))
 
 
 async def cancel(service: Service, caller: Caller, id: str) -> Run:
@@ -200,17 +198,20 @@ async def cancel(service: Service, caller: Caller, id: str) -> Run:
 @starts.post("/runs/{id}/retry", response_model=Run)
 async def retry_run(service: ServiceDep, caller: CallerDep, id: Name, body: Move = Move()) -> PlainJson:  # noqa: B008
     """Carry a failed run on from its last checkpoint."""
-    await _may_carry_on(service, caller, RunDetails, id)
-    return _shown(caller, await decisions.retry(service.worker, id, caller.by, wait=body.wait))
+    await permissions.may_carry_on(service, caller, RunDetails, id)
+    return shown(caller, await decisions.retry(service.worker, id, caller.by, wait=body.wait))
 
 
 async def decide(
     service: Service, caller: Caller, id: str, body: Reasons, answer: ApprovalAnswer, *, wait: bool = False
 ) -> Run:
-    await _may_carry_on(service, caller, ApprovalDetails, id)
+    await permissions.may_carry_on(service, caller, ApprovalDetails, id)
     same_as = body.effect if isinstance(body, SameAs) else None
     decision = decisions.Decision(id, caller.by, answer, body.reason, body.rest_of_node, same_as)
-    return await _as_decider_sees(service, caller, await decisions.decide(service.worker, decision, wait=wait))
+    arguments = body.arguments if isinstance(body, Consent) else None
+    deciding = partial(decisions.decide, service.worker, decision, wait=wait, arguments=arguments)
+    # A change is checked by the effect's own options, which may use what is open on the project's loop.
+    return await _as_decider_sees(service, caller, await (service.loops.run(deciding) if arguments else deciding()))
 
 
 async def _as_decider_sees(service: Service, caller: Caller, run: Run) -> Run:
@@ -222,43 +223,52 @@ async def _as_decider_sees(service: Service, caller: Caller, run: Run) -> Run:
 
 
 @routes.post("/approvals/{id}/approve", response_model=Run)
-async def approve(service: ServiceDep, caller: CallerDep, id: Name, body: Decision = Decision()) -> PlainJson:  # noqa: B008
-    """Let one effect go ahead, with exactly the arguments that the approval shows. A doubtful call is new."""
-    return _shown(caller, await decide(service, caller, id, body, ApprovalAnswer.NEW, wait=body.wait))
+async def approve(
+    service: ServiceDep,
+    caller: CallerDep,
+    id: Name,
+    body: Approving = Approving(),  # noqa: B008
+) -> PlainJson:
+    """Let one effect go ahead, with the arguments that the approval shows or the given ones. A doubtful call is new."""
+    return shown(caller, await decide(service, caller, id, body, ApprovalAnswer.NEW, wait=body.wait))
 
 
 @routes.post("/approvals/{id}/reject", response_model=Run)
 async def reject(service: ServiceDep, caller: CallerDep, id: Name, body: Decision = Decision()) -> PlainJson:  # noqa: B008
     """The model gets the reason as a tool error."""
-    return _shown(caller, await decide(service, caller, id, body, ApprovalAnswer.REJECT, wait=body.wait))
+    return shown(caller, await decide(service, caller, id, body, ApprovalAnswer.REJECT, wait=body.wait))
 
 
 @routes.post("/approvals/{id}/same", response_model=Run)
 async def same(service: ServiceDep, caller: CallerDep, id: Name, body: SameDecision = SameDecision()) -> PlainJson:  # noqa: B008
     """Say that a doubtful call is an effect that was already sent. Nothing is sent, and it gets that one's outcome."""
-    return _shown(caller, await decide(service, caller, id, body, ApprovalAnswer.SAME, wait=body.wait))
+    return shown(caller, await decide(service, caller, id, body, ApprovalAnswer.SAME, wait=body.wait))
 
 
 @routes.post("/questions/{id}/answer", response_model=Run)
 async def answer(service: ServiceDep, caller: CallerDep, id: Name, body: Answer) -> PlainJson:
-    return _shown(caller, await give_answer(service, caller, id, body.value, wait=body.wait))
+    return shown(caller, await give_answer(service, caller, id, body.value, wait=body.wait))
 
 
 async def give_answer(service: Service, caller: Caller, id: str, value: Any, *, wait: bool = False) -> Run:
-    await _may_carry_on(service, caller, QuestionDetails, id)
+    await permissions.may_carry_on(service, caller, QuestionDetails, id)
     return await decisions.answer(service.worker, id, value, caller.by, wait=wait)
 
 
 @routes.post("/effects/{id}/resolve", response_model=Run)
 async def resolve(service: ServiceDep, caller: CallerDep, id: Name, body: Resolution) -> PlainJson:
     """An operator ends an unknown effect. `never_applied` sends it again; `declined` does not."""
-    return _shown(caller, await resolve_effect(service, caller, id, body, wait=body.wait))
+    return shown(caller, await resolve_effect(service, caller, id, body, wait=body.wait))
+
+
+def check_outcome(outcome: str, result: Any, message: str | None) -> None:
+    for name, value, needed in (("result", result, "applied"), ("message", message, "declined")):
+        if value is not None and outcome != needed:
+            raise InvalidInput(f"{name}: It goes only with the outcome `{needed}`.")
 
 
 async def resolve_effect(service: Service, caller: Caller, id: str, body: Finding, *, wait: bool = False) -> Run:
-    for name, outcome in (("result", "applied"), ("message", "declined")):
-        if getattr(body, name) is not None and body.outcome != outcome:
-            raise InvalidInput(f"{name}: It goes only with the outcome `{outcome}`.")
+    check_outcome(body.outcome, body.result, body.message)
     outcomes = {
         "applied": Applied(body.result),
         "never_applied": NeverApplied(),

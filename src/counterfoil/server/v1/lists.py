@@ -16,7 +16,7 @@ from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.errors import Forbidden, InvalidInput
 from counterfoil.core.principal import require_operator
-from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus
+from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus, Wait, WaitKind
 from counterfoil.engine import follower
 from counterfoil.graph.streaming import plain_json
 from counterfoil.runtime import id_prefixes, views
@@ -33,7 +33,16 @@ from counterfoil.server.v1 import permissions
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import policies, queries
-from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, QuestionDetails, R, RunDetails, RunRows
+from counterfoil.store.runs.queries import (
+    ApprovalDetails,
+    EffectDetails,
+    InThread,
+    ListedWait,
+    QuestionDetails,
+    R,
+    RunDetails,
+    RunRows,
+)
 from counterfoil.store.streams import events
 
 routes, histories = router("v1", "/v1"), router("v1", "/v1")
@@ -50,11 +59,14 @@ class Page(BaseModel, Generic[T]):
     next: str | None = Field(description="The `cursor` of the next page, or null on the last.")
 
 
-class Listing(BaseModel):
+class Paging(BaseModel):
     thread: Name | None = None
-    id_prefix: Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")] | None = None
     limit: Limit = 100
     cursor: Name | None = None
+
+
+class Listing(Paging):
+    id_prefix: Annotated[str, Field(pattern="^[0-9a-f]{1,32}$")] | None = None
 
 
 class RunListing(Listing):
@@ -74,6 +86,10 @@ class QuestionListing(Listing):
 class EffectListing(Listing):
     status: EffectStatus | None = None
     search: Name | None = Field(None, description="Part of a thread, a name or either key, or an id's start.")
+
+
+class WaitListing(Paging):
+    kind: WaitKind | None = None
 
 
 class Me(BaseModel):
@@ -112,9 +128,7 @@ async def page(
     """Return a page of records. A handler's filter can leave it short, or empty, with more to come."""
     granted: Grant | None = None
     try:
-        granted = await permissions.grant(
-            service, caller, "search", limit=query.limit, offset=0, thread_id=authorization.as_uuid(query.thread)
-        )
+        granted = await _grant_to_search(service, caller, query)
     except (Forbidden, Refused):
         if kind is not ApprovalDetails:
             raise
@@ -127,7 +141,16 @@ async def page(
         rows = queries.listing(tx, kind, caller.by, limit=query.limit + 1, after=_position(query.cursor), **options)
         return rows, [show(tx, row) for row in rows[: query.limit] if is_shown(row)]
 
-    rows, items = await service.read(read)
+    return _page(*await service.read(read), query)
+
+
+async def _grant_to_search(service: Service, caller: Caller, query: Paging) -> Grant:
+    thread = authorization.as_uuid(query.thread)
+    return await permissions.grant(service, caller, "search", limit=query.limit, offset=0, thread_id=thread)
+
+
+def _page(rows: Sequence[InThread | ListedWait], items: list[Any], query: Paging) -> PlainJson:
+    """Return `items` with a cursor if there are more `rows` than the page takes."""
     last = rows[query.limit - 1] if len(rows) > query.limit else None
     cursor = last and urlsafe_b64encode(json.dumps([last.created_at, last.id]).encode()).decode()
     return PlainJson({"items": items, "next": cursor})
@@ -214,6 +237,15 @@ async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[
 async def get_effect(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
     row = await permissions.record(service, caller, "read", EffectDetails, id)
     return PlainJson(views.effect_of(row, service.graphs.catalog))
+
+
+@routes.get("/waits", response_model=Page[Wait])
+async def list_waits(service: ServiceDep, caller: CallerDep, query: Annotated[WaitListing, Query()]) -> PlainJson:
+    """What the runs of the caller's threads wait for, and what is left for a person from those that have ended."""
+    granted = await _grant_to_search(service, caller, query)
+    wanted: dict[str, Any] = {"kind": query.kind, "thread": query.thread, "after": _position(query.cursor)}
+    rows = await service.read(lambda tx: queries.list_waits(tx, caller.by, limit=query.limit + 1, **wanted))
+    return _page(rows, [views.wait_of(it) for it in rows[: query.limit] if granted.fits(it.thread_metadata)], query)
 
 
 @routes.get("/policies/{hash}")

@@ -16,7 +16,7 @@ from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.authorization import Grant
 from counterfoil.server.service import Service
 from counterfoil.store.runs import queries, runs, thread_search
-from counterfoil.store.runs.queries import ApprovalDetails, InThread, R
+from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, InThread, QuestionDetails, R, RunDetails
 from counterfoil.store.schema import ThreadRecord
 
 
@@ -31,9 +31,9 @@ async def require(service: Service, caller: Caller, action: str, thread: ThreadR
     (await grant(service, caller, action, thread_id=authorization.as_uuid(thread.name), **value)).require(thread)
 
 
-async def thread(service: Service, caller: Caller, action: str, name: str) -> ThreadRecord:
+async def thread(service: Service, caller: Caller, action: str, name: str, /, **value: Any) -> ThreadRecord:
     row = await service.read(lambda tx: queries.thread(tx, name, caller.by))
-    await require(service, caller, action, row)
+    await require(service, caller, action, row, **value)
     return row
 
 
@@ -47,6 +47,23 @@ async def record(service: Service, caller: Caller, action: str, kind: type[R], i
         its_thread = await service.read(lambda tx: thread_search.get(tx, row.thread_id))
         await require(service, caller, action, its_thread, **value)
     return row
+
+
+def going_on() -> dict[str, Any]:
+    """Return what a handler for `create_run` is told of a call that carries a run on."""
+    kwargs: dict[str, Any] = {"input": None, "command": None, "config": {}, "context": None}
+    return {"assistant_id": None, "run_id": None, "multitask_strategy": "reject", "kwargs": kwargs}
+
+
+async def may_carry_on(
+    service: Service,
+    caller: Caller,
+    kind: type[RunDetails | ApprovalDetails | QuestionDetails | EffectDetails],
+    id: str,
+) -> None:
+    """Refuse a caller who may not set the record's run going, and have that run's graph at hand."""
+    row = await record(service, caller, "create_run", kind, id, **going_on())
+    await service.make_graph_of(row.id if isinstance(row, RunDetails) else row.run_id)
 
 
 def as_shown(caller: Caller, run: Run) -> Run:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
-from sqlalchemy import ColumnElement, Select, Table, and_, bindparam, case, exists, func, or_, select, true
+from sqlalchemy import ColumnElement, Select, Table, and_, bindparam, case, exists, func, or_, select, true, tuple_
 
 from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.budget import RAISE_BUDGET
@@ -17,7 +17,7 @@ from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import runs as run_store
 from counterfoil.store.runs.text_search import matching
-from counterfoil.store.runs.waits import WaitDetails, details_of_run
+from counterfoil.store.runs.waits import DETAILS, WaitDetails, details_of_run
 from counterfoil.store.schema import (
     ApprovalRecord,
     EffectRecord,
@@ -88,6 +88,13 @@ class ApprovalDetails(ApprovalRecord, InThread):
     summary: str | None
     node: str
     path: str
+
+
+@dataclass(frozen=True)
+class ListedWait(WaitDetails):
+    id: str
+    """Its subject's and its run's together, since several runs can wait for one effect."""
+    thread_metadata: dict[str, Any] | None
 
 
 R = TypeVar("R", bound=InThread)
@@ -194,6 +201,24 @@ def listing(
     if search is not None:
         query = query.where(table.c.id.in_(matching(tx, kind.noun, query, search, limit)))
     return tx.records(kind, query.limit(limit))
+
+
+def list_waits(
+    tx: Tx, by: Principal, *, kind: str | None, thread: str | None, limit: int, after: tuple[float, str] | None = None
+) -> Sequence[ListedWait]:
+    """Return the waits of the caller's threads, newest first. `after` is a row's time and id."""
+    key, id = waits.c["subject_id", "run_id"], waits.c.subject_id.concat(waits.c.run_id)
+    order = waits.c.created_at.desc(), id
+    page = select(*key).join_from(waits, threads).where(waits.c.tenant == by.tenant, _visible("wait", by))
+    if kind is not None:
+        page = page.where(waits.c.kind == kind)
+    if thread is not None:
+        page = page.where(threads.c.name == thread)
+    if after is not None:
+        page = page.where(waits.c.created_at <= after[0], or_(waits.c.created_at < after[0], id > after[1]))
+    # The page is chosen first, so that a tenant's many timers are not each joined to their subject.
+    query = DETAILS.where(tuple_(*key).in_(page.order_by(*order).limit(limit).correlate(None))).order_by(*order)
+    return tx.records(ListedWait, query.add_columns(id.label("id"), threads.c.metadata.label("thread_metadata")))
 
 
 def _visible(kind: str, by: Principal) -> ColumnElement[bool]:

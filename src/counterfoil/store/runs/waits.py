@@ -23,6 +23,7 @@ from counterfoil.store.schema import (
     approvals,
     effects,
     questions,
+    threads,
     wait_calls,
     waits,
 )
@@ -37,6 +38,7 @@ class WaitDetails(WaitRecord):
     name: str | None
     node: str
     until: float | None
+    thread: str
 
 
 _WITH_DEADLINE = (WaitKind.APPROVAL, WaitKind.TIMER, WaitKind.SIGNAL)  # The others are due for a lookup.
@@ -51,8 +53,9 @@ DETAILS = (
             (or_(*(waits.c.kind == kind for kind in _WITH_DEADLINE)), waits.c.due_at),
             (waits.c.kind == WaitKind.ACCEPTED_EFFECT, effects.c.accepted_until),
         ).label("until"),
+        threads.c.name.label("thread"),
     )
-    .select_from(waits)
+    .join_from(waits, threads)
     .outerjoin(approvals, approvals.c.id == waits.c.subject_id)
     .outerjoin(effects, effects.c.id == func.coalesce(approvals.c.effect_id, waits.c.subject_id))
     .outerjoin(questions, questions.c.id == waits.c.subject_id)
