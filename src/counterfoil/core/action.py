@@ -129,6 +129,8 @@ class Site:
     fresh: set[str] = field(default_factory=set)
     """Effects that belong to the present attempt, and so are no sign of work being done again."""
     passed_over: PassedOver | None = None
+    redoes: Callable[[str], bool] | None = None
+    """Under an ancestor that is being tried again, says whether the work at a path was a failed attempt's at this."""
     given: Callable[[], Set[str]] = frozenset
     """Returns the texts and numbers in the task's input."""
 

@@ -176,7 +176,7 @@ def install() -> None:
     """Have `checkpointer.number_call` told of each call, and `checkpointer.note_pause` of each subgraph's pause.
 
     LangGraph has no hook with which to choose the number of a call of a `@task`, a subgraph or `interrupt()`.
-    `checkpointer.begin_task` is told of each task, and may return interrupts that it is to raise without running.
+    `checkpointer.begin_task` is told of each task, and may return a pause that it is to raise without running.
     """
     _hook_runner()
     _hook_subgraphs()
@@ -191,13 +191,19 @@ def _numbering_of(checkpointer: Any) -> Callable[[RunnableConfig, Arrival], None
     return getattr(checkpointer, "number_call", None)
 
 
+def calls_a_node(frame: FrameType) -> bool:
+    """Return whether this is the frame from which LangGraph calls a node's function or a tool."""
+    module = frame.f_globals.get("__name__")
+    return module in _CALLERS_OF_NODES or (module, frame.f_code.co_name) == _IN_EXECUTOR
+
+
 def _site_of(frame: FrameType | None) -> CodeSite:
     """Return the place of the call that led to this frame."""
     lines: list[tuple[str, int]] = []
     in_loop = False
     while frame is not None:
         module, code = frame.f_globals.get("__name__", ""), frame.f_code
-        if module in _CALLERS_OF_NODES or (module, code.co_name) == _IN_EXECUTOR:
+        if calls_a_node(frame):
             return CodeSite(digest(lines)[:16], in_loop)
         if module.startswith(("asyncio.", "concurrent.futures.")):
             break
@@ -216,8 +222,7 @@ def _hook_runner() -> None:
     def pause_of(task: PregelExecutableTask) -> GraphInterrupt | None:
         where = task.config["configurable"]
         begin_task = getattr(where.get(CONFIG_KEY_CHECKPOINTER), "begin_task", None)
-        interrupts = begin_task and begin_task(task.id, where["checkpoint_ns"])
-        return GraphInterrupt(interrupts) if interrupts else None
+        return begin_task(task.id, where["checkpoint_ns"]) if begin_task else None
 
     async def raise_async(pause: GraphInterrupt) -> None:
         raise pause

@@ -12,7 +12,7 @@ from counterfoil.core.run import WaitKind
 from counterfoil.core.values import Duration, checked_name, seconds
 from counterfoil.gate.concurrency import await_thread, running_loop
 from counterfoil.gate.current import is_inside_effect, outside_run
-from counterfoil.gate.leg import Ungated, active, active_leg
+from counterfoil.gate.leg import Leg, Ungated, active, active_leg
 from counterfoil.gate.waiting.call import WaitCall, fail
 from counterfoil.graph.execution.refusal import as_tool_error
 from counterfoil.graph.replay import callers
@@ -71,7 +71,7 @@ async def await_for(name: str, *, type: Any = None, timeout: Duration | None = N
 def _begin(request: Request, type: TypeAdapter[Any] | None = None) -> WaitCall | None:
     """Begin a call in the active run. In a unit test a timer is over at once, and there is no call."""
     leg, what = active.get(), "sleep()" if request.name is None else "wait_for()"
-    if is_inside_effect():
+    if isinstance(leg, Leg) and is_inside_effect():
         raise CounterfoilError(
             f"{what} was called inside an effect, whose body cannot pause. Wait in the node or the plain tool that "
             "calls the effect. If its service answers later, raise Accepted.",
@@ -81,7 +81,7 @@ def _begin(request: Request, type: TypeAdapter[Any] | None = None) -> WaitCall |
         return None
     if leg is None or isinstance(leg, Ungated):
         raise outside_run(what)
-    return WaitCall(leg, request, callers.origin(), type)
+    return WaitCall(leg, request, callers.origin, type)
 
 
 def _refuse_on_loop(name: str, async_name: str) -> None:

@@ -4,6 +4,7 @@ Like an effect's call it is synchronous, and runs in a thread for async code.
 """
 
 import json
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,22 +17,29 @@ from counterfoil.core.errors import InvalidInput, LegClosed, Problem, TimedOut, 
 from counterfoil.core.run import WaitKind
 from counterfoil.core.values import moment
 from counterfoil.gate.declare.parameters import summarise
+from counterfoil.gate.host import CallLocation
 from counterfoil.gate.leg import Leg, PausedCall
 from counterfoil.gate.waiting.matching import Earlier, Origin
 from counterfoil.store.schema import SignalRecord, WaitCallStatus, filled
 from counterfoil.store.waiting import calls
 from counterfoil.store.waiting.calls import Progress, Request
 
+# Past this many calls behind a pause, the code is catching it in a loop that will never end.
+_DEFERRALS = 8
 # An attempt has one `Claims` for each name that it calls.
 _earlier: WeakKeyDictionary[Claims, Earlier] = WeakKeyDictionary()
 
 
 class WaitCall:
-    def __init__(self, leg: Leg, request: Request, origin: Origin, type: TypeAdapter[Any] | None) -> None:
+    def __init__(
+        self, leg: Leg, request: Request, origin: Callable[[CallLocation], Origin], type: TypeAdapter[Any] | None
+    ) -> None:
         """Begin a call. Do so in the caller's own thread, so that calls are numbered in the order of the code."""
-        self._leg, self._request, self._origin, self._type = leg, request, origin, type
+        self._leg, self._request, self._type = leg, request, type
         self._name = "sleep()" if request.name is None else f"wait_for({request.name!r})"
         self._place = leg.host.locate(self._name)
+        self._origin = origin(self._place)
+        self._earlier = _earlier.setdefault(self._place.site.claims, Earlier())
         self._in_flight = leg.enter_call()
 
     def run(self) -> Any:
@@ -51,6 +59,11 @@ class WaitCall:
             raise fail(leg, "cannot_wait", f"{self._name} was refused. {why}")
         place.await_durable()
         if place.attempt.pause is not None and self._origin.branch is None:  # This code has caught a pause.
+            if next(self._earlier.deferrals) >= _DEFERRALS:
+                cure = "Let langgraph.errors.GraphInterrupt through any `except Exception`, then retry the run."
+                raise fail(
+                    leg, "pause_swallowed", f"A loop in {site.node!r} keeps catching the pause of {self._name}. {cure}"
+                )
             leg.deferred_scopes.add(site.scope)
             raise place.attempt.pause
         leg.check()
@@ -76,9 +89,15 @@ class WaitCall:
             repr((origin.branch, *((request.seconds, request.until) if request.name is None else ())))
         )
         read = partial(db.read, partial(calls.in_scope, thread_id=run.thread_id, scope=site.scope, request=request))
-        earlier = _earlier.setdefault(site.claims, Earlier()).claim(origin, asked, site.ordinal, read)
+        earlier = self._earlier.claim(origin, asked, site.ordinal, read)
         if earlier is None:
-            progress = leg.transact(lambda tx: calls.begin(tx, run, request, site, list(origin.lines), asked))
+            fits = partial(origin.may_have_made, asked=asked)
+            progress = leg.transact(
+                lambda tx: (
+                    calls.take_over(tx, run, request, site, fits)
+                    or calls.begin(tx, run, request, site, list(origin.lines), asked)
+                )
+            )
             faults.reach("wait.begun")
         elif earlier.call.status == WaitCallStatus.PENDING:
             progress = leg.transact(partial(calls.advance, run=run, call_id=earlier.call.id))

@@ -4,13 +4,14 @@ Counting them would not do: a replay skips a loop that polls, and concurrent cal
 arguments, which often hold the time. So a wait is known by the lines of code that led to it, and then by its arguments.
 """
 
+import itertools
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from counterfoil.core import limits
+from counterfoil.store.schema import WaitCallRecord
 from counterfoil.store.waiting.calls import Progress
 
 
@@ -41,12 +42,17 @@ class Origin:
 
     def led_to(self, recorded: Sequence[Any]) -> bool | None:
         """Return whether the same lines led to a recorded call, or None if changes to the code hide that."""
-        for ours, theirs in zip_longest(self.lines, (Line(*line) for line in recorded)):
+        for ours, theirs in itertools.zip_longest(self.lines, (Line(*line) for line in recorded)):
             if ours is None or theirs is None:
                 return None
             if not ours.is_same(theirs):
                 return False if (ours.function, ours.code) == (theirs.function, theirs.code) else None
         return True
+
+    def may_have_made(self, call: WaitCallRecord, asked: str) -> bool:
+        """Return whether the same lines led to a recorded call or, where that is hidden, it asked for the same."""
+        is_same_line = self.led_to(call.callers)
+        return call.asked == asked if is_same_line is None else is_same_line
 
 
 class Earlier:
@@ -56,6 +62,8 @@ class Earlier:
         self._left: list[Progress] | None = None
         self._changed = threading.Condition()
         self._is_patient = True
+        self.deferrals = itertools.count()
+        """Counts the calls that came after a pause."""
 
     def claim(self, origin: Origin, asked: str, ordinal: int, read: Callable[[], list[Progress]]) -> Progress | None:
         """Return the recorded wait that this call replays, or None if the call is new."""
@@ -65,7 +73,7 @@ class Earlier:
             left = self._left
 
             def alike() -> list[Progress]:
-                return [it for it in left if _may_be(origin, asked, it)]
+                return [it for it in left if origin.may_have_made(it.call, asked)]
 
             equal = (it for it in left if it.call.asked == asked and origin.led_to(it.call.callers))
             if origin.branch is not None:  # Of equal calls side by side, each keeps its own.
@@ -78,8 +86,3 @@ class Earlier:
                 left.remove(found)
                 self._changed.notify_all()
             return found
-
-
-def _may_be(origin: Origin, asked: str, recorded: Progress) -> bool:
-    is_same_line = origin.led_to(recorded.call.callers)
-    return recorded.call.asked == asked if is_same_line is None else is_same_line

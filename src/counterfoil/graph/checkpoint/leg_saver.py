@@ -136,8 +136,11 @@ class LegSaver(Saver):
         if self._leg.closure is None:
             super().queue_writes(checkpoint, writes, id)
 
-    def begin_task(self, task_id: str, ns: str) -> Sequence[Interrupt[Any]]:
-        return self._waiting.begin(task_id, ns, self.save_note)
+    def begin_task(self, task_id: str, ns: str) -> GraphInterrupt | None:
+        if not (interrupts := self._waiting.begin(task_id, ns, self.save_note)):
+            return None
+        self._calls.note_skipped_task(task_id, pause := GraphInterrupt(interrupts))
+        return pause
 
     def number_call(self, config: RunnableConfig, arrival: langgraph_internals.Arrival) -> None:
         """Begin a call that the task with this config makes, under the number that is its own."""

@@ -24,7 +24,7 @@ from counterfoil.gate.leg import Leg
 from counterfoil.graph.checkpoint.leg_saver import Trail
 from counterfoil.graph.execution.observer import Observer, scope_of
 from counterfoil.graph.execution.refusal import refusal
-from counterfoil.graph.langgraph_internals import DURABILITY, running_configurable
+from counterfoil.graph.langgraph_internals import DURABILITY, running_configurable, running_namespace
 from counterfoil.graph.loading.loaded_graph import node_path
 from counterfoil.graph.replay.child_calls import ChildCalls
 
@@ -43,7 +43,10 @@ class LangGraphHost:
 
     def pause(self, id: str, value: dict[str, Any]) -> BaseException:
         # Not `interrupt()`: that would read a resume value, and gives two calls in one task the same id.
-        return GraphInterrupt([Interrupt(value, id)])
+        pause = GraphInterrupt([Interrupt(value, id)])
+        if pauses := self._observer.pauses_in(running_namespace()):
+            pauses.note(pause)
+        return pause
 
     def refusal(self, message: str, code: str) -> Declined:
         return refusal(message, code)
@@ -75,6 +78,9 @@ class LangGraphHost:
         if pydantic_ai_internals.run_context() is not None:
             unsteady = "it was called by a Pydantic AI agent"
 
+        if attempt.pause is None and (pauses := self._observer.pauses_in(ns)):
+            attempt.pause = pauses.caught()
+
         parts = ns.split("|")
         ancestors = ["|".join(parts[:depth]) for depth in range(1, len(parts))]
         retried_under = next((path for path in ancestors if path in self._observer.disturbed), None)
@@ -88,6 +94,7 @@ class LangGraphHost:
             unsettled_under=next((path for path in ancestors if path == retried_under or path in callers), None),
             fresh=self._observer.disturbed[retried_under] if retried_under else self._reached,
             passed_over=self._calls.passed_over(ns),
+            redoes=self._calls.redone_by(ns),
             given=partial(self._observer.values_given_to, ns),
         )
         branch = next((path for path in (ns, *reversed(ancestors)) if self._observer.was_sent(path)), None)

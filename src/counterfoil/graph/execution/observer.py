@@ -29,6 +29,7 @@ from counterfoil.gate.leg import Leg
 from counterfoil.gate.usage.model_replies import Replies, Scope
 from counterfoil.gate.usage.span_recorder import Span
 from counterfoil.graph.execution import repeated_results
+from counterfoil.graph.execution.caught_pauses import Pauses
 from counterfoil.graph.langgraph_internals import PUSH, STEP_TAG, is_in_tool_node
 from counterfoil.graph.loading.loaded_graph import node_names, node_path
 from counterfoil.graph.replay import call_inputs
@@ -48,6 +49,7 @@ class Task:
     is_functional: bool
     can_pause: bool
     """A graph that is invoked with a thread_id of its own swallows its tasks' pauses."""
+    pauses: Pauses
     is_sent: bool = False
     """Whether a `Send` made it."""
     is_paused: bool = False
@@ -81,6 +83,7 @@ class ToolRun:
     attempt: Attempt | None
     """None unless the call is in the node's input: only then does a replay make the same call."""
     reply_scope: Scope | None
+    pauses: Pauses
     is_over: bool = False
 
 
@@ -154,7 +157,8 @@ class Observer(BaseCallbackHandler):
             self._check()
             top = self.tasks.get(ns.partition("|")[0]) if "|" in ns else None
             can_pause = parent_run_id == self._root or (top is not None and top.can_pause)
-            task = Task(run_id, inputs, call_inputs.fields_of(inputs), TAG_HIDDEN in tags, is_functional, can_pause)
+            state, pauses = call_inputs.fields_of(inputs), Pauses(self._pauses_above(parent_run_id))
+            task = Task(run_id, inputs, state, TAG_HIDDEN in tags, is_functional, can_pause, pauses)
             task.is_sent = not is_functional and PUSH in metadata.get("langgraph_path", ())[:1]
             if not task.is_hidden:
                 self._hold("steps", task, ns)
@@ -227,9 +231,23 @@ class Observer(BaseCallbackHandler):
                 why = f"{sent.name!r} was sent, but the graph no longer has its tool. Restore it, then retry the run."
                 self._leg.close(Problem("tool_missing", why))
 
-    def on_chain_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
+    def pauses_in(self, ns: str | None) -> Pauses | None:
+        """Return the pauses of the task at `ns`, or of its tool call that this code is part of."""
+        tool = self.running_tool()
+        owner = tool if tool is not None and tool.ns == ns else self.tasks.get(ns or "")
+        return owner.pauses if owner else None
+
+    def _pauses_above(self, parent_run_id: UUID | None) -> Pauses | None:
+        return self.pauses_in(self._namespaces.get(parent_run_id)) if parent_run_id else None
+
+    def on_chain_error(
+        self, error: BaseException, *, run_id: UUID, parent_run_id: UUID | None = None, **_: Any
+    ) -> None:
         self._finish(run_id, error)
         ns, task = self._task_ending(run_id)
+        goes_to_caller = task is None or task.is_functional  # That of a node goes to its graph.
+        if isinstance(error, GraphInterrupt) and goes_to_caller and (pauses := self._pauses_above(parent_run_id)):
+            pauses.note(error)
         if task and not isinstance(error, GraphInterrupt | GraphDrained):
             _leave(task.reply_scope)
             self._settle(task)
@@ -273,7 +291,7 @@ class Observer(BaseCallbackHandler):
             task.expected = len(calls)
         attempt = None if position is None else Attempt(scope_of(ns, position))
         reply_scope = self._replies.enter(f"tool {position}", attempt.scope) if attempt else None
-        self._tools[run_id] = ToolRun(self, ns, task, tool_call_id, parent, attempt, reply_scope)
+        self._tools[run_id] = ToolRun(self, ns, task, tool_call_id, parent, attempt, reply_scope, Pauses(task.pauses))
         _tool_run.set(self._tools[run_id])
         named = {"operation.name": "execute_tool", "tool.name": serialized.get("name"), "tool.call.id": tool_call_id}
         attributes = {f"gen_ai.{name}": value for name, value in named.items()}

@@ -8,23 +8,31 @@ from types import CodeType, FrameType
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import content_digest, digest
+from counterfoil.gate.host import CallLocation
 from counterfoil.gate.waiting.matching import Line, Origin
+from counterfoil.graph.langgraph_internals import calls_a_node
 
-# What calls the function of a node or a tool.
 _HOSTS = ("langgraph", "langchain", "langchain_core", "pydantic_ai")
-# What calls a coroutine or a thread which that function began. Under uvloop, one of these still runs the loop.
+# What calls a coroutine or a thread that a task began.
 _SCHEDULERS = ("asyncio", "uvloop", "anyio", "concurrent", "threading")
+_LIBRARIES = frozenset((*_HOSTS, *_SCHEDULERS, "counterfoil", "contextlib"))
 
 
-def origin() -> Origin:
-    """Return where the running code stands in its task."""
+def origin(place: CallLocation) -> Origin:
+    """Return where the running code stands in its node or, in a tool call of the model's, in that tool."""
     frames: list[FrameType] = []
-    frame, package = inspect.currentframe(), ""
-    while frame is not None and (package := _package_of(frame)) not in (*_HOSTS, *_SCHEDULERS):
-        if package != "counterfoil":
+    frame = inspect.currentframe()
+    while frame is not None and (package := _package_of(frame)) not in _SCHEDULERS:
+        if calls_a_node(frame) or (place.tool_call_id is not None and package in _HOSTS):
+            return Origin([_line_of(it) for it in frames], branch=None)
+        if is_users(frame):
             frames.insert(0, frame)
         frame = frame.f_back
-    return Origin([_line_of(it) for it in frames], None if package in _HOSTS else _arguments_of(frames))
+    return Origin([_line_of(it) for it in frames], branch=_arguments_of(frames))
+
+
+def is_users(frame: FrameType) -> bool:
+    return _package_of(frame) not in _LIBRARIES
 
 
 def _package_of(frame: FrameType) -> str:

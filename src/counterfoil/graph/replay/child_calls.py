@@ -18,6 +18,8 @@ from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
+from langgraph.errors import GraphInterrupt
+
 from counterfoil.core import limits
 from counterfoil.core.action import PassedOver
 from counterfoil.core.errors import Problem
@@ -113,6 +115,14 @@ class _Caller:
             return False
         return theirs.segment in self.free or theirs.segment in self.spent
 
+    def is_redone_by(self, ours: ChildCall, path: str) -> bool:
+        """Return whether a path belongs to a failed attempt's call with this input or, failing any, from this line."""
+        theirs = self.call_above(path)
+        if theirs is None or theirs.segment not in self.spent or not theirs.has_callee_of(ours):
+            return False
+        has_equal = not self.spent.isdisjoint(self.by_input[ours.exact])
+        return theirs.exact == ours.exact if has_equal else theirs.site == ours.site
+
 
 class ChildCalls:
     def __init__(self, leg: Leg, observer: Observer, waiting: WaitingTasks) -> None:
@@ -186,6 +196,11 @@ class ChildCalls:
         if ns := self._task_paths.get(task_id):
             self.note_pause(*ns.rsplit("|", 1))
 
+    def note_skipped_task(self, task_id: str, pause: GraphInterrupt) -> None:
+        """Tell the observer of a pause that a `@task` raises without running, and so without any callback."""
+        if (ns := self._task_paths.get(task_id)) and (pauses := self._observer.pauses_in(ns.rpartition("|")[0])):
+            pauses.note(pause)
+
     def _new_number(self, caller: _Caller, arrival: Arrival) -> int:
         """Number a new call. An answer with no note, from an earlier release or an import, goes by its order."""
         if arrival.kind == "question":
@@ -230,13 +245,21 @@ class ChildCalls:
 
     def passed_over(self, path: str) -> PassedOver | None:
         """Return the calls that a task's ancestors passed over when they made the new calls that led to it."""
-        parts, tests = path.split("|"), {}
-        with self._lock:
-            for depth in range(1, len(parts)):
-                caller = self._callers.get("|".join(parts[:depth]))
-                ours = caller.call_above(path) if caller else None
-                if caller and ours and ours.attempt > 1 and (caller.free or caller.spent):
-                    tests[caller.ns] = partial(caller.has_passed_over, ours)
+        tests = {
+            it.ns: partial(it.has_passed_over, ours) for it, ours in self._later_calls(path) if it.free or it.spent
+        }
         if not tests:
             return None
         return PassedOver(next(iter(tests)), lambda other: any(test(other) for test in tests.values()))
+
+    def redone_by(self, path: str) -> Callable[[str], bool] | None:
+        """Return a test for the work that a task does again, because an ancestor of it failed and was retried."""
+        tests = [partial(it.is_redone_by, ours) for it, ours in self._later_calls(path) if it.spent]
+        return (lambda other: any(test(other) for test in tests)) if tests else None
+
+    def _later_calls(self, path: str) -> list[tuple[_Caller, ChildCall]]:
+        """Return the calls that led to a task, with their callers, but for those of first attempts."""
+        parts = path.split("|")
+        with self._lock:
+            callers = (self._callers.get("|".join(parts[:depth])) for depth in range(1, len(parts)))
+            return [(it, ours) for it in callers if it and (ours := it.call_above(path)) and ours.attempt > 1]

@@ -49,9 +49,8 @@ class Revision:
         for sdk_run in held_requests.held(tx, thread.id):
             if sdk_run.opener != self.by.id:
                 held_requests.drop(tx, sdk_run.id, "its state was edited")
-        tx.emit(
-            thread.id, live.id if live else None, "thread.edited", by=self.by.id, checkpoint=self.edit.checkpoint_id
-        )
+        made = {"checkpoint": self.edit.checkpoint_id, "parent": self.base and self.base.id}
+        tx.emit(thread.id, live.id if live else None, "thread.edited", by=self.by.id, **made)
         thread.graph, thread.updated_at = self.graph, tx.now
         if live is None:
             threads.note_redo(thread, self.since)

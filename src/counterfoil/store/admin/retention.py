@@ -27,7 +27,7 @@ from counterfoil.store.schema import (
     threads,
     writes,
 )
-from counterfoil.store.schema.runs_and_effects import AGEING, UNPRUNED
+from counterfoil.store.schema.runs_and_effects import AGEING, MORTAL, UNPRUNED
 
 _PAGE = 100
 
@@ -55,12 +55,12 @@ _ONE = Prepared(_STANDING.where(threads.c.id == bindparam("id")))
 _CHANGED = _due(text(UNPRUNED), threads.c.pruned_at <= _BEFORE, order=threads.c.pruned_at)
 _TOO_LONG = _due(threads.c.kept > bindparam("keep"), order=threads.c.kept)
 _TOO_OLD = _due(text(AGEING), threads.c.updated_at <= _BEFORE, ~_HAS_CRON, order=threads.c.updated_at)
-_NEXT_TTL = Prepared(select(func.min(threads.c.ttl)).where(threads.c.ttl > bindparam("ttl")))
+_NEXT_TTL = Prepared(select(func.min(threads.c.ttl)).where(text(MORTAL), threads.c.ttl > bindparam("ttl")))
 _EXPIRED = _due(
-    threads.c.ttl == bindparam("ttl"), threads.c.updated_at <= _BEFORE, ~_IS_LIVE, order=threads.c.updated_at
+    text(MORTAL), threads.c.ttl == bindparam("ttl"), threads.c.updated_at <= _BEFORE, order=threads.c.updated_at
 )
 _ANY_EXPIRED = _due(
-    threads.c.ttl > bindparam("ttl"), threads.c.updated_at + threads.c.ttl <= _BEFORE, ~_IS_LIVE, order=threads.c.ttl
+    text(MORTAL), threads.c.ttl > bindparam("ttl"), threads.c.updated_at + threads.c.ttl <= _BEFORE, order=threads.c.ttl
 )
 # A deployment has a few values of `ttl`, and each is one step in the index. Past this many, the rest is scanned.
 _TTLS = 20
@@ -97,7 +97,7 @@ def idle_thread(tx: Tx, thread_id: int) -> IdleThread | None:
 
 
 def expired(tx: Tx) -> list[IdleThread]:
-    """Return some of the threads that have outlived their own `ttl`."""
+    """Return some of the threads that have outlived their own `ttl`. A live one comes once, to be noted."""
     found: list[IdleThread] = []
     ttl = 0.0
     for _ in range(_TTLS):

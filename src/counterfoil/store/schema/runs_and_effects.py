@@ -39,6 +39,7 @@ def _in_status(*statuses: str) -> str:
 # What retention has yet to look at, and what it has not seen to be waiting. So a sweep reads only what is due.
 UNPRUNED = "deleted_at IS NULL AND pruned_at != updated_at"
 AGEING = "deleted_at IS NULL AND (kept IS NOT NULL OR pruned_at != updated_at)"
+MORTAL = "ttl IS NOT NULL AND (kept IS NOT NULL OR pruned_at != updated_at)"
 HOLDS_FOLDED = f"{_in_status(*HOLDS_KEY)} AND folded IS NOT NULL AND shares_folded IS NULL"
 # The events that the audit reads: calls that another's effect answered, and what was decided or learned.
 REPEATS = "kind IN ('effect.repeated', 'effect.conflict', 'effect.withheld', 'effect.reworded')"
@@ -85,7 +86,7 @@ threads = table(
     "cf_threads",
     ThreadRecord,
     index_where("cf_threads_name", "tenant", "name", condition="deleted_at IS NULL", unique=True),
-    index_where("cf_threads_mortal", "ttl", "updated_at", condition="ttl IS NOT NULL"),
+    index_where("cf_threads_mortal", "ttl", "updated_at", condition=MORTAL),
     index_where("cf_threads_unpruned", "pruned_at", condition=UNPRUNED),
     index_where("cf_threads_ageing", "updated_at", condition=AGEING),
     index_where("cf_threads_kept", "kept", condition="deleted_at IS NULL AND kept IS NOT NULL"),
@@ -430,7 +431,7 @@ waits = table(
     WaitRecord,
     Index("cf_waits_run", "run_id"),
     Index("cf_waits_inbox", "tenant", "kind", "created_at"),
-    Index("cf_waits_due", "kind", "due_at"),
+    Index("cf_waits_due", "kind", "due_at", "tenant"),
 )
 
 

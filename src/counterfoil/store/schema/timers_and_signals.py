@@ -41,6 +41,7 @@ class WaitCallRecord:
     position: int  # How many calls of its kind and name the scope had made before.
     callers: AsJson[list[list[Any]]]  # The lines of code that led to it.
     asked: str  # Its duration or its time, as the first call gave it.
+    path: str
     node: str
     checkpoint_seq: Big
     deadline: float | None

@@ -4,7 +4,7 @@ A signal or a deadline only wakes the run. The outcome is decided here, by the r
 lock, from the times on record. So it does not depend on which of the two was noticed first.
 """
 
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,20 @@ def _as_stored(tx: Tx, call: WaitCallRecord) -> Progress:
     return Progress(call, tx.get(schema.signals, call.signal_id) if call.signal_id else None)
 
 
+def take_over(
+    tx: Tx, run: RunRecord, request: Request, site: Site, fits: Callable[[WaitCallRecord], bool]
+) -> Progress | None:
+    """Move here the wait that a failed attempt made. A retry runs its tasks and subgraphs anew, under other ids."""
+    if site.redoes is None:
+        return None
+    query = select(wait_calls).filter_by(thread_id=run.thread_id, node=site.node, kind=request.kind, name=request.name)
+    for call in tx.records(WaitCallRecord, query.order_by(wait_calls.c.created_at, wait_calls.c.position)):
+        if site.redoes(call.path) and fits(call):
+            tx.change(wait_calls, call.id, scope=site.scope, position=site.ordinal, path=site.path)
+            return advance(tx, run, call.id)
+    return None
+
+
 def begin(tx: Tx, run: RunRecord, request: Request, site: Site, callers: list[Any], asked: str) -> Progress:
     deadline = request.until if request.seconds is None else tx.now + request.seconds
     if deadline is not None and deadline > tx.now + limits.TIMER_DAYS * 86400:
@@ -70,6 +84,7 @@ def begin(tx: Tx, run: RunRecord, request: Request, site: Site, callers: list[An
         position=site.ordinal,
         callers=callers,
         asked=asked,
+        path=site.path,
         node=site.node,
         checkpoint_seq=tx.lock(run.thread_id).checkpoint_seq,
         deadline=None if deadline is None else max(deadline, tx.now),

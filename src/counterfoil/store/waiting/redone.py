@@ -29,26 +29,33 @@ def signal_for(tx: Tx, run: RunRecord, call: WaitCallRecord, unfit: Set[str]) ->
     )
     if not earlier:
         return None
-    stands = _standing(tx, run.thread_id, run.redo_from)
+    stands = _standing(tx, run.thread_id)
     taken = {it.signal_id for it in earlier if stands(it)}
     free = {it.signal_id for it in earlier if it.node == call.node} - taken - unfit
     return tx.record(SignalRecord, select(signals).where(signals.c.id.in_(free)).order_by(signals.c.seq).limit(1))
 
 
-def _standing(tx: Tx, thread_id: int, since: int) -> Callable[[WaitCallRecord], bool]:
+def _standing(tx: Tx, thread_id: int) -> Callable[[WaitCallRecord], bool]:
     """Return a test of whether a call's step is part of the history that leads to the thread's present state."""
-    roots = select(*checkpoints.c["id", "seq", "parent_id", "run_id"]).filter_by(thread_id=thread_id, ns="")
-    by_id = {row.id: row for row in tx.all(roots.where(checkpoints.c.seq >= since))}
-    history = [max(by_id.values(), key=lambda row: row.seq)]
-    while history[-1].parent_id in by_id:
-        history.append(by_id[history[-1].parent_id])
-    edited = select(events.c.data).filter_by(thread_id=thread_id, kind="thread.edited")
-    edits = {row.data["checkpoint"] for row in tx.all(edited)}
+    query = select(*checkpoints.c["id", "seq", "parent_id", "run_id"]).filter_by(thread_id=thread_id, ns="")
+    roots = {row.id: row for row in tx.all(query.order_by(checkpoints.c.seq.desc()))}
+    first_of = {row.run_id: row.id for row in roots.values()}
+    # LangGraph makes a copy of a checkpoint its sibling, so only these events say where a fork or an edit began.
+    changes = select(events).where(events.c.thread_id == thread_id, events.c.kind.in_(["run.forked", "thread.edited"]))
+    bases = {}
+    for event in tx.all(changes):
+        if event.kind == "run.forked":
+            bases[first_of.get(event.run_id)] = event.data["checkpoint"]
+        else:
+            bases[event.data["checkpoint"]] = event.data.get("parent")
+    history = [next(iter(roots.values()))]
+    while (parent := bases.get(history[0].id, history[0].parent_id)) in roots:
+        history.insert(0, roots[parent])
 
     def stands(call: WaitCallRecord) -> bool:
-        after = next((row for row in reversed(history) if row.seq > call.checkpoint_seq), None)
-        if after is None or after is history[-1]:  # It is of the present step, or from before all that is redone.
+        after = next((row for row in history if row.seq > call.checkpoint_seq), None)
+        if after is None or (after is history[0] and parent is not None):  # Its step is the present one, or was pruned.
             return True
-        return after.run_id == call.run_id and after.id not in edits  # Its own run finished the step.
+        return after.run_id == call.run_id and after.id not in bases  # Its own run finished the step.
 
     return stands

@@ -41,18 +41,19 @@ def receive(tx: Tx, thread: Thread, name: str, value: Any, request_id: str | Non
     if request and _is_repeat(tx, thread, name, value, request):
         return False
     run = _addressee(tx, thread)
-    if tx.all(select(func.count()).where(_unused(thread.id, run)))[0][0] >= limits.UNUSED_SIGNALS:
+    id, run_id = runs.new_id(), run.id if run else None
+    waiting = select(wait_calls).join(schema.waits, schema.waits.c.subject_id == wait_calls.c.id)
+    awaiting = tx.records(WaitCallRecord, waiting.where(schema.waits.c.run_id == run_id, wait_calls.c.name == name))
+    if not awaiting and tx.all(select(func.count()).where(_unused(thread.id, run)))[0][0] >= limits.UNUSED_SIGNALS:
         raise Conflict(
             f"Thread {thread.name!r} already has {limits.UNUSED_SIGNALS} signals that no wait has used, so this one "
             "was not kept. Check its name, or send it again once the run has used some.",
             code="too_many_signals",
         )
-    id, run_id = runs.new_id(), run.id if run else None
     tx.emit(thread.id, run_id, "signal.received", signal=name, signal_id=id, by=by.id)
     signal = SignalRecord(id, thread.id, thread.event_seq, run_id, name, request, value, tx.now, spent_at=None)
     tx.append(signals, [vars(signal)])
-    awaited = select(wait_calls).join(schema.waits, schema.waits.c.subject_id == wait_calls.c.id)
-    for call in tx.records(WaitCallRecord, awaited.where(schema.waits.c.run_id == run_id, wait_calls.c.name == name)):
+    for call in awaiting:
         waits.wake(tx, call)
     return True
 

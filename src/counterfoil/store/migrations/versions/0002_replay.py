@@ -150,7 +150,7 @@ def _waits() -> None:
     )
     op.create_index("cf_waits_run", "cf_waits", ["run_id"])
     op.create_index("cf_waits_inbox", "cf_waits", ["tenant", "kind", "created_at"])
-    op.create_index("cf_waits_due", "cf_waits", ["kind", "due_at"])
+    op.create_index("cf_waits_due", "cf_waits", ["kind", "due_at", "tenant"])
     for index in ("cf_approvals_expiring", "cf_approvals_pending", "cf_questions_pending"):
         op.drop_index(index)
 
@@ -315,7 +315,7 @@ def _timers_and_signals() -> None:
         sa.Column("name", sa.Text()),
         sa.Column("scope", sa.Text(), nullable=False),
         sa.Column("position", sa.Integer(), nullable=False),
-        *(sa.Column(name, sa.Text(), nullable=False) for name in ("callers", "asked", "node")),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("callers", "asked", "path", "node")),
         sa.Column("checkpoint_seq", sa.BigInteger(), nullable=False),
         sa.Column("deadline", sa.Double()),
         sa.Column("signal_id", sa.Text()),
@@ -338,6 +338,9 @@ def _timers_and_signals() -> None:
         sa.Index("cf_signals_request", "thread_id", "name", "request_id", unique=True),
     )
     _partial_index("cf_signals_unused", "cf_signals", ["thread_id", "seq"], "spent_at IS NULL")
+    op.drop_index("cf_threads_mortal", "cf_threads")
+    mortal = "ttl IS NOT NULL AND (kept IS NOT NULL OR pruned_at != updated_at)"
+    _partial_index("cf_threads_mortal", "cf_threads", ["ttl", "updated_at"], mortal)
 
 
 def _undos() -> None:
