@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Literal
 
-Kind = Literal["run", "leg", "node", "model", "tool", "effect", "gate", "mcp", "approval", "question", "doubt", "agent"]
+Kind = Literal[
+    "run", "leg", "node", "model", "tool", "effect", "gate", "mcp", "agent", "undo",
+    "approval", "question", "doubt", "accepted", "timer", "signal",
+]  # fmt: skip
 
 EARLIER_ACTIVE_TIME = "counterfoil.earlier_active_time"
 """The attribute of a leg's span that has the seconds for which its run had been driven before it."""
@@ -42,7 +45,7 @@ def caller_of(traceparent: str | None) -> str | None:
 
 
 def span_id_of(id: str) -> str:
-    """Derive the span id of a run, an approval or a question, so that every process arrives at the same id."""
+    """Derive the span id of a run or a wait, so that every process arrives at the same id."""
     return id[:16]
 
 

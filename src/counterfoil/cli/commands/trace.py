@@ -1,5 +1,7 @@
 """`counterfoil trace`."""
 
+from datetime import timedelta
+
 from counterfoil.cli.options import Anywhere, Json, RunId
 from counterfoil.cli.output import documents, terminal
 
@@ -10,7 +12,14 @@ _SHOWN = {
     "counterfoil.cost": "${:.6f}",
     "counterfoil.effect.status": "{}",
     "counterfoil.outcome": "{}",
+    "counterfoil.changed": "changed {}",
     "user.id": "by {}",
+    "counterfoil.evidence": "from a {}",
+    "counterfoil.until": "due {:.19}Z",
+    "counterfoil.effect.edited": "as edited",
+    "counterfoil.effect.undoes": "undoes {:.8}",
+    "counterfoil.effect.undone_by": "by effect {:.8}",
+    "counterfoil.undoes": "of run {:.8}",
     "process.pid": "process {}",
 }
 
@@ -31,9 +40,13 @@ def trace(id: RunId, scope: Anywhere, as_json: Json = False) -> None:
             int((_BAR - 1) * (at - first) / (last - first)) if last > first else 0
             for at in (span.start, span.end or last)
         )
-        took = "open" if span.end is None else f"{(span.end - span.start).total_seconds() * 1000:,.0f} ms"
+        took = "open" if span.end is None else _length((span.end - span.start).total_seconds())
         facts = [form.format(span.attributes[name]) for name, form in _SHOWN.items() if name in span.attributes]
         detail = (", ".join([span.error, *facts]), "red") if span.error else ", ".join(facts)
         rows.append(["  " * depth + span.name, took, ("." * left + "#" * (right - left + 1), "dim"), detail])
     terminal.line("Trace ", (found.trace_id, "bold"))
     terminal.table(("SPAN", "TIME", "", "DETAIL"), rows)
+
+
+def _length(seconds: float) -> str:
+    return f"{seconds * 1000:,.0f} ms" if seconds < 60 else str(timedelta(seconds=round(seconds)))

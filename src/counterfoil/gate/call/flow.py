@@ -239,6 +239,8 @@ class Call:
             "status": effect.status,
             "attempts": effect.attempts,
             "repeat": admission.repeat or None,
+            "undoes": effect.undoes,
+            "edited": effect.asked is not None or None,
         }
         self._span.attributes.update({f"counterfoil.effect.{name}": value for name, value in facts.items()})
         return admission

@@ -1,7 +1,8 @@
 """Exporting traces, from the database and on a thread of its own, so that no collector can hold up a run.
 
 When a run stops, the process that recorded the stop exports the spans that have ended since the run's last export.
-These include any that a killed process left. The run's own span goes last, when it ends.
+These include any that a killed process left. The run's own span goes when it ends. Only news of
+its effects can follow that.
 """
 
 import atexit
@@ -12,6 +13,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import partial
 from importlib.metadata import version
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -23,6 +25,7 @@ from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags
 
 from counterfoil.core.errors import InvalidInput
+from counterfoil.core.run import LIVE
 from counterfoil.core.trace import Span, caller_of, is_sampled
 from counterfoil.runtime.environment import Tracing
 from counterfoil.runtime.telemetry.traces import STOPS, Material
@@ -87,6 +90,19 @@ class _Replay(IdGenerator, SpanProcessor):
         made.end(_nanos(span.end or span.start))
 
 
+def _is_cue(kind: str, data: dict[str, Any]) -> bool:
+    """Return whether an event is a run's stop, or news of an effect that may come after its run has ended."""
+    if kind in ("effect.committed", "effect.failed"):
+        return "by" in data or "evidence" in data
+    return kind in STOPS or kind == "effect.undone"
+
+
+def _exportable_until(material: Material) -> int:
+    """Return the `seq` of the run's last stop or, once it has ended, of its last event."""
+    is_live = material.run.status in LIVE
+    return max((event.seq for event in material.events if event.kind in STOPS or not is_live), default=0)
+
+
 def _nanos(moment: datetime) -> int:
     return round(moment.timestamp() * 1e6) * 1000
 
@@ -130,7 +146,7 @@ class Exporter:
             self._thread.join(_LAST_SECONDS)
 
     def _on_commit(self, tx: Tx) -> None:
-        stopped = [event["run_id"] for event in tx.events if event["kind"] in STOPS]
+        stopped = [event["run_id"] for event in tx.events if _is_cue(event["kind"], event["data"])]
         if stopped and len(self._waiting) < _MOST_WAITING:
             with self._changed:
                 self._waiting |= dict.fromkeys(stopped)
@@ -153,7 +169,7 @@ class Exporter:
         spans, reached = list[ReadableSpan](), dict[str, int]()
         for run_id in run_ids:
             material = self._db.read(partial(Material.read, run_id=run_id))
-            reached[run_id] = stop = max(event.seq for event in material.events if event.kind in STOPS)
+            reached[run_id] = stop = _exportable_until(material)
             done = material.run.exported_seq or 0
             spans += self._replay.made_from(
                 material, [it for it, seq in material.spans() if seq and done < seq <= stop]

@@ -1,8 +1,4 @@
-"""Putting a run's trace together: the spans that its legs stored, and those that its events imply.
-
-The run's own span, and each wait for a person or for an outcome, begin in one process and end in another. So no
-process records them. They are worked out from the events.
-"""
+"""Putting a run's trace together: the spans that its legs stored, and those that its events imply."""
 
 import json
 from collections import defaultdict
@@ -13,8 +9,10 @@ from itertools import pairwise
 from typing import Any, Self
 
 from counterfoil.core.run import LIVE, Event
-from counterfoil.core.trace import EARLIER_ACTIVE_TIME, Kind, Span, Trace, caller_of, span_id_of, trace_id_of
+from counterfoil.core.trace import EARLIER_ACTIVE_TIME, Span, Trace, caller_of, span_id_of, trace_id_of
 from counterfoil.core.values import moment
+from counterfoil.runtime.telemetry import event_spans
+from counterfoil.runtime.telemetry.event_spans import ENDS, Closed
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import budgets
 from counterfoil.store.runs import queries
@@ -23,22 +21,11 @@ from counterfoil.store.schema import SpanRecord
 from counterfoil.store.streams import events
 from counterfoil.store.streams import spans as traces
 
-ENDS = ("run.succeeded", "run.failed", "run.cancelled")
 STOPS = ("run.waiting", *ENDS)
 UNFINISHED = "unfinished"
 """The error of a span whose process died, or whose work was cut short."""
 # Active time is put on record every second. A leg that was silent for longer than this had died before its cancel.
 _LONGEST_SILENCE = timedelta(seconds=3)
-
-# By the event that begins a wait: its kind, and the events that end it.
-_WAITS: dict[str, tuple[Kind, tuple[str, ...]]] = {
-    "approval.requested": ("approval", ("approved", "rejected", "same", "expired", "void")),
-    "question.asked": ("question", ("answered", "void")),
-    "effect.unknown": ("doubt", ("committed", "failed", "started")),
-}
-
-Closed = tuple[Span, int | None]
-"""A span, and the `seq` of the event by which it had ended."""
 
 
 def encodable(value: Any) -> Any:
@@ -62,13 +49,18 @@ class Material:
         return trace_id_of(self.run.id, self.run.traceparent)
 
     def spans(self) -> list[Closed]:
-        return [self._root(), *self._waits(), *self._stored()]
+        implied = event_spans.of_run(self.run.id, self.events)
+        return [self._root(), *((replace(it, name=encodable(it.name)), seq) for it, seq in implied), *self._stored()]
 
     def _root(self) -> Closed:
         run, used = self.run, budgets.usage_in(self.run.usage)
         last = None if run.status in LIVE else next(it for it in reversed(self.events) if it.kind in ENDS)
+        operation, undone = "invoke_agent", next((it for it in self.events if it.kind == "undo.requested"), None)
+        about = {"gen_ai.operation.name": operation}
+        if run.undoing is not None and undone is not None:  # It runs no agent.
+            operation, about = "undo", {"counterfoil.undoes": undone.data["parent"]}
         attributes = {
-            "gen_ai.operation.name": "invoke_agent",
+            **about,
             "gen_ai.agent.name": run.graph,
             "gen_ai.conversation.id": run.thread,
             "counterfoil.status": run.status,
@@ -81,26 +73,8 @@ class Material:
         ids = span_id_of(run.id), caller_of(run.traceparent), run.id
         times = moment(run.created_at), last.at if last else None
         error = encodable(run.error["code"]) if run.error else None
-        span = Span(*ids, "run", f"invoke_agent {run.graph}", *times, error, attributes)
+        span = Span(*ids, "run", f"{operation} {run.graph}", *times, error, attributes)
         return span, last.seq if last else None
-
-    def _waits(self) -> Iterator[Closed]:
-        waiting: dict[tuple[str, str], tuple[Span, tuple[str, ...]]] = {}
-        for event in self.events:
-            topic, _, change = event.kind.partition(".")
-            key = topic, event.data.get(topic, "")
-            if key in waiting and change in waiting[key][1]:
-                span = waiting.pop(key)[0]
-                ending = {"counterfoil.outcome": change, **({"user.id": by} if (by := event.data.get("by")) else {})}
-                yield replace(span, end=event.at, attributes=span.attributes | ending), event.seq
-            elif key not in waiting and event.kind in _WAITS:
-                kind, endings = _WAITS[event.kind]
-                id = span_id_of(key[1]) if kind != "doubt" else f"{key[1][:8]}{event.seq:08x}"
-                name = f"{'unknown' if kind == 'doubt' else kind} {event.data.get('name') or event.data.get('node')}"
-                about = {f"counterfoil.{topic}.id": key[1]}
-                ids = id, span_id_of(self.run.id), self.run.id
-                waiting[key] = Span(*ids, kind, encodable(name), event.at, None, None, about), endings
-        yield from ((span, None) for span, _ in waiting.values())
 
     def _stored(self) -> Iterator[Closed]:
         latest = {it[0]: (it, row.seq) for row in self.rows for it in encodable(row.data)}

@@ -14,7 +14,8 @@ from counterfoil.engine import follower
 from counterfoil.graph import progress
 from counterfoil.graph.streaming import plain_json
 from counterfoil.runtime import views
-from counterfoil.runtime.telemetry.traces import ENDS, encodable
+from counterfoil.runtime.telemetry.event_spans import ENDS
+from counterfoil.runtime.telemetry.traces import encodable
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.recheck import Recheck
 from counterfoil.server.service import Service
