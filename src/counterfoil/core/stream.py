@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import ormsgpack
 
-BEGAN, FAILED, ENDED = "began", "failed", "ended"
+BEGAN, ASLEEP, FAILED, ENDED = "began", "asleep", "failed", "ended"
 
 # No JSON begins with this.
 _DELTA = b"+"

@@ -15,6 +15,7 @@ from counterfoil.store.runs.runs import Request
 from counterfoil.store.runs.sdk_runs import SdkRun
 from counterfoil.store.schema import RunRecord
 from counterfoil.store.state import checkpoints
+from counterfoil.store.waiting.asleep import is_asleep
 
 # The library's two ways with a thread that has a live run, and the SDK's four `multitask_strategy` values.
 IfBusy = Literal["refuse", "supersede", "reject", "enqueue", "interrupt", "rollback"]
@@ -95,6 +96,8 @@ def _make_room(tx: Tx, start: Start, thread: Thread, live: RunRecord | None) -> 
     if request.base_id is not None:  # It may have been pruned since it was read.
         checkpoints.required(tx, thread, "", request.base_id)
     is_paused = live is not None and live.status == RunStatus.WAITING and sdk_runs.open_of(tx, live) is None
+    if live is not None and is_paused and is_asleep(tx, live.id):  # A library's run has no SDK run to keep open.
+        is_paused = False
     if if_busy in ("interrupt", "rollback"):
         threads.clear(tx, thread, request.by, if_busy, roll_back=if_busy == "rollback")
         return True

@@ -44,7 +44,7 @@ from counterfoil.graph.metering import langchain_models
 from counterfoil.graph.metering.langchain_models import Metering, PromptTooLarge
 from counterfoil.graph.replay.child_calls import ChildCalls
 from counterfoil.graph.replay.waiting_tasks import WaitingTasks
-from counterfoil.graph.streaming import token_callback
+from counterfoil.graph.streaming import silent_pauses, token_callback
 from counterfoil.graph.streaming.feed import NO_FEED, Feed
 from counterfoil.graph.streaming.sdk_recorder import Recorder
 from counterfoil.store.db.database import off_loop
@@ -278,8 +278,8 @@ class Driver:
         if part["type"] == "values" and not part["ns"]:
             is_raw = isinstance(part["data"], dict) or isinstance(self._graph.output_channels, str)
             self._output = self._loaded_graph.output_in(part["data"]) if is_raw else UNREAD
-        if part["type"] in self._feed.modes:
-            self._feed.put(part)
+        if part["type"] in self._feed.modes and (shown := silent_pauses.left_out_of(part)):
+            self._feed.put(shown)
 
     async def _await_siblings(self) -> None:
         """Let the other calls of a paused task come to their own stop, as they do when it runs in threads."""

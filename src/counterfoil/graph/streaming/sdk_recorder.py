@@ -29,7 +29,7 @@ from counterfoil.core.stream import Deltas, Part
 from counterfoil.gate.concurrency import running_loop
 from counterfoil.gate.leg import Leg
 from counterfoil.graph.loading.loaded_graph import Graph
-from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming import sdk_json, silent_pauses
 from counterfoil.graph.streaming.feed import Feed
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.schema import SdkRunRecord
@@ -126,7 +126,7 @@ class Recorder(Feed):
                 if event["event"] == "on_chain_stream" and event["run_id"] == root:
                     for part in self._parts_in(event["data"]["chunk"]):
                         yield part
-                elif TAG_HIDDEN not in event["tags"]:
+                elif TAG_HIDDEN not in event["tags"] and not silent_pauses.is_one(event["data"].get("error")):
                     shown = {**event, "parent_ids": [self._id if id == root else id for id in event["parent_ids"]]}
                     if event["run_id"] == root:
                         name = self._leg.run.graph if event["name"] == UNNAMED else event["name"]

@@ -2,6 +2,9 @@
 
 They are read from the ledger and never from the checkpoint, where only one pause of a task shows and a
 question's id can come back. Each has the id of its approval, question or effect.
+
+A timer, a signal and an accepted effect are no interrupts, since nobody answers them. Nor may their run seem to have
+ended, or its caller would go on as if it had paid. So while a run waits for nothing else, its SDK run stays open.
 """
 
 from collections.abc import Collection, Sequence
@@ -12,23 +15,28 @@ from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.types import PregelTask
 
 from counterfoil.core import edit
+from counterfoil.core.effect import EffectStatus
 from counterfoil.core.run import RunStatus
 from counterfoil.core.sdk_run import SdkRunStatus
-from counterfoil.core.stream import Part
+from counterfoil.core.stream import ASLEEP, Part
 from counterfoil.core.values import moment
 from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.graph.streaming import sdk_json
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger
 from counterfoil.store.effects.ledger import CalledEffect
-from counterfoil.store.runs import queries, runs, sdk_runs
+from counterfoil.store.runs import queries, runs, sdk_runs, waits
 from counterfoil.store.runs.queries import ApprovalDetails, QuestionDetails
 from counterfoil.store.runs.sdk_runs import SdkRun
 from counterfoil.store.runs.stops import Pause
-from counterfoil.store.schema import RunRecord
+from counterfoil.store.schema import RunRecord, filled
+from counterfoil.store.streams import stream_parts
+from counterfoil.store.waiting.asleep import is_asleep
 
 # A run that waits only for a lookup usually goes on within seconds. Its client should not see it stop for that.
 _LINGER_SECONDS = 15.0
+# A stream tells of its run's waits each time that it falls asleep, which a thousand timers would make it do as often.
+_WAITS_TOLD = 10
 
 
 @dataclass(frozen=True)
@@ -153,7 +161,12 @@ def pending(tx: Tx, run_id: str | None) -> list[Shown]:
     if run_id is None or runs.get(tx, run_id).status != RunStatus.WAITING:
         return []
     asked = _of_rows(queries.pending_approvals(tx, run_id), queries.pending_questions(tx, run_id))
-    return [*asked, *map(_of_doubt, ledger.awaited_by(tx, run_id))]
+    return [*asked, *map(_of_doubt, in_doubt(tx, run_id))]
+
+
+def in_doubt(tx: Tx, run_id: str) -> list[CalledEffect]:
+    """Return the effects that a run waits for, and of which no service has promised an outcome."""
+    return [effect for effect in ledger.awaited_by(tx, run_id) if effect.status != EffectStatus.ACCEPTED]
 
 
 def past(tx: Tx, thread_id: int, checkpoint_ids: Collection[str]) -> dict[str, list[Shown]]:
@@ -169,11 +182,14 @@ def after_parking(tx: Tx, run: RunRecord, pause: Pause) -> None:
     sdk_run = sdk_runs.open_of(tx, run) if run.status == RunStatus.WAITING else None
     if sdk_run is None:
         return
-    doubts = ledger.awaited_by(tx, run.id)
+    doubts = in_doubt(tx, run.id)
     if pause.refused:
         message = f"The graph would not take that answer ({pause.refused[0][1]}). The question is still pending."
         sdk_runs.close(tx, sdk_run, SdkRunStatus.ERROR, {"error": {"error": "bad_answer", "message": message}})
-    elif len(doubts) == len(pending(tx, run.id)) > 0 and all(it.due_at or it.sender for it in doubts):
+    elif not doubts and is_asleep(tx, run.id):
+        _tell_of_sleep(tx, sdk_run)
+        _stay_open(tx, sdk_run)
+    elif doubts and len(doubts) == len(pending(tx, run.id)) and all(it.due_at or it.sender for it in doubts):
         sdk_runs.linger(tx, sdk_run, _LINGER_SECONDS)
     else:
         _close(tx, sdk_run)
@@ -182,8 +198,26 @@ def after_parking(tx: Tx, run: RunRecord, pause: Pause) -> None:
 def stop_lingering(tx: Tx, seen: SdkRun) -> None:
     tx.lock(seen.thread_id)
     sdk_run = sdk_runs.find(tx, seen.id)
-    if sdk_run is not None and sdk_run.status == SdkRunStatus.OPEN and sdk_run.due_at == seen.due_at:
+    if sdk_run is None or sdk_run.status != SdkRunStatus.OPEN or sdk_run.due_at != seen.due_at:
+        return
+    if is_asleep(tx, sdk_run.run_id) and not in_doubt(tx, filled(sdk_run.run_id)):
+        _stay_open(tx, sdk_run)
+    else:
         _close(tx, sdk_run)
+
+
+def _stay_open(tx: Tx, sdk_run: SdkRun) -> None:
+    """Keep a sleeping run's SDK run open. Look again when an accepted effect becomes unknown, which wakes no run."""
+    deadlines = [it.accepted_until for it in ledger.awaited_by(tx, filled(sdk_run.run_id)) if it.accepted_until]
+    sdk_runs.linger(tx, sdk_run, max(min(deadlines) - tx.now, 0) + _LINGER_SECONDS if deadlines else None)
+
+
+def _tell_of_sleep(tx: Tx, sdk_run: SdkRun) -> None:
+    told = [
+        {"kind": it.kind, "name": it.name, "node": it.node, "until": it.until and moment(it.until)}
+        for it in waits.details_of_run(tx, filled(sdk_run.run_id))[:_WAITS_TOLD]
+    ]
+    stream_parts.add(tx, tx.lock(sdk_run.thread_id), [Part(sdk_run.id, ASLEEP, sdk_json.dumps({"waits": told}))])
 
 
 def _close(tx: Tx, sdk_run: SdkRun) -> None:

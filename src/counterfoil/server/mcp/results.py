@@ -8,13 +8,13 @@ from pydantic import BaseModel, Field
 
 from counterfoil.core.effect import HOLDS_KEY, EffectStatus
 from counterfoil.core.errors import Problem
-from counterfoil.core.run import MOVING, Run, RunStatus
+from counterfoil.core.run import MOVING, Run, RunStatus, WaitKind
 from counterfoil.graph.streaming import plain_json as values
 from counterfoil.mcp import wire
 
 
 class Wait(BaseModel):
-    kind: Literal["approval", "question", "unknown_outcome"]
+    kind: Literal["approval", "question", "unknown_outcome", "accepted_effect", "timer", "signal"]
     id: str
     details: dict[str, Any]
 
@@ -33,6 +33,7 @@ def _waits(run: Run) -> list[Wait]:
         return Wait(kind=kind, id=it.id, details=values.plain(details))
 
     unknown = (it for it in run.effects if it.status == EffectStatus.UNKNOWN)
+    accepted = {it.id: it for it in run.effects if it.status == EffectStatus.ACCEPTED}
     return [
         *(
             wait(
@@ -48,6 +49,13 @@ def _waits(run: Run) -> list[Wait]:
         ),
         *(wait("question", it, value=it.value) for it in run.questions),
         *(wait("unknown_outcome", it, effect=it.name, arguments=it.arguments) for it in unknown),
+        *(
+            wait("accepted_effect", it, effect=it.name, arguments=accepted[it.id].arguments, until=it.until)
+            for it in run.waits
+            if it.id in accepted
+        ),
+        *(wait("timer", it, until=it.until) for it in run.waits if it.kind == WaitKind.TIMER),
+        *(wait("signal", it, name=it.name, until=it.until) for it in run.waits if it.kind == WaitKind.SIGNAL),
     ]
 
 

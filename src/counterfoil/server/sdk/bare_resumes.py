@@ -14,7 +14,6 @@ from counterfoil.runtime.state import sdk_interrupts
 from counterfoil.server.sdk import resume_values
 from counterfoil.server.sdk.resume_values import Given
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger
 from counterfoil.store.runs import pauses, queries
 from counterfoil.store.runs.pauses import History
 from counterfoil.store.runs.queries import ApprovalDetails
@@ -82,7 +81,7 @@ def _has_other_pause(tx: Tx, run: RunRecord, history: History, echoes: Sequence[
         asked = (repr(CODEC.unpack(question.value)) for question in history.questions)
         return any(str(it.action.get("action")) in text for text in asked for it in echoes if it.action)
     streamed = history.streamed - {row.id for row in history.approvals}
-    return bool(history.questions or streamed or ledger.awaited_by(tx, run.id))
+    return bool(history.questions or streamed or sdk_interrupts.in_doubt(tx, run.id))
 
 
 def _paired(approvals: Sequence[ApprovalDetails], value: Any) -> dict[str, Any]:

@@ -42,6 +42,7 @@ from counterfoil.store.effects import ledger, questions
 from counterfoil.store.runs import queries, runs, sdk_runs
 from counterfoil.store.runs.queries import ApprovalDetails, InThread, QuestionDetails
 from counterfoil.store.schema import QuestionRecord, RunRecord, ThreadRecord
+from counterfoil.store.waiting.asleep import is_asleep
 
 _IDS_SHOWN = 5
 
@@ -197,8 +198,10 @@ def _with_advice(tx: Tx, reply: _Reply, stale: Conflict | Expired) -> Conflict:
         advice = "To go on, start a run with no input."
     elif pending:
         advice = sdk_interrupts.how_to_answer_doubtful(pending[0])
-    elif doubts := ledger.awaited_by(tx, run.id):
+    elif doubts := sdk_interrupts.in_doubt(tx, run.id):
         advice = f"The run waits for an outcome, which an operator gives at POST /v1/effects/{doubts[0].id}/resolve."
+    elif is_asleep(tx, run.id):
+        advice = f"No resume ends a timer, a signal or an accepted effect. GET /v1/runs/{run.id} lists its waits."
     else:
         advice = "Nothing is pending now."
     return Conflict(f"{stale.message} {advice}", code=stale.code)

@@ -10,7 +10,7 @@ from sse_starlette import EventSourceResponse
 
 from counterfoil.core.errors import CounterfoilError, InvalidInput, Unavailable
 from counterfoil.core.sdk_run import UNFINISHED, SdkRunStatus
-from counterfoil.core.stream import ENDED, Part
+from counterfoil.core.stream import ASLEEP, ENDED, Part
 from counterfoil.engine.notifier import Tail
 from counterfoil.graph.loading.loaded_graph import address
 from counterfoil.graph.streaming import sdk_json
@@ -127,7 +127,7 @@ async def of_sdk_run(
             return sdk_run, ()
         return sdk_run, stream_parts.page(tx, seen.thread_id, max(at, sdk_run.part_seq))
 
-    frames = Frames(after, lambda name: not modes or _mode_of(name) in (*modes, "metadata", "error"))
+    frames = Frames(after, lambda name: not modes or _mode_of(name) in (*modes, "metadata", "error", ASLEEP))
     at, last = seen.part_seq or 0, 0
     with service.notifier.listening(seen.thread_id) as pause:
         while True:

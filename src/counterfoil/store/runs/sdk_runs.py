@@ -134,9 +134,9 @@ def carry_on(tx: Tx, run: RunRecord) -> str | None:
     return new_sdk_run.id
 
 
-def linger(tx: Tx, sdk_run: SdkRun, seconds: float) -> None:
-    """Keep an SDK run open for `seconds`, though its run is waiting."""
-    tx.change(legs, sdk_run.id, due_at=tx.now + seconds)
+def linger(tx: Tx, sdk_run: SdkRun, seconds: float | None) -> None:
+    """Keep an SDK run open though its run is waiting: for `seconds`, or else until that is woken."""
+    tx.change(legs, sdk_run.id, due_at=None if seconds is None else tx.now + seconds)
 
 
 def done_lingering(tx: Tx) -> Sequence[SdkRun]:

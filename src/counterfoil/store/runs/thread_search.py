@@ -14,6 +14,7 @@ from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import ThreadRecord, labels, legs, runs, status_in, threads
+from counterfoil.store.waiting.asleep import IS_ASLEEP
 
 _INDEXED = 8  # More conditions than this narrow nothing, and both databases limit a query's size.
 
@@ -26,7 +27,7 @@ _OTHER = runs.alias()
 # An undo's run is never the last. To a client it is busy even while it waits, since no resume can answer it.
 _IS_UNDOING = exists().where(_OTHER.c.thread_id == threads.c.id, status_in(_OTHER, LIVE), _OTHER.c.undoing.is_not(None))
 _STATUS: ColumnElement[str] = case(
-    (or_(status_in(runs, MOVING), _has_sdk_run(SdkRunStatus.OPEN)), "busy"),
+    (or_(status_in(runs, MOVING), _has_sdk_run(SdkRunStatus.OPEN), IS_ASLEEP), "busy"),
     (runs.c.status == RunStatus.WAITING, "interrupted"),
     (or_(_has_sdk_run(SdkRunStatus.HELD), _IS_UNDOING), "busy"),
     ((runs.c.status == RunStatus.FAILED) & threads.c.redo_from.is_(None), "error"),  # Unless edited since.

@@ -115,7 +115,7 @@ def clear(tx: Tx, thread: Thread, by: Principal, why: str, *, roll_back: bool = 
     held_requests.drop_all(tx, thread.id, why)
     if (live := runs.live_run(tx, thread)) is None:
         return
-    if roll_back and live.leg_id and live.status != RunStatus.WAITING:
+    if roll_back and live.leg_id and (live.status != RunStatus.WAITING or sdk_runs.open_of(tx, live)):
         stop_sdk_run(tx, live.leg_id, by, why, roll_back=True)
     else:
         stops.cancel_if_live(tx, live, by, why)

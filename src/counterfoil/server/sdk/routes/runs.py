@@ -24,6 +24,7 @@ from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import sdk_runs, thread_search, threads
 from counterfoil.store.runs.sdk_runs import SdkRun
 from counterfoil.store.schema import ThreadRecord, filled
+from counterfoil.store.waiting.asleep import is_asleep
 
 routes = router("runs")
 
@@ -70,7 +71,9 @@ def _cancel_on_leaving(service: Service, caller: Caller, sdk_run: SdkRun, is_wan
     async def cancel() -> None:
         with suppress(Conflict, *authorization.DENIALS):
             latest = await _to_stop(service, caller, sdk_run.thread, sdk_run.id, "interrupt")
-            if latest.status in UNFINISHED and not service.worker.is_closing:
+            # Nobody keeps a page open for the days that a run may sleep.
+            is_awake = not await service.read(lambda tx: is_asleep(tx, latest.run_id))
+            if latest.status in UNFINISHED and is_awake and not service.worker.is_closing:
                 await _stop(service, caller, latest, "interrupt", "its client disconnected")
 
     return cancel if is_wanted else None
