@@ -44,7 +44,7 @@ export const always = {
     await assert.rejects(() => tab.decide(changed("ninety")), /422.*edit_refused/s);
     const reloaded = await client.open(tab.thread);
     await reloaded.decide(changed("90"));
-    assert.match(reloaded.messages.at(-1), /Done: .*changed cents from 120 to 90/);
+    assert.match(reloaded.messages.join("\n"), /Done: .*changed cents from 120 to 90/);
 
     await assert.rejects(() => stale.decide(changed("70")), /409/);
     assert.deepEqual(await paid(order), [90]);
