@@ -9,10 +9,10 @@ from langchain_core.tools import tool
 from langgraph.func import entrypoint
 from pydantic import AfterValidator, BaseModel, Field
 
-from counterfoil import Declined, Failed, InvalidInput, NeverApplied, Principal, effect
+from counterfoil import Declined, Failed, InvalidInput, NeverApplied, Principal, effect, undo
 from tests.gate.call.test_approvals import paid
 from tests.gate.call.test_edits import REFUND, editable
-from tests.support.agents import ALICE, FINANCE, HELLO, OPERATOR, agent, call, tool_messages
+from tests.support.agents import ALICE, FINANCE, HELLO, OPERATOR, agent, tool_messages
 from tests.support.doubtful import refunding
 
 
@@ -105,6 +105,26 @@ def test_a_doubtful_call_cannot_be_edited(make_app, service):
         edit(app, run, cents=3)
 
 
+def test_an_undo_has_the_values_that_were_sent_and_can_itself_be_edited(make_app, service):
+    refund = editable(service)
+
+    @effect(key="{order}", undoes=refund, approve=True, role="finance", editable="note")
+    def take_back(order: str, cents: int, note: str = "") -> dict:
+        return service.send("take_back", cents=cents, note=note)
+
+    @entrypoint()
+    def graph(order):
+        refund(order, 120)
+        undo()
+
+    app = make_app(graph)
+    run = edit(app, app.start("A1"), cents=90)
+
+    edit(app, run, note="Sorry")
+
+    assert service.received("take_back") == [{"cents": 90, "note": "Sorry"}]
+
+
 class Address(BaseModel):
     city: str
     country: str = "US"
@@ -164,8 +184,8 @@ class TestTypes:
             shipping(**arguments)
 
 
-@pytest.mark.parametrize("is_tool_outside", [True, False])
-def test_new_values_have_to_pass_the_tools_own_schema(make_app, service, is_tool_outside):
+@pytest.mark.parametrize("place", ["above the tool", "below the tool", "in an agent that a node makes"])
+def test_new_values_have_to_pass_the_tools_own_schema(make_app, service, place):
     class Schema(BaseModel):
         order: str
         cents: int = Field(gt=0)
@@ -175,11 +195,16 @@ def test_new_values_have_to_pass_the_tools_own_schema(make_app, service, is_tool
         return service.send("refund", order=order, cents=cents)
 
     as_tool, as_effect = tool(args_schema=Schema), effect(key="{order}", approve=True, role="finance", editable="cents")
-    made = as_tool(as_effect(refund)) if is_tool_outside else as_effect(as_tool(refund))
-    app = make_app(agent([made], call("refund", order="A1", cents=120)))
+    made = as_effect(as_tool(refund)) if place == "above the tool" else as_tool(as_effect(refund))
+
+    @entrypoint()
+    def making(input):
+        return agent([made], REFUND).invoke(input)
+
+    app = make_app(making if place == "in an agent that a node makes" else agent([made], REFUND))
     run = app.start(HELLO)
 
     with pytest.raises(InvalidInput, match="greater than 0"):
         edit(app, run, cents=-5)
-    edit(app, run, cents="90")
+    edit(app, app.run(run.id), cents="90")
     assert paid(service) == [90]

@@ -70,6 +70,7 @@ def test_every_column_that_could_hold_a_payload_is_sealed_or_known_not_to():
     assert {str(it).removeprefix("cf_") for it in columns if isinstance(it.type, Json | LargeBinary)} == {
         *("threads.ancestors", "runs.roles", "runs.usage", "runs.carried", "approvals.roles", "approvals.approved_by"),
         *("runs.undo_on", "runs.undoing"),
+        *("approvals.editable", "approvals.tools"),
         *("keys.roles", "workers.graphs", "vault.in_use", "vault.retired"),
         "memories.floats",  # Empty wherever there is a key: see tests/store/state/test_vectors.py.
     }

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import inspect
 import os
+import traceback
 from collections.abc import Callable
 from contextvars import Context, copy_context
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 from counterfoil.gate.call.flow import Call
 from counterfoil.gate.concurrency import await_thread, running_loop
 from counterfoil.gate.current import outside_run
-from counterfoil.gate.declare.catalog import MARK, declare
+from counterfoil.gate.declare.catalog import MARK, declare, definition_of
 from counterfoil.gate.declare.definition import Definition
 from counterfoil.gate.declare.parameters import Parameters
 from counterfoil.gate.leg import Leg, Ungated, active
@@ -62,6 +63,19 @@ def own_leg() -> Leg | Ungated | None:
     return None if isinstance(leg, Leg) and leg.journal.pid != os.getpid() else leg
 
 
+def _note_schema(definition: Definition) -> None:
+    """Give an editable effect the schema of the tool that is calling it, if that tool was made from it.
+
+    Below `@tool` an effect does not see its tool, and no graph lists the tools of an agent that a node invokes.
+    """
+    for frame, _ in traceback.walk_stack(inspect.currentframe()) if definition.editable else ():
+        if (
+            frame.f_code.co_name in ("_run", "_arun")
+            and definition_of(tool := frame.f_locals.get("self")) is definition
+        ):
+            definition.parameters.add_schema(getattr(tool, "args_schema", None))
+
+
 def gated(
     function: Callable[..., Any], definition: Definition, parameters: Parameters, find_request: FindRequest
 ) -> Callable[..., Any]:
@@ -76,6 +90,7 @@ def gated(
             return _served(definition, find_request).call(Invocation(definition, function, parameters, args, kwargs))
         if isinstance(leg, Ungated):
             return parameters.call(function, parameters.take(args, kwargs))
+        _note_schema(definition)
         return Call(leg, definition, function, parameters, leg.loop).run(args, kwargs)
 
     @functools.wraps(function)
@@ -85,6 +100,7 @@ def gated(
             return await request.acall(Invocation(definition, function, parameters, args, kwargs))
         if isinstance(leg, Ungated):
             return await parameters.call(function, parameters.take(args, kwargs))
+        _note_schema(definition)
         passing = Call(leg, definition, function, parameters, asyncio.get_running_loop())
         try:
             return await await_thread(passing.run, args, kwargs)

@@ -60,8 +60,6 @@ def _for_approvals(
     is_echoed = bool(given) and all(it.action is not None for it in given)
     if _has_other_pause(tx, run, history, given if is_echoed else ()):
         raise undecided(SEVERAL_PAUSES)
-    if any(it.edited and not any(it.edited["args"].keys() == row.arguments.keys() for row in fitting) for it in given):
-        raise undecided("An edit that names no interrupt has to give all of the action's arguments.")
     if len(fitting) == 1 and len(given) <= 1:  # If that one is no longer pending, the caller is told why.
         return {fitting[0].id: value}
     ids = {row.id for row in fitting}

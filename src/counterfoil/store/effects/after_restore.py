@@ -56,13 +56,14 @@ def presume_proposal(tx: Tx, gap: Gap, effect: EffectRecord, why: str = RESTORED
     slot = tx.all(select(func.min(calls.c.slot)).where(calls.c.effect_id == effect.id))[0][0] or 0
     tx.change(effects, effect.id, shares_folded=True)  # A key that looks the same may have been sent as well.
     approval = ledger.approval_of(tx, effect.id)
+    is_unchecked = effect.asked is not None and effect.edited_digest is None  # Its values may need someone else.
     presume(
         tx,
         gap,
         effect,
         idempotency_key_of(tx, effect, slot, history),
         budgets.Charge(tx, tx.get(runs, effect.run_id), Caps(), budget.size_of(effect.amount) or Decimal(0)),
-        lacks_approval=approval is None or approval.status != ApprovalStatus.APPROVED,
+        lacks_approval=approval is None or approval.status != ApprovalStatus.APPROVED or is_unchecked,
         why=why,
     )
 
