@@ -25,6 +25,7 @@ Point = Literal[
     "timer.fired",  # the timer's end is on record; the graph has not seen it
     "signal.received",  # the signal is on record; the run has not gone on
     "signal.used",  # a wait has taken its signal; the graph has not seen the value
+    "undo.requested",  # an undo from outside is on record; its run has not begun
     "leg.stopping",  # the graph has paused or ended; the run still reads as running
     "leg.stopped",  # the stop is on record; the caller has not been told
 ]

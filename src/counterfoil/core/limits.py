@@ -70,3 +70,4 @@ SENDS = 5
 # How long a completion is kept while no effect has its reference, and how many of those a tenant may have.
 EARLY_COMPLETION_SECONDS = 3600
 EARLY_COMPLETIONS = 10_000
+UNDONE_TOLD = 20  # The undone effects of which a model is told.

@@ -12,6 +12,7 @@ from counterfoil.gate.usage.budget_meter import grants_of
 from counterfoil.policy.document import Policy
 from counterfoil.policy.source import restored
 from counterfoil.store.db.transaction import Thread, Tx
+from counterfoil.store.effects import reliance
 from counterfoil.store.effects.budgets import Account
 from counterfoil.store.runs import policies, runs, sdk_runs, stops
 from counterfoil.store.runs.journal import Batch
@@ -64,6 +65,9 @@ def claim_if_free(
         return None
     if runs.recoveries_after_claim(run, thread) > limits.RECOVERIES:
         stops.end(tx, run, RunStatus.FAILED, error=_CRASH_LOOP)
+        return None
+    if problem := reliance.problem_of(tx, run, thread):  # Its request was held while the effect was undone.
+        stops.end(tx, run, RunStatus.FAILED, error=problem)
         return None
     changed: dict[str, Any] = {}
     version = program.version or run.version  # An app that states none, such as a command, changes none.

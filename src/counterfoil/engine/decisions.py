@@ -15,16 +15,17 @@ from counterfoil.core.run import QuestionStatus, Run
 from counterfoil.core.values import moment
 from counterfoil.engine import approver_view, edits
 from counterfoil.engine.host import Host
+from counterfoil.engine.undoing.survey import require_may_undo
 from counterfoil.engine.worker import Worker
 from counterfoil.gate.call import disabled_effects
 from counterfoil.gate.declare.results import ResultType
 from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import approvals, ledger, questions
+from counterfoil.store.effects import approvals, ledger, questions, receipts
 from counterfoil.store.effects.edits import record_if_pending
-from counterfoil.store.runs import queries, runs, stops
+from counterfoil.store.runs import queries, runs, stops, undo_runs
 from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, QuestionDetails, RunDetails
-from counterfoil.store.schema import ApprovalRecord, EffectRecord, QuestionRecord
+from counterfoil.store.schema import ApprovalRecord, EffectRecord, QuestionRecord, RunRecord
 from counterfoil.store.streams import events
 
 T = TypeVar("T")
@@ -43,7 +44,7 @@ class Decision:
     change: edits.Change | None = None
 
     def __post_init__(self) -> None:
-        _check_reason(self.reason)
+        check_reason(self.reason)
 
     def check(self, seen: ApprovalRecord) -> None:
         """Refuse what can be refused before anything is written."""
@@ -125,7 +126,7 @@ async def resolve(
     wait: bool,
 ) -> Run:
     """End an unknown effect. The outcome is a fact, so it is recorded even if the run then cannot go on."""
-    _check_reason(reason)
+    check_reason(reason)
     if not isinstance(outcome, Applied | NeverApplied | Declined):
         raise InvalidInput(
             f"The outcome must be Applied(result), NeverApplied() or Declined(...). Got {outcome!r:.80}."
@@ -146,7 +147,7 @@ async def resolve(
             _require_latest_attempt(tx, effect, outcome, attempt)
             evidence: dict[str, Any] = {"by": by.id, "reason": reason}
             if receipt is not None:
-                ledger.commit(tx, effect, receipt, **evidence)
+                receipts.record(tx, effect, receipt, **evidence)
             elif isinstance(outcome, Declined):
                 ledger.fail(tx, effect, Ending.DECLINED, outcome.message, outcome.code, **evidence)
             else:
@@ -207,11 +208,20 @@ def _require_latest_attempt(tx: Tx, effect: EffectRecord, outcome: object, attem
     )
 
 
-async def cancel(worker: Worker[Any], run_id: str, by: Principal) -> Run:
-    def record(tx: Tx) -> None:
-        stops.cancel_if_live(tx, queries.find_own(tx, RunDetails, run_id, by), by)
+async def cancel(worker: Worker[Any], run_id: str, by: Principal, *, undo: bool = False, wait: bool = False) -> Run:
+    """End a run, and queue the undoing of its effects if the caller or its policy asks. `wait` is for that undo."""
+    if not isinstance(undo, bool):
+        raise InvalidInput(f"`undo` must be True or False. Got {undo!r:.80}.")
 
-    await off_loop(worker.db.write, record)
+    def record(tx: Tx) -> RunRecord | None:
+        seen = queries.find_own(tx, RunDetails, run_id, by)
+        if undo:
+            require_may_undo(by, seen)
+        return undo_runs.follow(tx, stops.cancel_if_live(tx, seen, by), by if undo else None)
+
+    if undo_run := await off_loop(worker.db.write, record):
+        faults.reach("undo.requested")
+        await worker.outcome(undo_run.id, wait=wait)
     return await worker.outcome(run_id, wait=False)
 
 
@@ -225,6 +235,6 @@ async def retry(worker: Worker[Any], run_id: str, by: Principal, *, wait: bool) 
     return await worker.outcome(run_id, wait=wait)
 
 
-def _check_reason(reason: object) -> None:
+def check_reason(reason: object) -> None:
     if reason is not None and not (isinstance(reason, str) and len(reason) <= limits.REASON_LENGTH):
         raise InvalidInput(f"A reason must be text of at most {limits.REASON_LENGTH} characters.")

@@ -76,6 +76,9 @@ class Host(Protocol):
     def open(self, run: RunRecord, thread: str) -> AbstractAsyncContextManager[Program]:
         """Make the run's program for one leg. Raise `InvalidInput` if user code fails to."""
 
+    def effects_of(self, run: RunRecord, thread: str) -> AbstractAsyncContextManager[Catalog | None]:
+        """Make sure of the code of the run's effects, and give the catalog. Give None if this process lacks it."""
+
     def context_of(self, run: RunRecord) -> Any: ...
 
     def packed_answer(self, question: QuestionRecord, value: Any) -> bytes:

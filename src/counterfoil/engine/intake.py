@@ -8,7 +8,7 @@ from counterfoil.core.errors import Conflict
 from counterfoil.core.run import Pinned, RunStatus, WaitKind
 from counterfoil.core.sdk_run import NewSdkRun
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.effects import ledger
+from counterfoil.store.effects import ledger, reliance
 from counterfoil.store.runs import held_requests, runs, sdk_runs, stops, threads, waits
 from counterfoil.store.runs.journal import Batch
 from counterfoil.store.runs.runs import Request
@@ -71,6 +71,8 @@ def accept(tx: Tx, start: Start, open_thread: Callable[[Tx], Thread] | None = No
     else:
         assert start.sdk_run is not None
         held_requests.hold(tx, thread, replace(request, thread=thread.name), start.sdk_run, start.delay)
+    if run is not None and request.continues:
+        reliance.require_none_undone(tx, run, thread)
     return Intake(run, sdk_runs.find(tx, start.sdk_run.id) if start.sdk_run else None, request.policy)
 
 

@@ -23,11 +23,12 @@ from counterfoil.gate.current import Current
 from counterfoil.gate.leg import Halt, Leg, Services
 from counterfoil.gate.usage.budget_meter import Meter
 from counterfoil.policy.document import Policy
+from counterfoil.policy.sections import Budget
 from counterfoil.policy.source import Source, restored
 from counterfoil.store.db import notify
 from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.runs import policies, queries, runs
+from counterfoil.store.runs import policies, queries, runs, undo_runs
 from counterfoil.store.runs.heartbeat import Heartbeat
 from counterfoil.store.runs.queries import RunRows
 from counterfoil.store.schema import RunRecord
@@ -49,6 +50,8 @@ class Turn:
     was_driven: bool = False
     stopped: Callable[[], Run] | None = None
     """Set if this turn brought the run to a stop. Returns the run as it then stood."""
+    has_undo_on: bool = False
+    """Whether the run's policy may have queued an undo as the run ended."""
 
 
 class Worker(Generic[H]):
@@ -113,6 +116,11 @@ class Worker(Generic[H]):
         was_driven = turn.was_driven
         while turn.was_driven and turn.is_moving:
             turn = await self.take_turn(run_id, feed)
+        may_be_followed = turn.has_undo_on and not turn.is_moving
+        if may_be_followed and (undo := await self.db.peek(partial(undo_runs.live_after, run_id=run_id))):
+            faults.reach("undo.requested")
+            await self.see_through(undo.id)
+            return Turn(False, was_driven)
         return Turn(turn.is_moving, was_driven, turn.stopped)
 
     async def take_turn(self, run_id: str, feed: Any = None, claimed: Claimed | None = None) -> Turn:
@@ -122,7 +130,7 @@ class Worker(Generic[H]):
         run, thread, now = await self.db.peek(lambda tx: (*runs.with_thread(tx, run_id), tx.now))
         is_ours = self.host.graph_name(run) is not None
         if not is_ours or self._hands_back or self._drains or not runs.is_claimable(run, thread, self.owner, now):
-            return Turn(is_ours and run.status in MOVING)
+            return Turn(is_ours and run.status in MOVING, has_undo_on=bool(run.undo_on))
         async with AsyncExitStack() as stack:
             try:
                 program = await stack.enter_async_context(self.host.open(run, thread.name))
@@ -152,7 +160,8 @@ class Worker(Generic[H]):
             except Exception as error:
                 problem = Problem("bad_context", f"The run's context could not be restored: {describe(error)}")
             current = current_of(run, claim.thread.name, given, claim.policy)
-            meter = Meter(run, claim.policy._ours.budget, claim.granted, journal)
+            budget = claim.policy._ours.budget if run.undoing is None else Budget()  # Not even time stops an undo.
+            meter = Meter(run, budget, claim.granted, journal)
             yield Leg(run, current, journal, self.services, loop, meter, closure=problem)
 
     async def _drive(self, claim: Claim, driver: Driver, feed: Any) -> Turn:
@@ -178,7 +187,7 @@ class Worker(Generic[H]):
         _log(f"Run %s is now {status}", run)
         if (task := asyncio.current_task()) and task.cancelling():  # The event loop itself is shutting down.
             raise asyncio.CancelledError
-        return Turn(status in MOVING, was_driven=True, stopped=None if status in MOVING else read)
+        return Turn(status in MOVING, True, None if status in MOVING else read, has_undo_on=bool(run.undo_on))
 
     def _stopped(
         self, driver: Driver, reason: StopReason, tx: Tx, run: RunRecord

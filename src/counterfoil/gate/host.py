@@ -56,3 +56,23 @@ class Host(Protocol):
     def pause(self, id: str, value: dict[str, Any]) -> BaseException: ...
 
     def refusal(self, message: str, code: str) -> Declined: ...
+
+
+class Paused(BaseException):
+    """Unwinds a call that has to wait, in a run that has no graph."""
+
+
+class GraphlessHost:
+    """Hosts the calls of a run that has no graph, all in one scope."""
+
+    def __init__(self, scope: str, key: str | None = None) -> None:
+        self.attempt, self._key = Attempt(scope), key
+
+    def locate(self, name: str) -> CallLocation:
+        return CallLocation(self.attempt.next_site(name, path=self.attempt.scope), self.attempt, key=self._key)
+
+    def pause(self, id: str, value: dict[str, Any]) -> BaseException:
+        return Paused()
+
+    def refusal(self, message: str, code: str) -> Declined:
+        return Declined(message, code=code)

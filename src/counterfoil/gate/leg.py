@@ -99,6 +99,8 @@ class Leg:
     """The first budget that ran out."""
     vetoed: dict[str, list[str]] = field(default_factory=dict)
     """By scope, the path of each call that a budget stopped."""
+    notice: tuple[float | None, str | None] = None, None
+    """What its models are told of undone effects, after the thread's `undone_at` as of which that was read."""
     _lock: threading.Lock = field(default_factory=threading.Lock)
     _closed: threading.Event = field(default_factory=threading.Event)
 

@@ -19,10 +19,12 @@ from counterfoil.core.erasure import Erasure
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import LOCAL, Principal
 from counterfoil.core.run import Checkpoint, Event, Run, RunStatus
+from counterfoil.core.undo import UndoPlan
 from counterfoil.core.values import Duration, checked_id, checked_name, seconds
 from counterfoil.engine import callbacks, decisions, follower, signals, sweeper
 from counterfoil.engine.decisions import Decision
 from counterfoil.engine.intake import Start
+from counterfoil.engine.undoing import requests as undoing
 from counterfoil.engine.worker import Worker
 from counterfoil.graph.loading.loaded_graph import LoadedGraph
 from counterfoil.graph.loading.run_config import Settings
@@ -282,10 +284,28 @@ class AsyncApp:
         worker = await self._opened()
         await worker.spawn(callbacks.complete(worker, reference, outcome, _principal(by), effect=effect, wait=wait))
 
-    async def cancel(self, run_id: str, *, by: Principal = LOCAL) -> Run:
-        """End a run and free its thread. Nothing is undone, and a send in flight is still recorded."""
+    async def cancel(self, run_id: str, *, by: Principal = LOCAL, undo: bool = False, wait: bool = True) -> Run:
+        """End a run. A send in flight is still recorded. Nothing is undone, unless `undo` or the policy asks for it."""
         worker = await self._opened()
-        return await worker.spawn(decisions.cancel(worker, run_id, _principal(by)))
+        return await worker.spawn(decisions.cancel(worker, run_id, _principal(by), undo=undo, wait=wait))
+
+    async def undo_plan(self, id: str, *, by: Principal = LOCAL) -> UndoPlan:
+        """Say what `undo` would do with a run or an effect, and change nothing."""
+        return await undoing.plan(await self._opened(), id, _principal(by))
+
+    async def undo(
+        self, id: str, *, by: Principal = LOCAL, reason: str | None = None, plan: str | None = None, wait: bool = True
+    ) -> Run:
+        """Reverse a run's effects, newest first, or one effect. Return the run that does so, which has no graph.
+
+        `plan` is the `id` of the plan that you saw. If anything else would now be done, this is a `Conflict`.
+        """
+        worker = await self._opened()
+        return await worker.spawn(undoing.undo(worker, id, _principal(by), reason=reason, plan=plan, wait=wait))
+
+    async def dismiss(self, effect_id: str, *, by: Principal = LOCAL, reason: str | None = None) -> None:
+        """Take a stuck undo out of the inbox, and leave its effect standing. Only an operator may."""
+        await undoing.dismiss(await self._opened(), effect_id, _principal(by), reason=reason)
 
     async def retry(self, run_id: str, *, by: Principal = LOCAL, wait: bool = True) -> Run:
         """Carry a failed run on from its last checkpoint. An effect that failed gets a new attempt."""

@@ -16,10 +16,11 @@ from counterfoil.core import limits
 from counterfoil.core.effect import Effect
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import Principal
-from counterfoil.core.run import Run
+from counterfoil.core.run import MCP_PREFIX, MCP_RUN, MCP_UNDO, Run
 from counterfoil.engine.host import UNREAD, Finished, StopReason
 from counterfoil.engine.worker import Worker, current_of
 from counterfoil.gate.current import using
+from counterfoil.gate.declare.catalog import Catalog, declared
 from counterfoil.gate.declare.results import Codec
 from counterfoil.gate.leg import Leg
 from counterfoil.graph.checkpoint.codec import CODEC
@@ -38,10 +39,11 @@ from counterfoil.runtime.declared import Declared
 from counterfoil.runtime.environment import Retention, Tracing
 from counterfoil.runtime.project.registry import Graphs
 from counterfoil.runtime.state import sdk_interrupts
+from counterfoil.runtime.undo_driver import UndoProgram
 from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.engines import URL
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.runs import policies, sdk_runs
+from counterfoil.store.runs import policies, queries, sdk_runs
 from counterfoil.store.runs.journal import Batch
 from counterfoil.store.runs.queries import EffectDetails, RunRows
 from counterfoil.store.runs.runs import QueuedRun
@@ -86,20 +88,45 @@ class GraphHost:
         return Memory(self.db, by, self.graphs.memory_ttl, leg, self.graphs.memory_index_for(loaded), self.loop)
 
     def graph_name(self, run: RunRecord | QueuedRun) -> str | None:
+        if run.shape == MCP_UNDO:  # It belongs to no graph, so the queue of any will do.
+            return next(iter(self.graph_names), run.graph) if _declares_served(run) else None
         return source.name if (source := self.graphs.source_of(run)) else None
 
     def at_hand(self, run: RunRecord, new_on: Thread | None = None) -> "_Program | None":
         loaded = self.graphs.of(run) if new_on is None else self.graphs.source_of(run)
+        if run.undoing is not None:
+            return None
         if not isinstance(loaded, LoadedGraph) or (new_on and new_on.checkpoint_seq and loaded.migrations):
             return None
         return _Program(self, loaded, loaded.version, loaded.shape)
 
     @asynccontextmanager
-    async def open(self, run: RunRecord, thread: str) -> AsyncIterator["_Program"]:
+    async def open(self, run: RunRecord, thread: str) -> AsyncIterator["_Program | UndoProgram"]:
+        if run.undoing is None:
+            async with self._graph_to_run(run, thread) as loaded:
+                yield _Program(self, loaded, loaded.version, loaded.shape)
+            return
+        async with self.effects_of(run, thread):
+            yield UndoProgram(self, run.version, run.shape)
+
+    @asynccontextmanager
+    async def effects_of(self, run: RunRecord, thread: str) -> AsyncIterator[Catalog | None]:
+        if run.shape in (MCP_RUN, MCP_UNDO):
+            for effect in await off_loop(self.db.read, partial(queries.effects_of, run_id=run.id)):
+                await off_loop(self.catalog.find, effect)  # This imports its module, where that can be done.
+            yield self.catalog if _declares_served(run) else None
+        elif self.graphs.source_of(run) is None:
+            yield None
+        else:
+            async with self._graph_to_run(run, thread):
+                yield self.catalog
+
+    @asynccontextmanager
+    async def _graph_to_run(self, run: RunRecord, thread: str) -> AsyncIterator[LoadedGraph]:
         async with self.graph_of(run, thread, RUNNING) as loaded:
             for effect in loaded.effects() if isinstance(self.graphs.source_of(run), Factory) else ():
                 self.catalog.add(effect)
-            yield _Program(self, loaded, loaded.version, loaded.shape)
+            yield loaded
 
     @asynccontextmanager
     async def graph_of(self, run: RunRecord, thread: str, access: AccessContext) -> AsyncIterator[LoadedGraph]:
@@ -143,6 +170,11 @@ class GraphHost:
             self.db.write(partial(sdk_interrupts.stop_lingering, seen=sdk_run))
         self.db.write(partial(spans.purge, keep=self.tracing.trace_keep))
         retention.sweep(self.db, self._retention)
+
+
+def _declares_served(run: RunRecord | QueuedRun) -> bool:
+    """Return whether this process has the effect that an MCP client called."""
+    return any(MCP_PREFIX + effect.name == run.graph for effect in declared())
 
 
 GraphWorker = Worker[GraphHost]

@@ -17,7 +17,7 @@ from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.leg import Leg
 from counterfoil.gate.undo import original
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger
+from counterfoil.store.effects import ledger, receipts
 from counterfoil.store.runs import runs
 from counterfoil.store.schema import EffectRecord
 
@@ -94,7 +94,7 @@ def send(
         return recorded
 
     def commit(tx: Tx, receipt: ledger.Receipt) -> EffectRecord:
-        committed = ledger.commit(tx, effect, receipt)
+        committed = receipts.record(tx, effect, receipt)
         if leg.run.recoveries:
             runs.note_progress(tx, leg.run.id)
         return committed

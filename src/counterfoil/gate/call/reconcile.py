@@ -19,7 +19,7 @@ from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.leg import Services
 from counterfoil.gate.undo import original
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import after_restore, ledger
+from counterfoil.store.effects import after_restore, ledger, receipts
 from counterfoil.store.schema import EffectRecord, filled
 
 log = logging.getLogger("counterfoil")
@@ -95,7 +95,7 @@ def _search(spellings: list[tuple[str, int]], ask: Callable[[str], _Finding]) ->
 def _commit(tx: Tx, effect: EffectRecord, receipt: ledger.Receipt, key: str, skipped: int) -> EffectRecord:
     if key != effect.idempotency_key:
         ledger.note_key(tx, effect, key, skipped)
-    return ledger.commit(tx, effect, receipt, evidence="lookup")
+    return receipts.record(tx, effect, receipt, evidence="lookup")
 
 
 def _accept(tx: Tx, effect: EffectRecord, accepted: Accepted, key: str, skipped: int) -> EffectRecord:

@@ -4,13 +4,20 @@ import asyncio
 import copy
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
 from genai_prices import Usage
 from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.messages import ModelMessage, ModelMessagesTypeAdapter, ModelResponse, SystemPromptPart
+from pydantic_ai.messages import (
+    ModelMessage,
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelResponse,
+    SystemPromptPart,
+    UserPromptPart,
+)
 from pydantic_ai.models import CompletedStreamedResponse, Model, ModelRequestParameters, StreamedResponse
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
@@ -19,6 +26,7 @@ from pydantic_ai.settings import ModelSettings
 from counterfoil.core.budget import Overspent
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.leg import active_leg
+from counterfoil.gate.undo import notice
 from counterfoil.gate.usage.model_call import ModelCall, may_block
 from counterfoil.gate.usage.model_replies import Call, current_scope
 from counterfoil.graph.metering.langchain_models import PromptTooLarge
@@ -55,6 +63,7 @@ class _Metered(WrapperModel):
         model_settings: ModelSettings | None,
         model_request_parameters: ModelRequestParameters,
     ) -> ModelResponse:
+        messages = _told(messages, await notice.atext())
         with self._numbered(messages, model_settings, model_request_parameters) as numbered:
             if numbered and numbered.recorded:
                 return _unpack(numbered.recorded)
@@ -72,7 +81,7 @@ class _Metered(WrapperModel):
         model_request_parameters: ModelRequestParameters,
         run_context: Any = None,
     ) -> AsyncGenerator[StreamedResponse]:
-        parameters = model_request_parameters
+        messages, parameters = _told(messages, await notice.atext()), model_request_parameters
         with self._numbered(messages, model_settings, parameters) as numbered:
             if numbered and numbered.recorded:
                 response = _unpack(numbered.recorded)
@@ -129,6 +138,16 @@ class _Metered(WrapperModel):
             raise
         finally:
             call.leave()
+
+
+def _told(messages: list[ModelMessage], note: str | None) -> list[ModelMessage]:
+    """Put the note of what was undone ahead of the user's last prompt."""
+    for at, message in reversed(list(enumerate(messages))) if note else ():
+        asked = [place for place, part in enumerate(message.parts) if isinstance(part, UserPromptPart)]
+        if note and asked and isinstance(message, ModelRequest):
+            parts = [*message.parts[: asked[-1]], UserPromptPart(note), *message.parts[asked[-1] :]]
+            return [*messages[:at], replace(message, parts=parts), *messages[at + 1 :]]
+    return messages
 
 
 def _tools_in(parameters: ModelRequestParameters) -> list[dict[str, Any]]:

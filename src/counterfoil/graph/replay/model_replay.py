@@ -2,7 +2,7 @@
 
 LangChain's cache hook cannot do this. A model's own cache takes the place of the global one, `stream` asks neither,
 and the user's `set_llm_cache` would take ours away. The wrappers stand in front of all of those, and outside a run's
-tasks they only pass the call on.
+tasks they only pass the call on. They also add the note of what was undone, so a replay's prompt has it too.
 """
 
 from collections import Counter
@@ -13,12 +13,13 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessageChunk, BaseMessage, convert_to_messages
+from langchain_core.messages import AIMessageChunk, BaseMessage, HumanMessage, SystemMessage, convert_to_messages
 from langchain_core.messages.ai import add_ai_message_chunks
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult, LLMResult
 from langchain_core.prompt_values import PromptValue
 from langchain_core.runnables.config import get_config_list
 
+from counterfoil.gate.undo import notice
 from counterfoil.gate.usage.model_replies import Call, Scope, current_scope
 from counterfoil.graph.replay import recordings
 
@@ -110,9 +111,19 @@ def _messages_in(input: Any) -> list[BaseMessage]:
     return convert_to_messages([input] if isinstance(input, str) else input)
 
 
+def _told(prompt: Sequence[BaseMessage], note: str) -> list[BaseMessage]:
+    """Put a note ahead of the user's last message, where it parts no tool call from its result."""
+    asked = [at for at, message in enumerate(prompt) if isinstance(message, HumanMessage)]
+    opening = next((at for at, message in enumerate(prompt) if not isinstance(message, SystemMessage)), len(prompt))
+    at = max(asked, default=opening)
+    return [*prompt[:at], HumanMessage(note), *prompt[at:]]
+
+
 def _generate(self: BaseChatModel, messages: Any, stop: Any = None, callbacks: Any = None, **given: Any) -> Any:
     if (scope := _scope_for(self)) is None:
         return _ORIGINAL.generate(self, messages, stop, callbacks, **given)
+    if note := notice.text():
+        messages = [_told(prompt, note) for prompt in messages]
     options, tracing = _split(stop, callbacks, given)
     with _exchange(scope, self, messages, options) as exchange:
         if exchange.recorded is not None:
@@ -126,6 +137,8 @@ def _generate(self: BaseChatModel, messages: Any, stop: Any = None, callbacks: A
 async def _agenerate(self: BaseChatModel, messages: Any, stop: Any = None, callbacks: Any = None, **given: Any) -> Any:
     if (scope := _scope_for(self)) is None:
         return await _ORIGINAL.agenerate(self, messages, stop, callbacks, **given)
+    if note := await notice.atext():
+        messages = [_told(prompt, note) for prompt in messages]
     options, tracing = _split(stop, callbacks, given)
     with _exchange(scope, self, messages, options) as exchange:
         if exchange.recorded is not None:
@@ -140,6 +153,8 @@ def _stream(self: BaseChatModel, input: Any, config: Any = None, **options: Any)
     if (scope := _scope_for(self)) is None:
         yield from _ORIGINAL.stream(self, input, config, **options)
         return
+    if note := notice.text():
+        input = _told(_messages_in(input), note)
     with _exchange(scope, self, [_messages_in(input)], options) as exchange:
         if exchange.recorded is not None:
             yield from _ORIGINAL.stream(exchange.streamer(), input, config)
@@ -160,6 +175,8 @@ async def _astream(self: BaseChatModel, input: Any, config: Any = None, **option
             async for chunk in source:
                 yield chunk
         return
+    if note := await notice.atext():
+        input = _told(_messages_in(input), note)
     with _exchange(scope, self, [_messages_in(input)], options) as exchange:
         if exchange.recorded is not None:
             async with aclosing(_ORIGINAL.astream(exchange.streamer(), input, config)) as source:

@@ -31,7 +31,7 @@ from counterfoil.gate.call.flow import Call
 from counterfoil.gate.concurrency import LONGEST_BLOCK, is_current
 from counterfoil.gate.current import using
 from counterfoil.gate.declare.decorator import Invocation
-from counterfoil.gate.host import Attempt, CallLocation
+from counterfoil.gate.host import GraphlessHost, Paused
 from counterfoil.gate.leg import Leg, activated
 from counterfoil.gate.usage import span_recorder
 from counterfoil.graph.checkpoint.codec import CODEC
@@ -80,24 +80,6 @@ class Done:
     is_repeat: bool
     edits: Sequence[str]
     """What the client is told of an approver's change."""
-
-
-class _Paused(BaseException):
-    pass
-
-
-class _Host:
-    def __init__(self, scope: str, key: str | None) -> None:
-        self.attempt, self._key = Attempt(scope), key
-
-    def locate(self, name: str) -> CallLocation:
-        return CallLocation(self.attempt.next_site(name, path=self.attempt.scope), self.attempt, key=self._key)
-
-    def pause(self, id: str, value: dict[str, Any]) -> BaseException:
-        return _Paused()
-
-    def refusal(self, message: str, code: str) -> Declined:
-        return Declined(message, code=code)
 
 
 class ServedCall:
@@ -177,7 +159,7 @@ class ServedCall:
     def _drive(self, worker: Worker[Any], claim: Claim, sent: CalledEffect | None) -> Done | Outcome | None:
         """Run the call's leg. Return None if a decision came while the run was parking."""
         with worker.leg(claim, lambda: None, self._loop) as leg:
-            leg.host = host = _Host(self._scope(claim.run), sent.key if sent else None)
+            leg.host = host = GraphlessHost(self._scope(claim.run), sent.key if sent else None)
             reason = self._call(leg, host)
             try:
                 answer = stopping.stop(leg, reason, partial(self._answer, leg, reason))
@@ -188,7 +170,7 @@ class ServedCall:
             log.warning("Run %s failed: %s", claim.run.id, reason)
         return answer
 
-    def _call(self, leg: Leg, host: _Host) -> StopReason:
+    def _call(self, leg: Leg, host: GraphlessHost) -> StopReason:
         it = self._invocation
         try:
             with activated(leg), using(leg.current), leg.tracer.leg.running():
@@ -196,7 +178,7 @@ class ServedCall:
             return Finished(Done(self._name, result, bool(host.attempt.repeats), host.attempt.edits))
         except Declined as refusal:
             return Problem(refusal.code, refusal.message)
-        except (_Paused, LegClosed):
+        except (Paused, LegClosed):
             if isinstance(leg.closure, Problem):
                 return leg.closure
         spent = leg.closure if isinstance(leg.closure, Spent) else leg.spent

@@ -28,7 +28,9 @@ from counterfoil.store.effects import (
     edits,
     gaps,
     ledger,
+    receipts,
     refusals,
+    reliance,
     undos,
 )
 from counterfoil.store.effects.calls import Recorded, RecordedCall, facts_of
@@ -90,7 +92,11 @@ def admit(
     elif action.undoes is not None:
         return Admission(NextAction.RECHECK, ledger.get(tx, action.undoes))
     pairing.adopt(call)
-    return _Admitter(call, owner, may_hold, pairing.mismatch(call)).decide()
+    call.action = reliance.with_operator(tx, run, action)
+    admission = _Admitter(call, owner, may_hold, pairing.mismatch(call)).decide()
+    if original is not None and original.undone_by is None and admission.effect.status == EffectStatus.COMMITTED:
+        receipts.stop_reliance(tx, original.id)  # Its undo has just been adopted.
+    return admission
 
 
 def _await_other(call: RecordedCall, other: EffectRecord) -> Admission:

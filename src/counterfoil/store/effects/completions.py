@@ -19,7 +19,7 @@ from counterfoil.core.effect import OPEN, EffectStatus, Ending
 from counterfoil.core.errors import Conflict, Problem
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger
+from counterfoil.store.effects import ledger, receipts
 from counterfoil.store.effects.ledger import Receipt, reference_digest
 from counterfoil.store.schema import EarlyCompletionRecord, EffectRecord, ReferenceRecord, effects, references
 from counterfoil.store.schema import early_completions as early
@@ -110,7 +110,7 @@ def _commit(
         return _contradict(tx, effect, result=receipt.json, **evidence)
     tx.execute(references.update().filter_by(digest=digest, effect_id=effect.id).values(is_applied=True))
     if effect.status in OPEN or (effect.error and effect.result != receipt.json):
-        ledger.commit(tx, effect, receipt, unverified=True, **evidence)
+        receipts.record(tx, effect, receipt, unverified=True, **evidence)
     return None
 
 

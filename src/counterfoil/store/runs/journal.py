@@ -125,6 +125,7 @@ class Journal(Draft):
         self.run_id, self.epoch, self.lease = run_id, thread.epoch, lease
         self.pid = os.getpid()
         self.followed = _is_followed(thread, lease)
+        self.undone_at = thread.undone_at
         self.renewed_at = time.monotonic()
         self.on_broken: Callable[[BaseException], None] = lambda _: None
         self.on_state: Callable[[], None] = lambda: None
@@ -254,6 +255,7 @@ class Journal(Draft):
                 batch.parts = []
             part_seq = thread.part_seq
             self.renewed_at, self.followed = began, _is_followed(thread, self.lease)
+            self.undone_at = thread.undone_at
             batch.save(tx, thread, self.run_id)
             return work(tx)
 

@@ -330,7 +330,8 @@ class RunRows:
     @classmethod
     def read(cls, tx: Tx, run_id: str) -> "RunRows":
         run = get(tx, RunDetails, run_id)
-        awaited = details_of_run(tx, run_id) if run.status in LIVE else ()
+        awaited = details_of_run(tx, run_id) if run.status in LIVE or run.undoing or run.has_undone else ()
+        awaited = [wait for wait in awaited if run.status in LIVE or wait.kind == WaitKind.STUCK_UNDO]
         kinds = {wait.kind for wait in awaited}
         return cls(
             run,

@@ -15,7 +15,7 @@ from counterfoil.core.run import LIVE, MCP_RUN, MOVING, NO_POLICY, Pinned, RunSt
 from counterfoil.core.sdk_run import NewSdkRun
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.effects import budgets
+from counterfoil.store.effects import budgets, reliance
 from counterfoil.store.runs import policies, sdk_runs
 from counterfoil.store.schema import RunRecord, ThreadRecord, calls, effects, runs, status_in, threads
 from counterfoil.store.state import checkpoints
@@ -168,7 +168,7 @@ def lock_thread(tx: Tx, thread_id: int) -> Thread:
     return thread
 
 
-def live_run(tx: Tx, thread: Thread) -> RunRecord | None:
+def live_run(tx: Tx, thread: Thread | ThreadRecord) -> RunRecord | None:
     """Return the thread's live run. That is its last one, or else an undo's, which even a deleted thread can have."""
     return tx.record(RunRecord, _LIVE, id=thread.id) if thread.last_run_id or thread.deleted_at else None
 
@@ -327,6 +327,7 @@ def retry_if_failed(tx: Tx, run: RunRecord, by: Principal) -> None:
     if run.undoing is not None:
         raise Conflict(f"Run {run.id} was an undo, which is not retried. Ask for the undo again.", code="undo_run")
     require_not_undoing(live_run(tx, thread), thread)
+    reliance.require_none_undone(tx, run, thread)
     if thread.last_run_id != run.id or thread.redo_from is not None:
         raise Conflict(
             f"Thread {thread.name!r} has moved on since run {run.id} failed. Start a new run, or fork.",

@@ -15,7 +15,7 @@ from counterfoil.store import schema
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import budgets, ledger, questions
 from counterfoil.store.effects.questions import Asked
-from counterfoil.store.runs import queries, runs, sdk_runs, waits
+from counterfoil.store.runs import queries, runs, sdk_runs, undo_runs, waits
 from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import QuestionRecord, RunRecord
 from counterfoil.store.state import checkpoints, replies
@@ -133,8 +133,13 @@ def hand_back(tx: Tx, run: RunRecord) -> RunRecord:
     return _leave(tx, run, RunStatus.QUEUED)
 
 
-def end(tx: Tx, run: RunRecord, status: RunStatus, error: Problem | None = None, **data: Any) -> RunRecord:
-    """End a run. What it had not sent never will be; what it has in flight or in doubt stays open."""
+def end(
+    tx: Tx, run: RunRecord, status: RunStatus, error: Problem | None = None, *, follows_policy: bool = True, **data: Any
+) -> RunRecord:
+    """End a run. What it had not sent never will be; what it has in flight or in doubt stays open.
+
+    With `follows_policy`, the undo that its policy asks for is queued here too, so that no crash can lose it.
+    """
     for effect in ledger.unsettled(tx, run.id):
         if effect.status == EffectStatus.PROPOSED:
             ledger.abandon(tx, effect, Ending.DROPPED, "Its run ended before it was sent.")
@@ -155,11 +160,16 @@ def end(tx: Tx, run: RunRecord, status: RunStatus, error: Problem | None = None,
     run = _leave(tx, run, status, error=error and asdict(error))
     outbox.announce(tx, "run.ended", run.thread_id, run.id, status=status, code=error and error.code)
     sdk_runs.close_with(tx, run, error, data.get("why"))
+    if run.undoing is not None and status != RunStatus.SUCCEEDED:
+        undo_runs.report_rest(tx, run, error)
+    if follows_policy:
+        undo_runs.follow(tx, run)
     return run
 
 
 def cancel_if_live(tx: Tx, seen: RunRecord, by: Principal, why: str | None = None) -> RunRecord:
+    """Cancel a run and undo nothing, as when a request takes over its thread. Others go on to `undo_runs.follow`."""
     run, _ = runs.locked(tx, seen)
     if run.status not in LIVE:
         raise Conflict(f"Run {run.id} has already ended ({run.status}). There is nothing to cancel.", code="ended")
-    return end(tx, run, RunStatus.CANCELLED, by=by.id, why=why)
+    return end(tx, run, RunStatus.CANCELLED, follows_policy=False, by=by.id, why=why)

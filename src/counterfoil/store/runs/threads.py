@@ -14,7 +14,7 @@ from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.store import schema
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import ledger, questions
-from counterfoil.store.runs import children, held_requests, runs, sdk_runs, stops, thread_search
+from counterfoil.store.runs import children, held_requests, runs, sdk_runs, stops, thread_search, undo_runs
 from counterfoil.store.schema import RunRecord, filled
 from counterfoil.store.state import checkpoints
 
@@ -89,7 +89,9 @@ def move_questions(tx: Tx, run: RunRecord, moved: Mapping[str, dict[str, str] | 
     return is_asking
 
 
-def stop_sdk_run(tx: Tx, sdk_run_id: str, by: Principal, why: str, *, roll_back: bool) -> None:
+def stop_sdk_run(
+    tx: Tx, sdk_run_id: str, by: Principal, why: str, *, roll_back: bool, is_replaced: bool = False
+) -> None:
     """Cancel an SDK run, or the run that waits where it stopped."""
     sdk_run = sdk_runs.find(tx, sdk_run_id)
     thread = sdk_run and tx.lock(sdk_run.thread_id)
@@ -102,7 +104,9 @@ def stop_sdk_run(tx: Tx, sdk_run_id: str, by: Principal, why: str, *, roll_back:
     if not live or sdk_run.status == SdkRunStatus.HELD:
         held_requests.drop(tx, sdk_run.id, why)
         return
-    stops.cancel_if_live(tx, live, by, why)
+    cancelled = stops.cancel_if_live(tx, live, by, why)
+    if not is_replaced:
+        undo_runs.follow(tx, cancelled)
     if roll_back:
         checkpoints.delete_after(tx, thread.id, filled(sdk_run.checkpoint_seq))
         head = checkpoints.find(tx, thread.id, "")
@@ -116,7 +120,7 @@ def clear(tx: Tx, thread: Thread, by: Principal, why: str, *, roll_back: bool = 
     if (live := runs.live_run(tx, thread)) is None:
         return
     if roll_back and live.leg_id and (live.status != RunStatus.WAITING or sdk_runs.open_of(tx, live)):
-        stop_sdk_run(tx, live.leg_id, by, why, roll_back=True)
+        stop_sdk_run(tx, live.leg_id, by, why, roll_back=True, is_replaced=True)
     else:
         stops.cancel_if_live(tx, live, by, why)
 

@@ -97,9 +97,10 @@ threads = table(
 )
 
 
-class Undoing(TypedDict):
+class UndoRequest(TypedDict):
     """What an undo's own run is to do."""
 
+    of: str  # The run that it acts for.
     effects: list[str]  # Their ids, newest first.
     asked_by: Literal["operator", "owner", "policy"]
     plan: str | None  # The id of the plan that was carried out.
@@ -149,7 +150,7 @@ class RunRecord:
     # Of an imported one: the ids of the tasks that had begun, and its thread's `checkpoint_seq` when it came.
     begun_elsewhere: Encrypted[dict[str, Any]] | None
     undo_on: AsJson[list[str]] | None  # Its policy's, so that ending a run need not read that.
-    undoing: AsJson[Undoing] | None  # Set on a run that has no graph, and undoes another's effects.
+    undoing: AsJson[UndoRequest] | None  # Set on a run that has no graph, and undoes another's effects.
 
 
 runs = table(

@@ -101,6 +101,11 @@ def parting_seq(tx: Tx, base: CheckpointRecord) -> int:
     return parted
 
 
+def latest_by(tx: Tx, thread_id: int, seq: int) -> CheckpointRecord | None:
+    """Return the root checkpoint at which the thread stood when it had counted to `seq`, unless that is pruned."""
+    return tx.record(CheckpointRecord, _HEAD.statement.where(checkpoints.c.seq <= seq), thread_id=thread_id, ns="")
+
+
 def head_id(tx: Tx, thread_id: int) -> str | None:
     head = tx.first(_HEAD_ID, thread_id=thread_id, ns="")
     return head.id if head else None

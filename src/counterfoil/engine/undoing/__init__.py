@@ -1,0 +1,1 @@
+"""Undoing from outside a run: working out what that would do, and recording the request."""
