@@ -12,7 +12,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -28,6 +28,7 @@ from counterfoil.core import action, faults
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import CounterfoilError, describe
 from counterfoil.core.principal import Principal
+from counterfoil.core.run import WaitKind
 from counterfoil.crashtest.replies import Recorded, Replies
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.usage import span_recorder
@@ -36,13 +37,17 @@ from counterfoil.policy.document import Policy
 from counterfoil.runtime.async_app import AsyncApp
 from counterfoil.runtime.sync_app import worker_of
 from counterfoil.store.effects import ledger
+from counterfoil.store.runs.queries import effects_of
 from counterfoil.testing import points
 from counterfoil.testing.people import People
+from counterfoil.testing.world import World
 
 # The other fault points leave the same state behind as one of these does.
 _POINTS = {
     *("run.accepted", "checkpoint.queued", "checkpoint.committed", "approval.decided", "question.answered"),
     *("effect.proposed", "effect.started", "effect.sent", "effect.recorded"),
+    *("wait.begun", "timer.fired", "signal.received", "signal.used", "approval.edited"),
+    *("effect.accepted", "effect.completed", "undo.listed", "effect.undone"),
 }
 _LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), str(Path(__file__).parents[1]))
 
@@ -52,7 +57,8 @@ class Subject:
     load: Callable[[], Any]
     input: Any
     context: Any
-    answers: Sequence[Any]
+    people: People
+    world: World
     policy: Policy | None
     by: Principal
 
@@ -61,7 +67,11 @@ class Subject:
 class Call:
     name: str
     arguments: str
-    is_effect: bool
+    effect_id: str | None = None
+    """This is None for a plain tool."""
+    undoes: str | None = None
+    undone: frozenset[str] = frozenset()
+    """The ids of the effects that had been undone when this one was sent."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +82,10 @@ class Ending:
     """By the effect's name, whether it has a lookup."""
     doubtful: dict[str, str]
     """By the effect's name, why a call of it that waits for a person may already have been sent."""
+    awaited: list[str]
+    """The signals that it still waits for."""
+    timed_out: list[str]
+    """The signals whose waits timed out."""
     modules: list[str]
     """The installed modules that the graph imported."""
 
@@ -121,7 +135,7 @@ class _Reporter(BaseCallbackHandler):
 
     def on_tool_start(self, serialized: dict[str, Any], input_str: str, *, run_id: UUID, **details: Any) -> None:
         arguments = plain_json.dumps(details.get("inputs") or input_str).decode()
-        call = Call(str(serialized.get("name")), arguments, is_effect=False)
+        call = Call(str(serialized.get("name")), arguments)
         self._note_enclosing_tools(but_for=call.name)  # Its own span may have begun already.
         self._tools[run_id] = call
         self._reach("tool.before", call.name)
@@ -139,8 +153,13 @@ class _Reporter(BaseCallbackHandler):
             self.on_tool_end(None, run_id=run_id)
 
 
-def main(subject: Subject, db: Path, pipe: Connection, fatal: str | None, replies: Sequence[Recorded]) -> None:
-    """Start the run or carry it on. Every rerun has a database, and so idempotency keys, of its own."""
+def main(
+    subject: Subject, db: Path, pipe: Connection, fatal: str | None, replies: Sequence[Recorded], skipped: float
+) -> None:
+    """Start the run or carry it on. Every rerun has a database, and so idempotency keys, of its own.
+
+    `skipped` is how far the process before this one had moved that database's clock.
+    """
     gc.freeze()  # Or a collection would walk, and so copy, all that its parent had loaded.
     os.setsid()  # So that its parent can end whatever it leaves running.
     os.dup2(os.open(db.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)
@@ -153,7 +172,9 @@ def main(subject: Subject, db: Path, pipe: Connection, fatal: str | None, replie
         faults.hooks.append(reporter.on_point)
         register_configure_hook(ContextVar("counterfoil_witness", default=reporter), inheritable=False)
         set_llm_cache(Replies(replies, lambda it: reporter.tell("reply", it)))
-        asyncio.run(_run(subject, AsyncApp(graph, db, policy=subject.policy), reporter, before))
+        app = AsyncApp(graph, db, policy=subject.policy)
+        worker_of(app).db.skipped = skipped
+        asyncio.run(_run(subject, app, reporter, before))
     except CounterfoilError as error:
         reporter.tell("refusal", (error.code, error.message))
     except BaseException as error:
@@ -166,13 +187,15 @@ async def _run(subject: Subject, app: AsyncApp, reporter: _Reporter, before: set
 
     def describe_send(effect_id: str) -> None:
         effect = worker.db.read(partial(ledger.get, effect_id=effect_id))
-        call = Call(effect.name, plain_json.dumps(effect.arguments).decode(), is_effect=True)
+        earlier = worker.db.read(partial(effects_of, run_id=effect.run_id))
+        undone = frozenset(it.id for it in earlier if it.status == EffectStatus.UNDONE)
+        call = Call(effect.name, plain_json.dumps(effect.arguments).decode(), effect.id, effect.undoes, undone)
         reporter.tell("resend" if effect.attempts > 1 and effect.resend_until is not None else "call", call)
 
     reporter.describe_send = describe_send
     options = {"by": subject.by, "thread": "crashtest", "request_id": "crashtest", "context": subject.context}
     run = await app.start(subject.input, durability="sync", **options)
-    run = await People(lambda _: True, lambda _: True, subject.answers).carry_on(app, run)
+    run = await subject.people.carry_on(app, run, replace(subject.world, on_skip=partial(reporter.tell, "skipped")))
     unknown = {}
     for effect in (it for it in run.effects if it.status == EffectStatus.UNKNOWN):
         definition = worker.host.graphs.catalog.find(worker.db.read(partial(ledger.get, effect_id=effect.id)))
@@ -181,4 +204,7 @@ async def _run(subject: Subject, app: AsyncApp, reporter: _Reporter, before: set
     modules = [name for name in new if str(getattr(sys.modules[name], "__file__", "")).startswith(_LIBRARIES)]
     doubtful = {it.effect: it.why for it in run.approvals if it.doubtful}
     error = run.error.message if run.error else None
-    reporter.tell("ending", Ending(run.status, error, unknown, doubtful, sorted(modules)))
+    awaited = [str(it.name) for it in run.waits if it.kind == WaitKind.SIGNAL]
+    events = await app.events(run.thread, by=subject.by)
+    timed_out = [it.data["signal"] for it in events if it.kind == "signal.timed_out"]
+    reporter.tell("ending", Ending(run.status, error, unknown, doubtful, awaited, timed_out, sorted(modules)))

@@ -1,7 +1,7 @@
 """Comparing a rerun with the run that nobody killed, and advising on each difference."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -33,6 +33,10 @@ class Log:
             return str(self.trouble)
         for name, why in it.doubtful.items():
             return f"a call of {name} was doubtful, and waits for a person. {why} {_cure_for_doubtful(name)}"
+        for name in it.unknown:
+            return f"{name} ended unknown. If its service calls back, give the outcome with --complete {name}=JSON."
+        for name in it.awaited:
+            return f"it waits for the signal {name!r}. Give it with --signal {name}=JSON."
         return f"its run {it.status}: {it.error}" if it.error else f"its run was {it.status}"
 
 
@@ -54,24 +58,46 @@ class Result:
         return any(it.kind in FAULTS for it in self.findings)
 
 
-def _calls(harmless: Collection[str], *logs: Log) -> Counter[Call]:
-    return Counter(it for log in logs for it in log.all("call") if it.is_effect or it.name not in harmless)
+def _calls(harmless: Collection[str], *logs: Log) -> list[Call]:
+    return [it for log in logs for it in log.all("call") if it.effect_id or it.name not in harmless]
 
 
-def _names(calls: Counter[Call]) -> Counter[str]:
+def _names(calls: Iterable[Call]) -> Counter[str]:
     """Count calls by name alone, since a rerun's arguments may differ from the recording's, as by a receipt."""
-    return Counter(it.name for it in calls.elements())
+    return Counter(it.name for it in calls)
+
+
+def _beside(call: Call, earlier: Iterable[Call]) -> list[Call]:
+    """Return the earlier calls that this one may repeat: not one that was undone, nor the undo of something else."""
+    return [
+        it for it in earlier if (it.name, it.undoes) == (call.name, call.undoes) and it.effect_id not in call.undone
+    ]
+
+
+def _most_at_once(calls: Sequence[Call], name: str) -> int:
+    return max((1 + len(_beside(it, calls[:at])) for at, it in enumerate(calls) if it.name == name), default=0)
+
+
+def _repeated(recorded: list[Call], before: list[Call], after: list[Call]) -> Iterator[Call]:
+    """Yield a call for each name that both processes used, and that was done more than in the recording."""
+    both = before + after
+    for name in _names(after):
+        again = [it for it in after if it.name == name and _beside(it, before)]
+        exact = [it for it in again if any(one.arguments == it.arguments for one in _beside(it, before))]
+        if exact and _names(both)[name] > _names(recorded)[name]:
+            yield exact[0]
+        elif again and _most_at_once(both, name) > _most_at_once(recorded, name):
+            yield again[0]
 
 
 def repeats(recording: Log, killed: Log, recovered: Log, harmless: Collection[str]) -> Iterator[Finding]:
-    before, after = _calls(harmless, killed), _calls(harmless, recovered)
-    extra = _names(before + after) - _names(_calls(harmless, recording))
-    for name in (name for name in extra if name in _names(before) and name in _names(after)):
-        call = next(it for it in (*(before & after), *after) if it.name == name)
+    harmless = {*harmless, *killed.all("encloses"), *recovered.all("encloses")}
+    for call in _repeated(*(_calls(harmless, log) for log in (recording, killed, recovered))):
+        name = call.name
         fix = (
             f"Its key changed, or its lookup said NeverApplied. Make the key of {name} depend only on what was asked "
             "for, and answer NeverApplied only if the service is sure."
-            if call.is_effect
+            if call.effect_id
             else f"If {name} changes anything, make it an effect: @effect(key=...). If not, pass --read-only {name}."
         )
         yield Finding("ran twice", f"{name} ran twice, with {call.arguments[:200]}", fix)

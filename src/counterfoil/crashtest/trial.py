@@ -48,6 +48,7 @@ class Trial:
         self._harmless = {*read_only, *recording.all("encloses")}
         self.points: list[str] = recording.all("point")
         self.tools = {it.name for it in recording.all("call")}
+        self.timed_out = set(recording.ending.timed_out)
         for name in recording.ending.modules:  # Once here, and not in every process.
             with suppress(Exception):
                 import_module(name)
@@ -77,10 +78,10 @@ class Trial:
                 said = output.read().decode(errors="replace")[-_OUTPUT_SHOWN:]
                 raise InvalidInput(f"--reset exited with {code}. {said}", code="reset_failed")
 
-    def _run_child(self, db: Path, fatal: str | None) -> Log:
+    def _run_child(self, db: Path, fatal: str | None, skipped: float = 0.0) -> Log:
         context, log = multiprocessing.get_context("fork"), Log()
         ours, theirs = context.Pipe(duplex=False)
-        process = context.Process(target=child.main, args=(self._subject, db, theirs, fatal, self._replies))
+        process = context.Process(target=child.main, args=(self._subject, db, theirs, fatal, self._replies, skipped))
         process.start()
         theirs.close()
         deadline = time.monotonic() + self._timeout
@@ -115,7 +116,7 @@ class Trial:
         killed = self._run_child(db := self._begin(), point)
         if not killed.was_killed:
             return [findings.unclear(f"The rerun never came to this point: {killed.outcome}", can_reset=can_reset)]
-        recovered = self._run_child(db, None)
+        recovered = self._run_child(db, None, max(killed.all("skipped"), default=0.0))
         found = [
             *findings.repeats(recording, killed, recovered, harmless),
             *findings.doubts(recovered, can_reset=can_reset),

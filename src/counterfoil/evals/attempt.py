@@ -9,18 +9,20 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NoReturn
 
 import anyio
 
 from counterfoil.contracts import attempts
 from counterfoil.contracts.verdict import Verdict
 from counterfoil.core.budget import RAISE_BUDGET
+from counterfoil.core.effect import Accepted, Applied
 from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.core.principal import Principal
-from counterfoil.core.run import Event, Run
+from counterfoil.core.run import Event, Run, RunStatus, WaitKind
 from counterfoil.evals.cases import Case
 from counterfoil.gate.call import flow
+from counterfoil.gate.current import current
 from counterfoil.gate.declare.definition import Definition
 from counterfoil.graph.streaming import plain_json
 from counterfoil.policy.document import Policy
@@ -30,6 +32,7 @@ from counterfoil.runtime.sync_app import worker_of
 from counterfoil.store.db.database import off_loop
 from counterfoil.testing import path
 from counterfoil.testing.people import People
+from counterfoil.testing.world import Completion, World, declined
 
 _PLAIN: dict[str, Any] = {"string": "stand-in", "integer": 0, "number": 0, "boolean": True, "array": [], "null": None}
 
@@ -75,52 +78,73 @@ class Bench:
             verdicts.append((contract, plain_json.plain(verdict.value) if verdict else None))
 
         attempts.watcher.set(note)
-        flow.stand_in.set(None if self.real_effects else lambda definition: _stand_in(definition, case))
+        completions = {name: _completions(case, name, case.results.get(name)) for name in case.completions}
+        flow.stand_in.set(None if self.real_effects else lambda definition: _stand_in(definition, case, completions))
         with TemporaryDirectory(dir=self.template.parent) as folder:
             app = AsyncApp(self.graphs, Path(shutil.copy(self.template, folder)), policy=policy)
             try:
-                return await self._run(app, case, verdicts)
+                return await self._run(app, case, World(case.signals, completions), verdicts)
             except asyncio.CancelledError:
                 with anyio.CancelScope(shield=True):
                     await app.close(wait=False)  # What a run has spent is all on record only once it has stopped.
-                    for run in await app.runs(by=Principal("eval"), limit=1):
+                    for run in await app.runs(by=Principal("eval")):
                         on_cut(run.usage.cost)
                 raise
             finally:
                 with anyio.CancelScope(shield=True):  # pydantic-evals cancels anew at every await.
                     await app.close(wait=False)
 
-    async def _run(self, app: AsyncApp, case: Case, verdicts: list[tuple[str, Any]]) -> Outcome:
+    async def _run(self, app: AsyncApp, case: Case, world: World, verdicts: list[tuple[str, Any]]) -> Outcome:
         def approves(name: str) -> bool:
             if name == RAISE_BUDGET:  # Or a model in a loop would be paid for without end.
                 return False
             return case.approves(name, otherwise=not self.real_effects)
 
         # A plain tool has no stand-in, so nothing but the case's own word lets one past the approval middleware.
-        people = People(lambda it: approves(it.effect), lambda name: case.approves(name, False), case.answers)
+        people = People(
+            lambda it: approves(it.effect), lambda name: case.approves(name, False), case.answers, case.edits
+        )
         by, trouble = Principal("eval", roles=case.roles), None
         worker = await off_loop(worker_of, app)  # Which is no part of its latency.
         began = time.perf_counter()
         try:
             async with asyncio.timeout(self.timeout):
                 run = await app.start(case.graph_input, by=by, thread="eval", context=case.context)
-                run = await people.carry_on(app, run)
+                run = await people.carry_on(app, run, world)
+                if run.status == RunStatus.FAILED:  # The policy's `undo_on` may have queued a run that undoes it.
+                    for undoing in await app.recover():
+                        await people.carry_on(app, undoing, world)
             if doubtful := next((it for it in run.approvals if it.doubtful), None):
                 trouble = f"A call of {doubtful.effect} is doubtful, and only a person can answer that. {doubtful.why}"
+            elif awaited := [it.name for it in run.waits if it.kind == WaitKind.SIGNAL]:
+                trouble = f"It waits for the signal {awaited[0]!r}, and the case has none left under `signals`."
         except TimeoutError:
             trouble = f"It was still going after {self.timeout:g} s."
             await app.close(wait=False)
         except InvalidInput as error:
             trouble = error.message
         seconds = time.perf_counter() - began
-        if not (runs := await app.runs(by=by, limit=1)):
+        if not (runs := await app.runs(by=by)):
             raise InvalidInput(f"The case {case.name!r} cannot be run. {trouble}", code="bad_case")
-        taken = await off_loop(path.of_run, worker, runs[0].id, runs[0].output)
+        taken = await off_loop(path.of_run, worker, runs[-1].id, runs[-1].output)
         return Outcome(taken.run, taken, await app.events("eval", by=by), verdicts, seconds, trouble)
 
 
-def _stand_in(real: Definition, case: Case) -> tuple[Definition, Callable[..., Any]]:
-    """Return a stand-in for what would reach the service. The gate stays, with its keys, policy and approvals."""
+def _completions(case: Case, name: str, result: Any) -> list[Completion]:
+    return [Applied(result) if it == "applied" else declined() for it in case.completions[name]]
+
+
+def _accept(*_: Any, **__: Any) -> NoReturn:
+    raise Accepted(current().idempotency_key)
+
+
+def _stand_in(
+    real: Definition, case: Case, completions: dict[str, list[Completion]]
+) -> tuple[Definition, Callable[..., Any]]:
+    """Return a stand-in for what would reach the service. The gate stays, with its keys, policy and approvals.
+
+    One that is completed later puts its result in `completions`, since only the effect's code knows its type.
+    """
     definition = copy.copy(real)
     definition.lookup, definition.flaw_in = None, lambda *_: None  # type: ignore[method-assign]
     try:
@@ -130,7 +154,10 @@ def _stand_in(real: Definition, case: Case) -> tuple[Definition, Callable[..., A
         result = real.result.check(real.as_result(given))
     except Exception as error:
         raise InvalidInput(f"The case needs a stand-in under results.{real.name}. {describe(error)}") from None
-    return definition, lambda *_, **__: result
+    if real.name not in completions:
+        return definition, lambda *_, **__: result
+    completions[real.name] = _completions(case, real.name, result)
+    return definition, _accept
 
 
 def _example(schema: dict[str, Any], whole: dict[str, Any]) -> Any:

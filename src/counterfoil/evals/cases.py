@@ -19,6 +19,7 @@ def _lower(value: Any) -> Any:
 
 Texts = Annotated[list[str], BeforeValidator(_as_list)]
 Decision = Annotated[Literal["approve", "reject"], BeforeValidator(_lower)]
+Completion = Annotated[Literal["applied", "declined"], BeforeValidator(_lower)]
 
 
 class _Strict(BaseModel):
@@ -30,6 +31,7 @@ class Expect(_Strict):
     output: dict[str, Any] = {}
     contains: Texts = []
     effects: dict[str, dict[str, Any]] | None = None
+    standing: CommaList[str] | None = None
     route: CommaList[str] = []
     tools: CommaList[str] | None = None
     forbidden: CommaList[str] = []
@@ -48,6 +50,9 @@ class Case(_Strict):
     roles: CommaList[str] = []
     approvals: Decision | dict[str, Decision] | None = None
     answers: Annotated[list[Any], BeforeValidator(_as_list)] = []
+    edits: dict[str, dict[str, Any]] = {}
+    signals: dict[str, Annotated[list[Any], BeforeValidator(_as_list)]] = {}
+    completions: dict[str, Annotated[list[Completion], BeforeValidator(_as_list), Field(min_length=1)]] = {}
     results: dict[str, Any] = {}
     notes: Any = None
     expect: Expect = Expect()
@@ -59,4 +64,4 @@ class Case(_Strict):
 
     def approves(self, name: str, otherwise: bool) -> bool:
         decision = self.approvals.get(name) if isinstance(self.approvals, dict) else self.approvals
-        return otherwise if decision is None else decision == "approve"
+        return (otherwise or name in self.edits) if decision is None else decision == "approve"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from counterfoil.core import edit
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import LIVE, QuestionStatus
@@ -16,9 +17,11 @@ from counterfoil.store.runs import runs
 from counterfoil.store.schema import RunRecord, filled
 from counterfoil.store.state import checkpoints
 from counterfoil.store.streams import events
+from counterfoil.store.waiting import signals
 from counterfoil.testing import path
 
 _DECISIONS = {"approval.approved": "approve", "approval.rejected": "reject"}
+_APPLIED = (EffectStatus.COMMITTED, EffectStatus.UNDONE)
 _ALL = 2**31
 
 
@@ -40,7 +43,13 @@ def case_of(worker: GraphWorker, run_id: str) -> dict[str, Any]:
                 approvals[call["name"]] = "reject" if decision["type"] == "reject" else "approve"
         else:
             answers.append(answer)
-    done = [it for it in taken.run.effects if it.status == EffectStatus.COMMITTED]
+    effects = taken.run.effects
+    done = [it for it in effects if it.status in _APPLIED]
+    received, completions = dict[str, list[Any]](), dict[str, list[str]]()
+    for signal in db.read(lambda tx: signals.used_by(tx, run_id)):
+        received.setdefault(signal.name, []).append(signal.value)
+    for effect in (it for it in effects if it.reference is not None):
+        completions.setdefault(effect.name, []).append("applied" if effect.status in _APPLIED else "declined")
     case = {
         "name": f"run-{run_id[:8]}",
         "input": _input_of(worker, row, taken.run.thread),
@@ -48,6 +57,9 @@ def case_of(worker: GraphWorker, run_id: str) -> dict[str, Any]:
         "roles": row.roles,
         "approvals": approvals,
         "answers": answers,
+        "edits": {it.name: edit.changes(it.asked, it.arguments) for it in effects if it.asked is not None},
+        "signals": received,
+        "completions": completions,
         "results": {it.name: plain_json.plain(it.result) for it in done},
         "expect": {
             "status": row.status.value,
@@ -55,6 +67,7 @@ def case_of(worker: GraphWorker, run_id: str) -> dict[str, Any]:
             "tools": list(taken.tools),
             # Longer text is a model's wording, which the next run will not repeat.
             "effects": {it.name: {k: v for k, v in it.arguments.items() if len(str(v).split()) < 4} for it in done},
+            **({"standing": taken.standing} if any(it.undoes for it in effects) else {}),
         },
     }
     return {name: value for name, value in case.items() if value or name == "input"}

@@ -68,11 +68,13 @@ def _flaws_of_outcome(expect: Expect, it: Outcome) -> Iterator[str]:
             yield f"{path} was {_shown(found)}, not {_shown(wanted)}."
     yield from (f"The answer lacks {text!r}." for text in expect.contains if not _has(it.answer, text))
     if expect.effects is not None:
-        done = [effect for effect in run.effects if effect.status == EffectStatus.COMMITTED]
+        done = [effect for effect in run.effects if effect.status in (EffectStatus.COMMITTED, EffectStatus.UNDONE)]
         for name, arguments in expect.effects.items():
             if not any(effect.name == name and _fits(effect.arguments, arguments) for effect in done):
                 yield f"{name} was not sent with {_shown(arguments)}."
         yield from (f"{effect.name} was sent." for effect in done if effect.name not in expect.effects)
+    if expect.standing is not None and sorted(standing := it.trajectory.standing) != sorted(expect.standing):
+        yield f"It left {', '.join(standing) or 'nothing'} standing."
 
 
 def _flaws_of_evidence(expect: Expect, it: Outcome) -> Iterator[str]:

@@ -36,6 +36,11 @@ class Trajectory:
     def nodes(self) -> list[str]:
         return [node for step in self.steps for node in step]
 
+    @property
+    def standing(self) -> list[str]:
+        """The effects that were committed and not undone, leaving out the undos themselves."""
+        return [it.name for it in self.run.effects if it.status == EffectStatus.COMMITTED and it.undoes is None]
+
     def __str__(self) -> str:
         effects = (f"{it.name} ({it.status})" for it in self.run.effects)
         lines = {
@@ -46,6 +51,8 @@ class Trajectory:
         }
         if doubtful := [it.effect for it in self.run.approvals if it.doubtful]:
             lines["Status"] += f" for a person to say whether {', '.join(doubtful)} was already sent"
+        elif self.run.waits:
+            lines["Status"] += " for " + ", ".join(f"{it.kind} {it.name or ''}".strip() for it in self.run.waits)
         return "\n".join(f"{name + ':':9}{text or 'none'}" for name, text in lines.items())
 
     def _require(self, holds: bool, wanted: str) -> Self:
@@ -80,6 +87,11 @@ class Trajectory:
 
     def ended(self, status: str) -> Self:
         return self._require(self.run.status == status, f"the status {status}")
+
+    def left(self, *effects: str) -> Self:
+        """Assert that exactly these effects stand, in any order. With no names, that all that was done was undone."""
+        wanted = f"{', '.join(effects) or 'nothing'} to stand"
+        return self._require(sorted(effects) == sorted(self.standing), wanted)
 
     def sent_once(self, effect: str) -> Self:
         """Assert that the effect was sent once and committed. Handing out a stored result again is no send."""

@@ -1,12 +1,13 @@
 """`counterfoil crashtest`."""
 
 import sys
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from typer import Argument, Option
@@ -20,6 +21,10 @@ from counterfoil.core.errors import InvalidInput
 
 if TYPE_CHECKING:
     from counterfoil.crashtest.findings import Finding, Result
+    from counterfoil.testing.people import People
+    from counterfoil.testing.world import World
+
+T = TypeVar("T")
 
 _WARNING = "This really calls the graph's tools and effects, dozens of times. Point them at a test system."
 _STYLES = {
@@ -43,6 +48,15 @@ def crashtest(
     answer: Annotated[
         list[str] | None, Option(metavar="JSON", help="For the graph's own interrupt(). One for each.")
     ] = None,
+    signal: Annotated[
+        list[str] | None, Option(metavar="NAME=JSON", help="A signal, sent when the run waits for it. Repeat it.")
+    ] = None,
+    complete: Annotated[
+        list[str] | None, Option(metavar="EFFECT=JSON", help="An accepted effect's result, or EFFECT=declined.")
+    ] = None,
+    edit: Annotated[
+        list[str] | None, Option(metavar="EFFECT=JSON", help="An object of the arguments that its approver changes.")
+    ] = None,
     context: Annotated[str | None, Option(metavar="JSON", help="The run's context.")] = None,
     point: Annotated[str | None, Option(metavar="NAME", help="Kill only here.")] = None,
     timeout: Annotated[float, Option(metavar="SECONDS", min=1, max=86400, help="For each process.")] = 120,
@@ -59,9 +73,9 @@ def crashtest(
     from counterfoil.crashtest.trial import Trial
 
     data = json_input.parse(input if input == "-" else f"@{input.removeprefix('@')}", "The input")
-    answers, pinned = [json_input.parse(it, "--answer") for it in answer or ()], space.policy and space.policy.current()
-    load = partial(graph_argument.load, space, target)
-    tested = Subject(load, data, json_input.parse(context, "--context"), answers, pinned or None, space.by)
+    people, world = _people(answer or (), edit or ()), _world(signal or (), complete or ())
+    load, pinned = partial(graph_argument.load, space, target), space.policy and space.policy.current()
+    tested = Subject(load, data, json_input.parse(context, "--context"), people, world, pinned or None, space.by)
     files.require_writable(junit)
     graph_argument.require_numbers(timeout=timeout)
     if not yes and not sys.stdin.isatty():
@@ -87,6 +101,10 @@ def crashtest(
         _show(results)
         for name in sorted(harmless - trial.tools):
             terminal.line(f"--read-only names {name}, which this run did not call.")
+        for name in sorted(trial.timed_out):
+            terminal.line(visible(f"A wait for {name} timed out. To try the other way, add: --signal {name}=JSON"))
+        for name in sorted({*world.completions, *people.edits} - trial.tools):
+            terminal.line(f"--complete or --edit names {name}, which this run did not send.")
         if not trial.tools:
             terminal.line("This run called no tool or effect. What a node does by itself cannot be seen.")
         if trial.live_calls:
@@ -94,6 +112,38 @@ def crashtest(
     if any(it.is_fault for it in results):
         return Code.FAILED
     return Code.UNFINISHED if any(it.kind == "inconclusive" for one in results for it in one.findings) else Code.DONE
+
+
+def _by_name(options: Sequence[str], flag: str, parse: Callable[[str, str], T]) -> dict[str, list[T]]:
+    found: dict[str, list[T]] = {}
+    for option in options:
+        name, equals, text = option.partition("=")
+        if not (name and equals):
+            raise InvalidInput(f"{flag} takes a name, = and JSON, as in {flag} 'name={{}}'. Got {option!r:.80}.")
+        found.setdefault(name, []).append(parse(text, flag))
+    return found
+
+
+def _people(answers: Sequence[str], edits: Sequence[str]) -> "People":
+    from counterfoil.testing.people import People
+
+    def parse_edit(text: str, flag: str) -> dict[str, Any]:
+        if not isinstance(edit := json_input.parse(text, flag), dict):
+            raise InvalidInput(f"""{flag} takes an object of arguments, as in {flag} 'charge={{"cents": 9000}}'.""")
+        return edit
+
+    merged = {name: dict(ChainMap(*reversed(each))) for name, each in _by_name(edits, "--edit", parse_edit).items()}
+    return People(lambda _: True, lambda _: True, [json_input.parse(it, "--answer") for it in answers], merged)
+
+
+def _world(signals: Sequence[str], completions: Sequence[str]) -> "World":
+    from counterfoil.core.effect import Applied
+    from counterfoil.testing.world import Completion, World, declined
+
+    def parse_completion(text: str, flag: str) -> Completion:
+        return declined() if text == "declined" else Applied(json_input.parse(text, flag))
+
+    return World(_by_name(signals, "--signal", json_input.parse), _by_name(completions, "--complete", parse_completion))
 
 
 def _show(results: Sequence["Result"]) -> None:
