@@ -1,6 +1,6 @@
 """What one call of an effect asks for, and where in the graph it was made."""
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
@@ -133,6 +133,27 @@ class Site:
     """Under an ancestor that is being tried again, says whether the work at a path was a failed attempt's at this."""
     given: Callable[[], Set[str]] = frozenset
     """Returns the texts and numbers in the task's input."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """One of the tool calls of a model's message, which run side by side."""
+
+    path: str
+    scope: str | None
+    """None where the task at `path` runs no other."""
+    checkpoint_id: str
+    """That of the step in which they run."""
+
+
+@dataclass(frozen=True)
+class Reach:
+    """Which of its run's effects a call of `undo()` covers."""
+
+    branch: str | None = None
+    """Only those under this path, of the innermost task around the call that a `Send` made."""
+    tool_calls: Sequence[ToolCall] = ()
+    """The tool calls that it is part of. What was sent beside them is left out."""
 
 
 def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from counterfoil.core.action import Claims, Site
+from counterfoil.core.action import Claims, Reach, Site
 from counterfoil.core.effect import Declined
 
 
@@ -17,7 +17,7 @@ class Attempt:
     def __init__(self, scope: str) -> None:
         self.scope = scope
         self.pause: BaseException | None = None
-        self.lost_a_call = self.has_called_an_effect = False
+        self.lost_a_call = False
         self.repeats: list[str] = []
         """The effects whose stored result it was given."""
         self.reworded: list[tuple[str, dict[str, Any] | None]] = []
@@ -46,8 +46,7 @@ class CallLocation:
     """The key under which this very call was sent, where the host knows. A key's function may not give it again."""
     tool_call_id: str | None = None
     """The id of the tool call that the result may answer. The site has that of the outermost tool."""
-    branch: str | None = None
-    """The path of the innermost task around the call that a `Send` made."""
+    reach: Callable[[], Reach] = Reach
 
 
 class Host(Protocol):

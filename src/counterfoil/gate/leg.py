@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import partial
 from typing import Any, TypeVar
 
 from counterfoil.core.action import Site
@@ -21,10 +22,12 @@ from counterfoil.gate.current import Current
 from counterfoil.gate.declare.catalog import Catalog
 from counterfoil.gate.declare.results import Codec
 from counterfoil.gate.host import CallLocation, Host
+from counterfoil.gate.undo.owed import OwedUndos
 from counterfoil.gate.usage.budget_meter import Meter
 from counterfoil.gate.usage.span_recorder import Tracer
 from counterfoil.policy.source import Source
 from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import undo_lists
 from counterfoil.store.effects.calls import Recorded
 from counterfoil.store.runs.heartbeat import Heartbeat
 from counterfoil.store.runs.journal import Journal
@@ -85,6 +88,7 @@ class Leg:
     meter: Meter
     host: Host = field(init=False)
     tracer: Tracer = field(init=False)
+    undos: OwedUndos = field(init=False)
     closure: Closure | None = None
     on_close: Callable[[], object] = lambda: None
     paused_calls: dict[tuple[str, str, int], PausedCall] = field(default_factory=dict)
@@ -107,6 +111,8 @@ class Leg:
     def __post_init__(self) -> None:
         self.journal.on_broken = self.close
         self.tracer = Tracer(self.run, self.journal, has_content=self.services.traces_content)
+        lists = partial(undo_lists.of_thread, thread_id=self.run.thread_id)
+        self.undos = OwedUndos(partial(self.journal.db.read, lists) if self.run.has_undone else None)
 
     def close(self, closure: Closure) -> None:
         """Stop the leg from starting anything more. The reason is kept here, as user code can swallow any exception."""

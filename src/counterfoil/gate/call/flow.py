@@ -31,7 +31,7 @@ from counterfoil.gate.current import is_inside_effect, using
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.declare.parameters import Given, Parameters
 from counterfoil.gate.leg import Halt, Leg, PausedCall
-from counterfoil.gate.undo import original
+from counterfoil.gate.undo import original, replays
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger, undos
 from counterfoil.store.effects.admission import Admission, NextAction, admit
@@ -78,7 +78,6 @@ class Call:
         self.leg, self.definition, self.function, self.parameters = leg, definition, function, parameters
         self.loop, self._listed = loop, listed
         self.place = leg.host.locate(definition.name)
-        self.place.attempt.has_called_an_effect = True
         self._park_key = self.place.site.scope, definition.name, self.place.site.ordinal
         self._abandoned = threading.Event()
         self._open_effect: EffectRecord | None = None
@@ -152,6 +151,8 @@ class Call:
         asked, caps = original.sought(definition, key, given, stored), Caps() if self._listed else leg.meter.caps
         while True:
             record = self._listed or leg.transact(partial(self._original, action=asked))
+            if record is None:
+                original.require_same_key(definition, key, given, stored, self.loop)
             found = original.Original(definition, record, is_listed=self._listed is not None)
             with using(leg.current, undoing=original.reader(leg.services, definition, found.id)):
                 checks = Checks(leg.current, caps, leg.services.policy, definition, self.loop, found)
@@ -183,6 +184,9 @@ class Call:
             self._check()
             try:
                 admission = self.leg.transact(partial(self._admit, action=action, may_hold=may_hold))
+            except replays.UndoOwed:
+                replays.before_send(self.leg, self.place.site, self._check, may_hold=running_loop() is None)
+                continue
             except Overspent as over:
                 if action.edit is None or self.leg.failure_for(over.spent) is None:
                     raise
@@ -253,6 +257,9 @@ class Call:
         leg, site = self.leg, self.place.site
         recorded = leg.recorded[site.scope, action.name]
         admission = admit(tx, leg.run, action, site, leg.services.heartbeat.owner, recorded, may_hold=may_hold)
+        is_new = admission.next_action is NextAction.SEND and action.reversal is None
+        if is_new and leg.undos.is_in_use and leg.undos.above(site):
+            raise replays.UndoOwed
         if admission.next_action in (NextAction.SEND, NextAction.AWAIT_OUTCOME, NextAction.SETTLE):
             self._open_effect = admission.effect
         if self._abandoned.is_set():  # Checked after that is noted, so that one side always sees the other.
@@ -275,6 +282,7 @@ class Call:
 
     def _deliver(self, admission: Admission, action: Action, given: Given) -> Any:
         effect, name = admission.effect, self.definition.name
+        replays.note_outcome(self.leg, self.place.site, effect)
         if admission.next_action is NextAction.AWAIT_OUTCOME:
             status = "accepted" if effect.status == EffectStatus.ACCEPTED else "unknown"
             raise self._pause(effect, effect.id, {status: effect.id, "effect": effect.name})

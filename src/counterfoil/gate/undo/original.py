@@ -35,6 +35,20 @@ def sought(undo: Definition, key: Key, given: Given, stored: dict[str, Any]) -> 
     return Action(undo.name, key.text, stored, digest_of(given.arguments), literal_key=literal, reversal=reversal)
 
 
+def require_same_key(undo: Definition, key: Key, given: Given, stored: dict[str, Any], loop: Loop) -> None:
+    """Refuse an undo whose key is made in another way than its original's, and which would so never find that."""
+    original = filled(undo.undoes)
+    try:
+        theirs = filled(original.key(given.copy().arguments, stored, loop))
+    except Exception:  # It reads an argument that the undo lacks.
+        return
+    if theirs.text != key.text:
+        raise InvalidInput(
+            f"It finds its original by their key, but its own is {key.text!r:.80} where that of {original.name!r} is "
+            f"{theirs.text!r:.80}. Give both the same `key`, then retry the run."
+        )
+
+
 @dataclass(frozen=True)
 class Original:
     undo: Definition

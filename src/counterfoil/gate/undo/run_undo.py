@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from functools import partial
 
 from counterfoil.core import faults
 from counterfoil.core.effect import Effect
@@ -13,12 +12,14 @@ from counterfoil.gate.declare.catalog import definition_of
 from counterfoil.gate.declare.decorator import own_leg
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.leg import Halt, Leg, Ungated
-from counterfoil.gate.undo.steps import Undoing, plan
+from counterfoil.gate.undo.steps import Undoing
 from counterfoil.store.effects import undo_lists
 
 
 def undo(*effects: object) -> list[Effect]:
-    """Reverse what this run has sent, or inherited by a fork, newest first. Under a `Send`, only that branch's.
+    """Reverse what this run has sent, or inherited by a fork, newest first.
+
+    Under a `Send` it covers only that branch. In a tool it leaves out the other tool calls of the same message.
 
     Args:
         effects: Reverse only these, as in `undo(book)`.
@@ -78,7 +79,7 @@ class _RunUndo:
         self._leg, self._names = leg, sorted({it.name for it in only})
         name = f"undo({', '.join(self._names)})"
         self._place = leg.host.locate(name)
-        self._call = f"{name} {self._place.site.ordinal}"
+        self._call, self._reach = f"{name} {self._place.site.ordinal}", self._place.reach()
         self.undoing = Undoing(leg, loop, only)
 
     def run(self) -> list[Effect]:
@@ -99,12 +100,12 @@ class _RunUndo:
                 "from the node around this code, or call each undo itself.",
                 code="no_call_site",
             )
-        at_site = partial(undo_lists.at_site, run=leg.run, site=place.site, call=self._call, names=self._names)
-        ids = leg.transact(partial(at_site, branch=place.branch))
+        listed = leg.transact(
+            lambda tx: undo_lists.at_site(tx, leg.run, place.site, self._call, self._names, self._reach)
+        )
+        leg.undos.reach(listed.scope, listed.call, listed)
         faults.reach("undo.listed")
-        if not ids and place.branch and place.tool_call_id:
-            self._require_own_effects()
-        return ids
+        return listed.effect_ids
 
     def _require_no_pause(self) -> None:
         """Undo nothing for code that has caught a pause, as `except Exception` does. Its call may yet succeed."""
@@ -117,17 +118,3 @@ class _RunUndo:
             raise place.attempt.pause
         if leg.spent is not None and leg.has_vetoed(place.site) and leg.failure_for(leg.spent) is None:
             raise leg.veto_here(leg.spent, place)
-
-    def _require_own_effects(self) -> None:
-        """Refuse a tool that is meant to undo the model's earlier calls, which would tell it that they were undone."""
-        leg, place = self._leg, self._place
-        if place.attempt.has_called_an_effect:
-            return
-        rows = leg.services.heartbeat.db.read(partial(undo_lists.standing, run=leg.run))
-        steps = plan(leg.services.catalog, [it for it in rows if not self._names or it.name in self._names], leg.run.id)
-        if undos := sorted({step.undo.name for step in steps if step.undo is not None}):
-            raise leg.host.refusal(
-                "Nothing was undone: in an agent's tool, undo() covers only what that one call of the tool has done. "
-                f"To reverse an earlier call, call {' or '.join(undos)}.",
-                "nothing_to_undo",
-            )

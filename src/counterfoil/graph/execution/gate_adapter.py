@@ -7,7 +7,7 @@ are refused there, and keyed ones count as calls of the top-level task.
 """
 
 import threading
-from collections.abc import Set
+from collections.abc import Mapping, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from langgraph.errors import GraphInterrupt
 from langgraph.runtime import get_runtime
 from langgraph.types import Interrupt
 
+from counterfoil.core.action import Reach, ToolCall
 from counterfoil.core.effect import Declined
 from counterfoil.core.errors import CounterfoilError
 from counterfoil.gate import pydantic_ai_internals
@@ -22,7 +23,7 @@ from counterfoil.gate.concurrency import is_current
 from counterfoil.gate.host import Attempt, CallLocation
 from counterfoil.gate.leg import Leg
 from counterfoil.graph.checkpoint.leg_saver import Trail
-from counterfoil.graph.execution.observer import Observer, scope_of
+from counterfoil.graph.execution.observer import Observer, ToolRun, scope_of
 from counterfoil.graph.execution.refusal import refusal
 from counterfoil.graph.langgraph_internals import DURABILITY, running_configurable, running_namespace
 from counterfoil.graph.loading.loaded_graph import node_path
@@ -97,15 +98,26 @@ class LangGraphHost:
             redoes=self._calls.redone_by(ns),
             given=partial(self._observer.values_given_to, ns),
         )
-        branch = next((path for path in (ns, *reversed(ancestors)) if self._observer.was_sent(path)), None)
         return CallLocation(
             site,
             attempt,
             unsteady,
             await_durable=lambda: self._await_checkpoints(stored),
             tool_call_id=answers,
-            branch=branch,
+            reach=partial(self._reach, [*ancestors, ns], above, tool),
         )
+
+    def _reach(self, paths: Sequence[str], checkpoints: Mapping[str, str], tool: ToolRun | None) -> Reach:
+        """Return what `undo()` covers in the last of these nested tasks. A tool call is no branch."""
+        tasks = {path: task for path in paths if (task := self._observer.tasks.get(path)) and task.is_sent}
+        scopes: dict[str, str | None] = {path: None for path, task in tasks.items() if task.is_tool_call}
+        while tool is not None:
+            if tool.attempt is not None:
+                scopes.setdefault(tool.ns, tool.attempt.scope)
+            tool = tool.parent
+        steps = {path: checkpoints.get(path.rpartition("|")[0]) for path in scopes}
+        calls = [ToolCall(path, scopes[path], id) for path, id in steps.items() if id is not None]
+        return Reach(next((path for path in reversed(tasks) if not tasks[path].is_tool_call), None), calls)
 
     def _attempt(self, scope: str, *which: Any) -> Attempt:
         with self._lock:

@@ -26,6 +26,7 @@ from counterfoil.core.values import digest
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.host import Attempt
 from counterfoil.gate.leg import Leg
+from counterfoil.gate.undo import replays
 from counterfoil.gate.usage.model_replies import Replies, Scope
 from counterfoil.gate.usage.span_recorder import Span
 from counterfoil.graph.execution import repeated_results
@@ -62,6 +63,10 @@ class Task:
     step: int | None = None
     reply_scope: Scope | None = None
 
+    @property
+    def is_tool_call(self) -> bool:
+        return bool(_calls_given(self.input))
+
     @cached_property
     def values(self) -> set[str]:
         """Return the texts and numbers in the task's input."""
@@ -94,13 +99,19 @@ def scope_of(*parts: Any) -> str:
     return digest(*parts)[:32]
 
 
-def _calls_in(node_input: Any) -> list[Any]:
-    """Return the tool calls that a node was given, directly or in the last model message of its state."""
+def _calls_given(node_input: Any) -> list[Any]:
+    """Return the tool calls that are a node's whole input, as when an agent sends each to a task of its own."""
     if isinstance(node_input, Mapping) and isinstance(node_input.get("tool_call"), Mapping):
         node_input = [node_input["tool_call"]]
+    items = node_input if isinstance(node_input, list) else []
+    return items if all(isinstance(it, Mapping) and {"id", "name", "args"} <= it.keys() for it in items) else []
+
+
+def _calls_in(node_input: Any) -> list[Any]:
+    """Return the tool calls that a node was given, directly or in the last model message of its state."""
+    if given := _calls_given(node_input):
+        return given
     if isinstance(node_input, list):
-        if all(isinstance(call, Mapping) and {"id", "name", "args"} <= call.keys() for call in node_input):
-            return node_input
         lists = [node_input]
     else:
         state = node_input if isinstance(node_input, Mapping) else getattr(node_input, "__dict__", {})
@@ -166,6 +177,8 @@ class Observer(BaseCallbackHandler):
                 self._begin(run_id, "node", names[-1], {"counterfoil.node": "/".join(names)})
                 branches.enter(len(names) - 1, None if is_functional else task.step, ns, run_id)
             self.tasks[ns] = task
+            if self._leg.undos.is_in_use:
+                self._leg.undos.begin(scope_of(ns))
             task.reply_scope = self._enter_task(ns, metadata)
             token_callback.attached.set(token_callback.Tap(self._leg, ns) if self._leg.journal.followed else None)
 
@@ -211,6 +224,8 @@ class Observer(BaseCallbackHandler):
         ns, task = self._task_ending(run_id)
         if ns and task:
             self._require_sent_calls_reached(ns, task, outputs)
+            if self._leg.undos.is_in_use:
+                replays.settle(self._leg, self._leg.undos.of(scope_of(ns)))
             del self.tasks[ns]
             _leave(task.reply_scope)
             self._settle(task)
@@ -290,6 +305,8 @@ class Observer(BaseCallbackHandler):
         if position is not None and is_in_tool_node(ns):
             task.expected = len(calls)
         attempt = None if position is None else Attempt(scope_of(ns, position))
+        if attempt is not None and self._leg.undos.is_in_use:
+            self._leg.undos.begin(attempt.scope)
         reply_scope = self._replies.enter(f"tool {position}", attempt.scope) if attempt else None
         self._tools[run_id] = ToolRun(self, ns, task, tool_call_id, parent, attempt, reply_scope, Pauses(task.pauses))
         _tool_run.set(self._tools[run_id])
@@ -316,9 +333,6 @@ class Observer(BaseCallbackHandler):
     def values_given_to(self, ns: str) -> set[str]:
         return task.values if (task := self.tasks.get(ns)) else set()
 
-    def was_sent(self, ns: str) -> bool:
-        return (task := self.tasks.get(ns)) is not None and task.is_sent
-
     def running_tool(self) -> ToolRun | None:
         run = _tool_run.get()
         while run is not None and run.is_over:
@@ -339,6 +353,8 @@ class Observer(BaseCallbackHandler):
             span.add_content("gen_ai.tool.call.result", getattr(output, "content", output))
         self._finish(run_id, "tool_error" if isinstance(output, ToolMessage) and output.status == "error" else None)
         run = self._tool_ending(run_id)
+        if run and run.attempt and self._leg.undos.is_in_use:
+            replays.settle(self._leg, self._leg.undos.of(run.attempt.scope))
         if run and run.tool_call_id and run.attempt and (run.attempt.repeats or run.attempt.reworded):
             repeated_results.tell_of_repeat(output, run.tool_call_id, run.attempt.repeats, run.attempt.reworded)
         if run and run.tool_call_id and run.attempt and run.attempt.edits:

@@ -254,9 +254,9 @@ def _original(tx: Tx, approval: ApprovalRecord, effect_id: str | None) -> Effect
         )
     original = ledger.get(tx, effect_id or ids[0])
     if original.status not in HOLDS_KEY and original.id != approval.effect_id:
+        fate = "has been undone" if original.undone_by else "has turned out not to have happened"
         raise Conflict(
-            f"Effect {original.id} has turned out not to have happened, so nothing can be the same as it. Approve or "
-            "reject the call.",
+            f"Effect {original.id} {fate}, so nothing can be the same as it. Approve or reject the call.",
             code="did_not_happen",
         )
     return original

@@ -1,11 +1,11 @@
 """What a run has standing, and the list that each call of `undo()` keeps of it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
-from sqlalchemy import and_, bindparam, or_, select
+from sqlalchemy import and_, bindparam, false, not_, or_, select
 
-from counterfoil.core.action import Site
-from counterfoil.core.effect import HOLDS_KEY
+from counterfoil.core.action import Reach, Site
+from counterfoil.core.effect import HOLDS_KEY, OPEN
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import (
     EffectRecord,
@@ -13,10 +13,12 @@ from counterfoil.store.schema import (
     UndoListRecord,
     calls,
     effects,
+    filled,
     runs,
     status_in,
     undo_lists,
 )
+from counterfoil.store.state import checkpoints
 
 _STANDING = (
     select(effects)
@@ -25,33 +27,66 @@ _STANDING = (
 )
 _OF_THREAD = select(undo_lists).where(undo_lists.c.thread_id == bindparam("thread_id"))
 _AT_SITE = _OF_THREAD.where(undo_lists.c.scope == bindparam("scope"), undo_lists.c.call == bindparam("call"))
+_CALLED_IN_SCOPE = (
+    select(effects)
+    .join_from(calls, effects)
+    .where(calls.c.thread_id == bindparam("thread_id"), calls.c.scope == bindparam("scope"), ~calls.c.conflict)
+)
+_WHOLE_RUN = Reach()
 
 
-def standing(tx: Tx, run: RunRecord, branch: str | None = None) -> list[EffectRecord]:
+def standing(tx: Tx, run: RunRecord, reach: Reach = _WHOLE_RUN) -> list[EffectRecord]:
     """Return what a run sent or inherited, and has happened or may have, newest first.
 
-    A fork inherits what was sent before its checkpoint, and what it was given again of the rest. With `branch`, the
-    path of a task, only the work under that counts.
+    A fork inherits what was sent before its checkpoint, and what it was given again of the rest.
     """
-    inherited = run.forked_from or {}
-    sent = [effects.c.run_id == run.id]
-    sent += [and_(effects.c.run_id == id, effects.c.checkpoint_seq < seq) for id, seq in inherited.items()]
-    where = or_(*sent)
+    inherited, own = run.forked_from or {}, effects.c.run_id == run.id
+    for call in reach.tool_calls:
+        is_inside = effects.c.path.startswith(call.path, autoescape=True)
+        is_beside = false() if call.scope is None else (effects.c.path == call.path) & (effects.c.scope != call.scope)
+        step = checkpoints.seq_of(tx, run.thread_id, call.checkpoint_id) or 0
+        own &= or_(effects.c.checkpoint_seq < step, is_inside & not_(is_beside))
+    where = or_(own, *(and_(effects.c.run_id == id, effects.c.checkpoint_seq < seq) for id, seq in inherited.items()))
     given = select(calls.c.effect_id).where(calls.c.run_id == run.id, ~calls.c.conflict)
-    if branch is not None:
-        where &= effects.c.path.startswith(branch, autoescape=True)
-        given = given.where(calls.c.path.startswith(branch, autoescape=True))
+    if reach.branch is not None:
+        where &= effects.c.path.startswith(reach.branch, autoescape=True)
+        given = given.where(calls.c.path.startswith(reach.branch, autoescape=True))
     if inherited:
         where |= and_(effects.c.run_id.in_(inherited), effects.c.id.in_(given))
     return tx.records(EffectRecord, _STANDING.where(where))
 
 
-def at_site(tx: Tx, run: RunRecord, site: Site, call: str, names: Collection[str], branch: str | None) -> list[str]:
-    """Return the ids of the effects that a call of `undo()` reverses. Its first arrival decides which they are."""
-    key = {"thread_id": run.thread_id, "scope": site.scope, "call": call}
-    if (stored := tx.record(UndoListRecord, _AT_SITE, **key)) is not None:
-        return stored.effect_ids
-    ids = [row.id for row in standing(tx, run, branch) if not names or row.name in names]
-    tx.append(undo_lists, [{**key, "path": site.path, "effect_ids": ids}])
+def at_site(tx: Tx, run: RunRecord, site: Site, call: str, names: Collection[str], reach: Reach) -> UndoListRecord:
+    """Return the effects that a call of `undo()` reverses. Its first arrival decides which they are."""
+    if stored := tx.record(UndoListRecord, _AT_SITE, thread_id=run.thread_id, scope=site.scope, call=call):
+        return stored
+    ids = [row.id for row in standing(tx, run, reach) if not names or row.name in names]
+    listed = UndoListRecord(run.thread_id, site.scope, call, site.path, ids)
+    tx.append(undo_lists, [vars(listed)])
     tx.change(runs, run.id, has_undone=True)
-    return ids
+    return listed
+
+
+def of_thread(tx: Tx, thread_id: int) -> list[UndoListRecord]:
+    return tx.records(UndoListRecord, _OF_THREAD, thread_id=thread_id)
+
+
+def start_over(tx: Tx, lists: Sequence[UndoListRecord]) -> tuple[list[EffectRecord], bool]:
+    """Forget these lists, and the calls that sent and undid what is on them, so that those calls are new again.
+
+    Return what they have undone or are undoing, and whether it was forgotten. It is not if an undo is still open, or
+    if its original was sent by other work, which will not run again.
+    """
+    undone, deletions, can_forget = [], [], True
+    for it in lists:
+        where = {"thread_id": it.thread_id, "scope": it.scope}
+        called = {row.id: row for row in tx.records(EffectRecord, _CALLED_IN_SCOPE, **where)}
+        undos = [row for row in called.values() if row.undoes in it.effect_ids and row.status in HOLDS_KEY]
+        undone += [tx.get(effects, filled(row.undoes)) for row in undos]
+        can_forget &= all(row.status not in OPEN and row.undoes in called for row in undos)
+        pairs = [id for row in undos for id in (row.id, row.undoes)]
+        deletions.append(calls.delete().filter_by(**where).where(calls.c.effect_id.in_(pairs)))
+        deletions.append(undo_lists.delete().filter_by(**where, call=it.call))
+    for deletion in deletions if can_forget else ():
+        tx.execute(deletion)
+    return undone, can_forget

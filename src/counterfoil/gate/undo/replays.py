@@ -1,0 +1,58 @@
+"""Stops an attempt that would send something new, or finish, without the undo that an earlier attempt made."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from counterfoil.core import limits
+from counterfoil.core.action import Site
+from counterfoil.core.effect import EffectStatus
+from counterfoil.core.errors import Problem
+from counterfoil.core.undo import UNDONE
+from counterfoil.gate.leg import Halt, Leg
+from counterfoil.gate.undo.owed import Debt
+from counterfoil.store.effects import ledger, undo_lists
+from counterfoil.store.schema import EffectRecord, filled
+
+_POLL = 0.01
+
+
+class UndoOwed(Exception):
+    """Rolls back the admission of a send."""
+
+
+def note_outcome(leg: Leg, site: Site, effect: EffectRecord) -> None:
+    """Note a call that was given an undo's outcome, or an effect that its task went on to undo by a direct call."""
+    if effect.undoes is not None:
+        leg.undos.reach(site.scope, effect.undoes)
+    elif effect.status == EffectStatus.UNDONE:
+        undo = leg.journal.db.read(partial(ledger.get, effect_id=filled(effect.undone_by)))
+        if undo.scope == site.scope and not undo.is_listed:
+            leg.undos.owe(Debt(leg.run.thread_id, site.scope, effect.id, site.path, [effect.id]))
+
+
+def before_send(leg: Leg, site: Site, check: Callable[[], None], *, may_hold: bool) -> None:
+    """Give the calls that run beside this one time to come to the undos that are owed, and settle the rest."""
+    deadline = time.monotonic() + limits.HOLD_SECONDS * may_hold
+    while (debts := leg.undos.above(site)) and time.monotonic() < deadline:
+        check()
+        leg.sleep(_POLL)
+    settle(leg, debts)
+
+
+def settle(leg: Leg, debts: Sequence[Debt]) -> None:
+    """Run the step again as one that has yet to send what it undid. If an earlier step sent that, fail the run."""
+    if not debts or leg.closure is not None:
+        return
+    undone, is_forgotten = leg.transact(partial(undo_lists.start_over, lists=debts))
+    if not is_forgotten:
+        names = " and ".join(sorted({repr(effect.name) for effect in undone}))
+        message = (
+            f"An earlier attempt of this step undid {names}. This attempt has not come back to that undo, and would go "
+            "on as if nothing had been undone, so it was stopped. Start a new run, or fork from before what was undone."
+        )
+        leg.close(Problem(UNDONE, message))
+    elif undone:
+        leg.close(Halt.AGAIN)
+    for debt in debts if is_forgotten else ():
+        leg.undos.forget(debt)
