@@ -7,10 +7,10 @@ from counterfoil.store.db.transaction import Tx
 
 LISTED = ("threads", "runs", "effects", "approvals", "calls", "waits")
 """All that any list reads."""
-_WHOLE = (*LISTED, "checkpoints", "events", "blobs", "writes", "spans")
+WHOLE = (*LISTED, "checkpoints", "events", "blobs", "writes", "spans")
 
 
-def copy_thread(tx: Tx, thread_id: int, count: int, first: int, tables: tuple[str, ...] = _WHOLE) -> None:
+def copy_thread(tx: Tx, thread_id: int, count: int, first: int, tables: tuple[str, ...] = WHOLE) -> None:
     """The copies are numbered from `first`. Their own ids end in that number."""
     numbers = select(literal(first).label("n")).cte(recursive=True)
     numbers = numbers.union_all(select(numbers.c.n + 1).where(numbers.c.n < first + count - 1))
@@ -19,8 +19,18 @@ def copy_thread(tx: Tx, thread_id: int, count: int, first: int, tables: tuple[st
     def own(table, column):
         if column.name == "thread_id" or (column.name == "id" and table in (schema.threads, schema.spans)):
             return n * 10 + column if table is schema.spans and column.name == "id" else n
-        if column.name in ("run_id", "last_run_id", "lineage", "effect_id", "subject_id", "identity", "folded") or (
-            column.name == "id" and table in (schema.runs, schema.effects, schema.approvals)
+        if column.name in (
+            "run_id",
+            "last_run_id",
+            "lineage",
+            "effect_id",
+            "subject_id",
+            "identity",
+            "folded",
+            "leg_id",
+        ) or (
+            column.name == "id"
+            and table in (schema.runs, schema.effects, schema.approvals, schema.wait_calls, schema.legs)
         ):
             return func.substr(column, 1, 25).concat(cast(n, Text))
         if column is schema.threads.c.name:

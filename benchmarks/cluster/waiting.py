@@ -9,6 +9,7 @@ from benchmarks.copies import copy_thread
 from counterfoil import App
 from counterfoil.engine import sweeper
 from counterfoil.store.runs import held_requests, queue_entries
+from counterfoil.store.waiting import timers
 
 
 def _fill(rig: Rig, app: App, count: int) -> None:
@@ -22,7 +23,7 @@ def _fill(rig: Rig, app: App, count: int) -> None:
 def sweep(app: App) -> None:
     worker = app._app._worker
     sweeper.do_what_is_due(worker)
-    worker.db.read(lambda tx: (held_requests.ready_threads(tx), queue_entries.due(tx)))
+    worker.db.read(lambda tx: (held_requests.ready_threads(tx), queue_entries.due(tx), timers.next_batch(tx)))
 
 
 def measure(rigs: dict[int, Rig], rounds: int) -> dict[str, list[float]]:

@@ -3,9 +3,15 @@
 import sys
 
 from benchmarks import command
-from benchmarks.scale import graphs, stored, streams
+from benchmarks.scale import graphs, sleeping, stored, streams
 
-_PARTS = {"turns": graphs.turns, "branches": graphs.branches, "stored": stored.measure, "streams": streams.measure}
+_PARTS = {
+    "turns": graphs.turns,
+    "branches": graphs.branches,
+    "stored": stored.measure,
+    "streams": streams.measure,
+    "sleeping": sleeping.measure,
+}
 
 if __name__ == "__main__":
     sys.exit(command.main("benchmarks.scale", __doc__, _PARTS))

@@ -174,6 +174,22 @@ def _runs(tx: Tx) -> Iterator[str]:
     for table, pending in ((approvals, ApprovalStatus.PENDING), (schema.questions, QuestionStatus.PENDING)):
         stale = select(runs.c.id).join_from(table, runs).where(table.c.status == pending, runs.c.status.not_in(LIVE))
         yield from _each(tx, stale, f"Run {{}} has ended, but has a pending row in {table.name}.")
+    yield from _timers_and_signals(tx)
+
+
+def _timers_and_signals(tx: Tx) -> Iterator[str]:
+    waits, calls = schema.waits, schema.wait_calls
+    is_pending = calls.c.status == schema.WaitCallStatus.PENDING
+    has_call = exists().where(calls.c.id == waits.c.subject_id, is_pending)
+    query = select(waits.c.run_id).where(waits.c.kind.in_([WaitKind.TIMER, WaitKind.SIGNAL]), ~has_call)
+    yield from _each(tx, query, "Run {} waits for a timer or a signal that has no pending call.")
+    is_sending = exists().where(effects.c.run_id == runs.c.id, status_in(effects, OPEN))
+    is_stranded = (runs.c.status == "waiting", ~exists().where(waits.c.run_id == runs.c.id), ~is_sending)
+    query = select(runs.c.id).join_from(calls, runs).where(is_pending, *is_stranded).distinct()
+    yield from _each(tx, query, "Run {} waits for a timer or a signal, but nothing will wake it.")
+    has_signal = exists().where(schema.signals.c.id == calls.c.signal_id)
+    query = select(calls.c.run_id).where(calls.c.signal_id.is_not(None), ~has_signal)
+    yield from _each(tx, query, "Run {} was given a signal that is missing.")
 
 
 def _ledger(tx: Tx) -> Iterator[str]:

@@ -25,9 +25,9 @@ _IS_CLIENT_GONE = (
     & ~exists().where(_EFFECTS.c.run_id == _RUNS.c.id, or_(_EFFECTS.c.updated_at >= bindparam("since"), IS_IN_DOUBT))
 )
 _IDLE = Prepared(
-    runs.QUEUED_RUNS.where(status_in(_RUNS, LIVE), _RUNS.c.shape == literal_column(f"'{MCP_RUN}'")).where(
-        or_(status_in(_RUNS, MOVING), _IS_CLIENT_GONE)
-    )
+    runs.QUEUED_RUNS.where(status_in(_RUNS, LIVE), _RUNS.c.shape == literal_column(f"'{MCP_RUN}'"))
+    .where(_RUNS.c.updated_at > 0)  # Or SQLite would choose the index of all live runs, sleeping ones included.
+    .where(or_(status_in(_RUNS, MOVING), _IS_CLIENT_GONE))
 )
 _ONE_IDLE = _IDLE.statement.where(_RUNS.c.id == bindparam("id"))
 
