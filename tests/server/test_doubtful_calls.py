@@ -11,7 +11,6 @@ from tests.cli.command import Project, suggested
 from tests.server.background.test_webhooks import listen, settings  # noqa: F401
 from tests.server.desks import desks, on_both_databases
 from tests.server.mcp.test_mcp import state, use
-from tests.server.websocket.test_live import join  # noqa: F401
 from tests.support.doubtful import refunded, refunding, start
 from tests.support.server import APPROVE, REJECT, refusal
 from tests.support.service import eventually
@@ -74,7 +73,7 @@ def test_one_answer_covers_the_node_on_a_route(server, service, verb, receipts, 
 
 @pytest.mark.parametrize(("verb", "receipts", "more"), ANSWERS)
 @on_both_databases
-def test_one_answer_covers_the_node_on_the_websocket(server, service, join, verb, receipts, more):  # noqa: F811
+def test_one_answer_covers_the_node_on_the_websocket(server, service, join, verb, receipts, more):
     run = start(server.http(server.alice), "a1", "b1")
     alice, olga = join(server, server.alice), join(server, server.olga)
     for client, arguments in ((alice, None), (olga, {"order": "A1", "cents": 5})):

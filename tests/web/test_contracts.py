@@ -8,6 +8,7 @@ import openapi_spec_validator
 import pytest
 
 from tests.cli.command import Project
+from tests.support.agency import agency, sent
 from tests.support.agents import agent
 
 GRAPH = """
@@ -42,6 +43,50 @@ const remove = ({ action }) => action === "run_ended" && fetch(`${url}/threads/$
 refusals.push(await new Promise((onRefused) => live.subscribe(thread, remove, { onRefused })));
 live.close();
 console.log(JSON.stringify([refusals.map((it) => it.status), states]));
+"""
+TRIP = """
+import { Live, connect } from "./dist/index.js";
+
+const [url, key, bankKey] = process.argv.slice(2);
+let isCut = false;
+class LosesOneReply extends WebSocket {
+  set onmessage(handle) {
+    super.onmessage = handle && ((it) => (isCut || !it.data.includes('"done"') ? handle(it) : this.cut()));
+  }
+  cut() {
+    isCut = true;
+    this.close();
+  }
+}
+const live = new Live(url, { token: key }), api = connect(url, key);
+const bank = new Live(url, { token: bankKey, WebSocket: LosesOneReply });
+const seen = [];
+let wake = () => {};
+async function until(action, change) {
+  for (;;) {
+    const found = seen.find((it) => it.action === action && (it.payload.change ?? it.payload.status) === change);
+    if (found) return found.payload;
+    await new Promise((resolve) => (wake = resolve));
+  }
+}
+
+const run = await live.start({ input: { steps: ["book", "passport", "charge", "sleep"], trip: "stuck" } });
+live.subscribe(run.thread, (it) => (seen.push(it), wake()));
+await bank.signal(run.thread, "passport", { number: "X1" });
+await live.approve((await until("approval", "requested")).approval.id, "Less", { arguments: { cents: 9000 } });
+await bank.complete({ reference: (await until("effect", "accepted")).reference, outcome: "applied", result: 7 });
+await until("wait", "started");
+await live.cancel(run.run_id, { undo: true });
+await until("run_ended", "failed");
+const [stuck] = (await api.data(api.GET("/v1/waits", { params: { query: { kind: "stuck_undo" } } }))).items;
+await live.dismiss(stuck.id, "Later");
+const plan = await api.data(api.GET("/v1/effects/{id}/undo", { params: { path: { id: stuck.id } } }));
+const refusals = [await bank.undoRun(run.run_id).catch((it) => it.status)];
+refusals.push(await live.undoRun(run.run_id, { plan: "stale" }).catch((it) => it.status));
+await live.undoEffect(stuck.id, { plan: plan.id });
+await until("effect", "undone");
+[live, bank].forEach((it) => it.close());
+console.log(JSON.stringify([isCut, seen.filter((it) => it.payload.change === "received").length, refusals]));
 """
 
 
@@ -87,3 +132,17 @@ def test_the_client_is_told_of_what_can_never_be_sent_and_of_a_deleted_thread(pr
     ran = node(project, "--experimental-websocket", "client.js", server.url)
 
     assert ran.stdout.strip() == '[[413,422,404],["open","closed"]]', ran.stderr
+
+
+def test_the_client_takes_a_trip_through_and_a_signal_whose_reply_is_lost_counts_once(
+    project, serve_on, sqlite_db, service
+):
+    server = serve_on(sqlite_db, lambda: agency(service))
+    project.write("web/trip.js", TRIP)
+    node(project, "../node_modules/typescript/bin/tsc", "--noCheck", "--declaration", "false")
+    keys = server.key("olga", "operator"), server.key("bank", "service")
+
+    ran = node(project, "--experimental-websocket", "trip.js", server.url, *keys)
+
+    assert ran.stdout.strip() == "[true,1,[403,409]]", ran.stderr
+    assert (sent(service), service.received("charge")[0]["cents"]) == (["book", "charge", "unbook"], 9000)

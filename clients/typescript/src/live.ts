@@ -1,4 +1,4 @@
-import type { Accepted, LivePush, LiveReply, LiveRequest, NewRun, Resolved, Sameness } from "./generated/live.js";
+import type { Accepted, Approved, Cancelled, Completed, LivePush, LiveReply, LiveRequest, NewRun, Resolved, Sameness, Undone } from "./generated/live.js";
 import { Refused } from "./http.js";
 import { parseExactly } from "./json.js";
 
@@ -31,6 +31,7 @@ const LONGEST_WAIT_MS = 5_000;
 const LARGEST_BYTES = 10 * 2 ** 20;
 const UNAUTHENTICATED = 4401;
 const lost = () => new Refused(0, "connection_lost", "The connection was lost before the reply came.");
+const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 
 /** One WebSocket, which reconnects and takes each subscription up at its cursor. */
 export class Live<Push extends { action: string } = LivePush> {
@@ -72,18 +73,13 @@ export class Live<Push extends { action: string } = LivePush> {
 
   /** Sent again after a lost connection, under the same `request_id`. */
   async start(run: NewRun): Promise<Accepted["payload"]> {
-    const payload = { ...run, request_id: run.request_id ?? crypto.getRandomValues(new Uint32Array(4)).join("-") };
-    for (;;) {
-      try {
-        return await this.#move({ action: "start", payload });
-      } catch (error) {
-        if (!(error instanceof Refused && error.code === "connection_lost")) throw error;
-      }
-    }
+    const payload = { ...run, request_id: run.request_id ?? newId() };
+    return ((await this.#insist({ action: "start", payload })) as Accepted).payload;
   }
 
-  approve(id: string, reason?: string, reach: Reach = {}) {
-    return this.#move({ action: "approve", payload: { ...reach, id, reason } });
+  /** `arguments` has new values for those that the approval calls `editable`. */
+  approve(id: string, reason?: string, terms: Omit<Approved, "id" | "reason"> = {}) {
+    return this.#move({ action: "approve", payload: { ...terms, id, reason } });
   }
 
   reject(id: string, reason?: string, reach: Reach = {}) {
@@ -104,8 +100,32 @@ export class Live<Push extends { action: string } = LivePush> {
     return this.#move({ action: "resolve", payload: { ...finding, id } });
   }
 
-  cancel(id: string) {
-    return this.#move({ action: "cancel", payload: { id } });
+  cancel(id: string, terms: Omit<Cancelled, "id"> = {}) {
+    return this.#move({ action: "cancel", payload: { ...terms, id } });
+  }
+
+  /** Sent again after a lost connection, under the same `request_id`, so it counts once. */
+  async signal(thread: string, name: string, value?: unknown, { request_id }: { request_id?: string } = {}) {
+    await this.#insist({ action: "signal", payload: { thread, name, value, request_id: request_id ?? newId() } });
+  }
+
+  /** Sent again after a lost connection, since a repeat is harmless. */
+  async complete(completion: Completed) {
+    await this.#insist({ action: "complete", payload: completion });
+  }
+
+  /** Gives the undo's own run. With the `id` of a plan as `plan`, it does exactly that or nothing. */
+  undoRun(id: string, terms: Omit<Undone, "id"> = {}) {
+    return this.#move({ action: "undo_run", payload: { ...terms, id } });
+  }
+
+  undoEffect(id: string, terms: Omit<Undone, "id"> = {}) {
+    return this.#move({ action: "undo_effect", payload: { ...terms, id } });
+  }
+
+  /** Takes a stuck undo out of the inbox. */
+  async dismiss(id: string, reason?: string) {
+    await this.#ask({ action: "dismiss", payload: { id, reason } });
   }
 
   close(): void {
@@ -113,9 +133,24 @@ export class Live<Push extends { action: string } = LivePush> {
   }
 
   async #move(request: LiveRequest): Promise<Accepted["payload"]> {
+    return ((await this.#ask(request)) as Accepted).payload;
+  }
+
+  /** Only for a request that is safe to repeat. */
+  async #insist(request: LiveRequest): Promise<LiveReply> {
+    for (;;) {
+      try {
+        return await this.#ask(request);
+      } catch (error) {
+        if (!(error instanceof Refused && error.code === "connection_lost")) throw error;
+      }
+    }
+  }
+
+  async #ask(request: LiveRequest): Promise<LiveReply> {
     while (this.state === "connecting") await new Promise<void>((resolve) => this.#waiting.push(resolve));
     if (this.state !== "open") throw new Refused(0, this.state, `The connection is ${this.state}.`);
-    return ((await this.#send(request)) as Accepted).payload;
+    return this.#send(request);
   }
 
   #send(request: LiveRequest, onReply?: () => void): Promise<LiveReply> {

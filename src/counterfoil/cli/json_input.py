@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from counterfoil.core import limits
@@ -25,6 +26,24 @@ def parse(given: str | None, what: str, advice: str = "") -> Any:
         raise InvalidInput(f"{what} is not UTF-8 text. Save it as UTF-8.") from error
     except ValueError as error:
         raise InvalidInput(f"{what} is not valid JSON: {error}. {advice}".strip()) from error
+
+
+def result(given: str | None, *, is_applied: bool) -> Any:
+    """Parse `--result`, which the outcome `applied` needs and no other takes."""
+    if is_applied != (given is not None):
+        raise InvalidInput("`applied` needs --result (null, if the effect returns nothing). No other outcome takes it.")
+    return parse(given, "--result", """Text needs its quotes: --result '"sent"'.""")
+
+
+def assignments(given: Sequence[str], present: Mapping[str, Any]) -> dict[str, Any]:
+    """Parse each NAME=VALUE of `--set`. A value is JSON, but may lack its quotes if the present one is text."""
+    values: dict[str, Any] = {}
+    for name, sign, text in (it.partition("=") for it in given):
+        if not (name and sign) or name in values:
+            raise InvalidInput(f"--set takes NAME=VALUE, such as cents=9000, once for each name. Got {name!r:.80}.")
+        is_bare = isinstance(present.get(name), str) and not text.startswith('"') and text != "null"
+        values[name] = text if is_bare else parse(text, f"--set {name:.80}", "Text needs its quotes here.")
+    return values
 
 
 def _read(given: str, what: str) -> bytes:

@@ -63,7 +63,12 @@ Limit = Annotated[int, Option("--limit", metavar="N", min=1, max=limits.PAGE, he
 
 RunId = Annotated[str, Argument(metavar="RUN", help="The run's id, or the start of it.")]
 ApprovalId = Annotated[str, Argument(metavar="APPROVAL", help="The approval's id, or the start of it.")]
+EffectId = Annotated[str, Argument(metavar="EFFECT", help="The effect's id, or the start of it.")]
 Thread = Annotated[str, Argument(metavar="THREAD", help="The thread's name.")]
+
+
+def json_option(name: str, help: str) -> Any:
+    return Option(name, metavar="JSON", help=f"{help} Also @FILE, or - for standard input.")
 
 
 @dataclass(frozen=True)

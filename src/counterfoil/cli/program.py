@@ -7,6 +7,7 @@ import typer
 
 from counterfoil.cli.commands import (
     audit,
+    callbacks,
     contracts,
     crashtest,
     encryption,
@@ -20,6 +21,7 @@ from counterfoil.cli.commands import (
     serve,
     status,
     trace,
+    undo,
 )
 from counterfoil.cli.commands.db import commands as db
 from counterfoil.cli.commands.db import import_threads
@@ -77,8 +79,13 @@ for command in (
     run_actions.reject,
     run_actions.same,
     run_actions.answer,
+    run_queries.waits,
+    callbacks.signal,
     run_queries.effects,
+    callbacks.complete,
     run_actions.resolve,
+    undo.undo,
+    undo.dismiss,
     run_actions.cancel,
     run_actions.retry,
     run_actions.recover,

@@ -18,7 +18,7 @@ from counterfoil.core.effect import Applied, Declined, Effect, EffectStatus, Nev
 from counterfoil.core.erasure import Erasure
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import LOCAL, Principal
-from counterfoil.core.run import Checkpoint, Event, Run, RunStatus
+from counterfoil.core.run import Checkpoint, Event, Run, RunStatus, Wait, WaitKind
 from counterfoil.core.undo import UndoPlan
 from counterfoil.core.values import Duration, checked_id, checked_name, seconds
 from counterfoil.engine import callbacks, decisions, follower, signals, sweeper
@@ -383,6 +383,16 @@ class AsyncApp:
         rows = await self._list(EffectDetails, by, _status(status, EffectStatus), thread, limit)
         return [views.effect_of(row, self._graphs.catalog) for row in rows]
 
+    async def waits(
+        self, *, by: Principal = LOCAL, kind: str | None = None, thread: str | None = None, limit: int = 100
+    ) -> list[Wait]:
+        """What the caller's runs wait for, or the tenant's for an operator, and stuck undos. Newest first."""
+        _check_limit(limit)
+        by, name = _principal(by), None if thread is None else checked_id(thread, "A thread's name")
+        kind = _status(kind, WaitKind, "kind")
+        rows = await self._read(lambda tx: queries.list_waits(tx, by, kind=kind, thread=name, limit=limit))
+        return list(map(views.wait_of, rows))
+
     async def policy(self, hash: str, *, by: Principal = LOCAL) -> Policy:
         """The policy behind a `policy_hash`, if a run of the caller's tenant has had it."""
         hash, tenant = checked_name(hash, "A policy's hash"), _principal(by).tenant
@@ -439,9 +449,9 @@ def _principal(by: object) -> Principal:
     return by
 
 
-def _status(status: str | None, kind: type[StrEnum]) -> str | None:
+def _status(status: str | None, kind: type[StrEnum], what: str = "status") -> str | None:
     if status is not None and status not in list(kind):
-        raise InvalidInput(f"status must be one of {', '.join(kind)}. Got {status!r:.80}.")
+        raise InvalidInput(f"{what} must be one of {', '.join(kind)}. Got {status!r:.80}.")
     return status
 
 

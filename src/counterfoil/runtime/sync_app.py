@@ -123,6 +123,7 @@ class App:
     runs = _blocking(AsyncApp.runs)
     approvals = _blocking(AsyncApp.approvals)
     effects = _blocking(AsyncApp.effects)
+    waits = _blocking(AsyncApp.waits)
     policy = _blocking(AsyncApp.policy)
 
     @overload

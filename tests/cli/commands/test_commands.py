@@ -33,16 +33,19 @@ def test_the_fields_of_the_json_are_a_promise(project):
     assert run.keys() == {
         *("id", "thread", "graph", "tenant", "status", "requester", "request_id", "error", "output", "trace_id"),
         *("approvals", "questions", "waits", "effects", "usage", "models", "policy_hash", "created_at", "updated_at"),
+        "undoes",
     }
     assert run["approvals"][0].keys() - common == {
         *("status", "effect", "arguments", "role", "requester", "why", "already_sent", "replaces", "effect_id"),
         *("expires_at", "decided_by", "decided_at", "reason"),
         *("roles", "approvers", "approved_by", "self_approval", "policy_hash", "doubtful", "same_as", "rest_of_node"),
+        *("summary", "editable", "asked"),
     }
     assert run["effects"][0].keys() - common == {
         *("status", "name", "arguments", "result", "error", "key", "idempotency_key", "attempts", "amount"),
-        *("approved_by", "policy_hash", "updated_at"),
+        *("approved_by", "policy_hash", "updated_at", "summary", "asked", "reference", "undoes", "undone_by"),
     }
+    assert run["waits"][0].keys() - common == {"kind", "name", "until"}
     assert run["usage"].keys() == {
         *("model_calls", "tool_calls", "input_tokens", "output_tokens", "steps", "cost", "active_time")
     }

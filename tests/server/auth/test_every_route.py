@@ -7,16 +7,18 @@ from types import SimpleNamespace
 
 import pytest
 from fastapi.routing import iter_route_contexts
+from langgraph.func import entrypoint
 from langgraph.types import interrupt
 from langgraph_sdk import Auth
 
-from counterfoil import current
+from counterfoil import Declined, current, undo
 from counterfoil.server.app import routes_for
 from counterfoil.server.manifest import ServerManifest
 from counterfoil.store import schema
 from tests.support.agents import pipeline
 from tests.support.effects import make_refund
 from tests.support.server import APPROVE
+from tests.support.trips import Trips
 
 SECRET = "s3cret"  # In everything of the owner's.
 MARKED, YEARLY = {"note": SECRET}, "0 0 1 1 *"
@@ -133,6 +135,8 @@ ROWS = [
     Row("POST /v1/approvals/{id}/same", REFUSED, by="operator"),
     Row("POST /v1/questions/{id}/answer", REFUSED, {"value": "yes"}),
     Row("POST /v1/effects/{id}/resolve", REFUSED, {"outcome": "never_applied"}, by="operator"),
+    *(Row(f"{verb} /v1/{kind}s/{{id}}/undo", REFUSED) for verb in ("GET", "POST") for kind in ("run", "effect")),
+    Row("POST /v1/effects/{id}/dismiss", REFUSED, by="operator"),
     Row("GET /v1/waits", NOTHING),
     Row("GET /v1/waits", NOTHING, query=ON_THREAD),
     Row(SIGNAL, REFUSED, {"value": SECRET}),
@@ -171,8 +175,18 @@ def graphs(service):
     def rest(state):
         return {}
 
+    def refuse():
+        raise Declined(SECRET)
+
+    trips = Trips(service, unbook={"then": refuse})
+
+    @entrypoint()
+    def trip(state):
+        trips.book(f"{SECRET}-{current().run_id}")
+        undo()
+
     nodes = {"paying": pay, "losing": lose, "asking": ask, "failing": fail, "quiet": rest, "repeating": repeat}
-    return {name: pipeline(node) for name, node in nodes.items()}
+    return {name: pipeline(node) for name, node in nodes.items()} | {"trip": trip}
 
 
 def usual_auth():
@@ -219,6 +233,9 @@ class Things:
     question = cached_property(lambda self: self._stopped("asking")["questions"][0]["id"])
     effect = cached_property(lambda self: self._stopped("losing")["effects"][0]["id"])
     doubtful = cached_property(lambda self: self._stopped("repeating")["approvals"][0]["id"])
+    trip = cached_property(lambda self: self._stopped("trip"))  # Its undo is stuck.
+    run_to_undo = property(lambda self: self.trip["id"])
+    effect_to_undo = property(lambda self: self.trip["effects"][0]["id"])
     another = property(lambda self: self._stopped("quiet")["thread"])
     thread = thread_id = property(lambda self: self.paused["thread"])
     hash = property(lambda self: self.paused["policy_hash"])
@@ -251,9 +268,9 @@ class Things:
         method, path = row.route.split()
         path = path.replace("{path}", "console.css")
         if "{id}" in path:
-            kind = {"retry": "failed", "same": "doubtful"}.get(
-                path.split("/")[-1], path.split("/")[2].removesuffix("s")
-            )
+            kind, verb = path.split("/")[2].removesuffix("s"), path.split("/")[-1]
+            special = {"retry": "failed", "same": "doubtful", "undo": f"{kind}_to_undo", "dismiss": "effect_to_undo"}
+            kind = special.get(verb, kind)
             path = path.replace("{id}", "{run}" if kind == "trace" else f"{{{kind}}}")
         return {"method": method, "url": self._in(path), "json": self._in(row.given), "params": self._in(row.query)}
 

@@ -15,6 +15,7 @@ from counterfoil.server.background.webhooks import require_listed
 from counterfoil.server.manifest import ServerManifest
 from counterfoil.server.options import Options
 from counterfoil.store import schema
+from tests.support.agency import agency
 from tests.support.agents import agent, call, pipeline
 from tests.support.effects import finder, make_refund
 from tests.support.server import APPROVE, HELLO, refusal
@@ -110,6 +111,31 @@ def test_the_operator_hears_of_approvals_unknown_outcomes_and_ends(serve, servic
     headers, body = listener.requests[0]
     with pytest.raises(WebhookVerificationError):
         Webhook(SECRET).verify(body.replace(b"finance", b"anybody"), headers)
+
+
+def test_the_operator_hears_of_what_a_process_cannot_put_right(serve_on, sqlite_db, service, listen):
+    listener = listen()
+    server = serve_on(sqlite_db, lambda: agency(service), env=settings(listener))
+
+    def post(path, **body):
+        return server.http().post(f"/v1/{path}", json={**body, "wait": True})
+
+    steps = ["book", "undo", "charge", "passport"]
+    run = post("runs", input={"steps": steps, "trip": "stuck"}, thread="t").json()
+    charge = post(f"approvals/{run['approvals'][0]['id']}/approve").json()["effects"][-1]
+    post("completions", reference="ref-stuck", outcome="applied", result=7)
+    for _ in range(2):  # As a service that is answered with a 409 does.
+        post("completions", reference="ref-stuck", outcome="declined", message="private")
+    post("threads/t/signals/passport", value="private")
+    eventually(lambda: not outbox(server))
+
+    heard = [(it["type"], it["data"]) for it in listener.verified(4) if it["type"] != "approval.needed"]
+    where = {"tenant": "default", "thread": "t", "run_id": run["id"]}
+    assert sorted(heard, key=lambda it: it[0]) == [
+        ("effect.contradicted", {**where, "effect": charge["id"], "name": "charge"}),
+        ("signal.refused", {**where, "signal": "passport"}),
+        ("undo.stuck", {**where, "effect": run["effects"][0]["id"], "name": "book", "code": "declined"}),
+    ]
 
 
 def test_a_runs_own_webhook_tells_how_it_stopped(serve_on, sqlite_db, service, listen):

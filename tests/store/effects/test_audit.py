@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from langgraph.func import entrypoint
 
-from counterfoil import Applied, Declined, NeverApplied, Policy, Principal, effect
+from counterfoil import Applied, Conflict, Declined, NeverApplied, Policy, Principal, effect
 from counterfoil.cli.commands import audit as command_module
 from counterfoil.cli.options import Scope
 from counterfoil.core import faults
@@ -17,8 +17,11 @@ from counterfoil.store import schema
 from counterfoil.store.db import engines
 from counterfoil.store.db.database import Database
 from counterfoil.store.effects import audit, ledger
+from counterfoil.store.runs import runs
 from tests.cli.command import Project
+from tests.support.agency import agency
 from tests.support.agents import ALICE, FINANCE, OPERATOR, STRANGER
+from tests.support.bank import BANK
 from tests.support.processes import Process, die
 
 CAROL, DAVE = Principal("carol", roles={"finance"}), Principal("dave")
@@ -133,6 +136,10 @@ def test_every_ending_is_told_as_it_was(make_app, command, store):
     assert first | {"asked_at": 0, "sent_at": 0, "steps": 0} == {
         "doubtful": False,
         "same_as": None,
+        **dict.fromkeys(("summary", "asked", "reference", "completed_by", "signalled_by")),
+        **dict.fromkeys(("undoes", "undone_by", "undo_requested_by")),
+        "edited_by": [],
+        "contradicted": False,
         "asked_at": 0,
         "tenant": "default",
         "requester": "alice",
@@ -184,6 +191,42 @@ def test_every_ending_is_told_as_it_was(make_app, command, store):
     assert [row["key"] for row in exported(command, "--tenant", "elsewhere")] == ["theirs"]
     command("audit", "all.jsonl").exits(0)
     assert [json.loads(line) for line in (command.root / "all.jsonl").read_text().splitlines()] == rows
+
+
+def test_a_process_is_told_with_who_edited_completed_signalled_and_undid(make_app, command, service):
+    app = make_app(agency(service))
+    run = app.start({"steps": ["book", "passport", "charge", "fail"], "trip": "=T"}, by=ALICE, thread="t")
+    app.signal("t", "passport", {"number": "X1"}, by=BANK)
+    app.approve(app.run(run.id, by=ALICE).approvals[0].id, arguments={"cents": 90}, by=OPERATOR, reason="Too much.")
+    app.complete("ref-=T", Applied(7), by=BANK)
+    with pytest.raises(Conflict):
+        app.complete("ref-=T", Declined("No."), by=Principal("other bank", roles={"service"}))
+    app.undo(run.id, by=OPERATOR, reason="Gave up.")
+
+    book, signal, charge, unbook = exported(command)
+
+    assert book.items() >= {"outcome": "undone", "undone_by": unbook["effect_id"], "summary": "Book trip =T"}.items()
+    assert signal.items() >= {"outcome": "signalled", "signalled_by": "bank", "requester": "alice"}.items()
+    assert (signal["arguments"], signal["run_id"]) == ({"name": "passport"}, run.id)
+    assert (charge["asked"]["cents"], charge["arguments"]["cents"], charge["reason"]) == (12000, 90, "Too much.")
+    told = "outcome", "result", "contradicted", "reference", "edited_by", "approved_by", "completed_by", "resolved_by"
+    assert [charge[name] for name in told] == ["committed", 7, True, "ref-=T", ["olga"], ["olga"], "bank", None]
+    told = "undoes", "requester", "undo_requested_by", "reason"
+    assert [unbook[name] for name in told] == [book["effect_id"], "alice", "olga", "Gave up."]
+
+    app.erase(user="alice", by=OPERATOR)
+    erased = exported(command)
+    assert [row["erased"] for row in erased] == [True] * 4
+    assert not any(word in json.dumps(erased) for word in ("=T", "passport", "12000", "alice", "Too much", "Gave up"))
+
+
+def test_a_signal_that_comes_before_any_run_is_there_too(make_app, command, store, service):
+    store.write(lambda tx: runs.open_thread(tx, ALICE, "early"))
+    make_app(agency(service)).signal("early", "passport", by=BANK)
+
+    [row] = exported(command)
+
+    assert (row["signalled_by"], row["requester"], row["thread"], row["run_id"]) == ("bank", "alice", "early", None)
 
 
 def test_text_stays_text(make_app, command):

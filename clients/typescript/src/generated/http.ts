@@ -1078,7 +1078,7 @@ export interface paths {
         put?: never;
         /**
          * Cancel V1 Run
-         * @description Nothing is undone, and a send in flight is still recorded.
+         * @description Nothing is undone unless `undo` says so, and a send in flight is still recorded.
          */
         post: operations["cancel_v1_run_v1_runs__id__cancel_post"];
         delete?: never;
@@ -1198,6 +1198,74 @@ export interface paths {
          * @description A service or an operator says how an accepted effect ended. A repeat is harmless; a contradiction is a 409.
          */
         post: operations["complete_effect_v1_completions_post"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/runs/{id}/undo": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Plan Undo Of Run
+         * @description What undoing the run's effects would send, and what would still stand. This changes nothing.
+         */
+        get: operations["plan_undo_of_run_v1_runs__id__undo_get"];
+        put?: never;
+        /**
+         * Undo Run
+         * @description Undo the run's effects, newest first. Returns the undo's own run.
+         */
+        post: operations["undo_run_v1_runs__id__undo_post"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/effects/{id}/undo": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Plan Undo Of Effect
+         * @description What undoing the effect would send. This changes nothing.
+         */
+        get: operations["plan_undo_of_effect_v1_effects__id__undo_get"];
+        put?: never;
+        /**
+         * Undo Effect
+         * @description Undo one effect. Returns the undo's own run.
+         */
+        post: operations["undo_effect_v1_effects__id__undo_post"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/effects/{id}/dismiss": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        get?: never;
+        put?: never;
+        /**
+         * Dismiss Undo
+         * @description An operator takes a stuck undo out of the inbox. The effect still stands.
+         */
+        post: operations["dismiss_undo_v1_effects__id__dismiss_post"];
         delete?: never;
         options?: never;
         head?: never;
@@ -1744,15 +1812,6 @@ export interface components {
             /** Thread Id */
             thread_id?: string | null;
         };
-        /** Cancellation */
-        Cancellation: {
-            /** Thread Id */
-            thread_id?: string | null;
-            /** Run Ids */
-            run_ids?: string[] | null;
-            /** Status */
-            status?: ("pending" | "running" | "all") | null;
-        };
         /**
          * Checkpoint
          * @description A thread's state between two steps.
@@ -2033,6 +2092,11 @@ export interface components {
              * @default false
              */
             rest_of_node?: boolean;
+        };
+        /** Dismissal */
+        Dismissal: {
+            /** Reason */
+            reason?: string | null;
         };
         /** Drawing */
         Drawing: {
@@ -2710,7 +2774,7 @@ export interface components {
              * Kind
              * @enum {string}
              */
-            kind: "run" | "leg" | "node" | "model" | "tool" | "effect" | "gate" | "mcp" | "approval" | "question" | "doubt" | "agent";
+            kind: "run" | "leg" | "node" | "model" | "tool" | "effect" | "gate" | "mcp" | "agent" | "undo" | "approval" | "question" | "doubt" | "accepted" | "timer" | "signal";
             /** Name */
             name: string;
             /**
@@ -2962,6 +3026,49 @@ export interface components {
              */
             strategy?: "delete";
         };
+        /** Undo */
+        Undo: {
+            /**
+             * Wait
+             * @default false
+             */
+            wait?: boolean;
+            /** Reason */
+            reason?: string | null;
+            /**
+             * Plan
+             * @description The `id` of a plan that you saw. If it has changed, a 409.
+             */
+            plan?: string | null;
+        };
+        /** UndoPlan */
+        UndoPlan: {
+            /** Id */
+            id: string;
+            /** Run Id */
+            run_id: string;
+            /** Thread */
+            thread: string;
+            /** Steps */
+            steps: components["schemas"]["UndoStep"][];
+            /** Without Undo */
+            without_undo: components["schemas"]["Effect"][];
+            /** Ends */
+            ends: string[];
+            obstacle: components["schemas"]["Problem"] | null;
+        };
+        /** UndoStep */
+        UndoStep: {
+            effect: components["schemas"]["Effect"];
+            /** Undo */
+            undo: string;
+            /** Arguments */
+            arguments: {
+                [key: string]: unknown;
+            };
+            /** Needs Operator */
+            needs_operator: boolean;
+        };
         /**
          * Usage
          * @description A run's own. Its budget also counts the runs that it was forked from.
@@ -3058,6 +3165,29 @@ export interface components {
          * @enum {string}
          */
         WaitKind: "approval" | "question" | "effect" | "shared_effect" | "accepted_effect" | "stuck_undo" | "timer" | "signal";
+        /** Cancellation */
+        counterfoil__server__sdk__routes__runs__Cancellation: {
+            /** Thread Id */
+            thread_id?: string | null;
+            /** Run Ids */
+            run_ids?: string[] | null;
+            /** Status */
+            status?: ("pending" | "running" | "all") | null;
+        };
+        /** Cancellation */
+        counterfoil__server__v1__actions__Cancellation: {
+            /**
+             * Wait
+             * @default false
+             */
+            wait?: boolean;
+            /**
+             * Undo
+             * @description Also undo its effects.
+             * @default false
+             */
+            undo?: boolean;
+        };
         /** FieldProblem */
         FieldProblem: {
             /** Field */
@@ -5206,7 +5336,7 @@ export interface operations {
         };
         requestBody: {
             content: {
-                "application/json": components["schemas"]["Cancellation"];
+                "application/json": components["schemas"]["counterfoil__server__sdk__routes__runs__Cancellation"];
             };
         };
         responses: {
@@ -6127,7 +6257,11 @@ export interface operations {
             };
             cookie?: never;
         };
-        requestBody?: never;
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["counterfoil__server__v1__actions__Cancellation"];
+            };
+        };
         responses: {
             /** @description Successful Response */
             200: {
@@ -6388,6 +6522,216 @@ export interface operations {
         requestBody: {
             content: {
                 "application/json": components["schemas"]["Completion"];
+            };
+        };
+        responses: {
+            /** @description Successful Response */
+            204: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content?: never;
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    plan_undo_of_run_v1_runs__id__undo_get: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["UndoPlan"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    undo_run_v1_runs__id__undo_post: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["Undo"];
+            };
+        };
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Run"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    plan_undo_of_effect_v1_effects__id__undo_get: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["UndoPlan"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    undo_effect_v1_effects__id__undo_post: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["Undo"];
+            };
+        };
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Run"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    dismiss_undo_v1_effects__id__dismiss_post: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: {
+            content: {
+                "application/json": components["schemas"]["Dismissal"];
             };
         };
         responses: {

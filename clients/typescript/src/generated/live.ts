@@ -2,8 +2,23 @@
 
 export type LiveMessage = LiveRequest | LiveReply | LivePush;
 export type LiveRequest =
-  AnswerQuestion | Approve | Cancel | Hello | Reject | Resolve | Same | StartRun | Subscribe | Unsubscribe | WatchInbox;
-export type LiveReply = Accepted | Refusal | Welcome | Done;
+  | AnswerQuestion
+  | Approve
+  | Cancel
+  | Complete
+  | Dismiss
+  | Hello
+  | Reject
+  | Resolve
+  | Same
+  | Signal
+  | StartRun
+  | Subscribe
+  | UndoEffect
+  | UndoRun
+  | Unsubscribe
+  | WatchInbox;
+export type LiveReply = Accepted | Refusal | Done | Welcome;
 export type RunStatus = "queued" | "running" | "waiting" | "succeeded" | "failed" | "cancelled";
 export type LivePush =
   | TokenMessage
@@ -13,6 +28,7 @@ export type LivePush =
   | EffectMessage
   | RunMessage
   | RunEndedMessage
+  | WaitMessage
   | EventMessage
   | InboxChanged
   | NoteProgress;
@@ -32,30 +48,79 @@ export interface Answered {
 }
 export interface Approve {
   action: "approve";
-  payload: Reasoned;
+  payload: Approved;
   /**
    * Comes back on the reply.
    */
   ref?: string | null;
 }
-export interface Reasoned {
+export interface Approved {
   id: string;
   reason?: string | null;
   /**
    * For a doubtful call: the answer also covers the rest of its node.
    */
   rest_of_node?: boolean;
+  /**
+   * New values for those that are `editable`.
+   */
+  arguments?: {
+    [k: string]: unknown;
+  } | null;
 }
 export interface Cancel {
   action: "cancel";
-  payload: OfRecord;
+  payload: Cancelled;
   /**
    * Comes back on the reply.
    */
   ref?: string | null;
 }
-export interface OfRecord {
+export interface Cancelled {
   id: string;
+  /**
+   * Also undo its effects.
+   */
+  undo?: boolean;
+}
+export interface Complete {
+  action: "complete";
+  payload: Completed;
+  /**
+   * Comes back on the reply.
+   */
+  ref?: string | null;
+}
+export interface Completed {
+  /**
+   * The service's own, or the effect's `idempotency_key`.
+   */
+  reference: string | number;
+  outcome: "applied" | "declined";
+  /**
+   * For `applied`: what the effect returns.
+   */
+  result?: unknown;
+  /**
+   * For `declined`: what the effect's caller is told.
+   */
+  message?: string | null;
+  /**
+   * The effect's name or id. Needed only if references can clash.
+   */
+  effect?: string | null;
+}
+export interface Dismiss {
+  action: "dismiss";
+  payload: Dismissed;
+  /**
+   * Comes back on the reply.
+   */
+  ref?: string | null;
+}
+export interface Dismissed {
+  id: string;
+  reason?: string | null;
 }
 export interface Hello {
   action: "hello";
@@ -78,6 +143,14 @@ export interface Reject {
    * Comes back on the reply.
    */
   ref?: string | null;
+}
+export interface Reasoned {
+  id: string;
+  reason?: string | null;
+  /**
+   * For a doubtful call: the answer also covers the rest of its node.
+   */
+  rest_of_node?: boolean;
 }
 export interface Resolve {
   action: "resolve";
@@ -123,6 +196,23 @@ export interface Sameness {
    * An id in `already_sent`. Needed only if it has several.
    */
   effect?: string | null;
+}
+export interface Signal {
+  action: "signal";
+  payload: NewSignal;
+  /**
+   * Comes back on the reply.
+   */
+  ref?: string | null;
+}
+export interface NewSignal {
+  thread: string;
+  name: string;
+  value?: unknown;
+  /**
+   * The same one counts once.
+   */
+  request_id?: string | null;
 }
 export interface StartRun {
   action: "start";
@@ -182,6 +272,30 @@ export interface Position {
    */
   after_token?: number;
 }
+export interface UndoEffect {
+  action: "undo_effect";
+  payload: Undone;
+  /**
+   * Comes back on the reply.
+   */
+  ref?: string | null;
+}
+export interface Undone {
+  id: string;
+  reason?: string | null;
+  /**
+   * The `id` of a plan that you saw. If it has changed, a 409.
+   */
+  plan?: string | null;
+}
+export interface UndoRun {
+  action: "undo_run";
+  payload: Undone;
+  /**
+   * Comes back on the reply.
+   */
+  ref?: string | null;
+}
 export interface Unsubscribe {
   action: "unsubscribe";
   payload: OfThread;
@@ -228,6 +342,11 @@ export interface FieldProblem {
   field: string;
   cause: string;
 }
+export interface Done {
+  action: "done";
+  payload: null;
+  ref?: string | null;
+}
 export interface Welcome {
   action: "welcome";
   payload: Me;
@@ -240,11 +359,6 @@ export interface Me {
    * Null is every role.
    */
   roles: string[] | null;
-}
-export interface Done {
-  action: "done";
-  payload: null;
-  ref?: string | null;
 }
 export interface TokenMessage {
   action: "token";
@@ -292,7 +406,7 @@ export interface ApprovalChange {
   seq: number;
   run_id: string | null;
   at: string;
-  change: "requested" | "signed" | "approved" | "rejected" | "same" | "expired" | "void";
+  change: "requested" | "signed" | "approved" | "rejected" | "same" | "expired" | "void" | "edited";
   approval: Approval;
 }
 export interface Approval {
@@ -385,7 +499,9 @@ export interface EffectChange {
     | "repeated"
     | "reworded"
     | "conflict"
-    | "withheld";
+    | "withheld"
+    | "accepted"
+    | "undone";
   effect_id: string;
   name: string;
   /**
@@ -393,9 +509,17 @@ export interface EffectChange {
    */
   attempt?: number | null;
   /**
-   * Who resolved it, where this change is a person's word.
+   * Who resolved or completed it, where this change is their word.
    */
   by?: string | null;
+  /**
+   * For `accepted`: the service's name for it.
+   */
+  reference?: string | null;
+  /**
+   * For `undone`: the id of the effect that reversed it.
+   */
+  undone_by?: string | null;
 }
 export interface RunMessage {
   action: "run";
@@ -426,6 +550,41 @@ export interface RunEnd {
   status: "succeeded" | "failed" | "cancelled";
   code: string | null;
   message: string | null;
+}
+export interface WaitMessage {
+  action: "wait";
+  payload: WaitChange;
+}
+export interface WaitChange {
+  thread: string;
+  /**
+   * Counts a thread's events from 1, with no gaps. A token repeats the one before it.
+   */
+  seq: number;
+  run_id: string | null;
+  at: string;
+  kind: "timer" | "signal";
+  change: "started" | "fired" | "awaited" | "received" | "used" | "refused" | "timed_out" | "timeout_held";
+  /**
+   * Null for `received`, since a signal may come before its wait.
+   */
+  wait_id: string | null;
+  /**
+   * The signal's.
+   */
+  name: string | null;
+  /**
+   * For `started` and `awaited`.
+   */
+  until?: string | null;
+  /**
+   * For `received`: who sent it.
+   */
+  by?: string | null;
+  /**
+   * For `refused`: what is wrong with its value.
+   */
+  why?: string | null;
 }
 /**
  * Any event that has no message of its own.

@@ -1,12 +1,14 @@
 """The `Backend` interface, through which a command acts on a database or on a server."""
 
 import shlex
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from counterfoil.core.effect import Applied, Declined, NeverApplied
-from counterfoil.core.run import Checkpoint, Event, Pinned, Run
+from counterfoil.core.run import Checkpoint, Event, Pinned, Run, Wait
 from counterfoil.core.trace import Trace
+from counterfoil.core.undo import UndoPlan
 
 Kind = Literal["run", "approval", "effect", "question"]
 Outcome = Applied[Any] | NeverApplied | Declined
@@ -17,16 +19,21 @@ POLICY, MODE = "COUNTERFOIL_POLICY", "COUNTERFOIL_MODE"
 
 @dataclass(frozen=True)
 class Found:
+    kind: Kind
     id: str
     run_id: str
     thread: str
     already_sent: tuple[str, ...] = ()
     """For an approval, the ids of the effects that its call may repeat."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """For an approval, those that it shows."""
 
     @classmethod
     def of(cls, kind: Kind, record: Any) -> "Found":
-        sent = tuple(it["id"] for it in record.already_sent) if kind == "approval" else ()
-        return cls(record.id, record.id if kind == "run" else record.run_id, record.thread, sent)
+        where = record.id, record.id if kind == "run" else record.run_id, record.thread
+        if kind != "approval":
+            return cls(kind, *where)
+        return cls(kind, *where, tuple(it["id"] for it in record.already_sent), record.arguments)
 
 
 @dataclass(frozen=True)
@@ -54,11 +61,18 @@ class Suggest:
         tenant = ("--tenant", self.tenant) if self.tenant != "default" and words[0] != "recover" else ()
         return " ".join(["counterfoil", *words, *map(shlex.quote, (*self.options, *tenant, *self.policy))])
 
+    def with_text(self, command: str, *arguments: str, options: tuple[str, ...] = ()) -> str:
+        """Suggest a command whose arguments are users' text, which neither a shell nor the command may act on."""
+        quoted = map(shlex.quote, arguments)
+        if any(it.startswith("-") for it in arguments):
+            return " ".join([self(command, *options), "--", *quoted])
+        return self(command, *quoted, *options)
+
 
 class Backend(Protocol):
     """A database or a server, as the commands use it.
 
-    A call that returns a run takes it to its next stop first. Only `find`, `thread` and `checkpoint` expand ids.
+    A call that returns a run takes it to its next stop first. Only `find` and `checkpoint` expand ids.
     """
 
     @property
@@ -72,6 +86,8 @@ class Backend(Protocol):
 
     def listing(self, kind: Kind, status: str | None, thread: str | None, limit: int) -> list[Any]:
         """Return records of one kind, newest first. `thread` may be a prefix."""
+
+    def waits(self, kind: str | None, thread: str | None, limit: int) -> list[Wait]: ...
 
     def timeline(self, run: Found) -> tuple[Run, list[Event]]: ...
 
@@ -87,7 +103,11 @@ class Backend(Protocol):
 
     def start(self, request: Start) -> Run: ...
 
-    def decide(self, approval: Found, reason: str | None, *, approve: bool, rest_of_node: bool) -> Run: ...
+    def approve(
+        self, approval: Found, arguments: dict[str, Any] | None, reason: str | None, *, rest_of_node: bool
+    ) -> Run: ...
+
+    def reject(self, approval: Found, reason: str | None, *, rest_of_node: bool) -> Run: ...
 
     def same(self, approval: Found, effect: str | None, reason: str | None, *, rest_of_node: bool) -> Run: ...
 
@@ -95,7 +115,18 @@ class Backend(Protocol):
 
     def resolve(self, effect: Found, outcome: Outcome, attempt: int | None, reason: str | None) -> Run: ...
 
-    def cancel(self, run: Found) -> Run: ...
+    def signal(self, thread: str, name: str, value: Any, request_id: str | None) -> str:
+        """Send a signal, and return its thread's whole name."""
+
+    def complete(self, reference: str, outcome: Applied[Any] | Declined, effect: str | None) -> None: ...
+
+    def undo_plan(self, target: Found) -> UndoPlan: ...
+
+    def undo(self, target: Found, plan: str | None, reason: str | None) -> Run: ...
+
+    def dismiss(self, effect: Found, reason: str | None) -> None: ...
+
+    def cancel(self, run: Found, *, undo: bool) -> Run: ...
 
     def retry(self, run: Found) -> Run: ...
 

@@ -75,7 +75,7 @@ class Connection:
         if not reply.is_success:
             raise self._error_for(reply, doubt)
         try:
-            return TypeAdapter(shape).validate_python(reply.json())
+            return TypeAdapter(shape).validate_python(None if reply.status_code == 204 else reply.json())
         except (ValueError, RecursionError):
             raise self._not_ours(f"its answer to {method} {path} cannot be read") from None
 

@@ -5,14 +5,16 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from counterfoil.cli.backends.base import Found, Kind, Outcome, Start, Suggest
 from counterfoil.cli.backends.workspace import Workspace
 from counterfoil.cli.exits import if_interrupted
 from counterfoil.cli.output import display, spinner
-from counterfoil.core.run import Checkpoint, Event, Pinned, Run
+from counterfoil.core.effect import Applied, Declined
+from counterfoil.core.run import Checkpoint, Event, Pinned, Run, Wait
 from counterfoil.core.trace import Trace
+from counterfoil.core.undo import UndoPlan
 from counterfoil.runtime import id_prefixes
 from counterfoil.runtime.telemetry import traces
 from counterfoil.store.db.transaction import Tx
@@ -22,6 +24,8 @@ from counterfoil.store.streams import events
 
 if TYPE_CHECKING:
     from counterfoil.runtime.sync_app import App
+
+T = TypeVar("T")
 
 _INTERRUPTED = "`counterfoil recover` carries on any run that was under way."
 
@@ -55,6 +59,13 @@ class Local:
         with self.space.app(graphs=False) as app:
             return list(getattr(app, f"{kind}s")(by=self._by, status=status, thread=name, limit=limit))
 
+    def waits(self, kind: str | None, thread: str | None, limit: int) -> list[Wait]:
+        if self.space.is_new_project:
+            return []
+        name = None if thread is None else self._thread(thread)
+        with self.space.app(graphs=False) as app:
+            return app.waits(by=self._by, kind=kind, thread=name, limit=limit)
+
     def timeline(self, run: Found) -> tuple[Run, list[Event]]:
         with self.space.app(graphs=False) as app:
             found = app.run(run.id, by=self._by)
@@ -84,13 +95,19 @@ class Local:
         options = {**vars(request), "graph": self.space.required_project().graph_name(request.graph)}
         return self._drive(request.thread, lambda app: app.start(by=self._by, **options), create=True)
 
-    def decide(self, approval: Found, reason: str | None, *, approve: bool, rest_of_node: bool) -> Run:
-        def decide(app: "App") -> Run:
-            return (app.approve if approve else app.reject)(
-                approval.id, by=self._by, reason=reason, rest_of_node=rest_of_node
-            )
+    def approve(
+        self, approval: Found, arguments: dict[str, Any] | None, reason: str | None, *, rest_of_node: bool
+    ) -> Run:
+        def approve(app: "App") -> Run:
+            return app.approve(approval.id, arguments=arguments, by=self._by, reason=reason, rest_of_node=rest_of_node)
 
-        return self._drive(approval.thread, decide)
+        return self._drive(approval.thread, approve)
+
+    def reject(self, approval: Found, reason: str | None, *, rest_of_node: bool) -> Run:
+        def reject(app: "App") -> Run:
+            return app.reject(approval.id, by=self._by, reason=reason, rest_of_node=rest_of_node)
+
+        return self._drive(approval.thread, reject)
 
     def same(self, approval: Found, effect: str | None, reason: str | None, *, rest_of_node: bool) -> Run:
         def same(app: "App") -> Run:
@@ -107,7 +124,28 @@ class Local:
 
         return self._drive(effect.thread, resolve)
 
-    def cancel(self, run: Found) -> Run:
+    def signal(self, thread: str, name: str, value: Any, request_id: str | None) -> str:
+        whole = self._thread(thread)
+        self._drive(whole, lambda app: app.signal(whole, name, value, request_id=request_id, by=self._by))
+        return whole
+
+    def complete(self, reference: str, outcome: Applied[Any] | Declined, effect: str | None) -> None:
+        self._drive(None, lambda app: app.complete(reference, outcome, effect=effect, by=self._by))
+
+    def undo_plan(self, target: Found) -> UndoPlan:
+        with self.space.app(graphs=True, policy=self.space.policy) as app:
+            return app.undo_plan(target.id, by=self._by)
+
+    def undo(self, target: Found, plan: str | None, reason: str | None) -> Run:
+        return self._drive(target.thread, lambda app: app.undo(target.id, by=self._by, plan=plan, reason=reason))
+
+    def dismiss(self, effect: Found, reason: str | None) -> None:
+        with self.space.app(graphs=False) as app:
+            app.dismiss(effect.id, by=self._by, reason=reason)
+
+    def cancel(self, run: Found, *, undo: bool) -> Run:
+        if undo:
+            return self._drive(run.thread, lambda app: app.cancel(run.id, by=self._by, undo=True))
         with self.space.app(graphs=False) as app:  # It has to work when the project's code is what is broken.
             return app.cancel(run.id, by=self._by)
 
@@ -127,7 +165,7 @@ class Local:
             return app.recover(), self.space.project is not None
 
     @if_interrupted(_INTERRUPTED)
-    def _drive(self, thread: str | None, move: Callable[["App"], Run], *, create: bool = False) -> Run:
+    def _drive(self, thread: str | None, move: Callable[["App"], T], *, create: bool = False) -> T:
         def last_event(tx: Tx) -> str | None:
             row = queries.thread(tx, thread, self._by) if thread else None
             return display.latest(events.after(tx, row.id, row.event_seq - 1)) if row else None

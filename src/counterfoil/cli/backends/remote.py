@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from types import NoneType
 from typing import Any, Generic, NoReturn, TypeVar
 from urllib.parse import quote
 
@@ -20,9 +21,10 @@ from counterfoil.cli.output.wording import short
 from counterfoil.core import ids, limits
 from counterfoil.core.approval import Approval
 from counterfoil.core.effect import Applied, Declined, Effect
-from counterfoil.core.errors import InvalidInput
-from counterfoil.core.run import Checkpoint, Event, Pinned, Question, QuestionStatus, Run
+from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
+from counterfoil.core.run import Checkpoint, Event, Pinned, Question, QuestionStatus, Run, Wait
 from counterfoil.core.trace import Trace
+from counterfoil.core.undo import UndoPlan
 from counterfoil.core.values import checked_name
 
 T = TypeVar("T")
@@ -77,6 +79,25 @@ class _Drawing:
     edges: list[_Edge]
 
 
+def _fields_of(outcome: Outcome) -> dict[str, Any]:
+    if isinstance(outcome, Applied):
+        return {"outcome": "applied", "result": outcome.result}
+    if isinstance(outcome, Declined):
+        return {"outcome": "declined", "message": outcome.message}
+    return {"outcome": "never_applied"}
+
+
+def _as_header(request_id: str | None) -> str | None:
+    if request_id is not None and not re.fullmatch(r"[!-~]([ -~]*[!-~])?", request_id):
+        raise InvalidInput("For a server, --request-id must be printable ASCII with no space at either end.")
+    return request_id
+
+
+def _as_segment(name: str, what: str) -> str:
+    """Escape a name for a path. Even dots are escaped, or `..` would lead to another route."""
+    return quote(checked_name(name, what), safe="").replace(".", "%2E")
+
+
 class Remote:
     def __init__(self, url: str | None) -> None:
         """Use the server at `url`, or else the one that the environment names."""
@@ -111,9 +132,14 @@ class Remote:
         return str(self._server.get(_Ids, "/v1/ids", thread=thread, checkpoint=start).checkpoint)
 
     def listing(self, kind: Kind, status: str | None, thread: str | None, limit: int) -> list[Any]:
-        def rows(name: str | None) -> list[Any]:
-            found = self._items(_RECORDS[kind], f"/v1/{kind}s", status=status, thread=name, limit=limit)
-            return list(islice(found, limit))
+        return self._listed(_RECORDS[kind], f"/v1/{kind}s", thread, limit, status=status)
+
+    def waits(self, kind: str | None, thread: str | None, limit: int) -> list[Wait]:
+        return self._listed(Wait, "/v1/waits", thread, limit, kind=kind)
+
+    def _listed(self, shape: type[T], path: str, thread: str | None, limit: int, **query: Any) -> list[T]:
+        def rows(name: str | None) -> list[T]:
+            return list(islice(self._items(shape, path, thread=name, limit=limit, **query), limit))
 
         if thread is None:
             return rows(None)
@@ -155,16 +181,19 @@ class Remote:
         body = {name: value for name, value in vars(request).items() if value is not None or name == "input"}
         if request.thread is not None:
             checked_name(request.thread, "A thread's name")
-        if (key := body.pop("request_id", None)) is None:
+        if (key := _as_header(body.pop("request_id", None))) is None:
             doubt = f"The run may have started, so look before you repeat it: {self._runs_of(request.thread)}"
-        elif re.fullmatch(r"[!-~]([ -~]*[!-~])?", key):
-            doubt = "The run may have started. With the same --request-id, it is safe to repeat this command."
         else:
-            raise InvalidInput("For a server, --request-id must be printable ASCII with no space at either end.")
+            doubt = "The run may have started. With the same --request-id, it is safe to repeat this command."
         return self._move("/v1/runs", body, request.thread, doubt, key)
 
-    def decide(self, approval: Found, reason: str | None, *, approve: bool, rest_of_node: bool) -> Run:
-        return self._decide(approval, "approve" if approve else "reject", reason=reason, rest_of_node=rest_of_node)
+    def approve(
+        self, approval: Found, arguments: dict[str, Any] | None, reason: str | None, *, rest_of_node: bool
+    ) -> Run:
+        return self._decide(approval, "approve", arguments=arguments, reason=reason, rest_of_node=rest_of_node)
+
+    def reject(self, approval: Found, reason: str | None, *, rest_of_node: bool) -> Run:
+        return self._decide(approval, "reject", reason=reason, rest_of_node=rest_of_node)
 
     def same(self, approval: Found, effect: str | None, reason: str | None, *, rest_of_node: bool) -> Run:
         return self._decide(approval, "same", effect=effect, reason=reason, rest_of_node=rest_of_node)
@@ -180,15 +209,48 @@ class Remote:
         return self._move(path, {"value": value}, question.thread, self._doubt_about(question))
 
     def resolve(self, effect: Found, outcome: Outcome, attempt: int | None, reason: str | None) -> Run:
-        body: dict[str, Any] = {"outcome": "never_applied", "attempt": attempt, "reason": reason}
-        if isinstance(outcome, Applied):
-            body |= {"outcome": "applied", "result": outcome.result}
-        elif isinstance(outcome, Declined):
-            body |= {"outcome": "declined", "message": outcome.message}
+        body = {"attempt": attempt, "reason": reason, **_fields_of(outcome)}
         return self._move(f"/v1/effects/{effect.id}/resolve", body, effect.thread, self._doubt_about(effect))
 
-    def cancel(self, run: Found) -> Run:
-        return self._move(f"/v1/runs/{run.id}/cancel", None, None, self._doubt_about(run))
+    def signal(self, thread: str, name: str, value: Any, request_id: str | None) -> str:
+        key, signal = _as_header(request_id), _as_segment(name, "A signal's name")
+        advice = (
+            "With the same --request-id, it is safe to repeat this command." if key else "A repeat would count too."
+        )
+
+        def send(to: str) -> str:
+            path = f"/v1/threads/{_as_segment(to, 'The name of a thread')}/signals/{signal}"
+            self._post(NoneType, path, {"value": value}, None, f"The signal may be on record. {advice}", key)
+            return to
+
+        try:
+            return send(thread)  # As it was given first, since a service may not look threads up.
+        except NotFound as missing:
+            try:
+                whole = self.thread(thread)
+            except Forbidden:
+                raise missing from None
+        return send(whole)
+
+    def complete(self, reference: str, outcome: Applied[Any] | Declined, effect: str | None) -> None:
+        body = {"reference": reference, "effect": effect, **_fields_of(outcome)}
+        self._post(NoneType, "/v1/completions", body, None, "It may be on record. It is safe to repeat this command.")
+
+    def undo_plan(self, target: Found) -> UndoPlan:
+        return self._server.get(UndoPlan, f"/v1/{target.kind}s/{target.id}/undo")
+
+    def undo(self, target: Found, plan: str | None, reason: str | None) -> Run:
+        path, doubt = (
+            f"/v1/{target.kind}s/{target.id}/undo",
+            f"It may have begun. To see: {self._runs_of(target.thread)}",
+        )
+        return self._move(path, {"plan": plan, "reason": reason}, target.thread, doubt)
+
+    def dismiss(self, effect: Found, reason: str | None) -> None:
+        self._server.post(NoneType, f"/v1/effects/{effect.id}/dismiss", {"reason": reason}, self._doubt_about(effect))
+
+    def cancel(self, run: Found, *, undo: bool) -> Run:
+        return self._move(f"/v1/runs/{run.id}/cancel", {"undo": undo}, run.thread, self._doubt_about(run))
 
     def retry(self, run: Found) -> Run:
         return self._move(f"/v1/runs/{run.id}/retry", {}, run.thread, self._doubt_about(run))
@@ -211,10 +273,13 @@ class Remote:
     def _doubt_about(self, it: Found) -> str:
         return f"It may be on record. To see: {self.suggest('show', short(it.run_id))}"
 
-    def _move(
-        self, path: str, body: dict[str, Any] | None, thread: str | None, doubt: str, key: str | None = None
-    ) -> Run:
-        """Post an action and return its run. With a `body`, wait for the run's next stop."""
+    def _move(self, path: str, body: dict[str, Any], thread: str | None, doubt: str, key: str | None = None) -> Run:
+        return self._post(Run, path, body, thread, doubt, key)
+
+    def _post(
+        self, shape: type[T], path: str, body: dict[str, Any], thread: str | None, doubt: str, key: str | None = None
+    ) -> T:
+        """Post an action, and wait for the next stop of the run that it moves."""
         last: list[Event] = []
 
         def last_event() -> str | None:
@@ -225,4 +290,4 @@ class Remote:
         with spinner.showing("Running") as shown, if_interrupted(f"The server does not stop for this. {doubt}"):
             if thread is not None:
                 shown.latest = last_event
-            return self._server.post(Run, path, {} if body is None else {**body, "wait": True}, doubt, key)
+            return self._server.post(shape, path, {**body, "wait": True}, doubt, key)

@@ -25,7 +25,7 @@ from counterfoil.core.errors import InvalidInput, NotFound
 if TYPE_CHECKING:
     from counterfoil.store.effects.audit import Entry
 
-_JSON_COLUMNS = ("arguments", "approved_by", "result", "error", "steps")
+_JSON_COLUMNS = ("arguments", "approved_by", "result", "error", "steps", "asked", "edited_by")
 _SIGNS = r"[=+\-@\uff1d\uff0b\uff0d\uff20]"  # With their full-width forms, which some spreadsheets take alike.
 # What a spreadsheet would run, or turn into a number or a date. And the apostrophe itself, so that it can be undone.
 _NOT_TEXT = re.compile(rf"\s*{_SIGNS}|'|[\d\s.,:/%$()eE+-]+\Z|(?i:true|false)\Z")

@@ -1,9 +1,10 @@
 """The commands that start a run or move one on. Each exits with the code for where the run stopped."""
 
 import uuid
+from contextlib import suppress
 from dataclasses import replace
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -12,28 +13,28 @@ from counterfoil.cli.backends.base import Backend, Found, Outcome, Start
 from counterfoil.cli.exits import Code, of_run
 from counterfoil.cli.options import (
     AllTenants,
-    Anywhere,
     ApprovalId,
     Driving,
+    EffectId,
     Graph,
     Json,
     Reason,
     RestOfNode,
     RunId,
     Thread,
+    json_option,
 )
 from counterfoil.cli.output import display, documents, terminal
 from counterfoil.cli.output.wording import counted
 from counterfoil.core.effect import Applied, Declined, NeverApplied
-from counterfoil.core.errors import InvalidInput
+from counterfoil.core.errors import Forbidden, InvalidInput, NotFound
 from counterfoil.core.run import Run
 
+# A run that was waiting for the thread may have begun since the undo.
+_RUNS_SEARCHED = 10
 
-def _json_option(name: str, help: str) -> Any:
-    return Option(name, metavar="JSON", help=f"{help} Also @FILE, or - for standard input.")
 
-
-def _report(backend: Backend, run: Run, as_json: bool) -> Code:
+def report(backend: Backend, run: Run, as_json: bool) -> Code:
     if as_json:
         documents.emit(documents.with_output(run))
     else:
@@ -43,14 +44,14 @@ def _report(backend: Backend, run: Run, as_json: bool) -> Code:
 
 def run(
     message: Annotated[str | None, Argument(metavar="MESSAGE", help="What the user says to the agent.")] = None,
-    input: Annotated[str | None, _json_option("--input", "The graph's input, in place of a message.")] = None,
+    input: Annotated[str | None, json_option("--input", "The graph's input, in place of a message.")] = None,
     graph: Graph = None,
     thread: Annotated[
         str | None, Option(metavar="NAME", help="The thread to start or continue. By default a new one.")
     ] = None,
     request_id: Annotated[str | None, Option(metavar="ID", help="Given again, it returns the same run.")] = None,
-    context: Annotated[str | None, _json_option("--context", "The graph's runtime context.")] = None,
-    configurable: Annotated[str | None, _json_option("--configurable", "The config's `configurable`.")] = None,
+    context: Annotated[str | None, json_option("--context", "The graph's runtime context.")] = None,
+    configurable: Annotated[str | None, json_option("--configurable", "The config's `configurable`.")] = None,
     supersede: Annotated[bool, Option("--supersede", help="Cancel the thread's unfinished run first.")] = False,
     *,
     scope: Driving,
@@ -74,16 +75,26 @@ def run(
         # Named here so that progress can follow it. A repeated request must not differ by a name, though.
         thread = str(uuid.uuid4())
     backend = scope.backend()
-    return _report(backend, backend.start(Start(state, graph, thread, request_id, *settings, supersede)), as_json)
+    return report(backend, backend.start(Start(state, graph, thread, request_id, *settings, supersede)), as_json)
 
 
 def approve(
-    id: ApprovalId, reason: Reason = None, rest_of_node: RestOfNode = False, *, scope: Driving, as_json: Json = False
+    id: ApprovalId,
+    changes: Annotated[
+        list[str] | None,
+        Option("--set", metavar="NAME=VALUE", help="Change an editable argument. Repeat it for each."),
+    ] = None,
+    reason: Reason = None,
+    rest_of_node: RestOfNode = False,
+    *,
+    scope: Driving,
+    as_json: Json = False,
 ) -> Code:
-    """Let an effect go ahead with exactly the arguments shown, or raise a budget."""
+    """Let an effect go ahead with the arguments shown, or raise a budget."""
     backend = scope.backend()
     approval = backend.find("approval", id)
-    return _report(backend, backend.decide(approval, reason, approve=True, rest_of_node=rest_of_node), as_json)
+    arguments = json_input.assignments(changes, approval.arguments) if changes else None
+    return report(backend, backend.approve(approval, arguments, reason, rest_of_node=rest_of_node), as_json)
 
 
 def reject(
@@ -92,7 +103,7 @@ def reject(
     """Refuse an effect. The model is told the reason."""
     backend = scope.backend()
     approval = backend.find("approval", id)
-    return _report(backend, backend.decide(approval, reason, approve=False, rest_of_node=rest_of_node), as_json)
+    return report(backend, backend.reject(approval, reason, rest_of_node=rest_of_node), as_json)
 
 
 def same(
@@ -111,7 +122,7 @@ def same(
     backend = scope.backend()
     approval = backend.find("approval", id)
     moved = backend.same(approval, _sent_as(approval, effect), reason, rest_of_node=rest_of_node)
-    return _report(backend, moved, as_json)
+    return report(backend, moved, as_json)
 
 
 def _sent_as(approval: Found, prefix: str | None) -> str | None:
@@ -147,7 +158,7 @@ def answer(
         raise InvalidInput("Give the answer either as JSON, such as true, or with --text.")
     reply = text if value is None else json_input.parse(value, "The answer", "For plain text, use --text.")
     backend = scope.backend()
-    return _report(backend, backend.answer(backend.find("question", id), reply), as_json)
+    return report(backend, backend.answer(backend.find("question", id), reply), as_json)
 
 
 class Finding(StrEnum):
@@ -157,7 +168,7 @@ class Finding(StrEnum):
 
 
 def resolve(
-    id: Annotated[str, Argument(metavar="EFFECT", help="The effect's id, or the start of it.")],
+    id: EffectId,
     finding: Annotated[
         Finding,
         Argument(
@@ -165,9 +176,7 @@ def resolve(
             help="applied: it happened. never-applied: it did not, so send it. declined: it did not, and must not.",
         ),
     ],
-    result: Annotated[
-        str | None, _json_option("--result", "With applied: what the effect would have returned.")
-    ] = None,
+    result: Annotated[str | None, json_option("--result", "With applied: what the effect would have returned.")] = None,
     attempt: Annotated[
         int | None, Option(metavar="N", min=1, help="The attempt that you checked. Refused if there is a later one.")
     ] = None,
@@ -177,27 +186,49 @@ def resolve(
     as_json: Json = False,
 ) -> Code:
     """Say what became of an effect whose outcome is unknown."""
-    if (finding == Finding.APPLIED) != (result is not None):
-        raise InvalidInput("`applied` needs --result (null, if the effect returns nothing). No other outcome takes it.")
     outcomes: dict[Finding, Outcome] = {
-        Finding.APPLIED: Applied(json_input.parse(result, "--result", """Text needs its quotes: --result '"sent"'.""")),
+        Finding.APPLIED: Applied(json_input.result(result, is_applied=finding == Finding.APPLIED)),
         Finding.NEVER_APPLIED: NeverApplied(),
         Finding.DECLINED: Declined(reason or "A person found that this was not done, and it will not be."),
     }
     backend = scope.backend()
-    return _report(backend, backend.resolve(backend.find("effect", id), outcomes[finding], attempt, reason), as_json)
+    return report(backend, backend.resolve(backend.find("effect", id), outcomes[finding], attempt, reason), as_json)
 
 
-def cancel(id: RunId, scope: Anywhere, as_json: Json = False) -> None:
-    """End a run and free its thread. Nothing is undone."""
+def cancel(
+    id: RunId,
+    undo: Annotated[bool, Option("--undo", help="Then undo its effects, newest first.")] = False,
+    *,
+    scope: Driving,
+    as_json: Json = False,
+) -> Code:
+    """End a run and free its thread. Nothing is undone without --undo."""
     backend = scope.backend()
-    _report(backend, backend.cancel(backend.find("run", id)), as_json)
+    cancelled = backend.cancel(backend.find("run", id), undo=undo)
+    undoing = _undo_of(backend, cancelled)
+    if as_json:
+        documents.emit({**documents.with_output(cancelled), "undo": documents.document(undoing)})
+    else:
+        display.outcome(cancelled, backend.suggest)
+        if undoing is not None:
+            terminal.line()
+            display.outcome(undoing, backend.suggest)
+    return of_run(undoing.status) if undo and undoing else Code.DONE
+
+
+def _undo_of(backend: Backend, run: Run) -> Run | None:
+    """Return the latest run that undoes effects of this one, as `--undo` or its policy may have begun."""
+    if ids := {effect.id for effect in run.effects}:
+        with suppress(Forbidden, NotFound):  # Someone may be allowed to cancel a run, but not to search.
+            latest = backend.listing("run", None, run.thread, _RUNS_SEARCHED)
+            return next((it for it in latest if ids.intersection(it.undoes)), None)
+    return None
 
 
 def retry(id: RunId, scope: Driving, as_json: Json = False) -> Code:
     """Carry a failed run on from its last checkpoint."""
     backend = scope.backend()
-    return _report(backend, backend.retry(backend.find("run", id)), as_json)
+    return report(backend, backend.retry(backend.find("run", id)), as_json)
 
 
 def recover(scope: AllTenants, as_json: Json = False) -> None:
@@ -218,7 +249,7 @@ def recover(scope: AllTenants, as_json: Json = False) -> None:
 def fork(
     thread: Thread,
     checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="An id from `history`, or the start of it.")],
-    update: Annotated[str | None, _json_option("--update", "A change to the state.")] = None,
+    update: Annotated[str | None, json_option("--update", "A change to the state.")] = None,
     as_node: Annotated[
         str | None, Option(metavar="NODE", help="Apply the update as if this node had written it.")
     ] = None,
@@ -230,4 +261,4 @@ def fork(
     change = json_input.parse(update, "--update")
     backend = scope.backend()
     name = backend.thread(thread)
-    return _report(backend, backend.fork(name, backend.checkpoint(name, checkpoint), change, as_node), as_json)
+    return report(backend, backend.fork(name, backend.checkpoint(name, checkpoint), change, as_node), as_json)

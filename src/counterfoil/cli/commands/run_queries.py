@@ -10,10 +10,11 @@ from counterfoil.cli.options import Anywhere, Graph, Json, Limit, RunId, Scope, 
 from counterfoil.cli.output import approvals as approvals_text
 from counterfoil.cli.output import display, documents, spinner, terminal
 from counterfoil.cli.output import effects as effects_text
+from counterfoil.cli.output import waits as waits_text
 from counterfoil.core.approval import ApprovalStatus
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput
-from counterfoil.core.run import RunStatus
+from counterfoil.core.run import RunStatus, WaitKind
 
 Status = Annotated[str, Option("--status", metavar="STATUS", help="Only those with this status, or `all`.")]
 OfThread = Annotated[str | None, Option("--thread", metavar="NAME", help="Only those of this thread.")]
@@ -64,6 +65,25 @@ def effects(
 ) -> None:
     """List the ledger: what was sent, and how it went."""
     _list(scope, "effect", status, thread, limit, as_json=as_json)
+
+
+def waits(
+    kind: Annotated[WaitKind | None, Option("--kind", metavar="KIND", help=f"One of {', '.join(WaitKind)}.")] = None,
+    thread: OfThread = None,
+    limit: Limit = _LIMIT,
+    *,
+    scope: Anywhere,
+    as_json: Json = False,
+) -> None:
+    """List what runs wait for, and the undos that are stuck."""
+    rows = scope.backend().waits(kind, thread, limit)
+    if as_json:
+        documents.emit(documents.document(rows))
+    elif not rows:
+        terminal.line(f"No waits of the kind {kind}." if kind else "No waits.")
+    else:
+        waits_text.listing(rows)
+        _note_if_cut(len(rows), limit)
 
 
 def history(

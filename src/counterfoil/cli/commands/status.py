@@ -12,11 +12,16 @@ _LABELS = {
     "approvals": "Approvals pending",
     "doubtful_calls": "Of those, doubtful calls",
     "unknown_effects": "Effects unknown",
+    "stuck_undos": "Undos stuck",
+    "accepted_effects": "Effects accepted, awaiting their service",
+    "signals": "Signals awaited",
+    "timers": "Timers",
+    "overdue": "Timers and timeouts overdue",
 }
 
 
 def status(scope: OnDatabase, as_json: Json = False) -> None:
-    """Show a database's workers, and what is waiting for them or for a person, in all tenants."""
+    """Show a database's workers, and what its runs are waiting for, in all tenants."""
     from counterfoil.store.resources import metrics
 
     found = scope.database().read(metrics.status)

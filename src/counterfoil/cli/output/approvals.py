@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from counterfoil.cli.backends.base import Suggest
-from counterfoil.cli.output.terminal import exact, line, status, when
+from counterfoil.cli.output.terminal import exact, line, quote, status, when
 from counterfoil.cli.output.wording import (
+    argument_name,
     hint,
     named_roles,
     short,
@@ -24,8 +25,12 @@ def listing(rows: Sequence[Approval], suggest: Suggest) -> None:
 def show(it: Approval, suggest: Suggest) -> None:
     doubt = [("  (doubtful: it may already have been sent)", "yellow")] if it.doubtful else []
     line((f"Approval {short(it.id)} ", "bold"), status(it.status), "  ", (it.effect, "bold"), *doubt)
+    if it.summary:
+        quote(it.summary)
     for name, value in it.arguments.items():
-        line(f"    {name if name.isidentifier() else exact(name)} = ", (exact(value), "cyan"))
+        is_changed = it.asked is not None and it.asked.get(name) != value
+        change = [(f"  (changed from {exact(it.asked.get(name))})", "yellow")] if it.asked and is_changed else []
+        line(f"    {argument_name(name)} = ", (exact(value), "cyan"), *change)
     line(f"  {it.why}")
     for earlier in it.already_sent:
         if earlier["id"] == it.effect_id:
@@ -55,6 +60,9 @@ def show(it: Approval, suggest: Suggest) -> None:
         yes = "If it is new, to send it" if it.doubtful else yes
         is_last = len(it.approved_by) + 1 >= it.approvers
         hint(yes if is_last else "To approve", suggest("approve", short(it.id)))
+        if it.editable:
+            changing = suggest("approve", short(it.id), "--set", "NAME=VALUE")
+            hint(f"To change {' or '.join(map(argument_name, it.editable))}", changing)
         if it.doubtful and it.already_sent:
             which = ("--as", "EFFECT") if len(it.already_sent) > 1 else ()
             hint("If it is the same", suggest("same", short(it.id), *which))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from counterfoil.cli.backends.base import Suggest
-from counterfoil.cli.output import approvals, effects
+from counterfoil.cli.output import approvals, effects, waits
 from counterfoil.cli.output.documents import plain
 from counterfoil.cli.output.terminal import Part, exact, line, quote, status, table, when
 from counterfoil.cli.output.wording import counted, hint, policy_name, short, short_hash, short_thread, under_policy
@@ -14,7 +14,7 @@ from counterfoil.core.effect import EffectStatus
 from counterfoil.core.run import MCP_PREFIX, MOVING, Checkpoint, Event, Question, Run, RunStatus
 
 _SUMMARY_LENGTH = 100
-_ID_FIELDS = ("effect", "approval", "question", "parent", "same_as")
+_ID_FIELDS = ("effect", "approval", "question", "parent", "same_as", "wait", "replaces", "undoes", "undone_by")
 
 
 def outcome(run: Run, suggest: Suggest) -> None:
@@ -27,7 +27,8 @@ def outcome(run: Run, suggest: Suggest) -> None:
 
 
 def heading(run: Run) -> None:
-    where = f"  graph {run.graph}, thread {run.thread}{under_policy(run.policy_hash)}"
+    what = f"undo of {counted(len(run.undoes), 'effect')}" if run.undoes else f"graph {run.graph}"
+    where = f"  {what}, thread {run.thread}{under_policy(run.policy_hash)}"
     line((f"Run {short(run.id)} ", "bold"), status(run.status), (where, "dim"))
 
 
@@ -52,6 +53,9 @@ def details(run: Run, suggest: Suggest) -> None:
     for question in run.questions:
         line()
         _question(question, suggest)
+    waits.show(waits.others(run.waits), suggest)
+    if run.status in (RunStatus.FAILED, RunStatus.CANCELLED):
+        effects.standing(run, suggest)
     if run.error:
         line()
         line((f"Error ({run.error.code}):", "red"))
@@ -124,13 +128,15 @@ def _kind_of(it: Approval) -> str:
 
 
 def _note(run: Run) -> str:
-    waits = [
+    notes = [
         f"{_kind_of(it)} {short(it.id)}" + (f" ({approvals.tally(it)})" if it.approvers > 1 else "")
         for it in run.approvals
     ]
-    waits += [f"question {short(it.id)}" for it in run.questions]
-    waits += [f"unknown effect {short(it.id)}" for it in run.effects if it.status == EffectStatus.UNKNOWN]
-    return ", ".join([*waits, run.error.code] if run.error else waits)
+    notes += [f"question {short(it.id)}" for it in run.questions]
+    notes += [f"unknown effect {short(it.id)}" for it in run.effects if it.status == EffectStatus.UNKNOWN]
+    notes += [f"undo of {counted(len(run.undoes), 'effect')}"] if run.undoes else []
+    notes += map(waits.brief, waits.others(run.waits))
+    return ", ".join([*notes, run.error.code] if run.error else notes)
 
 
 def timeline(events: Sequence[Event]) -> None:

@@ -7,17 +7,21 @@ from typing import Any
 from counterfoil.core.approval import Approval
 from counterfoil.core.effect import Effect
 from counterfoil.core.errors import Problem
-from counterfoil.core.run import Checkpoint, Event, Question, Run, Usage
+from counterfoil.core.run import Checkpoint, Event, Question, Run, Usage, Wait
+from counterfoil.core.undo import UndoPlan, UndoStep
 
 _FIELDS: dict[type, str] = {
     Run: "id thread graph tenant status requester request_id error approvals questions effects usage models "
-    "policy_hash trace_id created_at updated_at",
+    "policy_hash trace_id created_at updated_at waits undoes",
     Approval: "id status effect arguments role roles approvers approved_by self_approval requester why "
     "doubtful already_sent same_as rest_of_node replaces effect_id run_id thread node policy_hash created_at "
-    "expires_at decided_by decided_at reason",
+    "expires_at decided_by decided_at reason summary editable asked",
     Effect: "id status name arguments result error key idempotency_key attempts amount approved_by run_id thread node "
-    "policy_hash created_at updated_at",
+    "policy_hash created_at updated_at summary asked reference undoes undone_by",
     Question: "id value response_schema run_id thread node created_at",
+    Wait: "id kind name node until created_at run_id thread",
+    UndoPlan: "id run_id thread steps without_undo ends obstacle",
+    UndoStep: "effect undo arguments needs_operator",
     Event: "seq kind data run_id at",
     Checkpoint: "id parent_id step next values created_at",
     Problem: "code message traceback",

@@ -21,7 +21,7 @@ Part = str | tuple[str, str]
 
 _COLOURS = {
     "green": ("succeeded", "committed", "approved", "used", "same", "active"),
-    "yellow": ("waiting", "queued", "running", "pending", "proposed", "started"),
+    "yellow": ("waiting", "queued", "running", "pending", "proposed", "started", "accepted"),
     "red": ("failed", "unknown", "rejected"),
 }
 # In a pipe, a row stays on one line for grep.
@@ -87,7 +87,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Part]]) -> None:
 
     grid = Table(box=None, pad_edge=False, header_style="dim")
     for heading in headings:
-        grid.add_column(heading, overflow="fold", no_wrap=heading in ("ID", "TIME", "STATUS"))
+        grid.add_column(heading, overflow="fold", no_wrap=heading in ("ID", "TIME", "UNTIL", "STATUS", "KIND"))
     for row in rows:
         grid.add_row(*map(_text, row))
     if console().is_terminal:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from counterfoil.cli.output.terminal import line
+from counterfoil.cli.output.terminal import exact, line
 from counterfoil.core.run import NO_POLICY
 
 _ID_LENGTH = 8
@@ -21,6 +21,10 @@ def short_thread(name: str) -> str:
     from counterfoil.core.ids import is_generated
 
     return short(name) if is_generated(name) else name
+
+
+def argument_name(name: str) -> str:
+    return name if name.isidentifier() else exact(name)
 
 
 def counted(number: int, noun: str) -> str:

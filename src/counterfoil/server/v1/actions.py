@@ -93,6 +93,14 @@ class SameDecision(SameAs, Move):
     pass
 
 
+class CancelTerms(BaseModel):
+    undo: bool = Field(default=False, description="Also undo its effects.")
+
+
+class Cancellation(CancelTerms, Move):
+    pass
+
+
 class Answer(Move):
     value: Any = None
 
@@ -185,14 +193,21 @@ async def fork_thread(service: ServiceDep, caller: CallerDep, body: Fork) -> Pla
 
 
 @routes.post("/runs/{id}/cancel", response_model=Run)
-async def cancel_v1_run(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
-    """Nothing is undone, and a send in flight is still recorded."""
-    return shown(caller, await cancel(service, caller, id))
+async def cancel_v1_run(
+    service: ServiceDep,
+    caller: CallerDep,
+    id: Name,
+    body: Cancellation = Cancellation(),  # noqa: B008
+) -> PlainJson:
+    """Nothing is undone unless `undo` says so, and a send in flight is still recorded."""
+    return shown(caller, await cancel(service, caller, id, body, wait=body.wait))
 
 
-async def cancel(service: Service, caller: Caller, id: str) -> Run:
+async def cancel(service: Service, caller: Caller, id: str, body: CancelTerms, *, wait: bool = False) -> Run:
     await permissions.record(service, caller, "update", RunDetails, id, action="interrupt")
-    return await decisions.cancel(service.worker, id, caller.by)
+    if body.undo:
+        await permissions.may_carry_on(service, caller, RunDetails, id)
+    return await decisions.cancel(service.worker, id, caller.by, undo=body.undo, wait=wait)
 
 
 @starts.post("/runs/{id}/retry", response_model=Run)

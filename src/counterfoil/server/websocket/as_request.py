@@ -4,6 +4,7 @@ A project's `authenticate` may go by the method or the path, as it does to make 
 the handshake for every message, an approval would pass for a GET.
 """
 
+import re
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -24,17 +25,23 @@ _ROUTES = {
     "answer": ("POST", "/v1/questions/{id}/answer"),
     "resolve": ("POST", "/v1/effects/{id}/resolve"),
     "cancel": ("POST", "/v1/runs/{id}/cancel"),
+    "signal": ("POST", "/v1/threads/{thread}/signals/{name}"),
+    "complete": ("POST", "/v1/completions"),
+    "undo_run": ("POST", "/v1/runs/{id}/undo"),
+    "undo_effect": ("POST", "/v1/effects/{id}/undo"),
+    "dismiss": ("POST", "/v1/effects/{id}/dismiss"),
 }
 
 
 def request_for(message: BaseMessage, handshake: Scope, token: str | None, *, with_body: bool) -> Request:
     method, path, payload = "GET", handshake["path"], message.payload
-    named = {"id": payload.id} if isinstance(payload, messages.OfRecord) else {}
+    named = {}
     if message.action in _ROUTES:
         method, route = _ROUTES[message.action]
+        named = {name: getattr(payload, name) for name in re.findall(r"{(\w+)}", route)}
         path = handshake.get("root_path", "") + route.format(**named)
     query = {"thread": payload.thread, "cursor": payload.cursor} if isinstance(payload, messages.Position) else {}
-    body = payload.model_dump(exclude_unset=True, exclude={"id"}) if with_body and method == "POST" else None
+    body = payload.model_dump(exclude_unset=True, exclude=set(named)) if with_body and method == "POST" else None
     given = {b"x-api-key": token.encode(), b"authorization": f"Bearer {token}".encode()} if token else {}
     scope: dict[str, Any] = {
         **handshake,

@@ -25,7 +25,7 @@ from counterfoil.server.auth.authentication import Admitter, Caller
 from counterfoil.server.http import problems
 from counterfoil.server.http.request_body import parsed
 from counterfoil.server.http.routing import traced
-from counterfoil.server.v1 import actions, lists, permissions
+from counterfoil.server.v1 import actions, callbacks, lists, permissions, undo
 from counterfoil.server.websocket import as_request, messages, subscriptions
 from counterfoil.server.websocket.chanx_imports import (
     AsyncJsonWebsocketConsumer,
@@ -35,6 +35,7 @@ from counterfoil.server.websocket.chanx_imports import (
     ws_handler,
 )
 from counterfoil.server.websocket.messages import Accepted, Done, Refusal, Welcome
+from counterfoil.store.runs.queries import EffectDetails, RunDetails
 
 log = logging.getLogger("counterfoil")
 
@@ -215,7 +216,31 @@ class LiveConsumer(AsyncJsonWebsocketConsumer):
 
     @ws_handler(action="cancel", summary="End a run")
     async def cancel(self, message: messages.Cancel) -> Accepted | Refusal:
-        return _accepted(await actions.cancel(self._service, self._by, message.payload.id))
+        return _accepted(await actions.cancel(self._service, self._by, message.payload.id, message.payload))
+
+    @ws_handler(action="signal", summary="Give a value to a thread's wait_for")
+    async def signal(self, message: messages.Signal) -> Done | Refusal:
+        it = message.payload
+        await callbacks.signal(self._service, self._by, it.thread, it.name, it.value, it.request_id)
+        return Done()
+
+    @ws_handler(action="complete", summary="Say how an accepted effect ended")
+    async def complete(self, message: messages.Complete) -> Done | Refusal:
+        await callbacks.complete(self._service, self._by, message.payload)
+        return Done()
+
+    @ws_handler(action="undo_run", summary="Undo a run's effects")
+    async def undo_run(self, message: messages.UndoRun) -> Accepted | Refusal:
+        return _accepted(await undo.undo(self._service, self._by, RunDetails, message.payload.id, message.payload))
+
+    @ws_handler(action="undo_effect", summary="Undo one effect")
+    async def undo_effect(self, message: messages.UndoEffect) -> Accepted | Refusal:
+        return _accepted(await undo.undo(self._service, self._by, EffectDetails, message.payload.id, message.payload))
+
+    @ws_handler(action="dismiss", summary="Take a stuck undo out of the inbox")
+    async def dismiss(self, message: messages.Dismiss) -> Done | Refusal:
+        await undo.dismiss(self._service, self._by, message.payload.id, message.payload)
+        return Done()
 
 
 def _ref_in(content: Any) -> str | None:

@@ -13,8 +13,10 @@ from counterfoil.core.run import Question, RunStatus
 from counterfoil.graph.progress import Progress
 from counterfoil.server.http.problems import ProblemDetails
 from counterfoil.server.http.routing import Name
-from counterfoil.server.v1.actions import Finding, Reasons, RunRequest, SameAs
+from counterfoil.server.v1.actions import CancelTerms, Consent, Finding, Reasons, RunRequest, SameAs
+from counterfoil.server.v1.callbacks import Callback
 from counterfoil.server.v1.lists import Me, Seq
+from counterfoil.server.v1.undo import Dismissal, UndoTerms
 from counterfoil.server.websocket.chanx_imports import BaseMessage
 
 Ref = Annotated[str, Field(max_length=limits.NAME_LENGTH)]
@@ -82,9 +84,13 @@ class Reasoned(Reasons, OfRecord):
     pass
 
 
+class Approved(Consent, OfRecord):
+    pass
+
+
 class Approve(Request):
     action: Literal["approve"] = "approve"
-    payload: Reasoned
+    payload: Approved
 
 
 class Reject(Request):
@@ -119,9 +125,56 @@ class Resolve(Request):
     payload: Resolved
 
 
+class Cancelled(CancelTerms, OfRecord):
+    pass
+
+
 class Cancel(Request):
     action: Literal["cancel"] = "cancel"
-    payload: OfRecord
+    payload: Cancelled
+
+
+class NewSignal(OfThread):
+    name: Name
+    value: Any = None
+    request_id: Name | None = Field(None, description="The same one counts once.")
+
+
+class Signal(Request):
+    action: Literal["signal"] = "signal"
+    payload: NewSignal
+
+
+class Completed(Callback, Given):
+    pass
+
+
+class Complete(Request):
+    action: Literal["complete"] = "complete"
+    payload: Completed
+
+
+class Undone(UndoTerms, OfRecord):
+    pass
+
+
+class UndoRun(Request):
+    action: Literal["undo_run"] = "undo_run"
+    payload: Undone
+
+
+class UndoEffect(Request):
+    action: Literal["undo_effect"] = "undo_effect"
+    payload: Undone
+
+
+class Dismissed(Dismissal, OfRecord):
+    pass
+
+
+class Dismiss(Request):
+    action: Literal["dismiss"] = "dismiss"
+    payload: Dismissed
 
 
 class Reply(BaseMessage, ABC):
@@ -189,7 +242,7 @@ class StepMessage(BaseMessage):
 
 
 class ApprovalChange(Happening):
-    change: Literal["requested", "signed", "approved", "rejected", "same", "expired", "void"]
+    change: Literal["requested", "signed", "approved", "rejected", "same", "expired", "void", "edited"]
     approval: Approval = Field(description="As it stands now.")
 
 
@@ -222,16 +275,35 @@ class EffectChange(Happening):
         "reworded",
         "conflict",
         "withheld",
+        "accepted",
+        "undone",
     ]
     effect_id: str
     name: str
     attempt: int | None = Field(None, description="Which one was started or is unknown. A resolution names it.")
-    by: str | None = Field(None, description="Who resolved it, where this change is a person's word.")
+    by: str | None = Field(None, description="Who resolved or completed it, where this change is their word.")
+    reference: str | None = Field(None, description="For `accepted`: the service's name for it.")
+    undone_by: str | None = Field(None, description="For `undone`: the id of the effect that reversed it.")
 
 
 class EffectMessage(BaseMessage):
     action: Literal["effect"] = "effect"
     payload: EffectChange
+
+
+class WaitChange(Happening):
+    kind: Literal["timer", "signal"]
+    change: Literal["started", "fired", "awaited", "received", "used", "refused", "timed_out", "timeout_held"]
+    wait_id: str | None = Field(description="Null for `received`, since a signal may come before its wait.")
+    name: str | None = Field(description="The signal's.")
+    until: datetime | None = Field(None, description="For `started` and `awaited`.")
+    by: str | None = Field(None, description="For `received`: who sent it.")
+    why: str | None = Field(None, description="For `refused`: what is wrong with its value.")
+
+
+class WaitMessage(BaseMessage):
+    action: Literal["wait"] = "wait"
+    payload: WaitChange
 
 
 class RunChange(Happening):
@@ -291,5 +363,5 @@ def with_progress(kind: type[Progress], where: dict[str, Any], node: str, value:
 
 PUSHED: list[type[BaseMessage]] = [
     *(TokenMessage, StepMessage, ApprovalMessage, QuestionMessage, EffectMessage, RunMessage, RunEndedMessage),
-    *(EventMessage, InboxChanged),
+    *(WaitMessage, EventMessage, InboxChanged),
 ]

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from counterfoil.core.run import Event
+from counterfoil.core.run import Event, WaitKind
 from counterfoil.engine import follower
 from counterfoil.graph import progress
 from counterfoil.graph.streaming import plain_json
@@ -59,7 +59,7 @@ async def of_thread(
 async def _typed(
     service: Service, caller: Caller, thread: ThreadRecord, event: Event, where: dict[str, Any]
 ) -> BaseMessage | None:
-    def made(kind: type[BaseMessage], **fields: Any) -> BaseMessage:
+    def made(kind: type[BaseMessage], /, **fields: Any) -> BaseMessage:
         return kind.model_validate({"payload": {**event.data, **where, **fields}})
 
     topic, _, change = event.kind.partition(".")
@@ -73,6 +73,9 @@ async def _typed(
         return made(messages.QuestionMessage, change=change, question=question) if question else None
     if topic == "effect":
         return made(messages.EffectMessage, change=change, effect_id=event.data["effect"])
+    if topic in (WaitKind.TIMER, WaitKind.SIGNAL):
+        wait = {"wait_id": event.data.get("wait"), "name": event.data.get("signal")}
+        return made(messages.WaitMessage, kind=topic, change=change, **wait)
     if event.kind in ENDS:
         return made(messages.RunEndedMessage, status=change, **{it: event.data.get(it) for it in ("code", "message")})
     if event.kind in _STATUS_AFTER:
@@ -88,7 +91,8 @@ async def of_inbox(service: Service, caller: Caller) -> AsyncIterator[BaseMessag
 
     def read(tx: Tx) -> list[Any]:
         caller.require_key(tx)
-        return [
+        stuck = queries.list_waits(tx, caller.by, kind=WaitKind.STUCK_UNDO, thread=None, limit=_INBOX_ROWS)
+        return [row.id for row in stuck] + [
             (row.id, getattr(row, _PROGRESS[kind.noun]))
             for kind, status in queries.AWAITING.items()
             for row in queries.listing(tx, kind, caller.by, status=status, thread=None, limit=_INBOX_ROWS)

@@ -22,7 +22,7 @@ from counterfoil.core.values import moment
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Row, Tx
 from counterfoil.store.schema import approvals, effects, events, runs, threads
-from counterfoil.store.schema.runs_and_effects import FINDINGS, REPEATS
+from counterfoil.store.schema.runs_and_effects import FINDINGS, REPEATS, SIGNALS
 
 _PAGE = 200
 
@@ -58,11 +58,11 @@ class Entry:
     error: Any = None
     attempts: int = 0
     sent_at: datetime | None = None
-    policy_hash: str
+    policy_hash: str | None
     policy_mode: str | None
-    graph: str
+    graph: str | None
     thread: str
-    run_id: str
+    run_id: str | None
     request_id: str | None
     effect_id: str | None = None
     idempotency_key: str | None = None
@@ -70,6 +70,16 @@ class Entry:
     steps: Sequence[AuditStep] = ()
     doubtful: bool = False
     same_as: str | None = None
+    summary: str | None = None
+    asked: Any = None
+    edited_by: Sequence[str] = ()
+    reference: str | None = None
+    completed_by: str | None = None
+    contradicted: bool = False
+    undoes: str | None = None
+    undone_by: str | None = None
+    undo_requested_by: str | None = None
+    signalled_by: str | None = None
 
 
 _ASKER = (
@@ -77,9 +87,13 @@ _ASKER = (
     threads.c.name.label("thread"),
     threads.c.erased_at.label("thread_erased_at"),
 )
+_COPIED = (
+    *("name", "key", "amount", "error", "attempts", "idempotency_key", "same_as"),
+    *("summary", "asked", "reference", "undoes", "undone_by"),
+)
 _OF_EFFECT = effects.c[
-    *("id", "run_id", "tenant", "name", "state", "ending", "key", "arguments", "amount", "result", "error"),
-    *("attempts", "sent_at", "idempotency_key", "erased_at", "created_at", "same_as"),
+    *_COPIED,
+    *("id", "run_id", "tenant", "state", "ending", "arguments", "result", "sent_at", "erased_at", "created_at"),
 ]
 _TENANT = bindparam("tenant", type_=Text)
 _EFFECTS = select(*_OF_EFFECT, *_ASKER).join_from(effects, runs).join(threads, threads.c.id == effects.c.thread_id)
@@ -94,6 +108,12 @@ _REPEATS = (
     .join_from(events, runs, runs.c.id == events.c.run_id)
     .join(threads, threads.c.id == events.c.thread_id)
     .where(text(REPEATS), runs.c.tenant.concat("") == _TENANT)  # Or SQLite would walk all of the tenant's runs.
+)
+_SIGNALS = (
+    select(events, threads.c.tenant, threads.c.starter, *_ASKER)
+    .join_from(events, threads)
+    .outerjoin(runs, runs.c.id == events.c.run_id)  # A signal may come before its run.
+    .where(text(SIGNALS), threads.c.tenant.concat("") == _TENANT)
 )
 _IDS: Any = bindparam("ids", expanding=True)
 _FINDINGS = select(events).where(text(FINDINGS), events.c.run_id.in_(_IDS))
@@ -125,6 +145,7 @@ def entries(db: Database, tenant: str, since: float | None, until: float | None)
         paged(_EFFECTS.where(effects.c.tenant == _TENANT), effects.c["created_at", "id"], _of_effects),
         paged(_GRANTS.where(approvals.c.tenant == _TENANT), approvals.c["created_at", "id"], _of_grants),
         paged(_REPEATS, events.c["at", "thread_id", "seq"], _of_repeats),
+        paged(_SIGNALS, events.c["at", "thread_id", "seq"], _of_signals),
         key=lambda entry: entry.asked_at,
     )
 
@@ -162,9 +183,13 @@ def _findings(tx: Tx, rows: Sequence[Row], effect_of: dict[str, str]) -> dict[st
     """Return the events about each row, in order. `effect_of` maps an approval's id to its effect's."""
     found: dict[str, list[Row]] = {row.id: [] for row in rows}
     for event in tx.all(_FINDINGS, ids=list({row.run_id for row in rows})):
-        approval = event.data.get("approval")
-        subject = event.data["effect"] if approval is None else effect_of.get(approval, approval)
-        if subject in found:
+        if event.kind == "undo.requested":  # It begins a run, all of whose effects are its doing.
+            subjects = [row.id for row in rows if row.run_id == event.run_id]
+        elif approval := event.data.get("approval"):
+            subjects = [effect_of.get(approval, approval)]
+        else:
+            subjects = [event.data["effect"]]
+        for subject in found.keys() & subjects:
             found[subject].append(event)
     return {id: sorted(theirs, key=lambda event: event.seq) for id, theirs in found.items()}
 
@@ -184,14 +209,18 @@ def _decided(found: Sequence[Row]) -> dict[str, Any]:
     ]
     # A person's word on one attempt says nothing of the next, if that was lost too.
     doubted = max((event.seq for event in found if event.kind == "effect.unknown"), default=0)
-    by_people = [it for it in reversed(found) if "by" in it.data and (it.seq > doubted or "approval" in it.data)]
+    said = [it for it in reversed(found) if it.data.get("by")]
+    callbacks = [it for it in said if it.data.get("evidence") == "callback"]
+    by_people = [it for it in said if it not in callbacks and (it.seq > doubted or not it.kind.startswith("effect."))]
 
-    def last_by(kind: str) -> str | None:
-        return next((event.data["by"] for event in by_people if event.kind.startswith(kind)), None)
+    def last_by(kind: str | tuple[str, ...], among: Sequence[Row] = by_people) -> str | None:
+        return next((event.data["by"] for event in among if event.kind.startswith(kind)), None)
 
     return {
         "rejected_by": last_by("approval.rejected"),
         "resolved_by": last_by("effect.") or last_by("approval.same"),
+        "completed_by": last_by(("effect.committed", "effect.failed"), callbacks),
+        "undo_requested_by": last_by("undo.requested"),
         "reason": by_people[0].data.get("reason") if by_people else None,
         "steps": steps,
     }
@@ -204,11 +233,13 @@ def _of_effects(tx: Tx, rows: Sequence[Row]) -> list[Entry]:
     doubted = {it.effect_id for it in asked if it.doubt is not None}
 
     def entry(row: Row) -> Entry:
-        late = next((event for event in found[row.id] if event.kind == "effect.contradicted"), None)
+        against = [event for event in found[row.id] if event.kind == "effect.contradicted"]
+        late = against[0] if against and STATUS[row.state] == EffectStatus.FAILED else None
+        editors = (event.data["by"] for event in found[row.id] if event.kind == "approval.edited")
         return Entry(
             **_asked(row, row.created_at),
             **_decided(found[row.id]),
-            **{name: getattr(row, name) for name in ("name", "key", "amount", "error", "attempts", "idempotency_key")},
+            **{name: getattr(row, name) for name in _COPIED},
             outcome="contradicted" if late else row.ending or STATUS[row.state],
             arguments=None if row.erased_at else row.arguments,
             approved_by=approvers[row.id],
@@ -217,7 +248,8 @@ def _of_effects(tx: Tx, rows: Sequence[Row]) -> list[Entry]:
             effect_id=row.id,
             erased=row.erased_at is not None,
             doubtful=row.id in doubted,
-            same_as=row.same_as,
+            edited_by=() if row.asked is None else list(dict.fromkeys(editors)),
+            contradicted=bool(against),
         )
 
     return list(map(entry, rows))
@@ -233,6 +265,21 @@ def _of_grants(tx: Tx, rows: Sequence[Row]) -> list[Entry]:
             outcome=_OF_GRANT[row.status],
             arguments=row.budget,
             approved_by=row.approved_by if row.status in _GIVEN else (),
+            erased=row.thread_erased_at is not None,
+        )
+        for row in rows
+    ]
+
+
+def _of_signals(_: Tx, rows: Sequence[Row]) -> list[Entry]:
+    """Return an entry for each signal. Its value is part of its thread's state, and so is not here."""
+    return [
+        Entry(
+            **_asked(row, row.at) | {"requester": row.requester or row.starter},
+            name="signal",
+            outcome="signalled",
+            arguments=None if row.thread_erased_at else {"name": row.data.get("signal")},
+            signalled_by=row.data["by"],
             erased=row.thread_erased_at is not None,
         )
         for row in rows

@@ -34,7 +34,7 @@ from counterfoil.store.schema import (
     status_in,
     threads,
 )
-from counterfoil.store.streams import outbox
+from counterfoil.store.streams import events, outbox
 
 DENIAL = "You are not allowed to do this, or to see whether it was done."
 LAPSE = "The approval expired before the action was carried out, so it was not done."
@@ -244,6 +244,8 @@ def mark_undone(tx: Tx, undo: EffectRecord) -> None:
 
 def note_contradiction(tx: Tx, effect: EffectRecord, **said: Any) -> EffectRecord:
     """Put on record what was said against an effect's outcome, which is final."""
+    if not events.was_contradicted(tx, effect):  # A service that is refused tries again and again.
+        outbox.announce(tx, "effect.contradicted", effect.thread_id, effect.run_id, effect=effect.id, name=effect.name)
     said = {} if effect.erased_at else said
     tx.emit(effect.thread_id, effect.run_id, "effect.contradicted", effect=effect.id, name=effect.name, **said)
     return tx.update(effects, effect.id, updated_at=tx.now)

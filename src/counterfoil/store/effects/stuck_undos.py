@@ -8,6 +8,7 @@ from counterfoil.core.run import WaitKind
 from counterfoil.store import schema
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import runs, waits
+from counterfoil.store.streams import outbox
 
 
 def add(tx: Tx, original_id: str, run_id: str, why: Problem) -> None:
@@ -16,8 +17,9 @@ def add(tx: Tx, original_id: str, run_id: str, why: Problem) -> None:
     if original.ending is None and original.undone_by is None:
         remove(tx, original.id)
         waits.add(tx, WaitKind.STUCK_UNDO, original, run=run)
-        about = {"effect": original.id, "name": original.name, "code": why.code, "message": why.message}
-        tx.emit(run.thread_id, run.id, "undo.stuck", **about)
+        about = {"effect": original.id, "name": original.name, "code": why.code}
+        tx.emit(run.thread_id, run.id, "undo.stuck", **about, message=why.message)
+        outbox.announce(tx, "undo.stuck", run.thread_id, run.id, **about)
 
 
 def remove(tx: Tx, original_id: str) -> bool:

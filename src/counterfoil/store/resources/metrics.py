@@ -34,11 +34,19 @@ _QUEUED = _Open(runs.c.updated_at, _MOVING & (runs.c.status == RunStatus.QUEUED)
 _RUNNING = _Open(runs.c.updated_at, _MOVING & (runs.c.status == RunStatus.RUNNING))
 _HELD = _Open(legs.c.created_at, status_in(legs, [SdkRunStatus.HELD]))
 _APPROVALS = _Open(waits.c.created_at, waits.c.kind == WaitKind.APPROVAL)
-_DOUBTFUL = _Open(
-    waits.c.created_at, exists().where(approvals.c.id == waits.c.subject_id, approvals.c.doubt.is_not(None))
-)
+_IS_DOUBTFUL = exists().where(approvals.c.id == waits.c.subject_id, approvals.c.doubt.is_not(None))
+_DOUBTFUL = _Open(waits.c.created_at, _APPROVALS.condition & _IS_DOUBTFUL)
 _QUESTIONS = _Open(waits.c.created_at, waits.c.kind == WaitKind.QUESTION)
 _UNKNOWN = _Open(effects.c.sent_at, status_in(effects, OPEN) & status_in(effects, [EffectStatus.UNKNOWN]))
+_ACCEPTED = _Open(effects.c.sent_at, status_in(effects, OPEN) & status_in(effects, [EffectStatus.ACCEPTED]))
+_STUCK = _Open(waits.c.created_at, waits.c.kind == WaitKind.STUCK_UNDO)
+_TIMERS = _Open(waits.c.created_at, waits.c.kind == WaitKind.TIMER)
+_SIGNALS = _Open(waits.c.created_at, waits.c.kind == WaitKind.SIGNAL)
+
+
+def _overdue(tx: Tx) -> _Open:
+    """Match the timers and timeouts whose time has come, and whose runs nothing has woken."""
+    return _Open(waits.c.due_at, waits.c.kind.in_([WaitKind.TIMER, WaitKind.SIGNAL]) & (waits.c.due_at <= tx.now))
 
 
 def _tally(tx: Tx, kind: _Open, *by: str, tenant: str | None = None) -> Iterator[tuple[tuple[str, ...], int, float]]:
@@ -73,6 +81,11 @@ def status(tx: Tx) -> dict[str, Any]:
         "approvals": total(_APPROVALS),
         "doubtful_calls": total(_DOUBTFUL),
         "unknown_effects": total(_UNKNOWN),
+        "stuck_undos": total(_STUCK),
+        "accepted_effects": total(_ACCEPTED),
+        "signals": total(_SIGNALS),
+        "timers": total(_TIMERS),
+        "overdue": total(_overdue(tx)),
         "gap": (gap := gaps.current(tx)) and gap.document(),
     }
 
@@ -86,6 +99,11 @@ def read(tx: Tx, tenant: str | None) -> Iterator[Figure]:
         (_DOUBTFUL, [], "calls_doubtful", "calls_doubtful_age_seconds"),
         (_QUESTIONS, [], "questions_waiting", "questions_waiting_age_seconds"),
         (_UNKNOWN, [], "effects_unknown", "effects_unknown_age_seconds"),
+        (_ACCEPTED, [], "effects_accepted", "effects_accepted_age_seconds"),
+        (_STUCK, [], "undos_stuck", None),
+        (_SIGNALS, [], "signals_awaited", None),
+        (_TIMERS, [], "timers_waiting", None),
+        (_overdue(tx), [], "timers_overdue", "timers_overdue_age_seconds"),
     ):
         for labels, count, age in _tally(tx, kind, "tenant", *by, tenant=tenant):
             yield Figure(name, labels, count)

@@ -41,13 +41,15 @@ UNPRUNED = "deleted_at IS NULL AND pruned_at != updated_at"
 AGEING = "deleted_at IS NULL AND (kept IS NOT NULL OR pruned_at != updated_at)"
 MORTAL = "ttl IS NOT NULL AND (kept IS NOT NULL OR pruned_at != updated_at)"
 HOLDS_FOLDED = f"{_in_status(*HOLDS_KEY)} AND folded IS NOT NULL AND shares_folded IS NULL"
-# The events that the audit reads: calls that another's effect answered, and what was decided or learned.
+# The events that the audit reads: calls that another's effect answered, what was decided or learned, and signals.
 REPEATS = "kind IN ('effect.repeated', 'effect.conflict', 'effect.withheld', 'effect.reworded')"
 FINDINGS = (
     "kind IN ('approval.signed', 'approval.approved', 'approval.rejected', 'approval.expired', 'approval.void', "
     "'approval.same', "
-    "'effect.unknown', 'effect.not_applied', 'effect.committed', 'effect.failed', 'effect.contradicted')"
+    "'effect.unknown', 'effect.not_applied', 'effect.committed', 'effect.failed', 'effect.contradicted', "
+    "'approval.edited', 'effect.accepted', 'effect.undone', 'undo.requested', 'undo.dismissed')"
 )
+SIGNALS = "kind = 'signal.received'"
 
 
 @dataclass(frozen=True)
@@ -451,6 +453,7 @@ events = table(
     EventRecord,
     index_where("cf_events_repeats", "at", condition=REPEATS),
     index_where("cf_events_findings", "run_id", condition=FINDINGS),
+    index_where("cf_events_signals", "at", condition=SIGNALS),
     sqlite_with_rowid=False,
 )
 

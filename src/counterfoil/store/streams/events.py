@@ -40,8 +40,16 @@ def after(tx: Tx, thread_id: int, seq: int, limit: int | None = None, run_id: st
 
 def was_cleared_by_person(tx: Tx, effect: EffectRecord) -> bool:
     """Return whether a person has said of any attempt of this effect that it was never applied."""
-    ours = text(FINDINGS), events.c.run_id == effect.run_id, events.c.kind == "effect.not_applied"
-    return any(it.data["effect"] == effect.id and "by" in it.data for it in tx.all(select(events).where(*ours)))
+    return any("by" in data for data in _findings(tx, effect, "effect.not_applied"))
+
+
+def was_contradicted(tx: Tx, effect: EffectRecord) -> bool:
+    return bool(_findings(tx, effect, "effect.contradicted"))
+
+
+def _findings(tx: Tx, effect: EffectRecord, kind: str) -> list[dict[str, Any]]:
+    query = select(events.c.data).where(text(FINDINGS), events.c.run_id == effect.run_id, events.c.kind == kind)
+    return [row.data for row in tx.all(query) if row.data["effect"] == effect.id]
 
 
 def mark_followed(tx: Tx, thread_id: int) -> int:

@@ -19,6 +19,7 @@ from counterfoil.store import schema
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import runs, waits
 from counterfoil.store.schema import RunRecord, SignalRecord, WaitCallRecord, WaitCallStatus, filled, gaps, wait_calls
+from counterfoil.store.streams import outbox
 from counterfoil.store.waiting import redone, signals
 
 
@@ -114,6 +115,7 @@ def advance(tx: Tx, run: RunRecord, call_id: str, unfit: Set[str] = frozenset())
         return Progress(_end(tx, call, WaitCallStatus.ELAPSED))
     if deadline is None and call.deadline is not None and not waits.for_subject(tx, call.id):
         _emit(tx, call, "signal.timeout_held")
+        outbox.announce(tx, "signal.timeout_held", call.thread_id, call.run_id, signal=call.name)
     waits.add(tx, call.kind, call, deadline)
     return Progress(call)
 
@@ -145,6 +147,7 @@ def refuse(tx: Tx, run: RunRecord, offer: Progress, unfit: Set[str], why: str) -
     signal = filled(offer.signal)
     tx.change(schema.signals, signal.id, spent_at=signal.spent_at or tx.now)
     _emit(tx, offer.call, "signal.refused", signal_id=signal.id, why=why)
+    outbox.announce(tx, "signal.refused", run.thread_id, run.id, signal=signal.name)
     return advance(tx, run, offer.call.id, unfit)
 
 

@@ -77,11 +77,13 @@ def _doubtful_calls() -> None:
     findings = (
         "kind IN ('approval.signed', 'approval.approved', 'approval.rejected', 'approval.expired', 'approval.void', "
         "'approval.same', "
-        "'effect.unknown', 'effect.not_applied', 'effect.committed', 'effect.failed', 'effect.contradicted')"
+        "'effect.unknown', 'effect.not_applied', 'effect.committed', 'effect.failed', 'effect.contradicted', "
+        "'approval.edited', 'effect.accepted', 'effect.undone', 'undo.requested', 'undo.dismissed')"
     )
     for name, column, condition in (("cf_events_repeats", "at", repeats), ("cf_events_findings", "run_id", findings)):
         op.drop_index(name, "cf_events")
         _partial_index(name, "cf_events", [column], condition)
+    _partial_index("cf_events_signals", "cf_events", ["at"], "kind = 'signal.received'")
 
 
 def _effect_states_and_waits() -> None:

@@ -1,0 +1,75 @@
+"""The commands that speak to a run for another system: `signal` and `complete`."""
+
+from contextlib import suppress
+from enum import StrEnum
+from typing import Annotated
+
+from typer import Argument, Option
+
+from counterfoil.cli import json_input
+from counterfoil.cli.options import Driving, Json, Thread, json_option
+from counterfoil.cli.output import display, documents, terminal
+from counterfoil.core.effect import Applied, Declined
+from counterfoil.core.errors import Forbidden, InvalidInput
+
+
+def signal(
+    thread: Thread,
+    name: Annotated[str, Argument(metavar="NAME", help="The name that `wait_for` was given.")],
+    value: Annotated[
+        str | None, Argument(metavar="JSON", help="The value, by default null. Also @FILE, or - for standard input.")
+    ] = None,
+    text: Annotated[str | None, Option("--text", metavar="TEXT", help="The value as plain text.")] = None,
+    request_id: Annotated[str | None, Option(metavar="ID", help="Given again, the signal counts once.")] = None,
+    *,
+    scope: Driving,
+    as_json: Json = False,
+) -> None:
+    """Give a value to a thread's wait_for(), now or when it comes."""
+    if value is not None and text is not None:
+        raise InvalidInput("Give the value either as JSON or with --text, but not both.")
+    given = text if value is None else json_input.parse(value, "The value", "For plain text, use --text.")
+    backend, run = scope.backend(), None
+    thread = backend.signal(thread, name, given, request_id)
+    with suppress(Forbidden):  # A service reads nothing.
+        run = next(iter(backend.listing("run", None, thread, 1)), None)
+    if as_json:
+        documents.emit({"thread": thread, "name": name, "run": documents.document(run)})
+        return
+    terminal.line(f"The signal {name} is on record for thread {thread}.")
+    if run is not None:
+        terminal.line()
+        display.outcome(run, backend.suggest)
+
+
+class Ending(StrEnum):
+    APPLIED = "applied"
+    DECLINED = "declined"
+
+
+def complete(
+    reference: Annotated[
+        str, Argument(metavar="REFERENCE", help="The service's own reference, or the effect's idempotency key.")
+    ],
+    ending: Annotated[Ending, Argument(metavar="OUTCOME", help="applied: it happened. declined: it did not.")],
+    result: Annotated[str | None, json_option("--result", "With applied: what the effect returns.")] = None,
+    message: Annotated[
+        str | None, Option(metavar="TEXT", help="With declined: what the effect's caller is told.")
+    ] = None,
+    effect: Annotated[str | None, Option(metavar="NAME", help="Which effect, where references can clash.")] = None,
+    *,
+    scope: Driving,
+    as_json: Json = False,
+) -> None:
+    """Say how an effect ended that its service had accepted."""
+    is_applied = ending == Ending.APPLIED
+    applied = Applied(json_input.result(result, is_applied=is_applied))
+    if is_applied and message is not None:
+        raise InvalidInput("--message goes only with `declined`.")
+    scope.backend().complete(
+        reference, applied if is_applied else Declined(message or "The service declined it."), effect
+    )
+    if as_json:
+        documents.emit({"reference": reference, "outcome": ending})
+    else:  # One that comes before its effect has the reference is kept, so a mistyped one is no error.
+        terminal.line(f"It is on record that {reference} was {ending}, for the effect that has or gets that reference.")
