@@ -16,7 +16,7 @@ from counterfoil.contracts.verdict import Verdict
 from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.core.values import checked_name
 from counterfoil.gate.current import _current, current, is_in_run
-from counterfoil.gate.leg import Ungated, active
+from counterfoil.gate.leg import Leg, active
 from counterfoil.policy.document import Policy
 
 # Policies in use at once are few: today's modes, and those of runs that are still waiting.
@@ -65,7 +65,7 @@ class Contract(Generic[M]):
         except (AttributeError, KeyError):
             built = self._under(policy)
         verdict = built.judge(data, input)
-        if (leg := active.get()) is not None and type(leg) is not Ungated:
+        if isinstance(active.get(), Leg):
             record(built, verdict)
         return verdict
 

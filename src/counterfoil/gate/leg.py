@@ -2,15 +2,18 @@
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from asyncio import AbstractEventLoop
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
 
 from counterfoil.core.action import Site
 from counterfoil.core.budget import Overspent, Spent
@@ -20,6 +23,8 @@ from counterfoil.gate.call.service_question import Asking
 from counterfoil.gate.concurrency import setting
 from counterfoil.gate.current import Current
 from counterfoil.gate.declare.catalog import Catalog
+from counterfoil.gate.declare.definition import Definition, Loop
+from counterfoil.gate.declare.parameters import Given, Parameters
 from counterfoil.gate.declare.results import Codec
 from counterfoil.gate.host import CallLocation, Host
 from counterfoil.gate.undo.owed import OwedUndos
@@ -32,6 +37,7 @@ from counterfoil.store.effects.calls import Recorded
 from counterfoil.store.runs.heartbeat import Heartbeat
 from counterfoil.store.runs.journal import Journal
 from counterfoil.store.schema import RunRecord
+from counterfoil.store.waiting.calls import Request
 
 T = TypeVar("T")
 
@@ -227,8 +233,28 @@ def watched_by(watch: Watch) -> AbstractContextManager[None]:
     return setting(_watchers, (*_watchers.get(), (active.get(), watch)))
 
 
-class Ungated:
-    """Stands in for a leg in a unit test: effects run their bodies and nothing is recorded."""
+class Ungated(ABC):
+    """Stands in for a leg in a unit test: effects run their bodies, nothing waits, and nothing is recorded."""
+
+    @abstractmethod
+    def call(
+        self, definition: Definition, function: Callable[..., Any], parameters: Parameters, given: Given
+    ) -> Any: ...
+
+    @abstractmethod
+    async def acall(
+        self, definition: Definition, function: Callable[..., Any], parameters: Parameters, given: Given
+    ) -> Any: ...
+
+    @abstractmethod
+    def wait(self, request: Request, type: TypeAdapter[Any] | None) -> Any: ...
+
+    @abstractmethod
+    def undo(self, only: Collection[Definition], loop: Loop) -> list[Effect]: ...
+
+    @abstractmethod
+    def is_inside_effect(self) -> bool:
+        """Return whether a body is running. `current()` cannot tell, since the whole block has an idempotency key."""
 
 
 active: ContextVar[Leg | Ungated | None] = ContextVar("counterfoil_leg", default=None)

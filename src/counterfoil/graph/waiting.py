@@ -1,8 +1,9 @@
 """`sleep` and `wait_for`, and their async forms. Each parks its run, which then holds no worker."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta
+from functools import partial
 from typing import Any, TypeVar, overload
 
 from pydantic import PydanticUserError, TypeAdapter
@@ -12,7 +13,7 @@ from counterfoil.core.run import WaitKind
 from counterfoil.core.values import Duration, checked_name, seconds
 from counterfoil.gate.concurrency import await_thread, running_loop
 from counterfoil.gate.current import is_inside_effect, outside_run
-from counterfoil.gate.leg import Leg, Ungated, active, active_leg
+from counterfoil.gate.leg import Ungated, active, active_leg
 from counterfoil.gate.waiting.call import WaitCall, fail
 from counterfoil.graph.execution.refusal import as_tool_error
 from counterfoil.graph.replay import callers
@@ -28,15 +29,13 @@ def sleep(duration: Duration | None = None, *, until: datetime | None = None) ->
     """
     _refuse_on_loop("sleep", "asleep")
     with _told_to_model():
-        if call := _begin(_timer(duration, until)):
-            call.run()
+        _begin(_timer(duration, until))()
 
 
 async def asleep(duration: Duration | None = None, *, until: datetime | None = None) -> None:
     """Do what `sleep` does, in async code."""
     with _told_to_model():
-        if call := _begin(_timer(duration, until)):
-            await await_thread(call.run)
+        await await_thread(_begin(_timer(duration, until)))
 
 
 @overload
@@ -53,8 +52,7 @@ def wait_for(name: str, *, type: Any = None, timeout: Duration | None = None) ->
     """
     _refuse_on_loop("wait_for", "await_for")
     with _told_to_model():
-        call = _begin(_signal(name, timeout), _adapter(type))
-        return call and call.run()
+        return _begin(_signal(name, timeout), _adapter(type))()
 
 
 @overload
@@ -64,24 +62,23 @@ async def await_for(name: str, *, type: Any = None, timeout: Duration | None = N
 async def await_for(name: str, *, type: Any = None, timeout: Duration | None = None) -> Any:
     """Do what `wait_for` does, in async code."""
     with _told_to_model():
-        call = _begin(_signal(name, timeout), _adapter(type))
-        return call and await await_thread(call.run)
+        return await await_thread(_begin(_signal(name, timeout), _adapter(type)))
 
 
-def _begin(request: Request, type: TypeAdapter[Any] | None = None) -> WaitCall | None:
-    """Begin a call in the active run. In a unit test a timer is over at once, and there is no call."""
+def _begin(request: Request, type: TypeAdapter[Any] | None = None) -> Callable[[], Any]:
+    """Begin a call in the active run or unit test, and return the function that sees it through."""
     leg, what = active.get(), "sleep()" if request.name is None else "wait_for()"
-    if isinstance(leg, Leg) and is_inside_effect():
+    if leg is None:
+        raise outside_run(what)
+    if leg.is_inside_effect() if isinstance(leg, Ungated) else is_inside_effect():
         raise CounterfoilError(
             f"{what} was called inside an effect, whose body cannot pause. Wait in the node or the plain tool that "
             "calls the effect. If its service answers later, raise Accepted.",
             code="cannot_wait",
         )
-    if isinstance(leg, Ungated) and request.name is None:
-        return None
-    if leg is None or isinstance(leg, Ungated):
-        raise outside_run(what)
-    return WaitCall(leg, request, callers.origin, type)
+    if isinstance(leg, Ungated):
+        return partial(leg.wait, request, type)
+    return WaitCall(leg, request, callers.origin, type).run
 
 
 def _refuse_on_loop(name: str, async_name: str) -> None:

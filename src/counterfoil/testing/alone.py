@@ -9,13 +9,15 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.graph import START, StateGraph
 from langgraph.store.memory import InMemoryStore
 
+from counterfoil.core.effect import Applied, Declined
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import LOCAL, Principal
 from counterfoil.gate.concurrency import in_thread
 from counterfoil.gate.current import Current, using
-from counterfoil.gate.leg import Ungated, activated
+from counterfoil.gate.leg import activated
 from counterfoil.policy.document import EMPTY, Policy
 from counterfoil.store.runs.runs import new_id
+from counterfoil.testing.unit_leg import Script, UnitLeg
 
 
 @contextmanager
@@ -27,13 +29,17 @@ def ungated(
     context: Any = None,
     policy: Policy = EMPTY,
     idempotency_key: str | None = None,
+    signals: Script[Any] = (),
+    completions: Script[Applied[Any] | Declined] = (),
 ) -> Iterator[None]:
     """Unit-test an effect: inside this block, calling it validates the arguments and runs its body.
 
-    Nothing is approved, recorded or deduplicated. `current()` gives what is passed here.
+    Nothing is approved, recorded or deduplicated. `current()` gives what is passed here. `sleep` returns at once,
+    `wait_for` takes the next of `signals`, and a body that raises `Accepted` ends as the next of `completions` says.
     """
-    key = idempotency_key or new_id()
-    with activated(Ungated()), using(Current(by, new_id(), request_id, thread, context, policy), key):
+    current = Current(by, new_id(), request_id, thread, context, policy)
+    leg = UnitLeg(current, idempotency_key, signals, completions)
+    with activated(leg), using(current, leg.idempotency_key):
         yield
 
 

@@ -89,7 +89,7 @@ def gated(
         if (leg := own_leg()) is None:
             return _served(definition, find_request).call(Invocation(definition, function, parameters, args, kwargs))
         if isinstance(leg, Ungated):
-            return parameters.call(function, parameters.take(args, kwargs))
+            return leg.call(definition, function, parameters, parameters.take(args, kwargs))
         _note_schema(definition)
         return Call(leg, definition, function, parameters, leg.loop).run(args, kwargs)
 
@@ -99,7 +99,7 @@ def gated(
             request = _served(definition, find_request)
             return await request.acall(Invocation(definition, function, parameters, args, kwargs))
         if isinstance(leg, Ungated):
-            return await parameters.call(function, parameters.take(args, kwargs))
+            return await leg.acall(definition, function, parameters, parameters.take(args, kwargs))
         _note_schema(definition)
         passing = Call(leg, definition, function, parameters, asyncio.get_running_loop())
         try:

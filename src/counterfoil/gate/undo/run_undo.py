@@ -33,14 +33,14 @@ def undo(*effects: object) -> list[Effect]:
     if running_loop() is not None:
         raise CounterfoilError("undo() would block this event loop. Write `await aundo()`.", code="sync_in_async")
     leg, only = _leg("undo()"), _definitions(effects)
-    return [] if isinstance(leg, Ungated) else _RunUndo(leg, only, leg.loop).run()
+    return leg.undo(only, None) if isinstance(leg, Ungated) else _RunUndo(leg, only, leg.loop).run()
 
 
 async def aundo(*effects: object) -> list[Effect]:
     """Do what `undo` does, from async code."""
     leg, only = _leg("aundo()"), _definitions(effects)
     if isinstance(leg, Ungated):
-        return []
+        return await await_thread(leg.undo, only, asyncio.get_running_loop())
     call = _RunUndo(leg, only, asyncio.get_running_loop())
     try:
         return await await_thread(call.run)
@@ -52,7 +52,7 @@ async def aundo(*effects: object) -> list[Effect]:
 def _leg(what: str) -> Leg | Ungated:
     if (leg := own_leg()) is None:
         raise outside_run(what)
-    if isinstance(leg, Leg) and is_inside_effect():
+    if leg.is_inside_effect() if isinstance(leg, Ungated) else is_inside_effect():
         raise CounterfoilError(
             f"{what} was called inside an effect, which makes one outside change. Call it from a node or a plain tool.",
             code="nested_effect",
