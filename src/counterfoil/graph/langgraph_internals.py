@@ -235,7 +235,18 @@ def _hook_runner() -> None:
     def arun_task(task: PregelExecutableTask, *args: Any, **options: Any) -> Coroutine[Any, Any, Any]:
         return raise_async(pause) if (pause := pause_of(task)) else arun(task, *args, **options)
 
+    def with_one_pause(tick: Callable[..., Any]) -> Callable[..., Any]:
+        """Leave out all but one of a step's tasks that would only pause. Each costs the runner a pass over the rest."""
+
+        def tick_some(self: Any, tasks: list[PregelExecutableTask], **options: Any) -> Any:
+            left_out = set([task.id for task in tasks if pause_of(task)][1:]) if len(tasks) > 1 else ()
+            return tick(self, [task for task in tasks if task.id not in left_out], **options)
+
+        return tick_some
+
     vars(_runner).update(run_with_retry=run_task, arun_with_retry=arun_task)
+    for name in ("tick", "atick"):
+        setattr(_runner.PregelRunner, name, with_one_pause(getattr(_runner.PregelRunner, name)))
 
 
 def _hook_subgraphs() -> None:

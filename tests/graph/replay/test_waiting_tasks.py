@@ -1,7 +1,9 @@
 """Waking a run for one branch runs no code of the branches that still wait."""
 
 import itertools
+import sqlite3
 from collections import Counter
+from contextlib import closing, suppress
 
 import pytest
 from langchain_core.tools import tool
@@ -9,13 +11,11 @@ from langgraph.errors import GraphInterrupt
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
-from sqlalchemy import func, select
 
-from counterfoil import Applied, NeverApplied, effect
+from counterfoil import Applied, NeverApplied, TimedOut, effect, sleep, wait_for
 from counterfoil.core import faults
-from counterfoil.runtime.sync_app import worker_of
-from counterfoil.store import schema
 from tests.support.agents import HELLO, OPERATOR, Log, call, pipeline, tool_node_agent
+from tests.support.bank import BANK, PAID, make_charge
 from tests.support.fans import EMPTY, FANS, sends, sends_in_a_subgraph, tasks
 from tests.support.service import eventually
 
@@ -126,6 +126,56 @@ def test_the_end_of_another_runs_effect_runs_the_branch_that_shares_it(make_app)
     assert (app.run(second.id).output["log"], len(work.sent)) == (ITEMS, 3)
 
 
+@pytest.mark.parametrize("fan", [sends, sends_in_a_subgraph, tasks])
+def test_a_timer_a_signal_and_a_callback_each_run_their_own_branch(make_app, fan, clock, service):
+    charge = make_charge(service)
+    waits = {"day": lambda: sleep("1d"), "week": lambda: sleep("7d"), "passport": lambda: wait_for("passport")}
+    work = Work(lambda item: waits.get(item, lambda: charge(item).cents)())
+    app, run = begin(make_app, fan, work, [*waits, "charge"])
+    left = {it.id for it in run.waits}
+
+    for item, end in {
+        "charge": lambda: app.complete("t1", PAID, by=BANK),
+        "day": lambda: (clock.advance("1d"), app.recover()),
+        "passport": lambda: app.signal(run.thread, "passport", by=BANK),
+        "week": lambda: (clock.advance("6d"), app.recover()),
+    }.items():
+        work.begun.clear()
+        end()
+        before, left = left, {it.id for it in app.run(run.id).waits}
+        assert (work.begun, len(before - left), left - before) == ({item: 1}, 1, set())
+    assert app.run(run.id).status == "succeeded"
+
+
+def test_a_signal_runs_one_of_the_branches_that_wait_for_its_name(make_app):
+    work = Work(lambda _: wait_for("vote"))
+    app, run = begin(make_app, sends, work)
+
+    app.signal(run.thread, "vote", 1, by=BANK)
+    assert work.begun.total() == 4
+
+    for vote in (2, 3):
+        app.signal(run.thread, "vote", vote, by=BANK, wait=False)
+    assert (sorted(app.recover()[0].output["log"]), work.begun.total()) == ([1, 2, 3], 6)
+
+
+def test_a_signal_that_its_branch_came_too_late_for_goes_to_the_next(make_app, clock):
+    def wait(item):
+        if item == "patient":
+            eventually(lambda: work.begun[item] > 1 or other.runs()[0].waits)  # So that the other waits longest.
+            return wait_for("vote")
+        with suppress(TimedOut):
+            return wait_for("vote", timeout="1h")
+
+    other, work = make_app({}), Work(wait)
+    app, run = begin(make_app, sends, work, ["hasty", "patient"])
+    clock.advance("2h")
+
+    app.signal(run.thread, "vote", "yes", by=BANK)
+
+    assert app.run(run.id).output["log"] == [None, "yes"]
+
+
 def test_a_decision_that_comes_while_its_branch_is_being_skipped_is_acted_on(make_app, monkeypatch):
     work = Work(approve=True)
     app, run = begin(make_app, sends, work, "ab")
@@ -233,18 +283,23 @@ def test_code_that_swallows_the_pause_of_a_skipped_branch_fails_the_run(make_app
     assert (run.status, run.error.code, work.sent) == ("failed", "pause_swallowed", ["a"])
 
 
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 @pytest.mark.parametrize("fan", [sends, sends_in_a_subgraph, tasks])
-def test_what_a_wake_stores_does_not_grow_with_the_branches_that_wait(make_app, fan):
-    def rows_added(count):
+def test_the_rows_that_a_wake_writes_do_not_grow_with_the_branches_that_wait(db, make_app, fan):
+    def written_by_a_wake(count):
         app, run = begin(make_app, fan, Work(approve=True), [f"{count}-{it}" for it in range(count)])
-        tables = schema.writes, schema.events, schema.spans, schema.approvals
-
-        def rows():
-            count_of = lambda tx, table: tx.all(select(func.count()).select_from(table))[0][0]  # noqa: E731
-            return worker_of(app).db.read(lambda tx: sum(count_of(tx, table) for table in tables))
-
-        before = rows()
+        tally.execute("DELETE FROM tally")
         app.approve(run.approvals[0].id)
-        return rows() - before
+        return tally.execute("SELECT count(*) FROM tally").fetchone()[0]
 
-    assert rows_added(8) == rows_added(3)
+    with closing(sqlite3.connect(db.removeprefix("sqlite:///"), isolation_level=None)) as tally:
+        tally.execute("CREATE TABLE tally (it)")
+        for table, change in itertools.product(
+            ("writes", "events", "approvals", "waits", "effects"), ("INSERT", "UPDATE")
+        ):
+            tally.execute(
+                f"CREATE TRIGGER {table}_{change} AFTER {change} ON cf_{table} BEGIN INSERT INTO tally VALUES (1); END"
+            )
+
+        # A row that is written twice counts once if both writes share a commit.
+        assert 0 < written_by_a_wake(13) <= written_by_a_wake(3) + 4

@@ -20,7 +20,7 @@ from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import QuestionRecord, RunRecord
 from counterfoil.store.state import checkpoints, replies
 from counterfoil.store.streams import outbox
-from counterfoil.store.waiting import timers
+from counterfoil.store.waiting import signals, timers
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,7 @@ def park(tx: Tx, run: RunRecord, pause: Pause, owner: Owner) -> RunRecord:
             waits.remove(tx, wait.subject_id)
     awaited = {wait.subject_id: wait.woken_at for wait in standing}
     woken_meanwhile = not (pause.waits <= awaited.keys() and pause.still_awaited.items() <= awaited.items())
+    woken_meanwhile |= any(wait.kind == WaitKind.SIGNAL for wait in standing) and signals.pass_on(tx, run)
     settled_meanwhile = not all(ledger.blocks(tx, id, run, awaited, owner) for id in pause.effects)
     if answered_meanwhile or granted_meanwhile or settled_meanwhile or woken_meanwhile:
         return hand_back(tx, run)

@@ -36,14 +36,13 @@ def _unused(thread_id: int, run: RunRecord | None) -> ColumnElement[bool]:
 
 
 def receive(tx: Tx, thread: Thread, name: str, value: Any, request_id: str | None, by: Principal) -> bool:
-    """Keep a signal, and wake the run if it waits for one of that name. Return False for a repeat."""
+    """Keep a signal, and wake one call that waits for its name. Return False for a repeat."""
     request = request_id and tx.encryption.digest(f"signal {request_id}")
     if request and _is_repeat(tx, thread, name, value, request):
         return False
     run = _addressee(tx, thread)
     id, run_id = runs.new_id(), run.id if run else None
-    waiting = select(wait_calls).join(schema.waits, schema.waits.c.subject_id == wait_calls.c.id)
-    awaiting = tx.records(WaitCallRecord, waiting.where(schema.waits.c.run_id == run_id, wait_calls.c.name == name))
+    awaiting = _longest_waiting(tx, run.id, wait_calls.c.name == name) if run else None
     if not awaiting and tx.all(select(func.count()).where(_unused(thread.id, run)))[0][0] >= limits.UNUSED_SIGNALS:
         raise Conflict(
             f"Thread {thread.name!r} already has {limits.UNUSED_SIGNALS} signals that no wait has used, so this one "
@@ -53,9 +52,26 @@ def receive(tx: Tx, thread: Thread, name: str, value: Any, request_id: str | Non
     tx.emit(thread.id, run_id, "signal.received", signal=name, signal_id=id, by=by.id)
     signal = SignalRecord(id, thread.id, thread.event_seq, run_id, name, request, value, tx.now, spent_at=None)
     tx.append(signals, [vars(signal)])
-    for call in awaiting:
-        waits.wake(tx, call)
+    if awaiting:
+        waits.wake(tx, awaiting)
     return True
+
+
+def pass_on(tx: Tx, run: RunRecord) -> bool:
+    """End a parking run's wait for a signal that is there, and return whether it had one.
+
+    A signal wakes only one call, which may time out or never come back for it.
+    """
+    names = select(signals.c.name).where(_unused(run.thread_id, run))
+    if call := _longest_waiting(tx, run.id, wait_calls.c.name.in_(names)):
+        waits.remove(tx, call.id)
+    return call is not None
+
+
+def _longest_waiting(tx: Tx, run_id: str, named: ColumnElement[bool]) -> WaitCallRecord | None:
+    waiting = select(wait_calls).join(schema.waits, schema.waits.c.subject_id == wait_calls.c.id)
+    query = waiting.where(schema.waits.c.run_id == run_id, named)
+    return tx.record(WaitCallRecord, query.order_by(wait_calls.c.created_at, wait_calls.c.id).limit(1))
 
 
 def _is_repeat(tx: Tx, thread: Thread, name: str, value: Any, request: str) -> bool:
