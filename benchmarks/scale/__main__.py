@@ -3,13 +3,14 @@
 import sys
 
 from benchmarks import command
-from benchmarks.scale import graphs, sleeping, stored, streams
+from benchmarks.scale import graphs, sleeping, stored, streams, waking
 
 _PARTS = {
     "turns": graphs.turns,
     "branches": graphs.branches,
     "stored": stored.measure,
     "streams": streams.measure,
+    "waking": waking.measure,
     "sleeping": sleeping.measure,
 }
 

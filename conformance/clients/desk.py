@@ -6,6 +6,7 @@ from langchain.agents import create_agent
 from langchain_core.tools import tool
 from langgraph.types import interrupt
 
+from counterfoil import wait_for
 from counterfoil.testing import Reply
 from tests.support.effects import make_mail, make_refund
 from tests.support.providers import chat_openai
@@ -38,7 +39,13 @@ def model(request: dict[str, Any]) -> Reply:
 
 
 def _call(name: str, *words: str) -> tuple[str, dict[str, Any]]:
-    names = {"refund": ("order", "cents"), "mail": ("to",), "ask": ("shape",), "work": ("until",)}[name]
+    names = {
+        "refund": ("order", "cents"),
+        "mail": ("to",),
+        "ask": ("shape",),
+        "work": ("until",),
+        "expect": ("signal",),
+    }[name]
     return name, {key: int(word) if key == "cents" else word for key, word in zip(names, words, strict=True)}
 
 
@@ -55,6 +62,11 @@ def graphs(service: Service, model_url: str) -> dict[str, Any]:
         service.wait(until)
         return "worked"
 
+    @tool
+    def expect(signal: str) -> str:
+        """Wait for a signal."""
+        return str(wait_for(signal))
+
     # Neither has a key, so that whatever is sent twice reaches the service twice.
     effects = make_refund(service, None, approve=True, editable=["cents"]), make_mail(service)
-    return {"desk": create_agent(chat_openai(model_url), [*effects, ask, work])}
+    return {"desk": create_agent(chat_openai(model_url), [*effects, ask, work, expect])}

@@ -1,6 +1,6 @@
 // What every front end has to do. `decide` is the client's own call, and `decideByName` that of docs/frontends.md.
 import assert from "node:assert/strict";
-import { received, signal, signalled, until } from "./support.js";
+import { received, signal, signalled, until, v1 } from "./support.js";
 
 const APPROVE = { type: "approve" };
 const REJECT = { type: "reject", message: "Too much" };
@@ -12,6 +12,12 @@ async function opened(client, text) {
   const tab = await client.open();
   await tab.say(text);
   return tab;
+}
+
+/** Returns the thread of the run that waits for this signal, once that is parked. */
+async function asleep(name) {
+  const found = async () => (await v1("runs?status=waiting")).items.find((run) => run.waits[0]?.name === name);
+  return (await until(found)).thread;
 }
 
 export const always = {
@@ -104,6 +110,33 @@ export const always = {
 };
 
 export const longer = {
+  async "follows a run through its wait for a signal"(client, name) {
+    const tab = await client.open();
+    const saying = tab.say(`expect ${name}`);
+    const thread = await asleep(name);
+    assert.deepEqual(tab.cards, []);
+
+    await v1(`threads/${thread}/signals/${name}`, { value: "X1" });
+    await saying;
+    assert.match(tab.messages.at(-1), /Done: .*X1/);
+    assert.deepEqual(tab.cards, []);
+  },
+
+  async "leaves a sleeping run alone when its tab is closed"(client, name) {
+    const left = await client.open();
+    left.say(`expect ${name}`);
+    const thread = await asleep(name);
+    left.close();
+
+    let tab = await client.open(thread);
+    assert.deepEqual(tab.cards, []);
+    await v1(`threads/${thread}/signals/${name}`, { value: "X1", wait: true });
+    await until(async () => {
+      if (!client.followsRun) tab = await client.open(thread);
+      return /Done: .*X1/.test(tab.messages.join("\n"));
+    });
+  },
+
   async "approves nothing from a tab that showed a question"(client, order) {
     const tab = await opened(client, `ask ${client.question} then refund ${order} 50`);
     const stale = await client.open(tab.thread);

@@ -30,6 +30,18 @@ export async function until(condition) {
   }
 }
 
+/** Calls the server's own routes, as a back end would. */
+export async function v1(path, body) {
+  const headers = { "X-Api-Key": apiKey, "Content-Type": "application/json" };
+  const reply = await fetch(`${apiUrl}/v1/${path}`, {
+    method: body ? "POST" : "GET",
+    headers,
+    body: JSON.stringify(body),
+  });
+  assert.ok(reply.ok, `${path} gave ${reply.status}`);
+  return body ?? reply.json();
+}
+
 /** What a front end draws for an interrupt: an action with its arguments, or a question. */
 export function card({ value }) {
   const [action] = value.action_requests ?? [];
