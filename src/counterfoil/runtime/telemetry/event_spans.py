@@ -9,7 +9,6 @@ from typing import Any
 
 from counterfoil.core.run import Event
 from counterfoil.core.trace import Kind, Span, span_id_of
-from counterfoil.core.values import moment
 
 ENDS = ("run.succeeded", "run.failed", "run.cancelled")
 
@@ -82,8 +81,7 @@ class _Waits:
     def _span_of(self, wait: _Wait, id: str, event: Event) -> Span:
         data = event.data
         name = f"{wait.title} {data.get('name') or data.get('signal') or data.get('node')}"
-        until = moment(due).isoformat() if isinstance(due := data.get("until"), float) else due
-        about = {f"counterfoil.{wait.subject}.id": id, "counterfoil.until": until}
+        about = {f"counterfoil.{wait.subject}.id": id, "counterfoil.until": data.get("until")}
         span_id = _id_at(id, event) if wait.subject == "effect" else span_id_of(id)
         return _begun(self._run_id, span_id, wait.kind, name, event, about)
 

@@ -15,7 +15,7 @@ from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.effect import HAPPENED, OPEN, EffectStatus, Ending, lookup_delay
 from counterfoil.core.effect_state import TRANSITIONS, Change, State
 from counterfoil.core.run import LIVE, MOVING, WaitKind
-from counterfoil.core.values import digest
+from counterfoil.core.values import digest, moment
 from counterfoil.store import schema
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
@@ -305,7 +305,8 @@ def mark_accepted(tx: Tx, seen: EffectRecord, reference: str, within: float, evi
     noted = {"reference": None if effect.erased_at else reference, "accepted_until": until}
     is_over = effect.sender is None or (applies and evidence is None)
     if effect.status in OPEN and is_over and until > tx.now and effect.state in TRANSITIONS[Change.ACCEPT]:
-        data = {"attempt": seen.attempts, "reference": reference, "until": until, "evidence": evidence}
+        data = {"attempt": seen.attempts, "reference": reference, "evidence": evidence}
+        data["until"] = moment(until).isoformat()
         effect = _move(tx, effect, Change.ACCEPT, data, lookups=0, error=None, **noted, **_NO_ATTEMPT)
         _look_again(tx, effect, tx.now + lookup_delay(0))
         return effect
