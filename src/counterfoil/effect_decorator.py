@@ -135,6 +135,7 @@ def _gated(options: Options, target: Any) -> Any:
         return tool
     definition = Definition(next(iter(bodies.values())), named, _is_injected, hidden)
     definition.parameters.add_schema(target.args_schema)
+    definition.tool_name = tool.name
     for slot, body in bodies.items():
         parameters = Parameters(body, definition.name, _is_injected, hidden)
         object.__setattr__(tool, slot, gated(body, definition, parameters, present_request))

@@ -59,6 +59,9 @@ ELSEWHERE = (
     "approval.edited",
     "effect.accepted",
     "effect.completed",
+    "undo.listed",
+    "undo.requested",
+    "effect.undone",
 )
 
 

@@ -1,6 +1,6 @@
 """A server's tool declared as an effect, from its settings and its pin."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from counterfoil.core.errors import InvalidInput
@@ -9,20 +9,26 @@ from counterfoil.gate.declare.options import Options, names_in
 from counterfoil.mcp import results
 from counterfoil.mcp.failures import Refused
 from counterfoil.mcp.remote import Remote
+from counterfoil.mcp.schemas import SchemaParameters
 
 # A governed server keeps its keys for good, but an approval's usual life is long enough to wait for one.
 _GOVERNED_WINDOW = "24h"
 # Doing an idempotent thing again is harmless only until somebody else has changed what it set.
 _IDEMPOTENT_WINDOW = "10m"
 
+GivenKey = str | Callable[..., Any] | None
+
 
 class RemoteEffect(Definition):
-    def __init__(self, body: Callable[..., Any], remote: Remote) -> None:
+    _given_key: GivenKey
+
+    def __init__(self, body: Callable[..., Any], remote: Remote, undoes: "RemoteEffect | None") -> None:
         ours, self._server = remote.settings, remote.server.identity
+        self._given_key = key = _key(ours.key, undoes._given_key) if undoes else ours.key
         window = _GOVERNED_WINDOW if remote.pin.get("governed") else None
         window = window or (_IDEMPOTENT_WINDOW if remote.hint("idempotentHint") or remote.is_read else None)
         options = Options(
-            key=_template(ours.key, remote) if isinstance(ours.key, str) else ours.key,
+            key=_template(key, remote) if isinstance(key, str) else key,
             name=remote.name,
             approve=False if remote.is_read else ours.approve,
             role=ours.role,
@@ -38,19 +44,16 @@ class RemoteEffect(Definition):
             version=remote.version,
             editable=ours.editable,
             summary=ours.summary,
+            undoes=undoes,
         )
         for name in ours.editable:
             _require_argument(name, "editable", remote)
-        super().__init__(body, options, lambda *_: False)
+        parameters = SchemaParameters(body, remote.name, lambda *_: False, remote.input)
+        super().__init__(body, options, lambda *_: False, parameters=parameters)
         self._remote = remote
 
     def as_result(self, given: Any) -> Any:
         return results.normal(given)
-
-    def validate_edit(self, stored: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-        if flaw := self._remote.input.flaw_in(stored):
-            raise InvalidInput(flaw)
-        return super().validate_edit(stored, names)
 
     def flaw_in(self, result: Any, *_: Any) -> str | None:
         return self._remote.flaw_in(results.normal(result))
@@ -60,6 +63,13 @@ class RemoteEffect(Definition):
         if not isinstance(other, RemoteEffect):
             return False
         return self._server == other._server or self.is_transient or other.is_transient
+
+
+def _key(stated: GivenKey, original: GivenKey) -> GivenKey:
+    """Return an undo's key, which is its original's unless it states one."""
+    if isinstance(stated, str) and isinstance(original, str) and stated != original:
+        raise InvalidInput(f"An undo finds its original by their key. Leave out its `key`, which is then {original!r}.")
+    return stated or original
 
 
 def _require_argument(name: str, option: str, remote: Remote) -> None:

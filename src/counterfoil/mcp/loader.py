@@ -90,16 +90,32 @@ def assembled(survey: "Survey", ours: Mapping[str, ToolSettings]) -> McpTools:
         if not is_hidden(server, tool)
     }
     prefixed = {name for name, hold in survey.holds.items() if hold.server.settings.prefix}
-    for (server, tool), shown in _names(offered, prefixed).items():
-        name, pin = f"{server}/{tool}", offered[server, tool]
+    shown, made = _names(offered, prefixed), dict[str, McpTool]()
+    undos = {
+        (server, tool): original if "/" in original else f"{server}/{original}"
+        for server in survey.holds
+        for tool in known.get(server, {})
+        if (original := settings.for_tool(f"{server}/{tool}", layers).undoes)
+        and survey.holds[server].server.offers(tool)
+    }
+    # An undo is made after its original, and even if no model is to see it. Otherwise `undo` would pass over that
+    # original in silence, where a withheld undo is refused and goes to the inbox.
+    for server, tool in (*(it for it in shown if it not in undos), *undos):
+        name, pin = f"{server}/{tool}", known[server][tool]
         if server in survey.found and (change := still_pinned(name, pin, survey.found[server].get(tool))):
             loaded.problems[name] = change
-        elif server in survey.holds:
-            try:
-                remote = Remote(survey.holds[server], tool, pin, settings.for_tool(name, layers))
-                loaded.append(McpTool(shown, remote))
-            except InvalidInput as error:
-                loaded.problems[name] = f"The MCP tool {name!r:.200} cannot be used. {error.message}"
+        if server not in survey.holds or (name in loaded.problems and (server, tool) not in undos):
+            continue
+        try:
+            if (original := undos.get((server, tool))) and original not in made:
+                raise InvalidInput(
+                    f"It undoes {original!r}, which is not among the tools. {suggestion(original, made)}"
+                )
+            remote = Remote(survey.holds[server], tool, pin, settings.for_tool(name, layers))
+            made[name] = McpTool(shown.get((server, tool), tool), remote, made.get(original or ""))
+        except InvalidInput as error:
+            loaded.problems.setdefault(name, f"The MCP tool {name!r:.200} cannot be used. {error.message}")
+    loaded += [made[name] for name in map("/".join, shown) if name in made and name not in loaded.problems]
     for server, found in survey.found.items():
         for tool in found:
             if tool not in known.get(server, {}) and not is_hidden(server, tool):

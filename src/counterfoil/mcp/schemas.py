@@ -5,7 +5,7 @@ that is broken, or too slow to apply, is passed over, and the rest is still chec
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, reduce
@@ -18,8 +18,10 @@ from jsonschema.validators import extend, validator_for
 from referencing import Registry
 
 from counterfoil.core import limits
+from counterfoil.core.action import stored_arguments
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import as_json
+from counterfoil.gate.declare.parameters import Given, IsInjected, Parameters
 from counterfoil.mcp.patterns import Matcher
 
 # Under these, to pass over a part can make a good value fail.
@@ -44,6 +46,8 @@ class Schema:
         """The paths of the parts that are not valid JSON Schema, and are passed over."""
         self._validator = _bounded(kind, '"patternProperties"' in text)(usable, registry=Registry())
         self.properties: dict[str, Any] = self.data["properties"] if usable.get("properties") else {}
+        required = usable.get("required")
+        self.required = [it for it in required if isinstance(it, str)] if isinstance(required, list) else []
 
     def flaw_in(self, value: Any, matcher: Matcher | None = None) -> str | None:
         errors: list[ValidationError] = []
@@ -64,6 +68,36 @@ class Schema:
                 filled = {**arguments, name: schema["default"]}
                 arguments = arguments if self.flaw_in(filled, matcher) else filled
         return arguments
+
+
+class SchemaParameters(Parameters):
+    """Takes the arguments' names, types and defaults from a tool's JSON Schema, since its body takes any."""
+
+    def __init__(self, body: Callable[..., Any], name: str, is_injected: IsInjected, schema: Schema) -> None:
+        super().__init__(body, name, is_injected)
+        self._schema = schema
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._schema.properties or not self._schema.properties
+
+    def __str__(self) -> str:
+        return ", ".join(self._schema.properties)
+
+    @property
+    def required(self) -> list[str]:
+        return self._schema.required
+
+    def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Given:
+        given = super().take(args, kwargs)
+        arguments = stored_arguments(given.arguments)
+        if flaw := self._schema.flaw_in(arguments):
+            raise InvalidInput(flaw)
+        return Given(self._schema.with_defaults(arguments), given.injected)
+
+    def validate_edit(self, stored: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+        if flaw := self._schema.flaw_in(stored):
+            raise InvalidInput(flaw)
+        return super().validate_edit(stored, names)
 
 
 def _without_dialect(part: dict[str, Any]) -> dict[str, Any]:

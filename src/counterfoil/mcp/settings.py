@@ -30,6 +30,7 @@ class ToolSettings(Strict):
     amount: str | float | Function | None = None
     editable: tuple[str, ...] = ()
     summary: str | Function | None = None
+    undoes: str | None = None
     timeout: Seconds | None = None
     errors: Literal["declined", "unknown"] = "declined"
     max_result_bytes: Annotated[int, Field(gt=0, le=limits.MCP_RESULT_BYTES)] = limits.MCP_RESULT_BYTES
@@ -38,13 +39,14 @@ class ToolSettings(Strict):
     def is_governed(self) -> bool:
         """Whether the settings ask for a key, an approval, a role or the like, which makes the tool an effect."""
         asks = "approve" in self.model_fields_set and self.approve
-        return bool(asks or self.key or self.role or self.authorize or self.amount or self.lookup or self.editable)
+        return any((asks, self.key, self.role, self.authorize, self.amount, self.lookup, self.editable, self.undoes))
 
     @model_validator(mode="after")
     def _read_or_effect(self) -> Self:
         if self.read and self.is_governed:
             raise ValueError(
-                "A read cannot have a key, approve, role, authorize, amount, lookup or editable. Leave out `read`"
+                "A read cannot have a key, approve, role, authorize, amount, lookup, editable or undoes. "
+                "Leave out `read`"
             )
         return self
 

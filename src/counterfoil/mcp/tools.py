@@ -40,7 +40,7 @@ class McpTool(BaseTool):
     _send: Callable[..., Any] = PrivateAttr()
     _asend: Callable[..., Any] = PrivateAttr()
 
-    def __init__(self, name: str, remote: Remote) -> None:
+    def __init__(self, name: str, remote: Remote, undoes: "McpTool | None" = None) -> None:
         asks = bool(remote.settings.approve) and not remote.is_read
         super().__init__(
             name=name,
@@ -64,7 +64,10 @@ class McpTool(BaseTool):
         async def asend(**arguments: Any) -> Any:
             return await asyncio.wrap_future(attempt(arguments))
 
-        definition = RemoteEffect(send, remote)
+        if undoes is not None and undoes._remote.is_read:
+            raise InvalidInput(f"It undoes {undoes._remote.name!r}, which is a read. Give that tool a `key`.")
+        definition = RemoteEffect(send, remote, getattr(undoes, MARK, None))
+        definition.tool_name = name
         self._remote = remote
         gates = (gated(body, definition, definition.parameters, present_request) for body in (send, asend))
         self._send, self._asend = gates

@@ -32,7 +32,7 @@ class Checks:
         """Evaluate the rules that are asked once for a call. `allows` and `denial_now` are asked before each start."""
         definition, arguments = self.definition, given.copy().arguments
         policy, caps, facts = self.current.policy, self.caps, facts_in(given.arguments)
-        tools = calling_tools.names()
+        tools = self._tools()
         ruled = rules.ruling(policy, definition.name, facts, self.current.principal, tools=tools)
         amount, denial = definition.amount(arguments, self.loop), ruled.denial
         size = budget.size_of(amount)
@@ -65,6 +65,11 @@ class Checks:
             tools=tools,
         )
 
+    def _tools(self) -> tuple[str, ...]:
+        """Return the tools by which a rule may name the call. An undo that is called from a list runs in none."""
+        own = self.definition.tool_name if self.original and self.original.is_listed else None
+        return (*calling_tools.names(), *([own] if own else ()))
+
     def allows(self, given: Given) -> bool:
         judges = [it for it in (self.definition, self.original) if it is not None]
         return all(it.allows(self.current.principal, given.copy().arguments, self.loop) for it in judges)
@@ -76,5 +81,5 @@ class Checks:
         current, now = self.current, self.policies.current()
         if now is None or now.hash == current.policy.hash:
             return None
-        facts, tools = facts_in(given.arguments), calling_tools.names()
+        facts, tools = facts_in(given.arguments), self._tools()
         return rules.ruling(now, self.definition.name, facts, current.principal, tools=tools, denials_only=True).denial

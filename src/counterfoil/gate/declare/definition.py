@@ -62,6 +62,8 @@ class Definition:
         self.body = Body(function, self.parameters)
         self.undoes: Definition | None = options.undoes
         self.undo: Definition | None = None
+        self.tool_name: str | None = None
+        """The name of the tool that it is, by which a policy's rule may know it."""
 
         self.is_keyed = options.key is not None
         self.key_template = options.key if isinstance(options.key, str) else None

@@ -5,59 +5,33 @@ Its body takes any arguments, raises for a refusal as for a lost reply, and wait
 
 import functools
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
-from counterfoil.core.action import stored_arguments
 from counterfoil.core.errors import InvalidInput
 from counterfoil.gate.declare.decorator import gated
-from counterfoil.gate.declare.definition import Definition
+from counterfoil.gate.declare.definition import Body, Definition
 from counterfoil.gate.declare.options import Options
-from counterfoil.gate.declare.parameters import Given, IsInjected, Parameters
+from counterfoil.gate.declare.parameters import IsInjected
 from counterfoil.gate.declare.results import ResultType
 from counterfoil.mcp.adapters.adapters_internals import meaning_of, server_of
 from counterfoil.mcp.failures import Refused
-from counterfoil.mcp.schemas import Schema
+from counterfoil.mcp.schemas import Schema, SchemaParameters
 from counterfoil.mcp.serving import present_request
 
 _TIMEOUT = "5m"  # For so long the adapters read from a silent stream.
 
 
-class _SchemaParameters(Parameters):
-    """Takes the arguments' names, types and defaults from the tool's JSON Schema, which LangChain does not check."""
-
-    def __init__(self, body: Callable[..., Any], name: str, is_injected: IsInjected, schema: Any) -> None:
-        super().__init__(body, name, is_injected)
-        try:
-            self._schema = Schema(schema, "input schema")
-        except InvalidInput as error:
-            raise InvalidInput(f"The MCP tool {name!r} cannot be an effect. {error.message}") from None
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._schema.properties or not self._schema.properties
-
-    def __str__(self) -> str:
-        return ", ".join(self._schema.properties)
-
-    def take(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Given:
-        given = super().take(args, kwargs)
-        arguments = stored_arguments(given.arguments)
-        if flaw := self._schema.flaw_in(arguments):
-            raise InvalidInput(flaw)
-        return Given(self._schema.with_defaults(arguments), given.injected)
-
-    def validate_edit(self, stored: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-        if flaw := self._schema.flaw_in(stored):
-            raise InvalidInput(flaw)
-        return super().validate_edit(stored, names)
-
-
 class _AdapterEffect(Definition):
     def __init__(self, body: Callable[..., Any], options: Options, is_injected: IsInjected, schema: Any) -> None:
-        parameters = _SchemaParameters(body, str(options.name), is_injected, schema)
+        try:
+            checked = Schema(schema, "input schema")
+        except InvalidInput as error:
+            raise InvalidInput(f"The MCP tool {options.name!r} cannot be an effect. {error.message}") from None
+        parameters = SchemaParameters(body, str(options.name), is_injected, checked)
         timeout = _TIMEOUT if options.timeout is None else options.timeout
         super().__init__(body, replace(options, timeout=timeout), is_injected, parameters=parameters)
         self.declines += (Refused,)
@@ -84,6 +58,7 @@ def gated_body(body: Callable[..., Any], options: Options, is_injected: IsInject
         raise meaning  # Outside the handler, or the gate would judge the first error over again.
 
     definition = _AdapterEffect(body, options, is_injected, schema)
+    definition.body = Body(send, definition.parameters)
     through_gate = gated(send, definition, definition.parameters, present_request)
 
     @functools.wraps(through_gate)

@@ -22,6 +22,7 @@ from counterfoil.core.erasure import ERASED
 from counterfoil.core.errors import Conflict, Forbidden, InvalidInput, LegClosed, Problem, Unavailable
 from counterfoil.core.principal import Principal, stored_roles
 from counterfoil.core.run import LIVE, MCP_PREFIX, MCP_RUN, RunStatus
+from counterfoil.core.undo import UNDONE
 from counterfoil.core.values import digest
 from counterfoil.engine import claims, intake, stopping
 from counterfoil.engine.claims import Claim
@@ -54,6 +55,7 @@ _LONGEST_POLL = 0.1
 _SETTINGS = Settings(None, {}, "sync")
 # The scope of a call that has a client's key, in every run of its thread.
 _KEYED_SCOPE = "call"
+_UNDONE = "This action was done and has since been undone, so it does not stand. A new call would do it again."
 # These problems quote the server's own exceptions. They are on the run, for an operator.
 _PRIVATE = {
     "effect_error": "The server could not make the call. Its log says why.",
@@ -208,6 +210,9 @@ class ServedCall:
 
     def _ending(self, tx: Tx, run: RunRecord) -> Outcome:
         """Return the outcome of a run that gave no result. It is declined only if the ledger agrees."""
+        bound = ledger.calls_of(tx, run.thread_id, {self._scope(run)})
+        if undone := next((it for it in bound if it.status == EffectStatus.UNDONE and not it.conflict), None):
+            return outcomes.declined(UNDONE, _UNDONE, undone.id)
         problem = Problem(**run.error) if run.error else Problem("cancelled", "The call was cancelled.")
         message = _PRIVATE.get(problem.code, problem.message)
         if sent := _sent(tx, run.thread_id, self._scope(run)):

@@ -16,9 +16,9 @@ from fastmcp.server.auth import AccessToken
 
 from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.core.principal import LOCAL, Principal
-from counterfoil.core.run import MCP_RUN
+from counterfoil.core.run import MCP_RUN, MCP_UNDO
 from counterfoil.engine.worker import Worker
-from counterfoil.gate.concurrency import in_thread
+from counterfoil.gate.concurrency import in_thread, outcome_of
 from counterfoil.mcp.serving.results import ResultCodec
 from counterfoil.policy.source import Given, Source
 from counterfoil.store.db import engines
@@ -67,7 +67,7 @@ class Setup:
             return self._worker
 
     def sweep_if_due(self, loop: AbstractEventLoop) -> None:
-        """Start a background sweep if one is due, for the calls whose clients have not come back."""
+        """Start a background sweep if one is due, for the calls whose clients have not come back, and for undos."""
         if self._worker is not None and time.monotonic() >= self._sweep_at and self._sweeping.acquire(blocking=False):
             self._sweep_at = time.monotonic() + _SWEEP_SECONDS
             Context().run(in_thread, partial(self._sweep, self._worker, loop))  # It is no part of this request.
@@ -77,8 +77,11 @@ class Setup:
 
         try:
             for effect in sweeper.do_what_is_due(worker):
-                if worker.db.read(partial(runs.get, run_id=effect.run_id)).shape == MCP_RUN:
+                if worker.db.read(partial(runs.get, run_id=effect.run_id)).shape in (MCP_RUN, MCP_UNDO):
                     sweeper.attend(worker, effect, loop)
+            for run in worker.db.read(partial(runs.claimable, owner=worker.owner)):
+                if run.shape == MCP_UNDO:
+                    outcome_of(worker.carry_on(run.id), loop)
         except Exception as error:
             log.warning("Could not do what is due: %s", describe(error))
         finally:

@@ -38,6 +38,12 @@ def test_check_finds_every_problem_in_every_mode(empty):
     assert "has 1 problem " in empty("policy", "check", "policy.yaml", "--mode", "slip").exits(2).out
 
 
+def test_check_warns_of_undo_on_where_nothing_has_an_undo(project):
+    project.policy(idle={"undo_on": ["failed"]})
+    [warning] = project("policy", "check", "policy.yaml", "--json").json()["warnings"]
+    assert warning["message"].startswith("undo_on: It undoes nothing")
+
+
 def test_check_finds_problems_of_the_whole_file(empty):
     empty("policy", "check").refuses(2, "No policy is in force here")
     assert "cannot be read" in empty("policy", "check", "gone.yaml").exits(2).out

@@ -93,6 +93,8 @@ def _warnings(policy: Policy, known: Declared | None) -> Iterator[str]:
             if rule.when is not None:
                 yield from (f"{where}.when: {message} {_DENIED}" for message in _about_condition(rule.when, matched))
     budget, effects = policy._ours.budget, known.effects if known else {}
+    if policy._ours.undo_on and effects and not any(it.undoes for it in effects.values()):
+        yield "undo_on: It undoes nothing, since none of the project's effects has `undoes`."
     for name, limit in {"amount": budget.amount, "tenant_per_day.amount": budget.tenant_per_day.amount}.items():
         if limit is not None and effects and not any(it.has_amount for it in effects.values()):
             yield f"budget.{name}: It limits nothing, since none of the project's effects has an `amount`."
