@@ -7,7 +7,16 @@ import { Filters, RunLink, Status, Table, When } from "./ui/parts";
 import { Empty, Loaded, More } from "./ui/states";
 import { Brief, Exact, Text } from "./ui/text";
 
-const STATUSES: Schemas["EffectStatus"][] = ["committed", "unknown", "failed", "abandoned", "proposed", "started"];
+const STATUSES: Schemas["EffectStatus"][] = [
+  "committed",
+  "accepted",
+  "unknown",
+  "undone",
+  "failed",
+  "abandoned",
+  "proposed",
+  "started",
+];
 
 export function Ledger() {
   useTitle("Ledger");

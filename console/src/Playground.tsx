@@ -6,6 +6,7 @@ import { ApprovalCard } from "./inbox/ApprovalCard";
 import { EffectCard } from "./inbox/EffectCard";
 import { QuestionCard } from "./inbox/QuestionCard";
 import { CancelRun, isLive } from "./runs/actions";
+import { Waits, isUnattended } from "./runs/Waits";
 import { byId, useRead, useRefresh, useSession, useThread } from "./session";
 import { JsonField, RunLink, Status, jsonIn } from "./ui/parts";
 import { Empty, Failure, Loaded, Loading } from "./ui/states";
@@ -128,6 +129,7 @@ function Conversation({ thread }: { thread: string }) {
         <QuestionCard key={it.id} id={it.id} />
       ))}
       {run.effects.map((it) => it.status === "unknown" && <EffectCard key={it.id} id={it.id} />)}
+      <Waits of={run.waits.filter(isUnattended)} />
       {run.error && <Failure error={new Error(run.error.message)} />}
       <div className="buttons ending" ref={end}>
         <Status of={run.status} />

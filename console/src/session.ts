@@ -33,7 +33,7 @@ export function useRead<T>(
   });
 }
 
-type ReadOptions = { enabled?: boolean; refetchInterval?: number | false };
+type ReadOptions = { enabled?: boolean; refetchInterval?: number | false; staleTime?: "static"; gcTime?: number };
 
 export function usePages<T>(
   key: unknown[],

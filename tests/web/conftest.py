@@ -51,3 +51,21 @@ def open_page(browser):
     for context in contexts:
         context.close()
     assert faults == []
+
+
+@pytest.fixture
+def serious_faults(node_modules):
+    from playwright.sync_api import expect
+
+    axe = (node_modules / "axe-core" / "axe.min.js").read_text()
+
+    def find(page):
+        expect(page.get_by_label("Loading")).to_have_count(0)
+        if not page.evaluate("!!window.axe"):
+            page.evaluate(axe)
+        found = page.evaluate("axe.run({resultTypes: ['violations']})")["violations"]
+        wide = page.evaluate("document.documentElement.scrollWidth > innerWidth")
+        serious = [(it["id"], it["nodes"][0]["html"]) for it in found if it["impact"] in ("serious", "critical")]
+        return serious + ["It is wider than the screen"] * wide
+
+    return find

@@ -33,22 +33,6 @@ def say(page, text):
     page.keyboard.press("Enter")
 
 
-@pytest.fixture
-def serious_faults(node_modules):
-    axe = (node_modules / "axe-core" / "axe.min.js").read_text()
-
-    def find(page):
-        expect(page.get_by_label("Loading")).to_have_count(0)
-        if not page.evaluate("!!window.axe"):
-            page.evaluate(axe)
-        found = page.evaluate("axe.run({resultTypes: ['violations']})")["violations"]
-        wide = page.evaluate("document.documentElement.scrollWidth > innerWidth")
-        serious = [(it["id"], it["nodes"][0]["html"]) for it in found if it["impact"] in ("serious", "critical")]
-        return serious + ["It is wider than the screen"] * wide
-
-    return find
-
-
 def test_chat_approve_reject_answer_and_fork(serve_on, sqlite_db, service, open_page):
     def build():
         first, second = (call("refund", order=order, cents=50) for order in ("L1", "L2"))

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.keeping.whole import back_up, restore
 from tests.support.doubtful import refunded, refunding, start
 from tests.support.service import eventually
-from tests.web.test_console import button, serious_faults  # noqa: F401
+from tests.web.test_console import button
 from tests.web.test_contracts import node, project  # noqa: F401
 
 CLIENT = """
@@ -36,7 +36,7 @@ def receipts(http, run):
     return eventually(output)["receipts"]
 
 
-def test_the_card_compares_and_takes_each_answer(server, service, open_page, serious_faults):  # noqa: F811
+def test_the_card_compares_and_takes_each_answer(server, service, open_page, serious_faults):
     key, operator = server.key("alice"), server.key("olga", "operator")
     alice = server.http(key)
     start(server.http(server.key("carol")), "lamp A1", "B1")

@@ -1,7 +1,6 @@
 import type { Schemas } from "@counterfoil/client";
-import { Link } from "wouter";
 import { Comparison } from "../ui/Comparison";
-import { Status } from "../ui/parts";
+import { EffectLink, Status } from "../ui/parts";
 import { Brief, Value } from "../ui/text";
 
 type Approval = Schemas["Approval"];
@@ -11,12 +10,6 @@ export const sentBefore = (approval: Approval) => approval.already_sent as Sent[
 
 /** After a restore or an import, a call's own effect is all that the ledger can name. */
 export const isItself = (approval: Approval, sent: Sent) => sent.id === approval.effect_id;
-
-export const EffectLink = ({ id }: { id: string }) => (
-  <Link className="id" to={`/ledger/${id}`}>
-    {id.slice(0, 8)}
-  </Link>
-);
 
 export const Arguments = ({ of }: { of: unknown }) => (
   <section className="arguments" aria-label="The exact arguments">

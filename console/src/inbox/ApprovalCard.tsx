@@ -3,11 +3,12 @@ import { useState } from "react";
 import { Link } from "wouter";
 import { byId, hasRole, useMove, useRead, useSession } from "../session";
 import { Changes } from "../ui/Changes";
-import { RunLink, Status, When, duration, submitting, toneOf, useNow } from "../ui/parts";
+import { EffectLink, RunLink, Status, When, duration, submitting, toneOf, useNow } from "../ui/parts";
 import { Failure, Loaded } from "../ui/states";
-import { Exact, Text } from "../ui/text";
-import { AlreadySent, Arguments, EffectLink, isItself, sentBefore, type Sent } from "./AlreadySent";
-import { Cheque } from "./Cheque";
+import { Exact, Text, isSame } from "../ui/text";
+import { AlreadySent, Arguments, isItself, sentBefore, type Sent } from "./AlreadySent";
+import { Cheque, Summary } from "./Cheque";
+import { EditFields, Edited, Successor, readDrafts, type Drafts } from "./Edit";
 
 type Approval = Schemas["Approval"];
 
@@ -48,17 +49,19 @@ export function ApprovalCard({ id, isInline, onHold }: CardProps) {
             </h2>
             <Status of={it.status} />
           </header>
+          <Summary of={it.summary} />
           <p className={it.doubtful ? "notice warn" : undefined}>
             {it.doubtful && <strong>This call may already have been sent. </strong>}
             <Text>{it.why}</Text>
           </p>
           {shown ? <AlreadySent of={it} shown={shown} onShow={setChosen} /> : <Arguments of={it.arguments} />}
+          <Edited of={it} />
           {it.replaces && (
             <section className="notice warn stack">
               <span>
                 This replaces <Link to={`/inbox/approval/${it.replaces}`}>an earlier request</Link>, which is void.
               </span>
-              {replaced && (
+              {replaced && !isSame(replaced.arguments, it.asked) && (
                 <Changes before={replaced.arguments} after={it.arguments} otherwise="The arguments are the same." />
               )}
             </section>
@@ -89,11 +92,15 @@ function TimeLeft({ until }: { until: string }) {
 
 function Decision({ of, shown, onHold }: { of: Approval; shown?: Sent } & Pick<CardProps, "onHold">) {
   const { me } = useSession();
+  const [drafts, setDrafts] = useState<Drafts>();
+  const { changed, unread } = readDrafts(of, drafts ?? {});
   const decide = useMove((api, form: FormData) => {
-    const verb = form.get("verb") as "approve" | "reject" | "same";
+    const verb = form.get("verb") as "approve" | "edit" | "reject" | "same";
     const body = { reason: String(form.get("reason")).trim() || null, rest_of_node: form.has("rest_of_node") };
     if (verb === "same")
       return api.POST("/v1/approvals/{id}/same", { ...byId(of.id), body: { ...body, effect: shown!.id } });
+    if (verb === "edit")
+      return api.POST("/v1/approvals/{id}/approve", { ...byId(of.id), body: { ...body, arguments: changed } });
     return api.POST(`/v1/approvals/{id}/${verb}`, { ...byId(of.id), body });
   });
   const send = (form: FormData) => (onHold?.(true), decide.mutate(form, { onSuccess: () => onHold?.(false) }));
@@ -103,6 +110,7 @@ function Decision({ of, shown, onHold }: { of: Approval; shown?: Sent } & Pick<C
   return (
     <>
       {decide.error && <Failure error={new Error(`${verdictOn(decide.error)} ${decide.error.message}`)} />}
+      {decide.isSuccess && drafts && of.status === "void" && <p className="notice good">Your change was recorded.</p>}
       <div role="status">{of.status !== "pending" && <Outcome of={of} />}</div>
       {of.status === "pending" && missing.length > 0 && (
         <p className="notice">
@@ -114,6 +122,7 @@ function Decision({ of, shown, onHold }: { of: Approval; shown?: Sent } & Pick<C
         <form className="stack" onSubmit={submitting(send)}>
           {hasSigned && <p className="notice good">You have approved this. It waits for someone else.</p>}
           {isOwn && <p className="notice">You asked for this, so someone else has to approve it.</p>}
+          {drafts && <EditFields of={of} drafts={drafts} onChange={setDrafts} />}
           <label>
             Reason (optional)
             {/* Not an input, in which Enter would press the first button. */}
@@ -129,14 +138,30 @@ function Decision({ of, shown, onHold }: { of: Approval; shown?: Sent } & Pick<C
           )}
           {/* The second press of a double click may have been meant for a card that has just gone. */}
           <div className="buttons" onClick={(event) => event.detail > 1 && event.preventDefault()}>
-            <button
-              name="verb"
-              value="approve"
-              className={of.doubtful ? undefined : "primary"}
-              disabled={decide.isPending || hasSigned || isOwn}
-            >
-              {of.doubtful ? "It is new: send it" : "Approve"}
-            </button>
+            {drafts ? (
+              <button
+                name="verb"
+                value="edit"
+                className="primary"
+                disabled={decide.isPending || unread.length > 0 || !Object.keys(changed).length}
+              >
+                Approve with this change
+              </button>
+            ) : (
+              <button
+                name="verb"
+                value="approve"
+                className={of.doubtful ? undefined : "primary"}
+                disabled={decide.isPending || hasSigned || isOwn}
+              >
+                {of.doubtful ? "It is new: send it" : "Approve"}
+              </button>
+            )}
+            {of.editable.length > 0 && !isOwn && (
+              <button type="button" disabled={decide.isPending} onClick={() => setDrafts(drafts ? undefined : {})}>
+                {drafts ? "Discard the change" : "Change it"}
+              </button>
+            )}
             {of.doubtful && shown && (
               <button name="verb" value="same" disabled={decide.isPending}>
                 {isItself(of, shown) ? "It was already done" : "It is the same"}
@@ -175,7 +200,7 @@ function verdictOn(error: Error) {
 function Outcome({ of }: { of: Approval }) {
   const { status, decided_by, decided_at, reason, same_as, rest_of_node } = of;
   if (status === "expired") return <p className="notice">It expired, and nothing was sent.</p>;
-  if (status === "void") return <p className="notice">It was withdrawn, and nothing was sent under it.</p>;
+  if (status === "void") return <Successor of={of} />;
   return (
     <p className={`notice ${toneOf(status)}`}>
       <span>

@@ -1,5 +1,6 @@
 import type { ReactNode } from "react";
 import { Facts } from "../ui/parts";
+import { Text } from "../ui/text";
 
 /** What every card in the inbox looks like: a stub of facts, beside what there is to decide. */
 export const Cheque = (props: { label: string; stub: Record<string, ReactNode>; children: ReactNode }) => (
@@ -10,3 +11,10 @@ export const Cheque = (props: { label: string; stub: Record<string, ReactNode>; 
     <div className="stack">{props.children}</div>
   </article>
 );
+
+export const Summary = ({ of }: { of: string | null }) =>
+  of && (
+    <p className="summary">
+      <Text>{of}</Text>
+    </p>
+  );

@@ -1,11 +1,16 @@
 import type { Schemas } from "@counterfoil/client";
 import { useState } from "react";
 import { Events, useEvents } from "../runs/Timeline";
+import { Undo, stands } from "../runs/Undo";
+import { Deadline } from "../runs/Waits";
 import { byId, hasRole, useMove, useRead, useSession } from "../session";
-import { Copyable, Facts, JsonField, RunLink, Status, When, jsonIn, submitting } from "../ui/parts";
+import { Copyable, EffectLink, Facts, JsonField, RunLink, Status, When, jsonIn, submitting } from "../ui/parts";
 import { Failure, Loaded } from "../ui/states";
 import { Exact, Text, Value } from "../ui/text";
-import { Cheque } from "./Cheque";
+import { Arguments } from "./AlreadySent";
+import { Cheque, Summary } from "./Cheque";
+import { Edited } from "./Edit";
+import { DismissStuck, WhyStuck } from "./StuckUndo";
 
 type Effect = Schemas["Effect"];
 type Outcome = Schemas["Resolution"]["outcome"];
@@ -20,6 +25,15 @@ export function EffectCard({ id }: { id: string }) {
   const query = useRead(["effect", id], (api) => api.GET("/v1/effects/{id}", byId(id)), {
     isMoving: (it) => it.status === "started",
   });
+  const { thread, status } = query.data ?? {};
+  const kind = status === "accepted" ? "accepted_effect" : "stuck_undo";
+  const waits = useRead(
+    ["waits", thread, kind],
+    (api) => api.GET("/v1/waits", { params: { query: { thread, kind, limit: 1000 } } }),
+    { enabled: !!thread },
+  );
+  const wait = waits.data?.items.find((it) => it.id === id);
+  const stuck = kind === "stuck_undo" ? wait : undefined;
   return (
     <Loaded query={query}>
       {(it) => (
@@ -31,6 +45,7 @@ export function EffectCard({ id }: { id: string }) {
             "Approved by": it.approved_by.length > 0 && <Text>{it.approved_by.join(", ")}</Text>,
             Key: it.key !== null && <Exact>{it.key}</Exact>,
             Amount: it.amount !== null && <Value of={it.amount} />,
+            Undoes: it.undoes && <EffectLink id={it.undoes} />,
             Run: <RunLink id={it.run_id} />,
             Policy: <span className="id">{it.policy_hash.slice(0, 12)}</span>,
           }}
@@ -43,8 +58,19 @@ export function EffectCard({ id }: { id: string }) {
               <Status of={it.status} />
             </span>
           </header>
+          <Summary of={it.summary} />
+          {stuck && <WhyStuck of={stuck} />}
+          {it.undone_by && <UndoneBy id={it.undone_by} />}
+          {it.status === "accepted" && (
+            <p className="notice busy">
+              The service has the request, and will say how it went. {wait && <Deadline of={wait} />}
+            </p>
+          )}
           {it.status === "unknown" && it.attempts === 1 && (
-            <p>It was sent, and no answer says whether it happened. Check with the service.</p>
+            <p>
+              It was {it.reference ? "accepted" : "sent"}, and no answer says whether it happened. Check with the
+              service.
+            </p>
           )}
           {it.status === "unknown" && it.attempts > 1 && (
             <p className="notice warn">
@@ -52,21 +78,40 @@ export function EffectCard({ id }: { id: string }) {
               service again.
             </p>
           )}
-          <section className="arguments" aria-label="The exact arguments">
-            <Value of={it.arguments} />
-          </section>
+          <Arguments of={it.arguments} />
+          <Edited of={it} />
           <Facts
             of={{
               "Key to search for at the service": it.idempotency_key && <Copyable>{it.idempotency_key}</Copyable>,
-              Result: it.status === "committed" && <Value of={it.result} />,
+              "The service's reference": it.reference && <Copyable>{it.reference}</Copyable>,
+              Result: ["committed", "undone"].includes(it.status) && <Value of={it.result} />,
               Error: it.error && it.status !== "unknown" && <Text>{it.error.message}</Text>,
             }}
           />
           <Settle effect={it} />
+          <div className="buttons">
+            <Undo kind="effects" id={id} isOffered={stands(it)} />
+          </div>
+          <DismissStuck id={id} isStuck={!!stuck} />
           <History effect={it} />
         </Cheque>
       )}
     </Loaded>
+  );
+}
+
+function UndoneBy({ id }: { id: string }) {
+  const undo = useRead(["effect", id], (api) => api.GET("/v1/effects/{id}", byId(id))).data;
+  return (
+    <p className="notice">
+      It was undone by {undo && <Exact>{undo.name}</Exact>} <EffectLink id={id} />
+      {undo && (
+        <>
+          , in run <RunLink id={undo.run_id} />, <When at={undo.updated_at} />
+        </>
+      )}
+      .
+    </p>
   );
 }
 

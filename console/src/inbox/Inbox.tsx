@@ -10,8 +10,8 @@ import { ApprovalCard } from "./ApprovalCard";
 import { EffectCard } from "./EffectCard";
 import { QuestionCard } from "./QuestionCard";
 
-const CARDS = { approval: ApprovalCard, question: QuestionCard, effect: EffectCard };
-const LABELS = { approval: "Approval", question: "Question", effect: "Unknown outcome" };
+const CARDS = { approval: ApprovalCard, question: QuestionCard, effect: EffectCard, stuck: EffectCard };
+const LABELS = { approval: "Approval", question: "Question", effect: "Unknown outcome", stuck: "Stuck undo" };
 
 export function useInbox() {
   const approvals = usePages(["inbox", "approvals"], (api, cursor) =>
@@ -23,7 +23,10 @@ export function useInbox() {
   const effects = usePages(["inbox", "effects"], (api, cursor) =>
     api.GET("/v1/effects", { params: { query: { status: "unknown", cursor } } }),
   );
-  const lists = [approvals, questions, effects];
+  const stuck = usePages(["inbox", "stuck"], (api, cursor) =>
+    api.GET("/v1/waits", { params: { query: { kind: "stuck_undo", cursor } } }),
+  );
+  const lists = [approvals, questions, effects, stuck];
   const all = [
     ...(approvals.data ?? []).map((it) => ({
       ...it,
@@ -33,16 +36,22 @@ export function useInbox() {
     })),
     ...(questions.data ?? []).map((it) => ({ ...it, kind: "question" as const, title: it.node, about: it.value })),
     ...(effects.data ?? []).map((it) => ({ ...it, kind: "effect" as const, title: it.name, about: it.arguments })),
+    ...(stuck.data ?? []).map((it) => ({
+      ...it,
+      kind: "stuck" as const,
+      title: it.name ?? "",
+      about: { thread: it.thread },
+    })),
   ].sort((a, b) => Date.parse(b.created_at) - Date.parse(a.created_at));
   // A project's own auth may let an approver see nothing but their approvals.
   const failed = lists.find((it) => it.error && !("status" in it.error && it.error.status === 403));
   const entries = lists.some((it) => it.isPending) ? undefined : all;
-  return { approvals, questions, effects, entries, failed, hasMore: lists.some((it) => it.hasNextPage) };
+  return { approvals, questions, effects, stuck, entries, failed, hasMore: lists.some((it) => it.hasNextPage) };
 }
 
 export function Inbox({ kind, id }: { kind?: string; id?: string }) {
   useTitle("Inbox");
-  const { approvals, questions, effects, entries, failed } = useInbox();
+  const { approvals, questions, effects, stuck, entries, failed } = useInbox();
   const Card = id && kind && Object.hasOwn(CARDS, kind) ? CARDS[kind as keyof typeof CARDS] : undefined;
   const first = entries?.[0];
   const detail = useRef<HTMLDivElement>(null);
@@ -57,11 +66,13 @@ export function Inbox({ kind, id }: { kind?: string; id?: string }) {
         {failed && <Failure error={failed.error} retry={failed.refetch} />}
         {!entries && <Loading />}
         {entries?.length === 0 && !failed && (
-          <Empty title="Nothing is waiting for you">Approvals, questions and unknown outcomes appear here.</Empty>
+          <Empty title="Nothing is waiting for you">
+            Approvals, questions, unknown outcomes and stuck undos appear here.
+          </Empty>
         )}
         <ul>
           {entries?.map((it) => (
-            <li key={it.id}>
+            <li key={`${it.kind}/${it.id}`}>
               <Link
                 to={`/inbox/${it.kind}/${it.id}`}
                 aria-current={it.id === id}
@@ -76,6 +87,11 @@ export function Inbox({ kind, id }: { kind?: string; id?: string }) {
                 <strong>
                   <Text>{it.title}</Text>
                 </strong>
+                {"summary" in it && it.summary && (
+                  <span className="brief">
+                    <Text>{it.summary}</Text>
+                  </span>
+                )}
                 <Brief of={it.about} />
               </Link>
             </li>
@@ -84,6 +100,7 @@ export function Inbox({ kind, id }: { kind?: string; id?: string }) {
         <More of={approvals} label="Older approvals" />
         <More of={questions} label="Older questions" />
         <More of={effects} label="Older unknown outcomes" />
+        <More of={stuck} label="Older stuck undos" />
       </section>
       {Card && (
         <div className="detail" ref={detail} tabIndex={-1}>

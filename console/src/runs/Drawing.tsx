@@ -13,8 +13,7 @@ function pathOf(run: Schemas["Run"], events: Schemas["Event"][]) {
   for (const { kind, data } of events)
     if (kind === "step" && !String(data.node).includes("/"))
       steps.set(data.step, [...(steps.get(data.step) ?? []), String(data.node)]);
-  const unknown = run.effects.filter((it) => it.status === "unknown");
-  const waiting = run.status === "waiting" ? [...run.approvals, ...run.questions, ...unknown] : [];
+  const waiting = run.status === "waiting" ? run.waits.filter((it) => it.kind !== "stuck_undo") : [];
   const here = waiting.map((it) => it.node.split("/")[0]);
   const isFork = events.some((it) => it.kind === "run.forked");
   const groups = [isFork ? [] : [START], ...steps.values(), run.status === "succeeded" ? [END] : here];

@@ -1,18 +1,23 @@
 import type { Schemas } from "@counterfoil/client";
+import { Fragment } from "react";
 import { Link } from "wouter";
 import { useTitle, withQuery } from "../address";
 import { byId, useRead, useRefresh, useThread } from "../session";
-import { Facts, Status, When } from "../ui/parts";
+import { EffectLink, Facts, Status, When } from "../ui/parts";
 import { Loaded, More } from "../ui/states";
 import { Exact, Text } from "../ui/text";
 import { CancelRun, RetryRun, isLive } from "./actions";
 import { Budget } from "./Budget";
 import { Drawing } from "./Drawing";
+import { Effects } from "./Effects";
 import { Steps } from "./Steps";
 import { Events, useEvents } from "./Timeline";
+import { Undo, stands } from "./Undo";
+import { Waits } from "./Waits";
 import { Waterfall } from "./Waterfall";
 
 const TABS = ["Timeline", "Graph", "State", "Trace"];
+const OF_GRAPHS = ["Graph", "State"];
 
 export function RunPage({ id, tab = "timeline" }: { id: string; tab?: string }) {
   useTitle(`Run ${id.slice(0, 8)}`);
@@ -25,6 +30,7 @@ export function RunPage({ id, tab = "timeline" }: { id: string; tab?: string }) 
           <span role="status">{query.data && <Status of={query.data.status} />}</span>
         </h1>
         <div className="buttons">
+          <Undo kind="runs" id={id} isOffered={!!query.data?.effects.some(stands)} />
           {query.data && isLive(query.data) && <CancelRun id={id} />}
           {query.data?.status === "failed" && <RetryRun id={id} />}
         </div>
@@ -38,26 +44,21 @@ function Details({ run, tab }: { run: Schemas["Run"]; tab: string }) {
   const refresh = useRefresh();
   const events = useEvents(run.thread, run.id);
   useThread(events.data && run.thread, events.data?.at(-1)?.seq ?? 0, ({ action }) => action === "token" || refresh());
-  const awaited = [
-    ...run.approvals.map((it) => [`approval/${it.id}`, `an approval of ${it.effect}`]),
-    ...run.questions.map((it) => [`question/${it.id}`, `an answer to ${it.node}`]),
-    ...run.effects
-      .filter((it) => it.status === "unknown")
-      .map((it) => [`effect/${it.id}`, `the outcome of ${it.name}`]),
-  ];
   return (
     <>
-      {awaited.map(([path, words]) => (
-        <p key={path} className="notice warn">
-          <span>
-            Waiting for{" "}
-            <Link to={`/inbox/${path}`}>
-              <Text>{words}</Text>
-            </Link>
-            .
-          </span>
+      {run.undoes.length > 0 && (
+        <p className="notice">
+          This run has no graph. It was begun to undo
+          {run.undoes.map((it) => (
+            <Fragment key={it}>
+              {" "}
+              <EffectLink id={it} />
+            </Fragment>
+          ))}
+          .
         </p>
-      ))}
+      )}
+      <Waits of={run.waits} />
       {run.error && (
         <div className="notice bad stack">
           <Text>{run.error.message}</Text>
@@ -72,7 +73,7 @@ function Details({ run, tab }: { run: Schemas["Run"]; tab: string }) {
       <div className="run">
         <section className="card stack">
           <nav className="tabs" aria-label="Views of the run">
-            {TABS.map((name) => (
+            {TABS.filter((name) => !(run.undoes.length && OF_GRAPHS.includes(name))).map((name) => (
               <Link key={name} to={`/runs/${run.id}/${name.toLowerCase()}`} aria-current={tab === name.toLowerCase()}>
                 {name}
               </Link>
@@ -101,6 +102,7 @@ function Details({ run, tab }: { run: Schemas["Run"]; tab: string }) {
               }}
             />
           </section>
+          <Effects of={run.effects} />
           <Budget id={run.id} isRunning={run.status === "running"} />
         </div>
       </div>

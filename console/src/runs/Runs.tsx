@@ -4,8 +4,24 @@ import { usePages, useRead } from "../session";
 import { Filters, RunLink, Status, Table, When } from "../ui/parts";
 import { Empty, Loaded, More } from "../ui/states";
 import { Text } from "../ui/text";
+import { wordsFor } from "./Waits";
 
 const STATUSES: Schemas["RunStatus"][] = ["waiting", "running", "queued", "succeeded", "failed", "cancelled"];
+
+function Awaited({ of: [first, ...others] }: { of: Schemas["Wait"][] }) {
+  if (!first) return "—";
+  return (
+    <>
+      <Text>{wordsFor(first)}</Text>
+      {first.until && (
+        <>
+          , until <When at={first.until} />
+        </>
+      )}
+      {others.length > 0 && `, and ${others.length} more`}
+    </>
+  );
+}
 
 export function Runs() {
   useTitle("Runs");
@@ -34,6 +50,7 @@ export function Runs() {
               columns={{
                 Run: (it) => <RunLink id={it.id} />,
                 Status: (it) => <Status of={it.status} />,
+                "Waits for": ({ waits }) => <Awaited of={waits} />,
                 Graph: (it) => <Text>{it.graph}</Text>,
                 Thread: (it) => <Text>{it.thread}</Text>,
                 "Asked by": (it) => <Text>{it.requester}</Text>,

@@ -16,12 +16,17 @@ const WORDS: Record<string, string> = {
   "approval.signed": "Approved by one of several",
   "approval.void": "Approval withdrawn",
   "approval.same": "Found to be the same as one that was sent",
+  "approval.edited": "Arguments changed",
   "effect.started": "Effect sent",
   "effect.unknown": "Outcome unknown",
   "effect.repeated": "Already done, so not sent again",
   "effect.reworded": "Already done in other words, so not sent again",
   "effect.conflict": "Already done with other arguments",
   "effect.not_applied": "Found not to have happened",
+  "effect.accepted": "Accepted by the service",
+  "effect.contradicted": "Outcome contradicted",
+  "signal.awaited": "Waiting for the signal",
+  "signal.timeout_held": "Timeout held for an operator, after a restore",
 };
 
 function wordsFor({ kind, data }: Event) {
@@ -30,13 +35,21 @@ function wordsFor({ kind, data }: Event) {
   return words[0].toUpperCase() + words.slice(1);
 }
 
+/** By an event's topic: the page of its subject, and the field that has the subject's id. */
+const PAGES: Record<string, [string, string] | undefined> = {
+  approval: ["/inbox/approval", "approval"],
+  question: ["/inbox/question", "question"],
+  effect: ["/ledger", "effect"],
+  undo: ["/ledger", "effect"],
+};
+
 function Subject({ of: { kind, data } }: { of: Event }) {
-  const name = data.name ?? data.contract ?? data.node;
+  const name = data.signal ?? data.name ?? data.contract ?? data.node;
   if (typeof name !== "string") return;
   const [topic] = kind.split(".");
-  const to = topic === "effect" ? `/ledger/${data.effect}` : `/inbox/${topic}/${data[topic]}`;
-  return data[topic] && topic !== "step" ? (
-    <Link to={to}>
+  const [page, field] = PAGES[topic] ?? [];
+  return field && data[field] ? (
+    <Link to={`${page}/${data[field]}`}>
       <Exact>{name}</Exact>
     </Link>
   ) : (
@@ -56,6 +69,11 @@ export const Events = ({ of }: { of: Event[] }) => (
           <div>
             {wordsFor(event)} <Subject of={event} />
             {Number(data.attempt) > 1 && kind.startsWith("effect.") && `, attempt ${data.attempt}`}
+            {typeof data.until === "string" && (
+              <>
+                , until <When at={data.until} />
+              </>
+            )}
             {typeof data.by === "string" && (
               <>
                 {" "}
@@ -67,7 +85,7 @@ export const Events = ({ of }: { of: Event[] }) => (
                 <Text>{remark}</Text>
               </p>
             )}
-            {kind === "effect.reworded" && Array.isArray(data.changed) && (
+            {Array.isArray(data.changed) && (
               <p className="quiet">
                 Differs in: <Exact>{data.changed.join(", ")}</Exact>
               </p>

@@ -8,7 +8,7 @@ import { Text, Value } from "../ui/text";
 type Span = Schemas["Span"];
 
 const ROWS = 300;
-const WAITS = ["approval", "question", "doubt"];
+const WAITS = ["approval", "question", "doubt", "timer", "signal", "accepted"];
 
 /** To the microsecond, which `Date` drops. */
 const timeOf = (text: string) => Date.parse(text) + Number(`0.${/\.\d{3}(\d+)/.exec(text)?.[1] ?? 0}`);

@@ -5,10 +5,10 @@ import { useFilters } from "../address";
 import { Exact } from "./text";
 
 const TONES: Record<string, string[]> = {
-  good: ["succeeded", "committed", "approved", "used", "same", "answered"],
-  warn: ["waiting", "pending", "proposed"],
-  busy: ["queued", "running", "started"],
-  bad: ["failed", "unknown", "rejected"],
+  good: ["succeeded", "committed", "approved", "used", "same", "answered", "fired", "received"],
+  warn: ["waiting", "pending", "proposed", "edited", "timed_out", "timeout_held"],
+  busy: ["queued", "running", "started", "accepted", "awaited"],
+  bad: ["failed", "unknown", "rejected", "stuck", "refused", "contradicted"],
 };
 
 export const toneOf = (status: string) => Object.keys(TONES).find((it) => TONES[it].includes(status)) ?? "plain";
@@ -21,7 +21,7 @@ export function duration(milliseconds: number) {
   if (seconds < 60) return `${(milliseconds / 1000).toFixed(seconds < 10 ? 1 : 0)} s`;
   if (seconds < 3600) return `${Math.floor(seconds / 60)} min ${seconds % 60} s`;
   if (seconds < 172_800) return `${Math.floor(seconds / 3600)} h ${Math.floor(seconds / 60) % 60} min`;
-  return `${Math.floor(seconds / 86_400)} days`;
+  return `${Math.round(seconds / 86_400)} days`;
 }
 
 export function useNow() {
@@ -51,6 +51,12 @@ export const When = ({ at, isBrief }: { at: string; isBrief?: boolean }) => (
 
 export const RunLink = ({ id }: { id: string }) => (
   <Link className="id" to={`/runs/${id}`}>
+    {id.slice(0, 8)}
+  </Link>
+);
+
+export const EffectLink = ({ id }: { id: string }) => (
+  <Link className="id" to={`/ledger/${id}`}>
     {id.slice(0, 8)}
   </Link>
 );

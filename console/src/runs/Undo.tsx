@@ -1,0 +1,132 @@
+import type { Schemas } from "@counterfoil/client";
+import { Fragment, useState } from "react";
+import { go } from "../address";
+import { byId, useMove, useRead } from "../session";
+import { Dialog, Dismiss, RunLink, submitting } from "../ui/parts";
+import { Failure, Loaded } from "../ui/states";
+import { Exact, Text, Value } from "../ui/text";
+import { EffectLine } from "./Effects";
+
+interface Subject {
+  kind: "runs" | "effects";
+  id: string;
+}
+
+export const stands = (it: Schemas["Effect"]) => it.status === "committed" && !it.undoes;
+
+/** An open dialog stays, though what it is about may stop being offered. */
+export function Undo({ isOffered, ...subject }: Subject & { isOffered: boolean }) {
+  const [isAsking, setAsking] = useState(false);
+  return (
+    <>
+      {isOffered && (
+        <button type="button" onClick={() => setAsking(true)}>
+          Undo…
+        </button>
+      )}
+      {isAsking && (
+        <Dialog title={`Undo this ${subject.kind === "runs" ? "run" : "effect"}?`} onClose={() => setAsking(false)}>
+          <Confirmation {...subject} />
+        </Dialog>
+      )}
+    </>
+  );
+}
+
+/** The plan is read once and never changes by itself. The server does exactly that plan, or nothing. */
+function Confirmation({ kind, id }: Subject) {
+  const path = `/v1/${kind}/{id}/undo` as const;
+  const plan = useRead(["undo plan", id], (api) => api.GET(path, byId(id)), { staleTime: "static", gcTime: 0 });
+  const undo = useMove((api, form: FormData) =>
+    api.POST(path, { ...byId(id), body: { plan: plan.data!.id, reason: String(form.get("reason")).trim() || null } }),
+  );
+  const isPossible = !!plan.data?.steps.length && !plan.data.obstacle;
+  const isStale = !!undo.error && "code" in undo.error && undo.error.code === "plan_changed";
+  return (
+    <form
+      className="stack"
+      onSubmit={submitting((form) => undo.mutate(form, { onSuccess: (it) => go(`/runs/${it.id}`) }))}
+    >
+      <Loaded query={plan}>{(it) => <Plan of={it} />}</Loaded>
+      {isPossible && (
+        <label>
+          Reason (optional)
+          <textarea name="reason" rows={1} maxLength={2000} />
+        </label>
+      )}
+      {isStale ? (
+        <div className="notice bad" role="alert">
+          Things have changed since this was shown, so nothing was undone.
+          <button type="button" onClick={() => plan.refetch().then(undo.reset)}>
+            Look again
+          </button>
+        </div>
+      ) : (
+        <Failure error={undo.error} />
+      )}
+      {/* The second press of a double click was meant for the button that opened this. */}
+      <div className="buttons" onClick={(event) => event.detail > 1 && event.preventDefault()}>
+        <Dismiss>{isPossible ? "Not now" : "Close"}</Dismiss>
+        {isPossible && (
+          <button className="danger" disabled={undo.isPending || isStale}>
+            Undo {plan.data!.steps.length === 1 ? "it" : `these ${plan.data!.steps.length}`}
+          </button>
+        )}
+      </div>
+    </form>
+  );
+}
+
+function Plan({ of: { steps, without_undo, ends, obstacle } }: { of: Schemas["UndoPlan"] }) {
+  return (
+    <>
+      {steps.length > 0 && (
+        <section className="stack close" aria-labelledby="undone">
+          <h3 id="undone">What will be undone{steps.length > 1 && ", in this order"}</h3>
+          <ol className="effects">
+            {steps.map((it) => (
+              <li key={it.effect.id}>
+                <EffectLine of={it.effect} />
+                <div className="arguments">
+                  <span className="quiet">
+                    By sending <Exact>{it.undo}</Exact> with
+                  </span>
+                  <Value of={it.arguments} />
+                </div>
+                {it.needs_operator && <span className="quiet">Another run was given this as a repeat.</span>}
+              </li>
+            ))}
+          </ol>
+        </section>
+      )}
+      {without_undo.length > 0 && (
+        <section className="stack close" aria-labelledby="standing">
+          <h3 id="standing">What will still stand, since nothing undoes it</h3>
+          <ul className="effects">
+            {without_undo.map((it) => (
+              <li key={it.id}>
+                <EffectLine of={it} />
+              </li>
+            ))}
+          </ul>
+        </section>
+      )}
+      {ends.length > 0 && (
+        <p className="notice warn">
+          {ends.length === 1 ? "A run that relies" : "Runs that rely"} on this will fail:
+          {ends.map((it) => (
+            <Fragment key={it}>
+              {" "}
+              <RunLink id={it} />
+            </Fragment>
+          ))}
+        </p>
+      )}
+      {(obstacle || !steps.length) && (
+        <p className="notice">
+          <Text>{obstacle?.message ?? "There is nothing to undo."}</Text>
+        </p>
+      )}
+    </>
+  );
+}
