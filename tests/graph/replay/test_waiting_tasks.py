@@ -12,11 +12,13 @@ from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
-from counterfoil import Applied, NeverApplied, TimedOut, effect, sleep, wait_for
+from counterfoil import App, Applied, NeverApplied, Policy, TimedOut, effect, sleep, wait_for
 from counterfoil.core import faults
-from tests.support.agents import HELLO, OPERATOR, Log, call, pipeline, tool_node_agent
+from tests.support.agents import HELLO, OPERATOR, Log, call, pipeline, recovered, tool_node_agent
 from tests.support.bank import BANK, PAID, make_charge
+from tests.support.effects import make_refund
 from tests.support.fans import EMPTY, FANS, sends, sends_in_a_subgraph, tasks
+from tests.support.processes import killed
 from tests.support.service import eventually
 
 ITEMS = ["a", "b", "c"]
@@ -184,6 +186,32 @@ def test_a_decision_that_comes_while_its_branch_is_being_skipped_is_acted_on(mak
     monkeypatch.setattr(faults, "hooks", [decide])
 
     assert (app.approve(approval_of(run, "a")).status, work.sent) == ("succeeded", ["a", "b"])
+
+
+@pytest.mark.parametrize("point", ["leg.claimed", "effect.recorded", "leg.stopping"])
+def test_a_kill_while_one_branch_runs_leaves_the_others_waiting(db, make_app, service, point):
+    def build():
+        refund = make_refund(service, approve=True)
+        return sends_in_a_subgraph(lambda item: service.send("begin", item=item) and refund(item, 5), "ab")[0]
+
+    app = make_app({"fan": build()})
+    woken, other = app.start(EMPTY).approvals
+
+    killed(lambda: App({"fan": build()}, db, lease=1).approve(woken.id), point)
+
+    assert (recovered(app).approvals, service.count("refund")) == ([other], 1)
+    assert service.received("begin").count({"item": other.arguments["order"]}) == 1
+    assert (app.approve(other.id).status, service.count("refund")) == ("succeeded", 2)
+
+
+def test_a_branch_that_a_budget_stopped_runs_once_more_is_granted(make_app):
+    work = Work(approve=lambda item: item == "a")
+    app, run = begin(make_app, sends, work, policy=Policy({"budget": {"effects": 1, "when_spent": "ask"}}))
+    [more] = (it for it in run.approvals if it.effect != "pay")
+
+    run = app.approve(more.id, by=OPERATOR)
+
+    assert (sorted(work.sent), work.begun["a"], [it.effect for it in run.approvals]) == (["b", "c"], 1, ["pay"])
 
 
 def test_a_task_with_several_waits_runs_for_each_of_them(make_app):

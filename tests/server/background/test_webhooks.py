@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from counterfoil import InvalidInput
+from counterfoil import InvalidInput, sleep
 from counterfoil.server.background.webhooks import require_listed
 from counterfoil.server.manifest import ServerManifest
 from counterfoil.server.options import Options
@@ -154,6 +154,17 @@ def test_a_runs_own_webhook_tells_how_it_stopped(serve_on, sqlite_db, service, l
     assert (done["status"], done["values"], done["metadata"]) == ("success", {"log": ["done"]}, {"note": "é"})
     assert (failed["status"], failed["error"]["error"]) == ("error", "ZeroDivisionError")
     assert paused["interrupts"][0]["value"]["action_requests"][0]["name"] == "refund"
+
+
+def test_a_runs_own_webhook_waits_for_the_end_of_its_sleep(serve_on, sqlite_db, listen):
+    listener = listen()
+    napping = lambda: pipeline(("nap", lambda _: sleep(0.2) or {"log": ["awake"]}))  # noqa: E731
+
+    serve_on(sqlite_db, napping, env=settings(hosts=[listener])).sdk().runs.create(
+        None, "agent", input=EMPTY, webhook=listener.url
+    )
+
+    assert [(it["status"], it["values"]) for it in listener.verified(1)] == [("success", {"log": ["awake"]})]
 
 
 def test_it_is_sent_again_under_the_same_id_also_across_a_kill(serve, listen):

@@ -17,12 +17,14 @@ from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from pydantic import BaseModel
 
-from counterfoil import App, current, mcp_tools
+from counterfoil import App, current, mcp_tools, sleep, wait_for
 from counterfoil.core import limits
 from counterfoil.mcp import wire
 from tests.server.desks import desks, on_both_databases, paid
 from tests.support.agents import agent, call, pipeline
+from tests.support.bank import make_charge
 from tests.support.effects import make_refund
+from tests.support.fans import sends
 from tests.support.service import eventually
 
 ASK, LOG = "counterfoil_get_run", {"log": ["mine"]}
@@ -53,6 +55,9 @@ def graphs(service):
 
     doubtful = make_refund(service, then=doubt, name="doubtful")
 
+    charge = make_charge(service)
+    waits = [lambda: charge("A1"), lambda: sleep("3d"), lambda: wait_for("passport")]
+
     def fail(state):
         raise ValueError("No such order")
 
@@ -67,6 +72,7 @@ def graphs(service):
         "paying": agent([make_refund(service, approve=True, role="finance")], call("refund", order="A1", cents=5)),
         "losing": pipeline(("lose", lambda state: {"log": [doubtful("A1", 5)]})),
         "asking": pipeline(("ask", lambda state: {"log": [interrupt("Which?")]})),
+        "sleeping": sends(lambda at: waits[at](), range(3))[0],
         "failing": pipeline(fail),
         "who": pipeline(who),
         "gerð": lambda config: pipeline(who),
@@ -183,6 +189,16 @@ async def test_questions_and_unknown_outcomes_are_shown_and_no_tool_settles_them
     assert [(it["kind"], it["details"]) for it in asked["waiting_for"]] == [("question", {"value": "Which?"})]
     assert [(it["kind"], it["details"]["effect"]) for it in lost["waiting_for"]] == [("unknown_outcome", "doubtful")]
     assert forged == asked
+
+
+async def test_an_accepted_effect_a_timer_and_a_signal_are_shown_as_what_they_are(desk):
+    waiting = state(await use(desk.server, desk.key, "sleeping", LOG))
+
+    charge, timer, signal = waits = waiting["waiting_for"]
+    assert (waiting["status"], waiting["output"]) == ("waiting", None)
+    assert [it["kind"] for it in waits] == ["accepted_effect", "timer", "signal"]
+    assert (charge["details"]["arguments"], signal["details"]) == ({"order": "A1"}, {"name": "passport", "until": None})
+    assert charge["details"]["until"] < timer["details"]["until"]
 
 
 async def test_a_failed_or_cancelled_run_is_a_tool_error_with_no_traceback_even_for_an_operator(desk):

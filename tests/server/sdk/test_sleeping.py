@@ -1,4 +1,4 @@
-"""A run that waits for a timer, a signal or an accepted effect, as the SDK's clients see it."""
+"""A run that waits for a timer, a signal or an accepted effect, as the SDK's clients see it, and what wakes it."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +7,7 @@ import pytest
 from langchain_core.tools import tool
 from langgraph.graph import START, StateGraph
 from langgraph.pregel.remote import RemoteGraph
+from langgraph.types import interrupt
 from langgraph_sdk import get_sync_client
 
 from counterfoil import App, Principal, sleep, wait_for
@@ -45,7 +46,12 @@ def graphs(service):
     def parent(_):
         return get_sync_client().runs.wait(None, "nap", input=EMPTY)
 
+    def ask(state):
+        service.send("begin")
+        return {"log": [interrupt(state["log"])]}
+
     return {
+        "asking": StateGraph(Log).add_node("a", ask).add_node("b", ask).add_edge(START, "a").add_edge(START, "b"),
         "timer": around(lambda: sleep("3d")),
         "nap": around(lambda: sleep(0.3)),
         "signal": around(passport),
@@ -144,13 +150,13 @@ def test_whoever_follows_it_gets_the_result_once_it_is_woken(desk, graph, last):
 
 def test_beside_an_approval_it_shows_only_that_and_each_wake_is_a_run_to_follow(desk):
     chat = desk.chat("both")
-    [interrupt] = chat.pause(EMPTY)
-    assert (action(interrupt)["name"], chat.status) == ("refund", "interrupted")
+    [approval] = chat.pause(EMPTY)
+    assert (action(approval)["name"], chat.status) == ("refund", "interrupted")
 
     send_passport(chat)
 
     woken, _ = chat.sdk.runs.list(chat.id)
-    assert chat.join(woken["run_id"]) == {"log": ["X1"], "__interrupt__": [interrupt]}
+    assert chat.join(woken["run_id"]) == {"log": ["X1"], "__interrupt__": [approval]}
 
 
 def test_an_approval_that_leaves_only_a_signal_keeps_its_run_open(desk):
@@ -223,6 +229,37 @@ def test_a_cancel_ends_it_but_a_client_that_leaves_does_not(desk):
     chat.sdk.runs.cancel(chat.id, run_id)
 
     assert (chat.runs(), chat.status) == (["interrupted"], "idle")
+
+
+@pytest.mark.parametrize(
+    ("more", "begun"),
+    [({}, 1), ({"command": {"update": {"log": ["new"]}}}, 2), ({"context": {"mood": "new"}}, 2)],
+    ids=["alone", "with an update", "with another context"],
+)
+def test_an_answer_runs_the_other_branch_only_if_that_has_something_new_to_read(desk, service, more, begun):
+    chat = desk.chat("asking")
+    first, _ = chat.pause(EMPTY)
+
+    chat.run(**{**more, "command": {"resume": {first["id"]: "yes"}, **more.get("command", {})}})
+
+    assert service.count("begin") == 2 + begun
+
+
+def test_a_run_with_no_input_runs_every_branch_as_on_langgraph(desk, service):
+    chat = desk.chat("asking")
+    asked = chat.pause(EMPTY)
+
+    assert (chat.pause(None), service.count("begin")) == (asked, 4)
+
+
+def test_an_edit_of_the_state_runs_every_branch(desk):
+    chat = desk.chat("asking")
+    chat.pause(EMPTY)
+    chat.edit({"log": ["new"]})
+
+    left = chat.resume({chat.interrupts[0]["id"]: "yes"})["__interrupt__"]
+
+    assert {tuple(it["value"]) for it in left} == {("new",)}
 
 
 def test_a_remote_graph_returns_only_the_final_state(desk):
