@@ -81,6 +81,7 @@ conformance: .venv/.dev chinook
 	$(BIN)/python -m conformance.programs
 	$(BIN)/python -m conformance.programs --seed 1 --programs 400 --postgres
 	$(BIN)/python -m conformance.reliability
+	$(BIN)/python -m benchmarks.scale --strict --only waking
 	$(INSTALL) --group embeddings
 	$(BIN)/python -m conformance.banking77 $(BANKING77)
 	$(BIN)/python conformance/install.py

@@ -21,7 +21,7 @@ from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import questions
 from counterfoil.store.resources import api_keys
-from counterfoil.store.runs import held_requests, queries, runs, sdk_runs
+from counterfoil.store.runs import held_requests, queries, runs, sdk_runs, waits
 from counterfoil.store.runs.queries import ApprovalDetails
 from counterfoil.store.schema import ApprovalRecord, RunRecord, filled
 
@@ -62,6 +62,8 @@ def record(tx: Tx, run: RunRecord, resume: Resume, new_sdk_run: NewSdkRun) -> st
         require_unexpired(decision.record(tx, queries.get(tx, ApprovalDetails, decision.approval_id)))
     for id, answer in resume.answers.items():
         questions.answer_if_pending(tx, questions.get(tx, id), answer, resume.by)
+    if not (resume.decisions or resume.answers):  # As on LangGraph, this is how a client has paused nodes run again.
+        waits.mark_woken(tx, run.id)
     runs.wake_if_waiting(tx, run.thread_id, run.id)
     return sdk_run_id
 

@@ -80,7 +80,6 @@ class Beginning:
     """The digests of the SDK run's stream so far."""
     replies: Mapping[str, bytes]
     waits: Sequence[WaitRecord]
-    """What the run waits for, less what is due."""
 
     @classmethod
     def read(cls, tx: Tx, run: RunRecord, thread: Thread, sdk_run: SdkRunRecord | None) -> "Beginning":
@@ -93,7 +92,7 @@ class Beginning:
             sdk_run=sdk_run,
             recorded=stream_parts.digests(tx, sdk_run) if sdk_run and has_parts else set(),
             replies=replies.of_thread(tx, thread.id) if thread.checkpoint_seq else {},
-            waits=() if has_input else [it for it in waits.of_run(tx, run.id) if not it.due_at or it.due_at > tx.now],
+            waits=() if has_input else waits.holding_up(tx, run.id),
         )
 
     def waits_by_interrupt(self) -> dict[str, WaitRecord]:

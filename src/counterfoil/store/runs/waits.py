@@ -109,6 +109,12 @@ def of_run(tx: Tx, run_id: str) -> list[WaitRecord]:
     return tx.records(WaitRecord, _OF_RUN, id=run_id)
 
 
+def holding_up(tx: Tx, run_id: str) -> list[WaitRecord]:
+    """Return the waits at which a run's calls would only pause again."""
+    found = (wait for wait in of_run(tx, run_id) if wait.kind != WaitKind.STUCK_UNDO)
+    return [wait for wait in found if wait.due_at is None or wait.due_at > tx.now]
+
+
 def details_of_run(tx: Tx, run_id: str) -> list[WaitDetails]:
     return tx.records(WaitDetails, _DETAILS_OF_RUN, id=run_id)
 
