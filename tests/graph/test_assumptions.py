@@ -1,7 +1,8 @@
 """What Counterfoil relies on in LangGraph and its SDK without their promising it. No app is involved.
 
 When one of these fails after an upgrade, `graph/langgraph_internals.py` has to be looked at again. Its patches are
-pinned by what they do, in `test_child_calls.py`, `test_waiting_tasks.py`, `test_subgraph_stops.py` and `test_node_cache.py`.
+pinned by what they do, in `test_child_calls.py`, `test_waiting_tasks.py`, `test_subgraph_stops.py` and
+`test_node_cache.py`.
 """
 
 import operator
