@@ -92,6 +92,17 @@ console.log(JSON.stringify([isCut, seen.filter((it) => it.payload.change === "re
 
 @pytest.fixture
 def project(tmp_path, node_modules):
+    return with_client(tmp_path, node_modules)
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory, node_modules):
+    project = with_client(tmp_path_factory.mktemp("built"), node_modules)
+    node(project, "../node_modules/typescript/bin/tsc", "--noCheck", "--declaration", "false")
+    return project
+
+
+def with_client(tmp_path, node_modules):
     project = Project(tmp_path)
     project.configure()
     project.write("graph.py", GRAPH.format(field="found"))
@@ -124,25 +135,23 @@ def test_both_documents_are_valid_and_a_renamed_field_breaks_the_build(project):
     assert "Property 'found' does not exist" in build()
 
 
-def test_the_client_is_told_of_what_can_never_be_sent_and_of_a_deleted_thread(project, serve_on, sqlite_db):
+def test_the_client_is_told_of_what_can_never_be_sent_and_of_a_deleted_thread(built, serve_on, sqlite_db):
     server = serve_on(sqlite_db, lambda: agent([]))
-    project.write("web/client.js", CLIENT)
-    node(project, "../node_modules/typescript/bin/tsc", "--noCheck", "--declaration", "false")
+    built.write("web/client.js", CLIENT)
 
-    ran = node(project, "--experimental-websocket", "client.js", server.url)
+    ran = node(built, "--experimental-websocket", "client.js", server.url)
 
     assert ran.stdout.strip() == '[[413,422,404],["open","closed"]]', ran.stderr
 
 
 def test_the_client_takes_a_trip_through_and_a_signal_whose_reply_is_lost_counts_once(
-    project, serve_on, sqlite_db, service
+    built, serve_on, sqlite_db, service
 ):
     server = serve_on(sqlite_db, lambda: agency(service))
-    project.write("web/trip.js", TRIP)
-    node(project, "../node_modules/typescript/bin/tsc", "--noCheck", "--declaration", "false")
+    built.write("web/trip.js", TRIP)
     keys = server.key("olga", "operator"), server.key("bank", "service")
 
-    ran = node(project, "--experimental-websocket", "trip.js", server.url, *keys)
+    ran = node(built, "--experimental-websocket", "trip.js", server.url, *keys)
 
     assert ran.stdout.strip() == "[true,1,[403,409]]", ran.stderr
     assert (sent(service), service.received("charge")[0]["cents"]) == (["book", "charge", "unbook"], 9000)

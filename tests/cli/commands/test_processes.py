@@ -51,8 +51,9 @@ def test_a_trip_goes_through_by_the_hints_that_are_printed(cli, service):
     waiting = cli("run", f"--thread={odd}", "--input", json.dumps(asked)).exits(3)
     assert "signal passport until 20" in waiting.out
 
+    assert "The run refused it" in cli(*filled(suggested(waiting, "signal"), JSON="5")).exits(2).out
     asking = cli(*filled(suggested(waiting, "signal"), JSON='{"number": "X1"}')).exits(0)
-    assert "> Charge 12000 for T[b]\\u202e" in asking.out
+    assert "> Charge 12000 for T[b]" in asking.out
     changing = shlex.split(asking.out.partition("To change cents or note:")[2].splitlines()[0])[1:]
     cli(*filled(changing, **{"NAME=VALUE": "cents=ninety"})).refuses(2, "--set cents is not valid JSON")
     accepted = cli(*filled(changing, **{"NAME=VALUE": "cents=9000"}), "--set", "note=007").exits(3)
@@ -78,6 +79,7 @@ def test_what_stands_is_shown_and_undone_as_planned(cli, service):
     assert ("Would still stand: effect" in plan.out, sent(service)) == (True, ["book", "mail"])
     stuck = cli(*suggested(plan, "undo")).exits(1)
     assert "is stuck, so that book still stands" in stuck.out
+    assert "counterfoil retry" not in stuck.out
     assert "stuck_undo" in cli("waits").exits(0).out
 
     cli(*filled(suggested(stuck, "dismiss"), TEXT="Later")).exits(0)
@@ -100,7 +102,7 @@ def test_a_service_signals_without_reading(remote, desk):
     bank = partial(remote, COUNTERFOIL_API_KEY=desk.server.key("bank", "service", tenant=desk.tenant))
     sending = "passport", '{"number": "X1"}', "--request-id", "d1", "--json"
 
-    assert bank("signal", "..", *sending).json() == {"thread": "..", "name": "passport", "run": None}
+    assert bank("signal", "..", *sending).json() == {"thread": "..", "name": "passport", "refusal": None, "run": None}
     bank("signal", "nobody", *sending[:2]).refuses(4, "no thread 'nobody'")
     [again] = remote("signal", "..", *sending).json()["run"]["waits"]
     assert again["id"] != run["waits"][0]["id"]

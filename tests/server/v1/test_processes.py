@@ -251,6 +251,7 @@ def test_a_projects_auth_rules_users_and_can_narrow_a_service(serve_on, sqlite_d
     def build():
         auth, app = Auth(), FastAPI()
         app.get("/report")(lambda: "All bookings")
+        app.post("/v1/completions")(lambda: "A model's reply")
 
         @auth.authenticate
         async def authenticate(authorization, path, path_params):
@@ -280,4 +281,5 @@ def test_a_projects_auth_rules_users_and_can_narrow_a_service(serve_on, sqlite_d
     assert live.ask("signal", thread="t", name="passport", value=PASSPORT) is None
     assert refusal(live.ask("signal", thread="t", name="visa")) == (401, "unauthenticated")
     assert eventually(lambda: alice.again(run)["output"]) == ["0", "1", "2", "X1"]
-    assert [it.http.get("/report").status_code for it in (alice, bank)] == [200, 403]
+    for route in (("GET", "/report"), ("POST", "/v1/completions")):
+        assert [it.http.request(*route).status_code for it in (alice, bank)] == [200, 403]

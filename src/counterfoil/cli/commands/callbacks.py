@@ -7,10 +7,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from counterfoil.cli import json_input
+from counterfoil.cli.backends.base import Backend, Found
+from counterfoil.cli.exits import Code
 from counterfoil.cli.options import Driving, Json, Thread, json_option
 from counterfoil.cli.output import display, documents, terminal
 from counterfoil.core.effect import Applied, Declined
 from counterfoil.core.errors import Forbidden, InvalidInput
+from counterfoil.core.run import Run, WaitKind
 
 
 def signal(
@@ -24,7 +27,7 @@ def signal(
     *,
     scope: Driving,
     as_json: Json = False,
-) -> None:
+) -> Code:
     """Give a value to a thread's wait_for(), now or when it comes."""
     if value is not None and text is not None:
         raise InvalidInput("Give the value either as JSON or with --text, but not both.")
@@ -33,13 +36,27 @@ def signal(
     thread = backend.signal(thread, name, given, request_id)
     with suppress(Forbidden):  # A service reads nothing.
         run = next(iter(backend.listing("run", None, thread, 1)), None)
+    refusal = None if run is None else _refusal(backend, run, name)
     if as_json:
-        documents.emit({"thread": thread, "name": name, "run": documents.document(run)})
-        return
-    terminal.line(f"The signal {name} is on record for thread {thread}.")
-    if run is not None:
-        terminal.line()
-        display.outcome(run, backend.suggest)
+        documents.emit({"thread": thread, "name": name, "refusal": refusal, "run": documents.document(run)})
+    else:
+        terminal.line(f"The signal {name} is on record for thread {thread}.")
+        if refusal is not None:
+            terminal.line(("The run refused it, and goes on waiting:", "red"))
+            terminal.quote(refusal)
+        if run is not None:
+            terminal.line()
+            display.outcome(run, backend.suggest)
+    return Code.DONE if refusal is None else Code.BAD_INPUT
+
+
+def _refusal(backend: Backend, run: Run, name: str) -> str | None:
+    """Return why a run that still waits for a signal refused the latest one of that name, if it did."""
+    if not any(wait.kind == WaitKind.SIGNAL and wait.name == name for wait in run.waits):
+        return None
+    _, events = backend.timeline(Found.of("run", run))
+    latest = next((it for it in reversed(events) if it.data.get("signal") == name), None)
+    return latest.data["why"] if latest and latest.kind == "signal.refused" else None
 
 
 class Ending(StrEnum):

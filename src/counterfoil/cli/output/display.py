@@ -14,7 +14,18 @@ from counterfoil.core.effect import EffectStatus
 from counterfoil.core.run import MCP_PREFIX, MOVING, Checkpoint, Event, Question, Run, RunStatus
 
 _SUMMARY_LENGTH = 100
-_ID_FIELDS = ("effect", "approval", "question", "parent", "same_as", "wait", "replaces", "undoes", "undone_by")
+_ID_FIELDS = (
+    "effect",
+    "approval",
+    "question",
+    "parent",
+    "same_as",
+    "wait",
+    "signal_id",
+    "replaces",
+    "undoes",
+    "undone_by",
+)
 
 
 def outcome(run: Run, suggest: Suggest) -> None:
@@ -68,7 +79,7 @@ def details(run: Run, suggest: Suggest) -> None:
         return
     # The run keeps its limit, so the error's own advice is the one to follow.
     is_spent = run.error is not None and run.error.code.startswith(budget.code(""))
-    if run.status == RunStatus.FAILED and not is_stored_refusal and not is_spent:
+    if run.status == RunStatus.FAILED and not (is_stored_refusal or is_spent or _is_barred_by_undo(run)):
         hint("To try again from its last step", suggest("retry", short(run.id)))
     if suggest.is_server and run.status in MOVING:
         line()
@@ -78,6 +89,12 @@ def details(run: Run, suggest: Suggest) -> None:
         line()
         line(f"The run is queued. It goes on in a process that has the graph {run.graph!r}.")
         hint("In that project", suggest("recover"))
+
+
+def _is_barred_by_undo(run: Run) -> bool:
+    """Return whether the run cannot be retried, as it is an undo or another run has undone one of its effects."""
+    own = {effect.id for effect in run.effects}
+    return bool(run.undoes) or any(effect.undone_by not in (None, *own) for effect in run.effects)
 
 
 def _question(it: Question, suggest: Suggest) -> None:

@@ -39,7 +39,8 @@ def _call(effect: Effect) -> str:
 
 def standing(run: Run, suggest: Suggest) -> None:
     """Print which effects of a run that has come to a bad end have happened, and have not been undone."""
-    if stand := [it for it in run.effects if it.status == EffectStatus.COMMITTED and not it.undoes]:
+    own = (it for it in run.effects if it.run_id == run.id and not it.undoes)
+    if stand := [it for it in own if it.status == EffectStatus.COMMITTED]:
         line()
         line(("Still standing: ", "bold"), ", ".join(f"{it.name} ({short(it.id)})" for it in stand))
         hint("To see what can be undone", suggest("undo", short(run.id), "--dry-run"))

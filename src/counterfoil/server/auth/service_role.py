@@ -16,9 +16,14 @@ _REQUESTS = re.compile(r"POST /v1/threads/.+/signals/.+|POST /v1/completions|GET
 
 def confine(by: Principal, scope: Scope) -> None:
     """Refuse a service any request but a signal or a completion."""
-    if SERVICE not in by.roles or OPERATOR in by.roles:
-        return
-    if not _REQUESTS.fullmatch(f"{scope.get('method')} {scope['path'].removeprefix(scope.get('root_path', ''))}"):
+    path = scope["path"].removeprefix(scope.get("root_path", ""))
+    if SERVICE in by.roles and not _REQUESTS.fullmatch(f"{scope.get('method')} {path}"):
+        refuse(by)
+
+
+def refuse(by: Principal) -> None:
+    """Raise if the user is a service, and no operator."""
+    if SERVICE in by.roles and OPERATOR not in by.roles:
         raise Forbidden(
             f"A user with the role {SERVICE!r} can only send signals and completions. For anything else, use one "
             "without that role."

@@ -20,6 +20,7 @@ from counterfoil.core.errors import CounterfoilError, InvalidInput
 from counterfoil.engine.graph_loop import on
 from counterfoil.gate.concurrency import setting
 from counterfoil.runtime.project.manifest import Project
+from counterfoil.server.auth import service_role
 from counterfoil.server.auth.authentication import Admitter, custom_route_caller
 from counterfoil.server.http import problems
 from counterfoil.server.http.routing import CALLER
@@ -108,6 +109,8 @@ class Custom:
         admit = partial(self._admitter.admit_to_custom, {**scope, "path_params": path_params}, _from_elsewhere(take))
         try:
             caller = await on(self._loop, admit)
+            if owner is self._app:  # Its route may have the path of one that a service can call.
+                service_role.refuse(caller.by)
         except CounterfoilError as error:
             await problems.response_to(error)(scope, receive, send)
             return
