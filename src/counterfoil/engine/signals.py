@@ -36,14 +36,11 @@ class Signal:
         )
 
 
-async def send(worker: Worker[Any], signal: Signal, *, wait: bool, is_allowed: bool = False) -> None:
-    """Record a signal and, with `wait`, drive the run that it wakes.
-
-    `is_allowed` says that a door has let the sender at the thread under rules of its own.
-    """
+async def send(worker: Worker[Any], signal: Signal, *, wait: bool) -> None:
+    """Record a signal and, with `wait`, drive the run that it wakes."""
 
     def record(tx: Tx) -> str | None:
-        thread = _thread_of(tx, signal, is_allowed)
+        thread = _thread_of(tx, signal)
         if signals.receive(tx, thread, signal.name, signal.value, signal.request_id, signal.by):
             return next((event["run_id"] for event in tx.events if event["kind"] == "run.queued"), None)
         # Whoever sent it first may have died before driving the run.
@@ -61,10 +58,10 @@ async def send(worker: Worker[Any], signal: Signal, *, wait: bool, is_allowed: b
         log.warning("%s", refusal)
 
 
-def _thread_of(tx: Tx, signal: Signal, is_allowed: bool) -> Thread:
+def _thread_of(tx: Tx, signal: Signal) -> Thread:
     found = runs.find_thread(tx, signal.by.tenant, signal.thread, lock=True)
     if found is None:
         raise NotFound(f"There is no thread {signal.thread!r}. Check the name, the tenant and the database.")
-    if not (is_allowed or SERVICE in signal.by.roles):
+    if SERVICE not in signal.by.roles:
         runs.require_access(signal.by, found)
     return tx.lock(found.id)
