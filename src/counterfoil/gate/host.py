@@ -47,6 +47,8 @@ class CallLocation:
     tool_call_id: str | None = None
     """The id of the tool call that the result may answer. The site has that of the outermost tool."""
     reach: Callable[[], Reach] = Reach
+    pauses: tuple[type[BaseException], ...] = ()
+    """The exceptions with which the host's own code pauses."""
 
 
 class Host(Protocol):

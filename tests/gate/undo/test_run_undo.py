@@ -182,6 +182,15 @@ class TestWhenAnUndoDoesNotGoThrough:
         assert (app.start("T2").status, stuck(app)) == ("succeeded", [])
         assert len({it["key"] for it in service.requests("unbook")}) == 3
 
+    def test_a_direct_call_that_the_service_declines_goes_there_too(self, make_app, service):
+        def refuse():
+            raise Declined("Too late.")
+
+        app = make_app(self.order(trips := Trips(service, unbook={"then": refuse})))
+        [booking] = make_app(entrypoint()(lambda trip: trips.book(trip))).start("T1").effects
+
+        assert [wait.id for wait in app.start("T1").waits] == [booking.id]
+
     def test_a_rejected_one_goes_to_the_inbox(self, make_app, service):
         app = make_app(self.order(Trips(service, unbook={"approve": True})))
         run = app.reject(app.start(["T1"]).approvals[0].id)
@@ -244,21 +253,28 @@ class TestBudgets:
         assert make_app(order, policy=Policy({"budget": {"effects": 1}})).start("go").error.code == "budget_effects"
 
 
-def test_code_that_catches_a_pause_undoes_nothing(make_app, service):
-    trips = Trips(service, charge={"approve": True})
+@pytest.mark.parametrize("cancel", ["undo()", "direct call"])
+@pytest.mark.parametrize("pause", ["approval", "approval in a task", "question"])
+def test_code_that_catches_a_pause_undoes_nothing(make_app, service, pause, cancel):
+    trips = Trips(service, charge={"approve": pause != "question"})
+
+    def pay():
+        return (pause != "question" or interrupt("Go on?")) and trips.charge("T1", "good")
 
     @entrypoint()
     def order(_):
         trips.book("T1")
         try:
-            trips.charge("T1", "good")
+            task(pay)().result() if pause == "approval in a task" else pay()
         except Exception:
-            undo()
+            undo() if cancel == "undo()" else trips.unbook("T1")
             raise
 
     app = make_app(order)
+    run = app.start("go")
+    run = app.approve(run.approvals[0].id) if run.approvals else app.answer(run.questions[0].id, "yes")
 
-    assert (app.approve(app.start("go").approvals[0].id).status, sent(service)) == ("succeeded", ["book", "charge"])
+    assert (run.status, sent(service)) == ("succeeded", ["book", "charge"])
 
 
 @pytest.mark.usefixtures("short_hold")
@@ -295,15 +311,27 @@ class TestAStepThatUndoesAndIsTriedAgain:
             ["book", "unbook", "book", *["charge"] * (then == "charge")],
         )
 
-    @pytest.mark.parametrize("then", ["charge", "return"])
-    def test_the_run_fails_if_an_earlier_step_sent_it(self, make_app, service, then):
+    @pytest.mark.parametrize(("how", "then"), [("undo()", "charge"), ("undo()", "return"), ("direct call", "charge")])
+    def test_the_run_fails_if_an_earlier_step_sent_it(self, make_app, service, how, then):
         trips = Trips(service)
-        steps = ("book", lambda _: {"log": [trips.book("T1")]}), ("pay", lambda _: self.risky(trips, then=then))
+        cancel = undo if how == "undo()" else lambda: trips.unbook("T1")
+        steps = ("book", lambda _: {"log": [trips.book("T1")]}), ("pay", lambda _: self.risky(trips, cancel, then))
         app = make_app(pipeline(*steps))
 
         run = app.retry(app.start(BEGIN).id)
 
         assert (run.status, run.error.code, sent(service)) == ("failed", "undone", ["book", "unbook"])
+
+    def test_a_loop_over_what_is_still_booked_need_not_come_back_to_its_undos(self, make_app, service):
+        trips = Trips(service)
+
+        def cancel(state):
+            [trips.unbook(trip) for trip in live(service)]
+            flaky(service)
+
+        app = make_app(pipeline(("book", lambda _: {"log": [trips.book("T1")]}), cancel))
+
+        assert (app.retry(app.start(BEGIN).id).status, live(service)) == ("succeeded", [])
 
     def test_it_goes_on_if_it_comes_back_to_its_undo(self, make_app, service):
         trips = Trips(service)

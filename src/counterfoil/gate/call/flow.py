@@ -7,6 +7,7 @@ Three things leave the gate: the result, a `Declined`, and the host's pause. Any
 because an exception could reach the model as a tool error, and a model that sees an error tries again.
 """
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Set
@@ -77,6 +78,7 @@ class Call:
             )
         self.leg, self.definition, self.function, self.parameters = leg, definition, function, parameters
         self.loop, self._listed = loop, listed
+        self._handling = None if listed else sys.exception()
         self.place = leg.host.locate(definition.name)
         self._park_key = self.place.site.scope, definition.name, self.place.site.ordinal
         self._abandoned = threading.Event()
@@ -148,11 +150,15 @@ class Call:
     def _undo(self, key: Key, given: Given, stored: dict[str, Any]) -> Any:
         """Find the original, since the rules read it, and go on as any call does. Start again if it has changed."""
         leg, definition = self.leg, self.definition
+        if not self._listed and (pause := replays.caught_pause(leg, self.place, self._handling)):
+            raise _Leaving(pause)
         asked, caps = original.sought(definition, key, given, stored), Caps() if self._listed else leg.meter.caps
         while True:
             record = self._listed or leg.transact(partial(self._original, action=asked))
             if record is None:
                 original.require_same_key(definition, key, given, stored, self.loop)
+            else:
+                replays.note_handler(leg, self.place.site, record, self._handling)
             found = original.Original(definition, record, is_listed=self._listed is not None)
             with using(leg.current, undoing=original.reader(leg.services, definition, found.id)):
                 checks = Checks(leg.current, caps, leg.services.policy, definition, self.loop, found)

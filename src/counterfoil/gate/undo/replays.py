@@ -1,4 +1,4 @@
-"""Stops an attempt that would send something new, or finish, without the undo that an earlier attempt made."""
+"""Keeps a step that runs again from going on as if it had undone nothing, and one that only pauses from undoing."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -6,9 +6,11 @@ from functools import partial
 
 from counterfoil.core import limits
 from counterfoil.core.action import Site
-from counterfoil.core.effect import EffectStatus
-from counterfoil.core.errors import Problem
+from counterfoil.core.effect import Declined, EffectStatus
+from counterfoil.core.errors import Problem, TimedOut
 from counterfoil.core.undo import UNDONE
+from counterfoil.gate.call.lost_replies import inner_errors
+from counterfoil.gate.host import CallLocation
 from counterfoil.gate.leg import Halt, Leg
 from counterfoil.gate.undo.owed import Debt
 from counterfoil.store.effects import ledger, undo_lists
@@ -19,6 +21,32 @@ _POLL = 0.01
 
 class UndoOwed(Exception):
     """Rolls back the admission of a send."""
+
+
+def caught_pause(leg: Leg, place: CallLocation, handling: BaseException | None) -> BaseException | None:
+    """Return the pause that the code around an undo is handling, as `except Exception` does with an `interrupt()`.
+
+    A spent budget that will fail the run only looks like a pause.
+    """
+    if leg.spent is not None and leg.has_vetoed(place.site):
+        return None if leg.failure_for(leg.spent) else leg.veto_here(leg.spent, place)
+    errors = [] if handling is None else [handling]
+    for error in errors:
+        if isinstance(error, place.pauses):
+            return error
+        errors += [inner for inner in inner_errors(error) if inner not in errors]
+    return None
+
+
+def note_handler(leg: Leg, site: Site, original: EffectRecord, handling: BaseException | None) -> None:
+    """Have later attempts owe the direct call of an undo, if it answers an error that they may not meet again.
+
+    Other direct calls are not owed, since code may ask the service what is left to cancel.
+    """
+    if handling is not None and not isinstance(handling, Declined | TimedOut) and original.run_id == leg.run.id:
+        debt = Debt(leg.run.thread_id, site.scope, original.id, site.path, [original.id])
+        leg.transact(partial(undo_lists.keep, run=leg.run, listed=debt))
+        leg.undos.reach(debt.scope, debt.call, debt)
 
 
 def note_outcome(leg: Leg, site: Site, effect: EffectRecord) -> None:

@@ -1,6 +1,7 @@
 """`undo()` and `aundo()`, which reverse what the present run has done."""
 
 import asyncio
+import sys
 from collections.abc import Sequence
 
 from counterfoil.core import faults
@@ -12,6 +13,7 @@ from counterfoil.gate.declare.catalog import definition_of
 from counterfoil.gate.declare.decorator import own_leg
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.leg import Halt, Leg, Ungated
+from counterfoil.gate.undo import replays
 from counterfoil.gate.undo.steps import Undoing
 from counterfoil.store.effects import undo_lists
 
@@ -80,6 +82,7 @@ class _RunUndo:
         name = f"undo({', '.join(self._names)})"
         self._place = leg.host.locate(name)
         self._call, self._reach = f"{name} {self._place.site.ordinal}", self._place.reach()
+        self._handling = sys.exception()
         self.undoing = Undoing(leg, loop, only)
 
     def run(self) -> list[Effect]:
@@ -116,5 +119,5 @@ class _RunUndo:
         if place.attempt.pause is not None:
             leg.deferred_scopes.add(place.site.scope)
             raise place.attempt.pause
-        if leg.spent is not None and leg.has_vetoed(place.site) and leg.failure_for(leg.spent) is None:
-            raise leg.veto_here(leg.spent, place)
+        if pause := replays.caught_pause(leg, place, self._handling):
+            raise pause

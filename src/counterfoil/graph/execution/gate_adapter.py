@@ -105,6 +105,7 @@ class LangGraphHost:
             await_durable=lambda: self._await_checkpoints(stored),
             tool_call_id=answers,
             reach=partial(self._reach, [*ancestors, ns], above, tool),
+            pauses=(GraphInterrupt,),
         )
 
     def _reach(self, paths: Sequence[str], checkpoints: Mapping[str, str], tool: ToolRun | None) -> Reach:

@@ -17,6 +17,7 @@ def add(tx: Tx, original_id: str, run_id: str, why: Problem) -> None:
     if original.ending is None and original.undone_by is None:
         remove(tx, original.id)
         waits.add(tx, WaitKind.STUCK_UNDO, original, run=run)
+        tx.change(schema.runs, run.id, has_undone=True)
         about = {"effect": original.id, "name": original.name, "code": why.code}
         tx.emit(run.thread_id, run.id, "undo.stuck", **about, message=why.message)
         outbox.announce(tx, "undo.stuck", run.thread_id, run.id, **about)

@@ -61,8 +61,11 @@ def at_site(tx: Tx, run: RunRecord, site: Site, call: str, names: Collection[str
     if stored := tx.record(UndoListRecord, _AT_SITE, thread_id=run.thread_id, scope=site.scope, call=call):
         return stored
     ids = [row.id for row in standing(tx, run, reach) if not names or row.name in names]
-    listed = UndoListRecord(run.thread_id, site.scope, call, site.path, ids)
-    tx.append(undo_lists, [vars(listed)])
+    return keep(tx, run, UndoListRecord(run.thread_id, site.scope, call, site.path, ids))
+
+
+def keep(tx: Tx, run: RunRecord, listed: UndoListRecord) -> UndoListRecord:
+    tx.append_if_absent(undo_lists, vars(listed))
     tx.change(runs, run.id, has_undone=True)
     return listed
 
