@@ -1,7 +1,7 @@
 """Generate small LangGraph programs, and run each through pauses, SIGKILLs and new processes under other hash seeds.
 
-Exits with 0 if nothing was sent twice or unapproved, nothing unsent was reported done, and no run was stuck or failed
-without cause; with 1 if not; and with 2 on bad arguments.
+Exits with 0 if nothing was sent twice or unapproved, undone wrongly or left standing, nothing unsent was reported done,
+and no run was stuck or failed without cause; with 1 if not; and with 2 on bad arguments.
 """
 
 import argparse
@@ -15,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from conformance.programs import checker, report, strategies
+from conformance.programs.findings import Kind
 from conformance.programs.model import Case
 from conformance.programs.runner import Runner
 
 _PROGRAMS, _SHORT_PROGRAMS = 2000, 80
+_GUARDS = ("fresh-keys", "undo-lists", "owed-undos", "signal-ids")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -30,6 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     which.add_argument("--only", type=int, nargs="+", metavar="NUMBER", help="run and show just these programs")
     parser.add_argument("--seed", type=int, default=0, help="picks the programs (default: %(default)s)")
+    parser.add_argument("--kind", choices=["loops", "trips"], help="only programs of this kind")
+    parser.add_argument("--without", choices=_GUARDS, help="take a guard out, to see the check fail")
     parser.add_argument("--postgres", action="store_true", help="start a private PostgreSQL server and use that")
     parser.add_argument("--shrink", action="store_true", help="simplify a failing program before it is shown")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep each program, its log and its SQLite file")
@@ -52,7 +56,7 @@ def _private_postgres(parser: argparse.ArgumentParser, stack: ExitStack) -> Any:
     return stack.enter_context(postgres.Postgres())
 
 
-def _shrunk(runner: Runner, seed: int, batch: int, case: Case, kind: checker.Kind) -> str | None:
+def _shrunk(runner: Runner, seed: int, batch: int, case: Case, kind: Kind) -> str | None:
     """Describe the simplest case with a finding of this kind, if any is simpler than the given one."""
     descriptions = {}
 
@@ -71,18 +75,23 @@ def main() -> int:
     if not numbers or min(numbers[0], args.at_once) < 1 or args.hold < 0:
         parser.error("--programs, --only and --at-once must be at least 1, and --hold cannot be negative")
     os.environ["LANGSMITH_TRACING_V2"] = "false"  # It outranks the other names of this switch.
-    command = f"{parser.prog} --seed {args.seed}{' --postgres' * args.postgres} --hold {args.hold} --only"
+    options = "".join(
+        f" --{name} {value}"
+        for name in ("seed", "kind", "without", "hold")
+        if (value := getattr(args, name)) is not None
+    )
+    command = f"{parser.prog}{options}{' --postgres' * args.postgres} --only"
     database = "PostgreSQL" if args.postgres else "SQLite"
     print(f"Running {len(numbers)} programs on {database}, seed {args.seed}", flush=True)
 
     began, tally, shown = time.monotonic(), report.Tally(), set()
     with ExitStack() as stack:
-        runner = Runner(stack, _private_postgres(parser, stack) if args.postgres else None, args.hold)
+        runner = Runner(stack, _private_postgres(parser, stack) if args.postgres else None, args.hold, args.without)
         pool = ThreadPoolExecutor(args.at_once)
         stack.callback(pool.shutdown, cancel_futures=True)
         runs = [
             (number, batch, case, pool.submit(runner.run, case, args.keep and args.keep / str(number)))
-            for number, (batch, case) in enumerate(islice(strategies.generate(args.seed), numbers[-1]), 1)
+            for number, (batch, case) in enumerate(islice(strategies.generate(args.seed, args.kind), numbers[-1]), 1)
             if number in numbers
         ]
         for number, batch, case, future in runs:

@@ -2,35 +2,18 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from enum import StrEnum
-from typing import NamedTuple
 
+from conformance.programs.findings import Finding, Kind
 from conformance.programs.log import Entry
 from conformance.programs.model import Action, Program
+from conformance.programs.trips import checker as trips
 
 # The run ends when a person has rejected one action this often.
 _REFUSALS = 3
 
 
-class Kind(StrEnum):
-    TWICE = "sent twice"
-    UNAPPROVED = "sent without its approval"
-    FALSELY_DONE = "reported done, but not sent"
-    REFUSED = "refused, though nobody said no"
-    BLIND = "asked about a repeat without being shown its original"
-    FAILED = "failed without cause"
-    STUCK = "stuck with nobody asked"
-    ASKING = "asked without end"
-    CRASHED = "process crashed or hung"
-
-
-class Finding(NamedTuple):
-    kind: Kind
-    detail: str
-
-
 def check(program: Program, log: list[Entry]) -> list[Finding]:
-    return list(dict.fromkeys(_Checker(program, log).findings()))
+    return list(dict.fromkeys([*trips.TripChecker(program, log).findings(), *_Checker(program, log).findings()]))
 
 
 class _Checker:
@@ -88,6 +71,8 @@ class _Checker:
                 if self._sent[action] < intended and action not in told_refused:
                     detail = f"{ticket} succeeded with {action} sent {self._sent[action]} times, not {intended}"
                     yield Finding(Kind.FALSELY_DONE, detail)
+        elif self._program.trips and trips.has_cause(self._program, self._log, ending):
+            return
         elif status != "failed" or not self._has_cause(ending):
             kind = {"stuck": Kind.STUCK, "asking": Kind.ASKING, "crashed": Kind.CRASHED}.get(status, Kind.FAILED)
             yield Finding(kind, f"{ticket}: {ending.get('code', status)}. {message}".strip())

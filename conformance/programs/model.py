@@ -9,6 +9,7 @@ Source = Literal["list", "set", "query"]
 Runner = Literal["for", "gather", "semaphore", "pool", "tasks", "subgraphs", "Send"]
 Text = Literal["fixed", "clock", "pid", "model"]
 Place = Literal["node", "task", "subgraph", "invoked subgraph"]
+SignalFate = Literal["late", "doubled", "early", "unfit first", "lost"]
 Mishap = Literal["reply lost", "request lost", "not sent", "declined"]
 
 
@@ -40,8 +41,40 @@ class Loop:
     """Which of several equal forms of the detail it passes."""
 
 
+@dataclass(frozen=True)
+class Trip:
+    """A trip books a flight and a hotel, waits, and pays. When that fails it cancels them, and tries its next card."""
+
+    name: str
+    cards: tuple[Literal["good", "bad"], ...] = ("good",)
+    cancel: Literal["undo()", "undo(effects)", "direct"] = "undo()"
+    waits: tuple[Literal["sleep", "signal", "question", "hiccup"], ...] = ()
+    catches_everything: bool = False
+    """Whether it also cancels after a hiccup, which it then raises again."""
+    books_in_tasks: bool = False
+    branches: int = 0
+    """How many trips a `Send` makes of it."""
+
+    @property
+    def names(self) -> list[str]:
+        return [f"{self.name} {number}" for number in range(1, self.branches + 1)] or [self.name]
+
+    @property
+    def undoes_whole_run(self) -> bool:
+        return self.cancel != "direct" and not self.branches
+
+
+@dataclass(frozen=True)
+class TripEffects:
+    recovery: Literal["lookup", "dedupe"] | None = None
+    is_accepted: bool = False
+    """Whether the bank accepts a charge, and calls back later."""
+    charge_needs_approval: bool = False
+    undos_need_approval: bool = False
+
+
 # A question is an `interrupt()`. A hiccup raises the first time, and a retry policy runs its part again.
-Step = Loop | Literal["question", "hiccup"]
+Step = Loop | Trip | Literal["question", "hiccup"]
 
 
 @dataclass(frozen=True)
@@ -54,6 +87,14 @@ class Part:
     @property
     def loops(self) -> list[Loop]:
         return [step for step in self.steps if isinstance(step, Loop)]
+
+    @property
+    def trips(self) -> list[Trip]:
+        return [step for step in self.steps if isinstance(step, Trip)]
+
+    @property
+    def has_hiccup(self) -> bool:
+        return "hiccup" in self.steps or any("hiccup" in trip.waits for trip in self.trips)
 
 
 class Action(NamedTuple):
@@ -71,6 +112,16 @@ class Program:
     parts: tuple[Part, ...]
     layout: Literal["chain", "parallel", "entrypoint"] = "chain"
     is_async: bool = False
+    trip_effects: TripEffects = TripEffects()
+    undo_on: bool = False
+    """Whether its policy undoes a run that fails or is cancelled."""
+
+    @property
+    def trips(self) -> list[Trip]:
+        return [trip for part in self.parts for trip in part.trips]
+
+    def trip(self, name: str) -> Trip:
+        return next(trip for trip in self.trips if name in trip.names)
 
     @property
     def loops(self) -> list[Loop]:
@@ -98,6 +149,25 @@ class Kill(NamedTuple):
     nth: int
 
 
+class Outside(NamedTuple):
+    """An operator undoes the run or one booking, or cancels it, once it has had so many answers or has ended."""
+
+    how: Literal["undo", "undo one", "cancel", "policy"]
+    after_turns: int
+
+
+@dataclass(frozen=True)
+class TripLuck:
+    mishaps: tuple[tuple[str, Mishap], ...] = ()
+    """What goes wrong at the agency, by the name of the effect."""
+    signals: tuple[SignalFate, ...] = ("late",)
+    """The waits for a signal have these fates in turn."""
+    callbacks: Literal["late", "early", "doubled", "lost"] = "late"
+    edits: bool = False
+    """Whether the approver lowers each charge."""
+    outside: Outside | None = None
+
+
 @dataclass(frozen=True)
 class Case:
     """A case is a program together with its bad luck and the habits of the person who looks after it."""
@@ -113,3 +183,4 @@ class Case:
     restarts_at_pauses: bool = False
     answers: Literal["oldest first", "newest first", "all at once"] = "oldest first"
     uses_rest_of_node: bool = False
+    trip_luck: TripLuck = TripLuck()

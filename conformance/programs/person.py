@@ -20,10 +20,14 @@ class Person:
     def __init__(self, app: App, case: Case, log: Log) -> None:
         self._app, self._case, self._program, self._log = app, case, case.program, log
 
+    def follow(self, run: Run) -> Run:
+        """Return the run that is to be looked after, given that of the request."""
+        return run
+
     def inbox(self, run: Run) -> list[Callable[[], object]]:
         """Return a function for each thing that the run asks. It records the answer, and leaves the run queued."""
         for approval in run.approvals:
-            if not self._log.read("asked", id=approval.id):
+            if "to" in approval.arguments and not self._log.read("asked", id=approval.id):
                 self._note("asked", approval, about="doubtful call" if _is_doubtful(approval) else "approval")
         return [
             *(partial(self._resolve, effect) for effect in run.effects if self._needs_resolving(effect, run)),
@@ -36,6 +40,7 @@ class Person:
             len(self._log.read("approved", "rejected", "same", ticket=run.thread, to=approval.arguments["to"]))
             >= PATIENCE
             for approval in run.approvals
+            if "to" in approval.arguments
         )
 
     def _note(self, event: str, approval: Approval, **facts: object) -> None:
@@ -47,6 +52,8 @@ class Person:
 
     def _needs_resolving(self, effect: Effect, run: Run) -> bool:
         """A lookup is promised to need nobody, and so is a dedupe window while its run lives. They get no help."""
+        if "to" not in effect.arguments:
+            return False
         recovery = self._program.effect(effect.name).recovery
         return (
             effect.status == "unknown"

@@ -3,12 +3,21 @@
 from collections import Counter, defaultdict
 
 from conformance.programs import source
-from conformance.programs.checker import Finding, Kind
+from conformance.programs.findings import Finding, Kind
 from conformance.programs.log import Entry
 from conformance.programs.model import Case, Loop, Program
 
 _ASKED = ("doubtful call", "unknown effect")
-_TOTALS = {"process": "Processes", "killed": "SIGKILLs", "sent": "Sends that the service carried out"}
+_TOTALS = {
+    "process": "Processes",
+    "killed": "SIGKILLs",
+    "sent": "Sends that the service carried out",
+    "made": "Bookings and charges",
+    "reversed": "Undos",
+    "delivered": "Signals",
+    "called back": "Callbacks",
+    "outside": "Undos asked for from outside",
+}
 
 
 def _shapes(program: Program, loop: Loop) -> list[str]:
@@ -75,8 +84,9 @@ def describe(case: Case, log: list[Entry], findings: list[Finding]) -> str:
     kills = ", then ".join(f"arrival {kill.nth} at {kill.point}" for kill in case.kills) or "none"
     restarts = "in a new process" if case.restarts_at_pauses else "in the same process"
     notes = [f"Kills: {kills}.", f"The person answers {case.answers}, {restarts}.", ""]
+    notes[2:2] = [f"{case.trip_luck}"] * bool(case.program.trips)
     for entry in log:
         facts = (f"{name}={value!r}" for name, value in entry.items() if name not in ("event", "key", "id", "message"))
-        notes.append(f"{entry['event']:<13}{' '.join(facts)}")
+        notes.append(f"{entry['event']:<12} {' '.join(facts)}")
     notes += ["", *(line for kind, detail in findings for line in f"FOUND: {kind}: {detail}".splitlines())]
     return source.render(case) + "\n" + "\n".join(f"# {note}".rstrip() for note in notes)

@@ -33,9 +33,9 @@ _WARM_UP = Case(
 
 
 class Runner:
-    def __init__(self, stack: ExitStack, postgres: Any, hold: float) -> None:
+    def __init__(self, stack: ExitStack, postgres: Any, hold: float, without: str | None = None) -> None:
         """Start the fork servers, which end with the stack. `postgres` is a running server, or None for SQLite."""
-        self._postgres, self._hold = postgres, hold
+        self._postgres, self._hold, self._without = postgres, hold, without
         self._folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="counterfoil-programs-")))
         self._template = postgres.create() if postgres else self._folder / "template.db"
         with App(entrypoint()(lambda _: None), postgres.url(self._template) if postgres else self._template) as app:
@@ -69,13 +69,13 @@ class Runner:
                 while not log.read("ended", ticket=ticket):
                     killed = len(log.read("killed"))
                     try:
-                        kill = next(servers).run(Job(case, ticket, folder, db, kill, self._hold))
+                        kill = next(servers).run(Job(case, ticket, folder, db, kill, self._hold, self._without))
                     except Died:
                         kill = next(kills, None)
                         if len(log.read("killed")) == killed:
                             errors = (folder / "stderr.txt").read_text()
                             log.add("ended", ticket=ticket, status="crashed", message=errors[-4000:])
-                if log.read("ended", ticket=ticket)[0]["status"] not in ("succeeded", "failed"):
+                if log.read("ended", ticket=ticket)[0]["status"] not in ("succeeded", "failed", "cancelled"):
                     break  # The run is still live, and a later request might only be waiting for it.
             if keep:
                 shutil.copytree(folder, keep, dirs_exist_ok=True)

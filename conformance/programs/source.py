@@ -3,7 +3,8 @@
 import re
 from collections.abc import Iterable
 
-from conformance.programs.model import Case, Effect, Loop, Part, Program
+from conformance.programs.model import Case, Effect, Loop, Part, Program, Step, Trip
+from conformance.programs.trips import source as trips
 
 # Each is written only where the program uses one of the names that it gives.
 _IMPORTS = {
@@ -22,6 +23,8 @@ _IMPORTS = {
     "Service": "from conformance.programs.service import Service",
     "delay|due|price": "from conformance.programs.values import delay, due, price",
     "effect": "from counterfoil import Declined, effect",
+    "Agency": "from conformance.programs.trips.agency import Agency",
+    "TimedOut|undoes": "from counterfoil import TimedOut, asleep, aundo, await_for, current, sleep, undo, wait_for",
     "ScriptedModel": "from counterfoil.testing import ScriptedModel",
 }
 _TYPES = {
@@ -43,6 +46,9 @@ _RECIPIENT = "class Recipient(TypedDict):\n    to: str"
 def render(case: Case) -> str:
     program = case.program
     head = [f"service = Service(__file__, mishaps={dict(case.mishaps)})"]
+    if program.trips:
+        dedupes, accepts = program.trip_effects.recovery == "dedupe", program.trip_effects.is_accepted
+        head += [f"agency = Agency(__file__, {dict(case.trip_luck.mishaps)}, {dedupes=}, {accepts=})"]
     head += [_MODEL] * any(loop.text == "model" for loop in program.loops)
     body = "\n\n\n".join(["\n".join(head), *_Writer(program).blocks()])
     imports = [line for names, line in _IMPORTS.items() if re.search(rf"\b({names})\b", body)]
@@ -70,8 +76,15 @@ def _detail(loop: Loop) -> str:
     }[loop.effect.detail]
 
 
+def _sent_to(step: Step) -> str | None:
+    """Return the items for each of which a `Send` runs this step, or None if none does."""
+    if isinstance(step, Trip):
+        return str(step.names) if step.branches else None
+    return _people(step) if isinstance(step, Loop) and step.runner == "Send" else None
+
+
 def _retry(*parts: Part) -> list[str]:
-    return [_RETRY] * any("hiccup" in part.steps for part in parts)
+    return [_RETRY] * any(part.has_hiccup for part in parts)
 
 
 class _Writer:
@@ -86,6 +99,9 @@ class _Writer:
         program = self._program
         for effect in dict.fromkeys(loop.effect for loop in program.loops):
             self._write_effect(effect)
+        if program.trips:
+            self._blocks += trips.effects(program.trip_effects, program.is_async)
+            self._blocks += [trips.in_task(program.is_async)] * any(trip.books_in_tasks for trip in program.trips)
         self._blocks += [_STATE, *[_RECIPIENT] * any(loop.runner == "subgraphs" for loop in program.loops)]
         parts = {f"part_{number}": part for number, part in enumerate(program.parts, 1)}
         if program.layout == "entrypoint":
@@ -163,12 +179,18 @@ class _Writer:
             "Send": [f'{self._await}{call}(state["to"])'],
         }[loop.runner]
 
+    def _trip_lines(self, trip: Trip) -> list[str]:
+        self._write_function(f"visit_{trip.name.lower()}(trip)", trips.body(trip, self._program.is_async))
+        name = 'state["to"]' if trip.branches else f'"{trip.name}"'
+        return [f"{self._await}visit_{trip.name.lower()}({name})"]
+
     def _write_part(self, name: str, part: Part) -> str:
         """Write a part, and return the name of the function or subgraph that runs it."""
         steps = []
         for number, step in enumerate(part.steps, 1):
             others = {"question": ['interrupt("Go on?")'], "hiccup": [f'service.hiccup("{name}, step {number}")']}
-            steps.append(self._loop_lines(step) if isinstance(step, Loop) else others[step])
+            write = self._trip_lines if isinstance(step, Trip) else self._loop_lines
+            steps.append(others[step] if isinstance(step, str) else write(step))
         lines, ending = [line for step in steps for line in step], f'return {{"visited": ["{name}"]}}'
         if part.place == "node":
             self._write_function(f"{name}(state)", [*lines, ending])
@@ -198,8 +220,8 @@ class _Writer:
             arguments = [f'"{name}"', self._write_part(name, part), *(_retry(part) if part.place != "task" else [])]
             lines.append(f"builder.add_node({', '.join(arguments)})")
             last = f'"{name}"'
-            if (loop := part.loops[0]).runner == "Send":
-                sends = f'[Send("{name}", {{"to": to}}) for to in {_people(loop)}]'
+            if items := _sent_to(part.steps[0]):
+                sends = f'[Send("{name}", {{"to": to}}) for to in {items}]'
                 last = f'"after_{name}"'  # Edges from the branches themselves would be followed once for each.
                 lines.append(f"builder.add_node({last}, lambda state: None)")
                 self._write_function(f"fan_out_{name}(state)", [f"return {sends} or {last}"])

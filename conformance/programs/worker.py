@@ -13,7 +13,7 @@ from typing import Any
 from conformance.programs.log import Log
 from conformance.programs.model import Case, Kill
 from conformance.programs.person import PATIENCE, Person
-from counterfoil import App, Principal, Run
+from counterfoil import App, Policy, Principal, Run
 from counterfoil.core import faults, limits
 
 _REQUESTER = Principal("alice")
@@ -32,6 +32,8 @@ class Job:
     db: str
     kill: Kill | None
     hold: float
+    without: str | None = None
+    """The guard to take out."""
 
 
 class _Killer:
@@ -54,10 +56,20 @@ def work(job: Job) -> Kill | None:
     log.add("process", hash_seed=os.environ.get("PYTHONHASHSEED"))
     limits.HOLD_SECONDS = job.hold
     faults.hooks[:] = [killer := _Killer(job.kill, log)]
-    with App(_load(job.folder), job.db, lease=_LEASE) as app:
-        if ending := _drive(app, job, Person(app, job.case, log)):
+    policy = Policy({"undo_on": ["failed", "cancelled"]}) if job.case.program.undo_on else None
+    with App(_load(job.folder), job.db, policy=policy, lease=_LEASE) as app:
+        if ending := _drive(app, job, _person(app, job, log)):
             log.add("ended", ticket=job.ticket, **ending)
     return killer.kill
+
+
+def _person(app: App, job: Job, log: Log) -> Person:
+    if not job.case.program.trips:
+        return Person(app, job.case, log)
+    from conformance.programs.trips import agent, guards  # Release 0.1.0 lacks what these import.
+
+    guards.take_out(job.without)
+    return agent.TravelAgent(app, job.case, log, job.ticket, job.db)
 
 
 def _load(folder: Path) -> Any:
@@ -69,7 +81,7 @@ def _load(folder: Path) -> Any:
 
 def _drive(app: App, job: Job, person: Person) -> dict[str, str] | None:
     def carry_on() -> Run:
-        return app.start({"visited": []}, by=_REQUESTER, thread=job.ticket, request_id=job.ticket)
+        return person.follow(app.start({"visited": []}, by=_REQUESTER, thread=job.ticket, request_id=job.ticket))
 
     is_new = not app.runs(by=_REQUESTER, thread=job.ticket)
     run, has_driven, idle_since = carry_on(), is_new, time.monotonic()
@@ -83,7 +95,9 @@ def _drive(app: App, job: Job, person: Person) -> dict[str, str] | None:
                 answer()
             has_driven, idle_since = True, time.monotonic()
         elif time.monotonic() - idle_since > _STUCK_SECONDS:
-            effects = ", ".join(f"{effect.name}({effect.arguments['to']}) {effect.status}" for effect in run.effects)
+            effects = ", ".join(
+                f"{effect.name}({effect.key or effect.arguments['to']}) {effect.status}" for effect in run.effects
+            )
             return {"status": "stuck", "message": f"It is {run.status}, with {effects or 'no effects'}."}
         else:
             time.sleep(0.1)

@@ -6,7 +6,8 @@ import pytest
 from langgraph.pregel import Pregel
 
 from conformance.programs import source, strategies
-from conformance.programs.checker import Kind, check
+from conformance.programs.checker import check
+from conformance.programs.findings import Kind
 from conformance.programs.model import Effect, Loop, Part, Program
 
 DUE, REFUND = Effect("mail"), Effect("refund", key="template", approve=True)
