@@ -23,11 +23,13 @@ from counterfoil.store import schema
 from counterfoil.store.db import engines
 from counterfoil.store.db.database import Database
 from counterfoil.store.resources import metrics
+from tests.support.agents import OPERATOR
 from tests.support.server import Server, Worker
 from tests.support.service import eventually
 
 _STEEPEST_START = 1.2
 _LATEST_WAKE = 1000
+_NAP = 3
 _YEAR = 365 * 86400
 
 
@@ -51,7 +53,7 @@ class _Sleepers(ExitStack):
             sdk = server.sdk()
             thread = sdk.threads.create(ttl=1)["thread_id"]
             sdk.runs.create(thread, "nap", input={"until": time.time() + _YEAR})
-            eventually(lambda: self.app.runs(status="waiting"))
+            eventually(lambda: self.app.runs(status="waiting", by=OPERATOR))
         self.store = self.enter_context(closing(Database(engines.parse(db), 10)))
         tables = (*WHOLE, "wait_calls", "legs")
         self.store.write(partial(copy_thread, thread_id=1, count=count - 1, first=1_000_000, tables=tables))
@@ -64,8 +66,8 @@ class _Sleepers(ExitStack):
     def start(self) -> None:
         require(self.app.start({"messages": ["A1"]}, graph="agent").status, "succeeded")
 
-    def start_sleeper(self, seconds: float = _YEAR, **options: Any) -> str:
-        return self.app.start({"until": time.time() + seconds}, graph="nap", **options).id
+    def start_sleeper(self, seconds: float = _YEAR) -> str:
+        return self.app.start({"until": time.time() + seconds}, graph="nap").id
 
 
 _WORK: dict[str, tuple[Callable[[_Sleepers], object], float | None]] = {
@@ -94,9 +96,11 @@ def _wakes(bench: Bench, side: _Sleepers) -> Result:
     with ExitStack() as workers:
         for number in range(3):
             workers.enter_context(Worker(bench.folder / f"sleeping-worker-{number}", side.db, _graphs))
-        first = time.time() + 2 + count / 20
-        ids = [side.start_sleeper(first + number / 5 - time.time()) for number in range(count)]
-        time.sleep(first + count / 5 + 1 - time.time())
+        ids = []
+        for _ in range(count):
+            ids.append(side.start_sleeper(_NAP))
+            time.sleep(0.2)
+        time.sleep(_NAP)
         runs = [eventually(lambda id=id: (run := side.app.run(id)).status == "succeeded" and run) for id in ids]
     for run in runs:
         kinds = [event.kind for event in side.app.events(run.thread)]

@@ -16,6 +16,7 @@ from counterfoil.store.runs import workers
 from counterfoil.store.runs.runs import Owner
 from counterfoil.store.waiting import timers
 from tests.store.marked import opened
+from tests.support.agents import OPERATOR
 from tests.support.server import Worker
 from tests.support.service import eventually
 from tests.support.waiting import count, process
@@ -28,29 +29,30 @@ def napping():
 
 
 def add_copies(store, number, first=1000):
-    store.write(partial(copy_thread, thread_id=1, count=number, first=first, tables=(*WHOLE, "wait_calls")))
+    store.write(partial(copy_thread, thread_id=1, count=number, first=first, tables=(*WHOLE, "wait_calls", "legs")))
 
 
-@pytest.mark.parametrize("work", ["start", "recover"])
-def test_sleeping_runs_add_no_steps_to_sqlites_work(sqlite_db, work):
+def test_sleeping_runs_add_no_steps_to_a_start_or_a_sweep_on_sqlite(sqlite_db, serve_on):
     def steps():
-        counted = itertools.count()
-        connection = store.read(lambda tx: tx.connection.connection.dbapi_connection)
-        app.recover()
-        app.recover()
+        for _ in range(3):  # Retention looks once at each thread that is past its ttl.
+            app.recover()
+        counted, connection = itertools.count(), store.read(lambda tx: tx.connection.connection.dbapi_connection)
         connection.set_progress_handler(lambda: next(counted) and None, 1)
-        works[work]()
+        app.start({})
+        app.recover()
         connection.set_progress_handler(None, 1)
         return next(counted)
 
     with App(napping(), sqlite_db) as app:
-        app.start({})
+        server = serve_on(sqlite_db, napping)
+        server.sdk().runs.create(None, "agent", input={})
+        eventually(lambda: app.runs(status="waiting", by=OPERATOR))
+        server.kill()
         store = app._app._worker.db
         store.write(lambda tx: tx.execute(schema.threads.update().values(ttl=1, updated_at=tx.now - 2)))
-        works = {"start": lambda: app.start({}), "recover": app.recover}
+        app.start({})
         few = steps()
         add_copies(store, 200)
-        app.recover()
         assert 0 < steps() < few + 200  # A scan would take several for each.
 
 

@@ -29,7 +29,7 @@ _HELD = Prepared(
     .order_by(_SDK_RUNS.c.number)
 )
 _IS_TAKEN = exists().where(_RUNS.c.thread_id == _SDK_RUNS.c.thread_id, status_in(_RUNS, LIVE))
-_READY = Prepared(select(_SDK_RUNS.c.thread_id).where(_IS_DUE, _SDK_RUNS.c.run_id.is_(None), ~_IS_TAKEN).distinct())
+_READY = Prepared(select(_SDK_RUNS.c.thread_id).where(_IS_DUE, _SDK_RUNS.c.run_id.is_(None), ~_IS_TAKEN))
 _DUE_RESUMES = Prepared(
     select(_SDK_RUNS.c.id).where(_IS_DUE, _SDK_RUNS.c.run_id.is_not(None)).order_by(_SDK_RUNS.c.due_at)
 )
@@ -101,7 +101,8 @@ def drop_all(tx: Tx, thread_id: int, why: str) -> None:
 
 
 def ready_threads(tx: Tx) -> list[int]:
-    return [row.thread_id for row in tx.all(_READY, now=tx.now)]
+    # With DISTINCT, SQLite would walk every SDK run in the order of its thread.
+    return list(dict.fromkeys(row.thread_id for row in tx.all(_READY, now=tx.now)))
 
 
 def promote(tx: Tx, thread_id: int) -> None:
