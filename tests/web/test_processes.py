@@ -105,9 +105,7 @@ def test_a_run_says_what_it_waits_for_and_until_when(desk, open_page, serious_fa
 
     http.post("/v1/completions", json={"reference": "t1", "outcome": "applied", "result": {"cents": 5}})
     expect(main).to_contain_text(re.compile("Waiting for a timer .* in 14 days"))
-    told = (
-        "Waiting for the signal passport, until .*Signal received passport by bank.*Accepted by.*Timer started.*until"
-    )
+    told = "Waiting for the signal passport, until .*Got the signal passport from bank.*service accepted.*Timer started.*until"
     expect(page.locator(".timeline")).to_contain_text(re.compile(told))
     assert serious_faults(page) == []
     link(page, "Runs").first.click()
@@ -131,7 +129,7 @@ def test_undo_shows_its_plan_and_does_only_that(desk, service, open_page, seriou
 
     button(page, "Look again").click()
     button(page, "Undo it").click()
-    expect(page.get_by_role("main")).to_contain_text(re.compile("succeeded.*It was begun to undo"))
+    expect(page.get_by_role("main")).to_contain_text(re.compile("succeeded.*was begun to undo"))
     assert (live(service), other["id"] in page.url) == ([], False)
     page.goto(f"{desk.server.url}/console#/ledger/{run['effects'][0]['id']}")
     expect(page.get_by_role("article")).to_contain_text(re.compile("undone.*It was undone by unbook"))

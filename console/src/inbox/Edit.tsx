@@ -3,7 +3,6 @@ import { parseExactly, type Schemas } from "@counterfoil/client";
 import { Link } from "wouter";
 import { useRead } from "../session";
 import { Changes } from "../ui/Changes";
-import { Status } from "../ui/parts";
 import { Exact, isSame } from "../ui/text";
 
 type Approval = Schemas["Approval"];
@@ -68,23 +67,29 @@ export const Edited = ({ of }: { of: { asked: Values | null; arguments: Values }
     </section>
   );
 
+const FATES: Record<Approval["status"], string> = {
+  pending: "waits for approval",
+  approved: "has been approved",
+  used: "was approved and sent",
+  rejected: "was rejected",
+  same: "was found to be done already",
+  expired: "has expired",
+  void: "has been withdrawn too",
+};
+
 /** What became of a void approval, if it was asked for again in a form that this person may see. */
 export function Successor({ of }: { of: Approval }) {
   const others = useRead(["approvals of", of.thread], (api) =>
     api.GET("/v1/approvals", { params: { query: { thread: of.thread } } }),
   );
   const next = others.data?.items.find((it) => it.replaces === of.id);
+  if (!next) return <p className="notice">It was withdrawn, and nothing was sent under it.</p>;
   return (
     <div className="notice stack">
-      <span>It was withdrawn, and nothing was sent under it.</span>
-      {next && (
-        <>
-          <span>
-            <Link to={`/inbox/approval/${next.id}`}>A new request</Link> replaces it. <Status of={next.status} />
-          </span>
-          <Changes before={of.arguments} after={next.arguments} otherwise="The arguments are the same." />
-        </>
-      )}
+      <span>
+        <Link to={`/inbox/approval/${next.id}`}>A new request</Link> replaces it, which {FATES[next.status]}.
+      </span>
+      <Changes before={of.arguments} after={next.arguments} otherwise="The arguments are the same." />
     </div>
   );
 }

@@ -3,7 +3,7 @@ import { Link } from "wouter";
 import { EffectLink, Status } from "../ui/parts";
 import { Brief, Exact, Text } from "../ui/text";
 
-/** An effect in a list: its name and status, and one line on what it was for. */
+/** An effect in a list: its name and status, and what it was for. */
 export const EffectLine = ({ of }: { of: Schemas["Effect"] }) => (
   <>
     <span className="line">
@@ -12,7 +12,8 @@ export const EffectLine = ({ of }: { of: Schemas["Effect"] }) => (
       </Link>
       <Status of={of.status} />
     </span>
-    {of.summary ? <Text>{of.summary}</Text> : <Brief of={of.arguments} />}
+    {of.summary && <Text>{of.summary}</Text>}
+    <Brief of={of.arguments} />
   </>
 );
 

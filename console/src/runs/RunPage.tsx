@@ -48,7 +48,7 @@ function Details({ run, tab }: { run: Schemas["Run"]; tab: string }) {
     <>
       {run.undoes.length > 0 && (
         <p className="notice">
-          This run has no graph. It was begun to undo
+          This run was begun to undo
           {run.undoes.map((it) => (
             <Fragment key={it}>
               {" "}

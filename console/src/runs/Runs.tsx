@@ -11,7 +11,7 @@ const STATUSES: Schemas["RunStatus"][] = ["waiting", "running", "queued", "succe
 function Awaited({ of: [first, ...others] }: { of: Schemas["Wait"][] }) {
   if (!first) return "—";
   return (
-    <>
+    <span className="quiet">
       <Text>{wordsFor(first)}</Text>
       {first.until && (
         <>
@@ -19,7 +19,7 @@ function Awaited({ of: [first, ...others] }: { of: Schemas["Wait"][] }) {
         </>
       )}
       {others.length > 0 && `, and ${others.length} more`}
-    </>
+    </span>
   );
 }
 

@@ -23,9 +23,10 @@ const WORDS: Record<string, string> = {
   "effect.reworded": "Already done in other words, so not sent again",
   "effect.conflict": "Already done with other arguments",
   "effect.not_applied": "Found not to have happened",
-  "effect.accepted": "Accepted by the service",
+  "effect.accepted": "The service accepted",
   "effect.contradicted": "Outcome contradicted",
   "signal.awaited": "Waiting for the signal",
+  "signal.received": "Got the signal",
   "signal.timeout_held": "Timeout held for an operator, after a restore",
 };
 
@@ -77,7 +78,7 @@ export const Events = ({ of }: { of: Event[] }) => (
             {typeof data.by === "string" && (
               <>
                 {" "}
-                by <Text>{data.by}</Text>
+                {kind === "signal.received" ? "from" : "by"} <Text>{data.by}</Text>
               </>
             )}
             {typeof remark === "string" && (

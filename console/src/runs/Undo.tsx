@@ -12,7 +12,8 @@ interface Subject {
   id: string;
 }
 
-export const stands = (it: Schemas["Effect"]) => it.status === "committed" && !it.undoes;
+/** An undo of an effect that is still open waits for its outcome. */
+export const stands = (it: Schemas["Effect"]) => ["committed", "accepted", "unknown"].includes(it.status) && !it.undoes;
 
 /** An open dialog stays, though what it is about may stop being offered. */
 export function Undo({ isOffered, ...subject }: Subject & { isOffered: boolean }) {

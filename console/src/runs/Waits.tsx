@@ -33,15 +33,25 @@ export function Deadline({ of: { kind, until } }: { of: Wait }) {
   );
 }
 
-export const Waits = ({ of }: { of: Wait[] }) =>
-  of.map((wait) => {
-    const { page } = KINDS[wait.kind];
-    const words = <Text>{wordsFor(wait)}</Text>;
-    const isStuck = wait.kind === "stuck_undo";
-    return (
-      <p key={`${wait.kind}/${wait.id}`} className={`notice ${isStuck ? "bad" : isUnattended(wait) ? "busy" : "warn"}`}>
-        {isStuck ? "It left" : "Waiting for"} {page ? <Link to={`${page}/${wait.id}`}>{words}</Link> : words}.{" "}
-        <Deadline of={wait} />
-      </p>
-    );
-  });
+function Notice({ of }: { of: Wait }) {
+  const { page } = KINDS[of.kind];
+  const words = <Text>{wordsFor(of)}</Text>;
+  const isStuck = of.kind === "stuck_undo";
+  return (
+    <p className={`notice ${isStuck ? "bad" : isUnattended(of) ? "busy" : "warn"}`}>
+      {isStuck ? "It left" : "Waiting for"} {page ? <Link to={`${page}/${of.id}`}>{words}</Link> : words}.{" "}
+      <Deadline of={of} />
+    </p>
+  );
+}
+
+const SHOWN = 10;
+
+export const Waits = ({ of }: { of: Wait[] }) => (
+  <>
+    {of.slice(0, SHOWN).map((it) => (
+      <Notice key={`${it.kind}/${it.id}`} of={it} />
+    ))}
+    {of.length > SHOWN && <p className="quiet">It waits for {of.length - SHOWN} more.</p>}
+  </>
+);
