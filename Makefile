@@ -78,6 +78,10 @@ conformance: .venv/.dev chinook
 	$(BIN)/python -m conformance.chaos
 	$(BIN)/python -m conformance.chaos --runs 120 --faults 20 --without fence
 	$(BIN)/python -m conformance.chaos --runs 240 --faults 48 --without ledger
+	$(BIN)/python -m conformance.trips
+	$(BIN)/python -m conformance.trips --trips 60 --faults 2 --without no-resend
+	$(BIN)/python -m conformance.trips --trips 60 --faults 2 --without early
+	$(BIN)/python -m conformance.trips --trips 60 --faults 2 --without inbox
 	$(BIN)/python -m conformance.programs
 	$(BIN)/python -m conformance.programs --seed 1 --programs 400 --postgres
 	$(BIN)/python -m conformance.reliability
@@ -105,6 +109,7 @@ short-ledger: .venv/.dev
 	$(BIN)/python -m benchmarks --short --strict --only storage
 	$(BIN)/python -m benchmarks.contracts --short
 	$(BIN)/python -m conformance.chaos --runs 40 --faults 10
+	$(BIN)/python -m conformance.trips --trips 20 --faults 4 --seed 1
 	$(BIN)/python -m conformance.programs --short
 	$(BIN)/pytest -q --full tests/graph/test_memory_search.py -k 'pgvector and (own_store or tenants)'
 

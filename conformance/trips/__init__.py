@@ -1,0 +1,1 @@
+"""Whole trips, with their signals, callbacks and undos, on the chaos run's cluster."""
