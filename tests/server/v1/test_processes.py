@@ -9,7 +9,7 @@ from langgraph_sdk import Auth
 from prometheus_client.parser import text_string_to_metric_families
 
 from counterfoil.core import limits
-from tests.server.desks import desks, race
+from tests.server.desks import desks, on_both_databases, race
 from tests.support.agency import agency, sent
 from tests.support.service import eventually
 
@@ -128,6 +128,7 @@ def test_a_large_signal_is_refused_and_a_huge_one_is_not_even_read(people, desk)
     assert alice.again(run)["status"] == "succeeded"
 
 
+@on_both_databases
 def test_waits_are_paged_filtered_and_counted(people):
     alice, carol, olga = people("alice"), people("carol"), people("olga", "operator")
     runs = [alice.start(step, trip=step) for step in ("sleep", "passport", "sleep", "charge")] + [carol.start("sleep")]

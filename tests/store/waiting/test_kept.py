@@ -12,6 +12,7 @@ from counterfoil.store.db import engines
 from counterfoil.store.effects import gaps
 from counterfoil.store.encryption import cipher, rotation
 from counterfoil.store.runs import threads
+from counterfoil.store.streams import outbox
 from tests.keeping.whole import back_up, findings, restore
 from tests.store.desk import by_hand
 from tests.store.marked import MARK, columns_with, opened
@@ -76,9 +77,11 @@ class TestARestoredRun:
         restore(back_up(db, tmp_path / "backup"), new)
         clock.advance("2d")
         with App(graph, new) as app, opened(new) as store:
+            store.write(lambda tx: outbox.subscribe(tx, ["http://127.0.0.1/never-sent"]))
             [held] = app.recover()
             assert (held.status, held.waits[0].until, app.recover()) == ("waiting", None, [])
             assert count(app, run, "signal.timeout_held") == 1
+            assert [it.kind for it in store.read(lambda tx: tx.all(schema.outbox.select()))] == ["signal.timeout_held"]
             yield app, run, lambda: store.write(gaps.reconcile)
 
     def test_times_out_only_once_an_operator_has_reconciled(self, restored):

@@ -6,8 +6,6 @@ from collections import Counter
 from contextlib import ExitStack
 from functools import partial
 
-import pytest
-
 from benchmarks.copies import WHOLE, copy_thread
 from counterfoil import App, Principal, current, sleep
 from counterfoil.engine import sweeper
