@@ -58,13 +58,13 @@ def is_gone(db, word=MARK):
 def test_erasure_has_decided_on_every_table_and_payload_column():
     """A new one belongs in `store/admin/erase_thread.py` or `store/admin/erasure.py`, and then here."""
     deleted = "checkpoints blobs writes replies stream legs spans questions calls labels memories crons spending "
-    deleted += "assistants assistant_versions children wait_calls signals"
-    no_text = "policies endpoints workers vault erasures gaps settings waits embedders"
+    deleted += "assistants assistant_versions children wait_calls signals early_completions"
+    no_text = "policies endpoints workers vault erasures gaps settings waits embedders references"
     redacted = {
         "threads": "metadata",
         "runs": "request_digest input settings models error begun_elsewhere",  # The last has only ids.
         "effects": "key idempotency_key arguments arguments_digest facts amount charge result packed_result error "
-        "literal_key summary asked edited_digest",
+        "literal_key summary asked edited_digest reference",
         "approvals": "budget fingerprint why already_sent reason former_arguments",
         "events": "data",
         "outbox": "data",

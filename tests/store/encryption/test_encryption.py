@@ -79,12 +79,12 @@ def test_every_column_that_could_hold_a_payload_is_sealed_or_known_not_to():
 
 def test_every_plain_text_column_is_of_a_kind_that_the_docs_call_readable():
     """A new one that holds what people write must be encrypted, or named in docs/encryption.md and docs/erasure.md."""
-    people = "starter requester decided_by answered_by erased_by opener creator user written_by"
+    people = "starter requester decided_by answered_by erased_by opener creator user written_by completed_by"
     chosen = "tenant name subject request_id traceparent namespace key url schedule timezone"
     from_code = "graph version shape origin node ns path task_path scope unsettled_under channel role account"
     from_code += " text mode policy_mode host"
     ours = "status kind ending holder sender ticket lineage replaces shown_at stamp current hash policy_hash identity"
-    ours += " digest id state doubt folded same_as rest_of_node embedder asked"
+    ours += " digest id state doubt folded same_as rest_of_node embedder asked key_digest content"
     names = {
         it.name for table in schema.metadata.tables.values() for it in table.c if isinstance(it.type, Text | Enumerated)
     }
