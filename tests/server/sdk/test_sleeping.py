@@ -211,6 +211,19 @@ class TestNewInput:
         assert desk.listed("runs", "status", "waits") == [("cancelled", []), ("succeeded", [])]
 
 
+def test_a_cron_is_passed_over_and_queues_nothing(desk):
+    chat = desk.chat("timer")
+    asleep(chat)
+
+    cron = chat.sdk.crons.create_for_thread(chat.id, "nap", schedule="* * * * * *")["cron_id"]
+    try:
+        eventually(lambda: f"Cron {cron} was passed over" in desk.server.log or len(chat.runs()) > 1)
+    finally:
+        chat.sdk.crons.delete(cron)
+
+    assert chat.runs() == ["running"]
+
+
 def test_rollback_removes_what_the_sleeping_run_wrote(desk):
     chat = desk.chat("timer")
     asleep(chat)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from counterfoil.core.errors import CounterfoilError, Unavailable
+from counterfoil.core.errors import Conflict, CounterfoilError, Unavailable
 from counterfoil.engine.notifier import POLL_SECONDS
 from counterfoil.engine.slots import guarded
 from counterfoil.server.auth.authentication import Caller
@@ -18,8 +18,9 @@ from counterfoil.server.service import Service
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.resources import api_keys, crons
 from counterfoil.store.resources.crons import CronDetails
-from counterfoil.store.runs import workers
+from counterfoil.store.runs import thread_search, workers
 from counterfoil.store.schema import filled
+from counterfoil.store.waiting.asleep import is_asleep
 
 log = logging.getLogger("counterfoil")
 
@@ -61,6 +62,12 @@ def _due_here(tx: Tx, service: Service) -> Sequence[CronDetails]:
     return [cron for cron in due if not (theirs and is_theirs(cron))]
 
 
+def _require_awake(tx: Tx, thread_id: int) -> None:
+    """Refuse to queue behind a run that sleeps. Days of firings would fill the tenant's queue, and then all run."""
+    if is_asleep(tx, thread_search.get(tx, thread_id).last_run_id):
+        raise Conflict("Its thread's run waits for a timer, a signal or an accepted effect.", code="thread_busy")
+
+
 async def _fire(service: Service, cron: CronDetails) -> None:
     """Start a due cron's run, and set its next time. Times that passed while no server ran come to one run."""
 
@@ -76,6 +83,8 @@ async def _fire(service: Service, cron: CronDetails) -> None:
         body = run_for(cron.assistant_id, payload_of(cron))
         body.metadata["cron_id"] = cron.id
         commit = await new_runs.prepare(service, Caller.restored(cron.caller, cron.key_id), cron.thread, body)
+        if cron.thread_id is not None and body.multitask_strategy == "enqueue":
+            await service.read(partial(_require_awake, thread_id=cron.thread_id))
         await service.dispatcher.submit(lambda tx: commit(tx) if advance(tx) else None)
     except Unavailable:
         raise
