@@ -209,11 +209,13 @@ def list_waits(
     """Return the waits of the caller's threads, newest first. `after` is a row's time and id."""
     key, id = waits.c["subject_id", "run_id"], waits.c.subject_id.concat(waits.c.run_id)
     order = waits.c.created_at.desc(), id
-    page = select(*key).join_from(waits, threads).where(waits.c.tenant == by.tenant, _visible("wait", by))
+    page = select(*key).join_from(waits, threads).where(_visible("wait", by))
     if kind is not None:
         page = page.where(waits.c.kind == kind)
-    if thread is not None:
-        page = page.where(threads.c.name == thread)
+    if thread is not None and (live := run_store.find_thread(tx, by.tenant, thread)):
+        page = page.where(waits.c.run_id.in_(select(runs.c.id).where(runs.c.thread_id == live.id)))
+    else:  # What outlasts a deleted thread is found the slow way.
+        page = page.where(waits.c.tenant == by.tenant, true() if thread is None else threads.c.name == thread)
     if after is not None:
         page = page.where(waits.c.created_at <= after[0], or_(waits.c.created_at < after[0], id > after[1]))
     # The page is chosen first, so that a tenant's many timers are not each joined to their subject.
