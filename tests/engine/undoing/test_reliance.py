@@ -1,6 +1,8 @@
 """Nothing goes on as if an undone effect stood."""
 
+import asyncio
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from langgraph.func import entrypoint
@@ -107,6 +109,21 @@ class TestLiveRuns:
         app = make_app({"books": books, "cancels": cancels})
         assert app.start("T1", graph="books").error.code == "undone"
         assert sent(service) == ["flight", "unflight"]
+
+    def test_a_node_that_is_running_is_stopped_at_once(self, make_app, service):
+        async def dawdles(state):
+            service.signal("began")
+            await asyncio.Event().wait()
+
+        app = make_app(trip(service, dawdles).graph, lease=3600)
+        with ThreadPoolExecutor(1) as pool:
+            started = pool.submit(app.start, TRIP)
+            service.wait("began")
+            app.undo(app.runs()[0].id)
+            try:
+                assert started.result(30).error.code == "undone"
+            finally:
+                app.close(wait=False)
 
     def test_an_undo_that_a_person_resolves_stops_them_too(self, make_app, service):
         def times_out():

@@ -18,6 +18,10 @@ from counterfoil import (
     Principal,
     current,
 )
+from counterfoil.runtime.project.registry import Recipe
+from counterfoil.runtime.sync_app import worker_of
+from counterfoil.runtime.telemetry import reliability
+from counterfoil.store.runs import runs, threads
 from tests.engine.undoing.trips import BOOKED, TRIP, UNDONE, asks, booking, fails, named, refused, sent, stuck, trip
 from tests.keeping.whole import findings
 from tests.support.agents import ALICE, FINANCE, OPERATOR, STRANGER, pipeline, recovered, statuses
@@ -103,6 +107,19 @@ class TestUndo:
         assert bare.undo(run.id).status == "queued"
         assert recovered(app).undoes == (named(run, "hotel").id, named(run, "flight").id)
         assert sent(service) == UNDONE
+
+    def test_a_factory_makes_the_effects_again_and_a_deleted_thread_is_no_bar(self, make_app, service, db):
+        app = make_app({"trip": Recipe(lambda: trip(service).graph)})
+        run = app.start(TRIP)
+        worker_of(app).db.write(lambda tx: threads.delete(tx, runs.get(tx, run.id).thread_id, OPERATOR))
+
+        assert [step.undo for step in app.undo_plan(run.id).steps] == ["unhotel", "unflight"]
+        assert (app.undo(run.id).status, sent(service), findings(db)) == ("succeeded", UNDONE, {})
+
+    def test_it_is_no_run_of_the_graph_in_the_figures(self, make_app, service):
+        app = make_app({"trip": trip(service, fails).graph})
+        app.undo(app.start(TRIP).id)
+        assert worker_of(app).db.read(lambda tx: reliability.of_graph(tx, "default", "trip")).observed.value == 0
 
     def test_what_has_no_undo_is_refused_with_the_cure(self, make_app, service):
         app = make_app(trip(service).graph)

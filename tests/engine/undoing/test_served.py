@@ -37,6 +37,8 @@ def test_an_sdk_thread_is_busy_while_it_is_undone_and_as_it_was_afterwards(serve
         has_status("error")
         assert (chat.history(), chat.runs(), sent(service)) == (history, ["error"], UNDONE)
         assert refusal(chat.run)["code"] == "undone"
+        held = chat.start(checkpoint=chat.before("mail"), after_seconds=1)  # It is checked when its time comes.
+        assert (chat.join(held)["__error__"]["error"], sent(service)) == ("undone", UNDONE)
         copy = chat.copy()
         assert refusal(copy.run, checkpoint=copy.before("mail"))["code"] == "undone"
 

@@ -16,6 +16,7 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
 from counterfoil.core.stream import Part
+from counterfoil.core.undo import UNDONE
 from counterfoil.store.db import engines
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.encryption.cipher import AS_STORED, Encryption
@@ -158,7 +159,9 @@ class Tx:
 
     @property
     def cancelled_runs(self) -> list[str]:
-        return [event["run_id"] for event in self.events if event["kind"] == "run.cancelled"]
+        """Return the runs that were ended from outside their legs: cancelled, or failed by an undo."""
+        undone = (it for it in self.events if it["kind"] == "run.failed" and it["data"]["code"] == UNDONE)
+        return [it["run_id"] for it in (*undone, *(it for it in self.events if it["kind"] == "run.cancelled"))]
 
     def lock(self, thread_id: int) -> Thread:
         if thread_id not in self._threads:

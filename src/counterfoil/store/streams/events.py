@@ -85,8 +85,8 @@ def verdicts_of_latest(tx: Tx, tenant: str, graph: str, limit: int) -> list[Gate
     A run with no gate events has one row, whose `kind` and `data` are None.
     """
     ours = runs.c.tenant == tenant, runs.c.graph == graph, runs.c.status.in_([RunStatus.SUCCEEDED, RunStatus.FAILED])
-    latest = select(*runs.c["id", "thread_id", "status"]).where(*ours).order_by(runs.c.created_at.desc()).limit(limit)
-    run = latest.subquery()
+    of_graph = select(*runs.c["id", "thread_id", "status"]).where(*ours, runs.c.undoing.is_(None))
+    run = of_graph.order_by(runs.c.created_at.desc()).limit(limit).subquery()
     is_verdict = and_(events.c.thread_id == run.c.thread_id, events.c.run_id == run.c.id, events.c.kind.like("gate.%"))
     query = select(run.c.id, run.c.status, events.c.kind, events.c.data).outerjoin_from(run, events, is_verdict)
     return tx.records(GateEvent, query.order_by(events.c.seq))
