@@ -1,4 +1,16 @@
-import type { Accepted, Approved, Cancelled, Completed, LivePush, LiveReply, LiveRequest, NewRun, Resolved, Sameness, Undone } from "./generated/live.js";
+import type {
+  Accepted,
+  Approved,
+  Cancelled,
+  Completed,
+  LivePush,
+  LiveReply,
+  LiveRequest,
+  NewRun,
+  Resolved,
+  Sameness,
+  Undone,
+} from "./generated/live.js";
 import { Refused } from "./http.js";
 import { parseExactly } from "./json.js";
 
