@@ -79,9 +79,9 @@ conformance: .venv/.dev chinook
 	$(BIN)/python -m conformance.chaos --runs 120 --faults 20 --without fence
 	$(BIN)/python -m conformance.chaos --runs 240 --faults 48 --without ledger
 	$(BIN)/python -m conformance.trips
-	$(BIN)/python -m conformance.trips --trips 60 --faults 2 --without no-resend
-	$(BIN)/python -m conformance.trips --trips 60 --faults 2 --without early
-	$(BIN)/python -m conformance.trips --trips 60 --faults 2 --without inbox
+	$(BIN)/python -m conformance.trips --trips 8 --faults 1 --without no-resend
+	$(BIN)/python -m conformance.trips --trips 8 --faults 1 --without early
+	$(BIN)/python -m conformance.trips --trips 8 --faults 1 --without inbox
 	$(BIN)/python -m conformance.programs
 	$(BIN)/python -m conformance.programs --seed 1 --programs 400 --postgres
 	$(BIN)/python -m conformance.reliability

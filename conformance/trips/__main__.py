@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from random import Random
@@ -19,8 +20,12 @@ from conformance.trips.traveller import travel
 _TRAVELLERS = 24
 _QUIET_SECONDS = 2
 _PATIENCE = 300
-# What the checker has to say once each guard is out.
-_SIGNS = {"no-resend": "sent to the bank", "early": "lost a callback", "inbox": "half done"}
+# For each guard: what the checker has to say once it is out, and the choices with which a trip depends on it.
+_GUARDS = {
+    "no-resend": ("sent to the bank", {"callback": "late", "lookup": "lags"}),
+    "early": ("lost a callback", {"callback": "early", "callback_names": "reference", "lookup": "is down"}),
+    "inbox": ("half done", {"hotel": "no refunds", "passport": "lost"}),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -28,7 +33,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--trips", type=int, default=1000)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0, help="fixes the trips and the faults, but not how they meet")
-    parser.add_argument("--without", choices=_SIGNS, help="take a guard out, to see the check fail")
+    parser.add_argument("--without", choices=_GUARDS, help="take a guard out, to see the check fail")
     return parser
 
 
@@ -85,7 +90,8 @@ def main() -> int:
     if not 0 < options.faults <= options.trips:
         _parser().error("--faults must be from 1 to the number of trips")
     random = Random(options.seed)
-    dealt = plans.deal(options.trips, random)
+    sign, choices = _GUARDS.get(options.without, ("", {}))
+    dealt = [replace(plan, **choices) for plan in plans.deal(options.trips, random)]
     suppliers = Suppliers(dealt)
     with serving(suppliers) as url, tempfile.TemporaryDirectory() as name:
         (policy := Path(name) / "policy.yaml").write_text(agency.POLICY)
@@ -110,7 +116,7 @@ def main() -> int:
     print("Logs:", dict(Counter(entry.what for log in logs.values() for entry in log)))
     print(*(f"{trip} {finding}" for trip, finding in found[:10]), f"{len(found)} findings", sep="\n")
     if options.without:
-        return int(not any(_SIGNS[options.without] in finding for _, finding in found))
+        return int(not any(sign in finding for _, finding in found))
     if found:
         print(*complaints, sep="\n")
     return int(bool(found))
