@@ -1,6 +1,5 @@
 """Stands in for a language model, so that the agent runs with no API key. It matches one pattern and nothing more."""
 
-import json
 import re
 
 from langchain.messages import AIMessage, AnyMessage
@@ -24,8 +23,8 @@ def _reply(messages: list[AnyMessage]) -> AIMessage | str:
         return f"[scripted model] {results[-1].text}"
     if len(results) < 2:
         return call("book_hotel" if results else "book_flight", city=city)
-    prices = (json.JSONDecoder().raw_decode(result.text)[0]["cents"] for result in results)
-    return call("check_out", cents=sum(prices), card=card)
+    prices = re.findall(r"cents=(\d+)", " ".join(result.text for result in results))
+    return call("check_out", cents=sum(map(int, prices)), card=card)
 
 
 MODEL = ScriptedModel(script=_reply)

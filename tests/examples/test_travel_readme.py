@@ -36,7 +36,7 @@ def test_its_commands_book_undo_and_book_again(tmp_path):
     project, (ours, theirs) = Project(shutil.copytree(EXAMPLE, tmp_path / "travel", ignore=ignored)), free_ports(2)
     server, suppliers = f"http://127.0.0.1:{ours}", f"http://127.0.0.1:{theirs}"
     project.env = {"SUPPLIERS_URL": suppliers, "BANK_WEBHOOK_URL": f"{server}/bank"}
-    logs, printed = [], ""
+    logs, newest = [], None
 
     def bank_log():
         entries = httpx.get(f"{suppliers}/log?trip=T1", trust_env=False).json()
@@ -49,7 +49,8 @@ def test_its_commands_book_undo_and_book_again(tmp_path):
         eventually(lambda: is_up(until), 120)
 
     def is_over():
-        return all(run["status"] == "succeeded" for run in httpx.get(f"{server}/v1/runs", trust_env=False).json())
+        runs = httpx.get(f"{server}/v1/runs", trust_env=False).json()["items"]
+        return all(run["status"] == "succeeded" for run in runs)
 
     with ExitStack() as stack:
         for block in blocks_in("travel", (EXAMPLE / "README.md").read_text()):
@@ -62,11 +63,11 @@ def test_its_commands_book_undo_and_book_again(tmp_path):
                     case ["counterfoil", "serve", "&"]:
                         launch("-m", "counterfoil", "serve", "--port", str(ours), until=f"{server}/ready")
                     case ["counterfoil", *arguments]:
-                        if "RUN" not in arguments and "APPROVAL" not in arguments:
-                            ids = None
-                        ids = ids or re.findall(r"^[0-9a-f]{8,}", printed, re.MULTILINE)
-                        result = project(*(ids[0] if it in ("RUN", "APPROVAL") else it for it in arguments))
-                        printed = result.exits(3 if "waits" in comment else 0).out
+                        result = project(*(newest if it in ("RUN", "APPROVAL") else it for it in arguments))
+                        is_answered = "the bank" in comment and result.code == 0  # Before the command had looked.
+                        result.exits(3 if "waits" in comment and not is_answered else 0)
+                        if arguments[0] in ("runs", "signal"):
+                            newest = re.findall(r"^(?:Approval )?([0-9a-f]{8,})", result.out, re.MULTILINE)[0]
                     case _:
                         raise AssertionError(f"The reader cannot type {words}.")
             eventually(is_over, 60)
