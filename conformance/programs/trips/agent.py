@@ -27,11 +27,12 @@ class TravelAgent(Person):
     def follow(self, run: Run) -> Run:
         """Undo from outside when its time has come. Return the undo's run for as long as that lives."""
         outside, log = self._luck.outside, self._log
-        if outside is not None and run.status not in ("queued", "running"):
-            is_due = run.status != "waiting" or len(log.read("turn", ticket=self._ticket)) >= outside.after_turns
-            if is_due and not log.read("asked from outside", ticket=self._ticket):
-                self._undo(run, outside.how)
-                log.add("asked from outside", ticket=self._ticket)
+        if outside is not None and not log.read("asked from outside", ticket=self._ticket):
+            has_waited = run.status == "waiting" and len(log.read("turn", ticket=self._ticket)) >= outside.after_turns
+            if run.status in _LIVE and not has_waited:
+                return run
+            self._undo(run, outside.how)
+            log.add("asked from outside", ticket=self._ticket)
         if outside is not None:
             self._app.recover()
         runs = self._app.runs(by=OPERATOR, thread=self._ticket)

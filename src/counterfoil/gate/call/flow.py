@@ -38,7 +38,7 @@ from counterfoil.store.effects import ledger, undos
 from counterfoil.store.effects.admission import Admission, NextAction, admit
 from counterfoil.store.effects.calls import RecordedCall
 from counterfoil.store.runs import runs
-from counterfoil.store.schema import EffectRecord
+from counterfoil.store.schema import EffectRecord, filled
 
 _HOLD_POLL = 0.01
 
@@ -203,6 +203,9 @@ class Call:
                 continue
             if admission.next_action is NextAction.HOLD:
                 may_hold = self._hold(admission.awaited)
+                continue
+            if admission.next_action is NextAction.SEEK_UNDO:
+                original.presume_undone(self.leg, self.place.site, filled(self.definition.undo), admission.effect)
                 continue
             if admission.next_action is NextAction.RECHECK:
                 return admission

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from counterfoil.core.action import Action, Reversal, digest_of
+from counterfoil.core.action import Action, Reversal, Site, digest_of, stored_arguments
 from counterfoil.core.effect import Declined, Effect
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.keys import Key
 from counterfoil.core.principal import Principal
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.declare.parameters import Given
-from counterfoil.gate.leg import Services
+from counterfoil.gate.leg import Leg, Services
+from counterfoil.store.effects import forgotten_undos
 from counterfoil.store.schema import EffectRecord, filled
 
 
@@ -33,6 +34,16 @@ def sought(undo: Definition, key: Key, given: Given, stored: dict[str, Any]) -> 
     """Return as much of a call's action as finds its original."""
     literal, reversal = None if key.literal == key.text else key.literal, Reversal(filled(undo.undoes).name)
     return Action(undo.name, key.text, stored, digest_of(given.arguments), literal_key=literal, reversal=reversal)
+
+
+def presume_undone(leg: Leg, site: Site, undo: Definition, original: EffectRecord) -> None:
+    """Record that an undo may have been sent for this effect, in the time that a restore has forgotten."""
+    given = Given(undo.parameters.restore({k: v for k, v in original.arguments.items() if k in undo.parameters}), {})
+    action = sought(undo, Key(filled(original.key), filled(original.key)), given, stored_arguments(given.arguments))
+    action = replace(action, origin=undo.origin, reversal=Reversal(original.name, original.id))
+    leg.services.catalog.add(undo)
+    leg.transact(partial(forgotten_undos.presume, run=leg.run, undo=action, site=site))
+    leg.recorded[site.scope, original.name].effects.pop(original.id, None)
 
 
 def require_same_key(undo: Definition, key: Key, given: Given, stored: dict[str, Any], loop: Loop) -> None:

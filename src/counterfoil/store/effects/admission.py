@@ -18,7 +18,6 @@ from counterfoil.core import likeness, limits
 from counterfoil.core.action import Action, Site
 from counterfoil.core.approval import Answer, ApprovalStatus, Doubt
 from counterfoil.core.effect import HAPPENED, HOLDS_KEY, OPEN, EffectStatus, Ending
-from counterfoil.core.effect_state import State
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import (
     after_restore,
@@ -26,6 +25,7 @@ from counterfoil.store.effects import (
     budgets,
     doubtful_calls,
     edits,
+    forgotten_undos,
     gaps,
     ledger,
     receipts,
@@ -36,7 +36,8 @@ from counterfoil.store.effects import (
 from counterfoil.store.effects.calls import Recorded, RecordedCall, facts_of
 from counterfoil.store.effects.doubtful_calls import Finding
 from counterfoil.store.effects.history import History, idempotency_key_of
-from counterfoil.store.runs.runs import Owner, new_id
+from counterfoil.store.effects.proposals import propose
+from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import ApprovalRecord, EffectRecord, RunRecord, calls, effects, filled
 
 _CHANGED = "Its arguments changed after an approval was asked for."
@@ -49,6 +50,7 @@ class NextAction(Enum):
     SETTLE = auto()  # The call may be this open effect. Find out what became of it, and ask again.
     AWAIT_OTHER = auto()  # This open effect is the call's original, or an undo of its key. Ask again once it ends.
     RECHECK = auto()  # The undo was checked against another original than it has now. Nothing was recorded.
+    SEEK_UNDO = auto()  # A restore may have forgotten an undo of the effect. Presume one, and ask again.
     HOLD = auto()  # Nothing was recorded. Ask again once the call's siblings have had time to account for `awaited`.
     REVISE = auto()  # An approver has changed the proposal. Evaluate the call for its arguments, and ask again.
     DELIVER = auto()  # The effect has ended, one way or another.
@@ -170,6 +172,8 @@ class _Admitter:
             return self._await_outcome(effect if is_ours else ledger.share(self.tx, effect, self.run))
         if effect.status in HAPPENED and not self.action.allowed:
             return self._deny(effect)
+        if forgotten_undos.is_possible(self.call, effect):
+            return Admission(NextAction.SEEK_UNDO, effect)
         return Admission(NextAction.DELIVER, effect, repeat=self.call.is_repeat, reworded=self.call.is_reworded)
 
     def _await_outcome(self, effect: EffectRecord) -> Admission:
@@ -260,7 +264,7 @@ class _Admitter:
             if len(granted) >= limits.STRANDED_APPROVALS and (action.approval_reason or finding.sent):
                 return Admission(NextAction.KEEPS_CHANGING, granted[-1])
 
-        effect = call.bind(self._insert(voided))
+        effect = call.bind(propose(call, self.history, voided))
         if denied := self._abandon_if_denied(effect):
             return denied
         is_vouched_for = self._was_found_new(rival)
@@ -345,43 +349,6 @@ class _Admitter:
             return None
         ending = Ending.DENIED if denial else Ending.MISMATCH
         return Admission(NextAction.DELIVER, ledger.abandon(self.tx, effect, ending, why))
-
-    def _insert(self, voided: int) -> EffectRecord:
-        run, action, site, now = self.run, self.action, self.site, self.tx.now
-        effect = self.tx.insert(
-            effects,
-            id=new_id(),
-            thread_id=run.thread_id,
-            run_id=run.id,
-            tenant=run.tenant,
-            state=State.PROPOSED,
-            name=action.name,
-            key=action.key,
-            identity=self.history.identity,
-            folded=self.history.folded,
-            arguments=action.arguments,
-            arguments_digest=action.arguments_digest,
-            facts=action.facts,
-            summary=action.summary,
-            amount=action.amount,
-            origin=action.origin,
-            version=action.version,
-            policy_hash=run.policy_hash,
-            scope=site.scope,
-            path=site.path,
-            node=site.node,
-            unsettled_under=site.unsettled_under,
-            checkpoint_seq=self.call.thread.checkpoint_seq,
-            voided=voided or None,
-            undoes=action.undoes,
-            is_listed=(action.reversal is not None and action.reversal.is_listed) or None,
-            attempts=0,
-            lookups=0,
-            created_at=now,
-            updated_at=now,
-        )
-        self.call.emit("effect.proposed", effect)
-        return effect
 
     def _withdraw(self, rival: EffectRecord, *, is_replayed: bool) -> None:
         """End the proposal that this call replaces."""

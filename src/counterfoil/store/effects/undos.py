@@ -94,17 +94,17 @@ def _unpaired_undo(call: RecordedCall, original: EffectRecord) -> EffectRecord |
     return sent if sent is not None and filled(sent.sent_at) > filled(original.sent_at) else None
 
 
+def of_original(call: RecordedCall, original: EffectRecord) -> History:
+    """Return the history of the undo of an effect that answers this call."""
+    return History.of(call, replace(call.action, reversal=Reversal(original.name, original.id)))
+
+
 def in_flight_against(call: RecordedCall, holder: EffectRecord | None) -> EffectRecord | None:
     """Return the open undo for which the call of an original must wait: that of its key's holder, or of its key."""
     action = call.action
     if action.undo is None or (holder is not None and holder.status != EffectStatus.COMMITTED):
         return None
-    if holder is None:
-        undo = _history(call, action.undo).holder(action)
-    else:
-        undo = History.of(call, replace(action, name=action.undo, reversal=Reversal(action.name, holder.id))).holder(
-            action
-        )
+    undo = (_history(call, action.undo) if holder is None else of_original(call, holder)).holder(action)
     return undo if undo is not None and undo.status in OPEN else None
 
 
