@@ -8,7 +8,7 @@ from langgraph.pregel import Pregel
 from conformance.programs import source, strategies
 from conformance.programs.checker import check
 from conformance.programs.findings import Kind
-from conformance.programs.model import Effect, Loop, Part, Program
+from conformance.programs.model import Effect, Loop, Part, Program, Trip, TripEffects
 
 DUE, REFUND = Effect("mail"), Effect("refund", key="template", approve=True)
 PROGRAM = Program((Part((Loop(DUE, ("ann", "bob"), catches="Declined"), Loop(REFUND, ("cyd",)))),))
@@ -67,6 +67,56 @@ def test_a_right_log_passes(log):
 )
 def test_a_fault_is_found(kind, log):
     assert [finding.kind for finding in check(PROGRAM, log)] == [kind]
+
+
+TRIP = Program((Part((Trip("Rome", ("bad", "good")),)),), trip_effects=TripEffects(charge_needs_approval=True))
+
+
+def on_trip(event, **facts):
+    return {"event": event, "ticket": "T1", "trip": "Rome", **facts}
+
+
+def booked(attempt):
+    made = [on_trip("made", effect=f"book_{it}", what=it, receipt=f"{it} {attempt}") for it in ("flight", "hotel")]
+    return [*made, *(on_trip("held", attempt=attempt, receipt=it["receipt"]) for it in made)]
+
+
+def cancel(receipt):
+    return on_trip("reversed", effect="cancel", of=receipt, cents=None)
+
+
+def wait(site, value):
+    return [on_trip("waiting", site=site), on_trip("waited", site=site, value=value)]
+
+
+UNDOING, CANCELLED = on_trip("undoing", attempt=0, whole_run=True, code="declined"), on_trip("cancelled", attempt=0)
+FIRST_CARD = [*booked(0), UNDOING, cancel("hotel 0"), cancel("flight 0"), CANCELLED]
+ALLOWED = on_trip("allowed", effect="charge", cents=90, is_doubtful=False)
+CHARGE = on_trip("made", effect="charge", what="charge", cents=90, receipt="charge")
+SIGNAL, EMPTY_INBOX = on_trip("signalled", value="passport"), on_trip("inbox", receipts=[])
+TOO_LATE = [*booked(0), UNDOING, on_trip("turned down", of="hotel 0", code="too_late")]
+
+
+@pytest.mark.parametrize(
+    ("kind", "log"),
+    [
+        (None, [*FIRST_CARD, *booked(1), SIGNAL, *wait("a", "passport"), ALLOWED, CHARGE, EMPTY_INBOX, SUCCEEDED]),
+        (None, [*TOO_LATE, on_trip("inbox", receipts=["hotel 0"]), ended("failed", code="too_late")]),
+        (Kind.TWICE, [*booked(0), *booked(1)[:1]]),
+        (Kind.UNAPPROVED, [*booked(0), ALLOWED, CHARGE | {"cents": 120}]),
+        (Kind.UNDONE_TWICE, [*FIRST_CARD, cancel("hotel 0")]),
+        (Kind.UNDONE_WRONGLY, [*FIRST_CARD, *booked(1), cancel("hotel 1")]),
+        (Kind.AS_IF_IT_STOOD, [*FIRST_CARD, ALLOWED, CHARGE]),
+        (Kind.AS_IF_IT_STOOD, [*FIRST_CARD, on_trip("held", attempt=1, receipt="hotel 0")]),
+        (Kind.LEFT_STANDING, [*booked(0), UNDOING, cancel("hotel 0"), CANCELLED]),
+        (Kind.LEFT_STANDING, [*TOO_LATE, EMPTY_INBOX, ended("failed", code="too_late")]),
+        (Kind.SIGNAL_TWICE, [SIGNAL, *wait("a", "passport"), *wait("b", "passport")]),
+        (Kind.BAD_WAIT, wait("a", None)),
+        (Kind.FAILED, [*FIRST_CARD, ended("failed", code="undone")]),
+    ],
+)
+def test_a_trip_is_judged_by_what_stands(kind, log):
+    assert [finding.kind for finding in check(TRIP, log)] == [kind] * bool(kind)
 
 
 def test_a_seed_gives_the_same_programs_again():

@@ -395,4 +395,4 @@ def test_it_is_refused_where_it_cannot_work(make_app, service):
     refused()
     make_app(order).start("go")
 
-    assert codes == ["outside_run", InvalidInput.code, InvalidInput.code, "nested_effect", "no_call_site"]
+    assert codes == ["outside_run", InvalidInput.code, InvalidInput.code, "nested_effect", "cannot_undo"]

@@ -33,7 +33,7 @@ def undo(*effects: object) -> list[Effect]:
         Declined: An undo was refused. Its original is in the inbox, and the older ones were not tried.
     """
     if running_loop() is not None:
-        raise CounterfoilError("undo() would block this event loop. Write `await aundo()`.", code="sync_in_async")
+        raise CounterfoilError("undo() would block this event loop. Write `await aundo()`.", code="cannot_undo")
     leg, only = _leg("undo()"), _definitions(effects)
     return leg.undo(only, None) if isinstance(leg, Ungated) else _RunUndo(leg, only, leg.loop).run()
 
@@ -101,7 +101,7 @@ class _RunUndo:
             raise CounterfoilError(
                 f"undo() cannot be called here: {unsteady}, so a replay could not be told from a new call. Call it "
                 "from the node around this code, or call each undo itself.",
-                code="no_call_site",
+                code="cannot_undo",
             )
         listed = leg.transact(
             lambda tx: undo_lists.at_site(tx, leg.run, place.site, self._call, self._names, self._reach)
