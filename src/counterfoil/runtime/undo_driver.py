@@ -82,7 +82,7 @@ class _Driver:
         """Return the listed effects that have an undo, and drop the rest. Whoever listed them may have had no code."""
         listed = filled(self.run.undoing)["effects"]
         rows = leg.journal.db.read(lambda tx: [ledger.get(tx, id) for id in listed])
-        ids = [step.original.id for step in steps.plan(leg.services.catalog, rows, self.run.id) if step.undo]
+        ids = [step.original.id for step in steps.plan(leg.services.catalog, rows, self.run.id) if step.has_undo]
         if ids != listed:
             leg.transact(partial(undo_runs.narrow, run=self.run, effect_ids=ids))
         return ids

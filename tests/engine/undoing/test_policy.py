@@ -4,7 +4,7 @@ import pytest
 
 from counterfoil import App, InvalidInput, NeverApplied, Policy
 from tests.cli.command import Project
-from tests.engine.undoing.trips import BOOKED, TRIP, UNDONE, asks, fails, named, refused, sent, trip
+from tests.engine.undoing.trips import BOOKED, TRIP, UNDONE, asks, booking, fails, named, refused, sent, stuck, trip
 from tests.keeping.whole import back_up, restore
 from tests.store.conftest import blank as blank
 from tests.support.agents import OPERATOR, pipeline, recovered, statuses
@@ -49,6 +49,20 @@ def test_no_kill_loses_it(make_app, db, service, point):
     recovered(app)
 
     assert ([run.status for run in app.runs()], sent(service)) == (["succeeded", "failed"], UNDONE)
+
+
+def test_an_undo_that_the_worker_lacks_goes_to_the_inbox(make_app, db, service):
+    def lazily(state):
+        booking(service, "flight")[0]("T1")
+
+    graph = pipeline(lazily, fails)
+    run = make_app(graph, policy=Policy(BOTH)).start(TRIP, wait=False)
+    app = make_app(graph)
+    killed(lambda: App(pipeline(lazily, fails), db, lease=1).recover(), "undo.requested")
+    undo = recovered(app)
+
+    assert (undo.error.code, stuck(undo), sent(service)) == ("undo_unavailable", ["flight"], ["flight"])
+    assert app.undo_plan(run.id).obstacle.code == "undo_unavailable"
 
 
 def test_a_request_that_takes_the_thread_over_goes_on_with_its_effects(make_app, service):

@@ -19,7 +19,6 @@ from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import stuck_undos
 from counterfoil.store.runs import queries, stops, undo_runs
 from counterfoil.store.runs.queries import EffectDetails
-from counterfoil.store.schema import filled
 
 
 @asynccontextmanager
@@ -50,8 +49,9 @@ def _shown(worker: Worker[Any], survey: Survey, by: Principal) -> UndoPlan:
         survey.subject.run.id,
         survey.subject.run.thread,
         steps=[
-            UndoStep(effect_of(it.original.id), filled(it.undo).name, it.arguments, it.original.id in survey.shared)
+            UndoStep(effect_of(it.original.id), it.undo.name, it.arguments, it.original.id in survey.shared)
             for it in survey.steps
+            if it.undo is not None  # One whose undo is missing here is the obstacle.
         ],
         without_undo=[effect_of(row.id) for row in survey.without_undo],
         ends=tuple(run.id for run in survey.ends),

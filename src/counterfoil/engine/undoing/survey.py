@@ -86,7 +86,7 @@ class Survey:
             if catalog is None:
                 return [Step(row, None) for row in rows], []
             found = steps.plan(catalog, rows, run.id)
-            return [it for it in found if it.undo], [it.original for it in found if not it.undo]
+            return [it for it in found if it.has_undo], [it.original for it in found if not it.has_undo]
 
         rows = subject.standing(tx)
         listed, left = planned(rows)

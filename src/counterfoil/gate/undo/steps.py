@@ -31,6 +31,11 @@ class Step:
     obstacle: Problem | None = None
     """Why its undo cannot be called."""
 
+    @property
+    def has_undo(self) -> bool:
+        """Whether it has one, even if that cannot be found here."""
+        return self.undo is not None or self.obstacle is not None
+
 
 def plan(
     catalog: Catalog, originals: Sequence[EffectRecord], run_id: str | None = None, known: Collection[Definition] = ()
@@ -66,7 +71,8 @@ def _definitions_of(
 def _step(original: EffectRecord, definitions: Sequence[Definition], run_id: str | None) -> Step:
     undo = next((it.undo for it in definitions if it.undo is not None), None)
     if undo is None:
-        return Step(original, None)
+        why = f"{original.name!r} had an undo when it was sent, which this process lacks. Declare both at import time."
+        return Step(original, None, obstacle=Problem(UNAVAILABLE, why) if original.had_undo else None)
     parameters = undo.parameters
     arguments = {name: value for name, value in original.arguments.items() if name in parameters}
     if original.erased_at is not None or original.key is None:
@@ -114,7 +120,7 @@ class Undoing:
                     names = ", ".join(row.name for row in self._standing(steps))
                     message = f"{step.original.name!r} could not be undone. {refusal.message} Still standing: {names}."
                     raise leg.host.refusal(message, refusal.code) from None
-        return self._standing([step for step in steps if step.undo is None])
+        return self._standing([step for step in steps if not step.has_undo])
 
     def abandon(self) -> None:
         """Note that the caller was cancelled, so that nothing more is sent."""
@@ -128,11 +134,11 @@ class Undoing:
 
     def _take(self, step: Step) -> None:
         leg, undo = self._leg, step.undo
-        if undo is None:
-            return
         if step.obstacle is not None:
             leg.transact(partial(stuck_undos.add, original_id=step.original.id, run_id=leg.run.id, why=step.obstacle))
             raise Declined(step.obstacle.message, code=step.obstacle.code)
+        if undo is None:
+            return
         function, parameters = undo.body
         self._call = call = Call(leg, undo, function, parameters, self._loop, listed=step.original)
         if self._is_abandoned:  # Checked after the call is noted, so that one side always sees the other.

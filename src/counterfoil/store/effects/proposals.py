@@ -35,6 +35,7 @@ def propose(call: RecordedCall, history: History, voided: int = 0) -> EffectReco
         checkpoint_seq=call.thread.checkpoint_seq,
         voided=voided or None,
         undoes=action.undoes,
+        had_undo=action.undo is not None or None,
         is_listed=(action.reversal is not None and action.reversal.is_listed) or None,
         attempts=0,
         lookups=0,

@@ -250,6 +250,7 @@ class EffectRecord:
     same_as: str | None  # The effect of which a person said that it is a duplicate.
     literal_key: Encrypted[str] | None  # Of one that is presumed sent: its key as 0.1.0 spelled it, if that differs.
     undoes: str | None  # The id of its original, if it is an undo that found one.
+    had_undo: bool | None  # An undo was declared for it, in the process that proposed it.
     is_listed: bool | None  # It is an undo that `undo()` or an operator asked for, and not the graph's own code.
     undone_by: str | None
     skipped_keys: int | None  # How many idempotency keys before its own were used by attempts that a restore forgot.

@@ -347,6 +347,7 @@ def _timers_and_signals() -> None:
 
 def _undos() -> None:
     op.add_column("cf_effects", sa.Column("undoes", sa.Text()))
+    op.add_column("cf_effects", sa.Column("had_undo", sa.Boolean()))
     op.add_column("cf_effects", sa.Column("is_listed", sa.Boolean()))
     op.add_column("cf_effects", sa.Column("skipped_keys", sa.Integer()))
     op.add_column("cf_runs", sa.Column("forked_from", sa.Text()))
