@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Collection, Coroutine, Generator, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import Any, Literal
 
@@ -177,6 +178,7 @@ def install() -> None:
 
     LangGraph has no hook with which to choose the number of a call of a `@task`, a subgraph or `interrupt()`.
     `checkpointer.begin_task` is told of each task, and may return a pause that it is to raise without running.
+    `checkpointer.call_task` makes each call of a `@task`, in its caller's own thread.
     """
     _hook_runner()
     _hook_subgraphs()
@@ -282,8 +284,11 @@ def _hook_tasks() -> None:
     call_task, accept_push = _TaskFunction.__call__, PregelLoop.accept_push
 
     def call_from_site(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        where = running_configurable()
+        call = partial(call_task, self, *args, **kwargs)
+        through = getattr(where.get(CONFIG_KEY_CHECKPOINTER), "call_task", None)
         with setting(_task_site, _site_of(inspect.currentframe())):  # An async graph accepts it in another task.
-            return call_task(self, *args, **kwargs)
+            return through(where["checkpoint_ns"], call) if through else call()
 
     def accept_task(self: PregelLoop, task: Any, write_idx: int, call: Any = None) -> Any:
         if call is None or (number_call := _numbering_of(self.checkpointer)) is None:

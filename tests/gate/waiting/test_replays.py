@@ -255,6 +255,22 @@ class TestASwallowedPause:
 
         assert (make_app(async_process(work)).start({}).status, service.count()) == ("waiting", 0)
 
+    @pytest.mark.parametrize("wrap", [lambda it: it, task], ids=["own", "task"])
+    def test_that_gather_returns_lets_nothing_be_paid_and_holds_up_no_sibling(self, make_app, service, wrap):
+        @task
+        async def nap(hours):
+            await asleep(hours * HOUR)
+
+        async def pay():
+            await asyncio.to_thread(make_refund(service), "A1", 5)
+
+        async def work():
+            await asyncio.gather(*map(nap, range(1, 9)), return_exceptions=True)
+            await wrap(pay)()
+
+        run = make_app(async_process(work)).start({})
+        assert (run.status, len(run.waits), service.count()) == ("waiting", 8, 0)
+
     @pytest.mark.parametrize("waits_in", WAITS)
     def test_fails_a_node_that_returns_and_no_later_node_runs(self, make_app, service, waits_in):
         def swallow(_):

@@ -142,6 +142,9 @@ class LegSaver(Saver):
         self._calls.note_skipped_task(task_id, pause := GraphInterrupt(interrupts))
         return pause
 
+    def call_task(self, ns: str, call: Callable[[], Any]) -> Any:
+        return self._calls.call_task(ns, call)
+
     def number_call(self, config: RunnableConfig, arrival: langgraph_internals.Arrival) -> None:
         """Begin a call that the task with this config makes, under the number that is its own."""
         where = config["configurable"]

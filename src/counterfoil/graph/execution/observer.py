@@ -168,7 +168,10 @@ class Observer(BaseCallbackHandler):
             self._check()
             top = self.tasks.get(ns.partition("|")[0]) if "|" in ns else None
             can_pause = parent_run_id == self._root or (top is not None and top.can_pause)
-            state, pauses = call_inputs.fields_of(inputs), Pauses(self._pauses_above(parent_run_id))
+            state, pauses = (
+                call_inputs.fields_of(inputs),
+                Pauses(None if is_functional else self._pauses_above(parent_run_id)),
+            )
             task = Task(run_id, inputs, state, TAG_HIDDEN in tags, is_functional, can_pause, pauses)
             task.is_sent = not is_functional and PUSH in metadata.get("langgraph_path", ())[:1]
             if not task.is_hidden:

@@ -196,6 +196,10 @@ class ChildCalls:
         if ns := self._task_paths.get(task_id):
             self.note_pause(*ns.rsplit("|", 1))
 
+    def call_task(self, ns: str, call: Callable[[], Any]) -> Any:
+        pauses = self._observer.pauses_in(ns)
+        return pauses.call_task(call) if pauses else call()
+
     def note_skipped_task(self, task_id: str, pause: GraphInterrupt) -> None:
         """Tell the observer of a pause that a `@task` raises without running, and so without any callback."""
         if (ns := self._task_paths.get(task_id)) and (pauses := self._observer.pauses_in(ns.rpartition("|")[0])):
