@@ -10,10 +10,13 @@ from pathlib import Path
 import counterfoil
 from counterfoil import testing
 from counterfoil.cli.exits import Code
+from counterfoil.core.edit import REFUSED
 from counterfoil.core.effect import Ending
 from counterfoil.core.errors import Problem
 from counterfoil.core.run import Usage
+from counterfoil.core.undo import UNDONE
 from counterfoil.gate.declare.business_key import UNSTABLE
+from counterfoil.gate.undo.steps import UNAVAILABLE
 from counterfoil.runtime.environment import PREFIX, Retention, Tracing
 from counterfoil.server.options import Options
 from tests.manual import shell
@@ -23,7 +26,8 @@ from tests.support import surface
 SHARED = {"--db", "--url", "--config", "--tenant", "--policy", "--mode", "--json"}
 # Codes that are put together, or come from a table.
 BUILT = {
-    *("budget_KEY", "http_STATUS", "foreign_host", "is_backup", "copy_unfinished", "erased", UNSTABLE),
+    *("budget_KEY", "http_STATUS", "foreign_host", "is_backup", "copy_unfinished", "erased"),
+    *(UNSTABLE, UNDONE, UNAVAILABLE, REFUSED),
     *(f"contract_{it}" for it in counterfoil.Outcome if it != "passed"),
     *(it.value for it in Ending),
 }

@@ -69,7 +69,7 @@ def test_every_column_that_could_hold_a_payload_is_sealed_or_known_not_to():
 
     assert {str(it).removeprefix("cf_") for it in columns if isinstance(it.type, Json | LargeBinary)} == {
         *("threads.ancestors", "runs.roles", "runs.usage", "runs.carried", "approvals.roles", "approvals.approved_by"),
-        *("runs.undo_on", "runs.undoing"),
+        *("runs.undo_on", "runs.undoing", "runs.forked_from", "undo_lists.effect_ids"),
         *("approvals.editable", "approvals.tools"),
         "wait_calls.callers",  # Names of functions, line numbers and digests of code.
         *("keys.roles", "workers.graphs", "vault.in_use", "vault.retired"),
@@ -85,6 +85,8 @@ def test_every_plain_text_column_is_of_a_kind_that_the_docs_call_readable():
     from_code += " text mode policy_mode host"
     ours = "status kind ending holder sender ticket lineage replaces shown_at stamp current hash policy_hash identity"
     ours += " digest id state doubt folded same_as rest_of_node embedder asked key_digest content"
+    ours += " undoes undone_by"
+    from_code += " call"
     names = {
         it.name for table in schema.metadata.tables.values() for it in table.c if isinstance(it.type, Text | Enumerated)
     }
