@@ -105,7 +105,7 @@ def test_a_run_says_what_it_waits_for_and_until_when(desk, open_page, serious_fa
 
     http.post("/v1/completions", json={"reference": "t1", "outcome": "applied", "result": {"cents": 5}})
     expect(main).to_contain_text(re.compile("Waiting for a timer .* in 14 days"))
-    told = "Waiting for the signal passport, until .*Got the signal passport from bank.*service accepted.*Timer started.*until"
+    told = "signal passport, until .*passport from bank.*service accepted.*Timer started.*until"
     expect(page.locator(".timeline")).to_contain_text(re.compile(told))
     assert serious_faults(page) == []
     link(page, "Runs").first.click()

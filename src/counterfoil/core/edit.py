@@ -8,7 +8,7 @@ from typing import Any
 
 from counterfoil.core.errors import InvalidInput
 
-REFUSED = "edit_refused"
+REFUSED = "The change was refused, and nothing was sent."
 _SHOWN = 200
 
 
@@ -35,7 +35,7 @@ def described(asked: Mapping[str, Any], sent: Mapping[str, Any]) -> str:
 
 
 def refused(why: str) -> InvalidInput:
-    return InvalidInput(f"The change was refused, and nothing was sent. {why}", code=REFUSED)
+    return InvalidInput(f"{REFUSED} {why}", code="edit_refused")
 
 
 def require_as_given(given: Mapping[str, Any], validated: Mapping[str, Any], before: Mapping[str, Any]) -> None:

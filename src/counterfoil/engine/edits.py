@@ -84,5 +84,5 @@ def _restored(definition: Definition, stored: dict[str, Any]) -> Given | None:
 def require_kept(run: Run, approval: ApprovalRecord) -> None:
     """Raise if the run's own check has taken back the change for which this approval was made."""
     for pending in run.approvals:
-        if pending.replaces == approval.id and pending.why.startswith(edit.refused("").message):
-            raise InvalidInput(f"{pending.why} It waits as approval {pending.id}.", code=edit.REFUSED)
+        if pending.replaces == approval.id and pending.why.startswith(edit.REFUSED):
+            raise InvalidInput(f"{pending.why} It waits as approval {pending.id}.", code="edit_refused")

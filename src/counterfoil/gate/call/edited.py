@@ -66,7 +66,7 @@ def refused(action: Action, given: Given, change: Edit, error: Exception) -> tup
 
 
 def refusal_of(error: Exception) -> CounterfoilError:
-    if isinstance(error, CounterfoilError) and error.code == edit.REFUSED:
+    if isinstance(error, CounterfoilError) and error.code == "edit_refused":
         return error
     if isinstance(error, Overspent):
         return edit.refused(str(error.spent))
