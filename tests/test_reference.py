@@ -10,7 +10,6 @@ from pathlib import Path
 import counterfoil
 from counterfoil import testing
 from counterfoil.cli.exits import Code
-from counterfoil.core.edit import REFUSED
 from counterfoil.core.effect import Ending
 from counterfoil.core.errors import Problem
 from counterfoil.core.run import Usage
@@ -27,7 +26,7 @@ SHARED = {"--db", "--url", "--config", "--tenant", "--policy", "--mode", "--json
 # Codes that are put together, or come from a table.
 BUILT = {
     *("budget_KEY", "http_STATUS", "foreign_host", "is_backup", "copy_unfinished", "erased"),
-    *(UNSTABLE, UNDONE, UNAVAILABLE, REFUSED),
+    *(UNSTABLE, UNDONE, UNAVAILABLE),
     *(f"contract_{it}" for it in counterfoil.Outcome if it != "passed"),
     *(it.value for it in Ending),
 }
