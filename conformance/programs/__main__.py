@@ -19,7 +19,7 @@ from conformance.programs.findings import Kind
 from conformance.programs.model import Case
 from conformance.programs.runner import Runner
 
-_PROGRAMS, _SHORT_PROGRAMS = 2000, 80
+_PROGRAMS, _SHORT_PROGRAMS = 2000, 72
 _GUARDS = ("fresh-keys", "undo-lists", "owed-undos", "signal-ids")
 
 

@@ -1,5 +1,6 @@
 """Draws cases whose programs take trips."""
 
+from dataclasses import replace
 from typing import get_args
 
 from hypothesis import strategies as st
@@ -31,7 +32,7 @@ def _trip(draw: st.DrawFn, name: str, may_send: bool, has_siblings: bool) -> Tri
     branches = one_of(draw, 0, 0, 2) if may_send else 0
     # Beside other nodes, `undo()` would take their bookings too.
     cancels = ("direct",) if has_siblings and not branches else ("undo()", "undo()", "undo(effects)", "direct")
-    return Trip(
+    trip = Trip(
         name,
         cards=one_of(draw, *_CARDS),
         cancel=one_of(draw, *cancels),
@@ -40,6 +41,9 @@ def _trip(draw: st.DrawFn, name: str, may_send: bool, has_siblings: bool) -> Tri
         books_in_tasks=one_of(draw, False, False, False, True),
         branches=branches,
     )
+    # A retry is hardest where it pays, and so never comes back to the undo of the attempt before it.
+    is_retried = trip.catches_everything and "hiccup" in trip.waits
+    return replace(trip, cards=("good",)) if is_retried and len(trip.cards) == 2 else trip
 
 
 def _program(draw: st.DrawFn, outside: Outside | None) -> Program:

@@ -3,7 +3,6 @@
 import itertools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from decimal import Decimal
 
 import pytest
@@ -251,14 +250,13 @@ class TestReplays:
 
         @entrypoint()
         def order(_):
-            for call in (trips.book, trips.unbook, trips.book):
-                with suppress(Declined):
-                    call("T1", f"As drafted in {uuid.uuid4().hex}, with thanks")
-            return interrupt("Go on?")
+            calls = trips.book, trips.unbook, trips.book
+            receipts = [call("T1", f"As drafted in {uuid.uuid4().hex}, with thanks") for call in calls]
+            return interrupt("Go on?") and [receipt["number"] for receipt in receipts]
 
         run = self.replayed(make_app, order, "go")
 
-        assert (run.status, sent(service), service.count()) == ("succeeded", ["book", "unbook", "book"], 3)
+        assert (run.output, sent(service), service.count()) == ([1, 2, 3], ["book", "unbook", "book"], 3)
 
 
 class TestWaitingForEachOther:
