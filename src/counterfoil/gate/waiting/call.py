@@ -24,6 +24,10 @@ from counterfoil.store.schema import SignalRecord, WaitCallStatus, filled
 from counterfoil.store.waiting import calls
 from counterfoil.store.waiting.calls import Progress, Request
 
+NO_RACE = (
+    "Waits cannot be raced. For a signal or a deadline, write one `await_for(name, timeout=...)`. For either of two "
+    "messages, send both under one name, and wait with `type=Paid | Cancelled`."
+)
 # Past this many calls behind a pause, the code is catching it in a loop that will never end.
 _DEFERRALS = 8
 # An attempt has one `Claims` for each name that it calls.

@@ -19,7 +19,8 @@ from langgraph.types import Interrupt
 from counterfoil.core.errors import InvalidInput, Problem
 from counterfoil.gate.leg import Halt, Leg, PausedCall
 from counterfoil.gate.usage.model_replies import Replies
-from counterfoil.graph import langgraph_internals
+from counterfoil.gate.waiting.call import NO_RACE
+from counterfoil.graph import asyncio_internals, langgraph_internals
 from counterfoil.graph.checkpoint.codec import CODEC, Codec
 from counterfoil.graph.checkpoint.saver import Saver
 from counterfoil.graph.loading.loaded_graph import Graph, address
@@ -33,6 +34,7 @@ from counterfoil.store.schema import QuestionRecord, filled
 T = TypeVar("T")
 
 langgraph_internals.install()
+asyncio_internals.install()
 
 
 @dataclass(frozen=True)
@@ -255,5 +257,6 @@ def swallowed(park: PausedCall) -> Problem | Halt:
     return Problem(
         "pause_swallowed",
         f"{what} had to wait, but code in the node {park.site.node!r} caught the pause and "
-        "went on. Let langgraph.errors.GraphInterrupt through any `except Exception`, then retry the run.",
+        "went on. Let langgraph.errors.GraphInterrupt through any `except Exception`, then retry the run."
+        + (f" {NO_RACE}" if park.wait_id else ""),
     )

@@ -32,7 +32,7 @@ from counterfoil.gate.concurrency import await_thread
 from counterfoil.gate.current import using
 from counterfoil.gate.leg import BUDGET_PAUSE, Closure, Halt, Leg, activated, active, active_leg
 from counterfoil.gate.usage.model_replies import Replies
-from counterfoil.graph import langchain_internals, langgraph_internals
+from counterfoil.graph import asyncio_internals, langchain_internals, langgraph_internals
 from counterfoil.graph.checkpoint.leg_saver import LegSaver, swallowed
 from counterfoil.graph.execution import dangling_tool_calls, graph_commands, graph_questions, node_cache
 from counterfoil.graph.execution.gate_adapter import MARKER, LangGraphHost
@@ -66,6 +66,10 @@ _SIBLING_GRACE = 1.0
 _TICK = 1.0
 # What a node raises on an answer of the wrong shape. Any other error fails the run, and keeps the answer.
 _MISFITS = (ValueError, TypeError, LookupError, AttributeError, AssertionError)
+_GROUPED = (
+    "A call had to wait, but a task group wrapped its pause in an ExceptionGroup. Use asyncio.TaskGroup or "
+    "asyncio.gather in its place, then retry the run."
+)
 
 
 @dataclass(frozen=True)
@@ -345,6 +349,8 @@ class Driver:
 
         if misfits and isinstance(error, _MISFITS) and (refused := await off_loop(self._leg.journal.db.read, refusals)):
             return Pause(refused=refused, complete=False)
+        if asyncio_internals.pause_in(error):
+            return Problem("pause_swallowed", _GROUPED)
         if isinstance(error.__cause__, PromptTooLarge):  # Summarising did not make it fit.
             error = error.__cause__
         if not isinstance(error, CounterfoilError):
