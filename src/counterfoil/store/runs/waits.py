@@ -67,6 +67,7 @@ _DETAILS_OF_RUN = Prepared(
 _IS_FOR = waits.c.subject_id == bindparam("id")
 _FOR = Prepared(select(waits).where(_IS_FOR))
 _REMOVE = Prepared(waits.delete().where(_IS_FOR))
+_REMOVE_UNLESS_STUCK = Prepared(waits.delete().where(_IS_FOR, waits.c.kind != WaitKind.STUCK_UNDO))
 _OF_RUN = Prepared(select(waits).where(waits.c.run_id == bindparam("id")))
 _MARK_WOKEN = waits.update().values(woken_at=bindparam("now"))
 _DUE = Prepared(select(waits).where(waits.c.due_at <= bindparam("now"), waits.c.kind == bindparam("kind")))
@@ -88,7 +89,8 @@ def wake(tx: Tx, subject: Subject, *, is_over: bool = True) -> None:
     """Queue the subject's own run and each other that waits for it. Unless `is_over`, they may wait for it again."""
     found = for_subject(tx, subject.id)
     if found and is_over:
-        remove(tx, subject.id)
+        may_stand = isinstance(subject, EffectRecord) and subject.ending is None  # Then its undo is still owed.
+        tx.execute(_REMOVE_UNLESS_STUCK if may_stand else _REMOVE, id=subject.id)
     elif found:
         tx.execute(_MARK_WOKEN.where(_IS_FOR), id=subject.id, now=tx.now)
     for thread_id, run_id in sorted({(it.thread_id, it.run_id) for it in (subject, *found)}):
