@@ -11,10 +11,10 @@ from langgraph.func import entrypoint
 from langgraph.types import interrupt
 from pydantic_ai import Agent
 
-from counterfoil import metered
+from counterfoil import effect, metered
 from counterfoil.testing import Reply
 from tests.engine.undoing.trips import booking, sent
-from tests.support.agents import HELLO
+from tests.support.agents import ALICE, HELLO, OPERATOR
 
 AGAIN = {"messages": [("user", "Is it booked?")]}
 BOOK, CANCEL = (Reply(calls=[(name, {"trip": "T1"})]) for name in ("flight", "unflight"))
@@ -110,3 +110,24 @@ def test_a_plain_nodes_model_is_told_once_and_a_replay_does_not_ask_again(make_a
     assert app.answer(app.start("Again", thread=run.thread).questions[0].id, "yes").output == "yes"
     [request] = provider.requests
     assert (is_told(request), len(request["messages"])) == (True, 2)
+
+
+def test_it_is_not_told_the_values_that_an_approver_gave_another_conversation(make_app, service, provider):
+    @effect(key="{trip}", approve=True, editable="seat", authorize=lambda who, seat: who == ALICE or seat == "9C")
+    def seat(trip: str, seat: str) -> dict:
+        """Take a seat."""
+        return service.send("seat")
+
+    @effect(key="{trip}", undoes=seat)
+    def unseat(trip: str) -> dict:
+        return service.send("unseat")
+
+    app = make_app(create_agent(ChatOpenAI(model="gpt-4o"), [seat]))
+    provider.script(*[Reply(calls=[("seat", {"trip": "T1", "seat": "9C"})]), "Done"] * 2, "I see")
+    run = app.approve(app.start(HELLO, by=ALICE).approvals[0].id, arguments={"seat": "window 1A"}, by=OPERATOR)
+    other = app.start(HELLO)
+    app.undo(run.id, by=OPERATOR)
+    app.start(AGAIN, thread=other.thread)
+
+    prompt = json.dumps(provider.requests[-1]["messages"])
+    assert ("no longer stand" in prompt, "window 1A" in prompt) == (True, False)

@@ -140,10 +140,11 @@ def untold(tx: Tx, run: RunRecord) -> Sequence[Untold]:
     is_redone = exists().where(
         by_graph, later.c.identity == effects.c.identity, status_in(later, HOLDS_KEY), runs.c.id != run.id
     )
-    query = select(*effects.c["id", "name", "arguments", "erased_at", "thread_id"], calls.c.reworded)
+    is_other = and_(effects.c.thread_id != thread.id, or_(calls.c.reworded, effects.c.asked.is_not(None)))
+    query = select(*effects.c["id", "name", "arguments", "erased_at"], is_other.label("is_other"))
     query = query.where(in_thread(calls, effects), _IS_UNDONE, ~is_seen, ~is_redone)
     rows = {row.id: row for row in tx.all(query.order_by(effects.c.created_at, effects.c.id))}
     return [
-        Untold(row.name, None if row.erased_at or (row.reworded and row.thread_id != thread.id) else row.arguments)
+        Untold(row.name, None if row.erased_at or row.is_other else row.arguments)
         for row in list(rows.values())[-limits.UNDONE_TOLD :]
     ]
