@@ -59,6 +59,15 @@ def require_operator(principal: Principal, action: str) -> None:
         raise Forbidden(f"Only someone with the role {OPERATOR!r} can {action}.")
 
 
+def refuse_service(principal: Principal) -> None:
+    """Raise if the user is a service, and no operator. Another system must not have the rights that every user has."""
+    if SERVICE in principal.roles and OPERATOR not in principal.roles:
+        raise Forbidden(
+            f"A user with the role {SERVICE!r} can only send signals and completions. For anything else, use one "
+            "without that role."
+        )
+
+
 def may_act_for(principal: Principal, owner: str) -> bool:
     return principal.id == owner or OPERATOR in principal.roles
 

@@ -17,7 +17,7 @@ from counterfoil.core.approval import Answer, Approval, ApprovalStatus
 from counterfoil.core.effect import Applied, Declined, Effect, EffectStatus, NeverApplied
 from counterfoil.core.erasure import Erasure
 from counterfoil.core.errors import InvalidInput
-from counterfoil.core.principal import LOCAL, Principal
+from counterfoil.core.principal import LOCAL, Principal, refuse_service
 from counterfoil.core.run import Checkpoint, Event, Run, RunStatus, Wait, WaitKind
 from counterfoil.core.undo import UndoPlan
 from counterfoil.core.values import Duration, checked_id, checked_name, seconds
@@ -245,7 +245,7 @@ class AsyncApp:
 
         One that is sent again under the same `request_id` counts once.
         """
-        signal, worker = signals.Signal.checked(thread, name, value, request_id, _principal(by)), await self._opened()
+        signal, worker = signals.Signal.checked(thread, name, value, request_id, _sender(by)), await self._opened()
         await worker.spawn(signals.send(worker, signal, wait=wait))
 
     async def resolve(
@@ -282,7 +282,7 @@ class AsyncApp:
         references could clash, `effect` is the effect, its name or its id.
         """
         worker = await self._opened()
-        await worker.spawn(callbacks.complete(worker, reference, outcome, _principal(by), effect=effect, wait=wait))
+        await worker.spawn(callbacks.complete(worker, reference, outcome, _sender(by), effect=effect, wait=wait))
 
     async def cancel(self, run_id: str, *, by: Principal = LOCAL, undo: bool = False, wait: bool = True) -> Run:
         """End a run. A send in flight is still recorded. Nothing is undone, unless `undo` or the policy asks for it."""
@@ -444,6 +444,12 @@ class AsyncApp:
 
 
 def _principal(by: object) -> Principal:
+    refuse_service(by := _sender(by))
+    return by
+
+
+def _sender(by: object) -> Principal:
+    """Return the sender of a signal or a completion, which alone may be a service."""
     if not isinstance(by, Principal):
         raise InvalidInput(f'by must be a Principal, such as Principal("alice"). Got {by!r:.80}.')
     return by

@@ -211,10 +211,15 @@ class TestWhoMaySignal:
             (app.events, run.thread),
             (app.history, run.thread),
             (app.cancel, run.id),
+            (app.start, {}),
+            (app.policy, run.policy_hash),
         ):
-            with pytest.raises(Forbidden):
+            with pytest.raises(Forbidden, match="only send signals and completions"):
                 read(what, by=BANK)
-        assert app.runs(by=BANK) == app.effects(by=BANK) == app.approvals(by=BANK) == []
+        for listing in (app.runs, app.effects, app.approvals, app.waits):
+            with pytest.raises(Forbidden):
+                listing(by=BANK)
+        assert [it.id for it in app.runs(by=Principal("both", roles={"service", "operator"}))] == [run.id]
 
 
 @pytest.mark.parametrize(

@@ -64,3 +64,9 @@ async def test_a_caller_who_cannot_be_identified_does_nothing(db, service):
         result = await Shop(db, make_refund(service), principal=principal)()
         assert result.content[0].text.startswith("The server could not tell who is calling")
     assert service.count() == 0
+
+
+@one_database
+async def test_a_service_can_call_no_effect(db, service):
+    result = await Shop(db, make_refund(service), principal=lambda _: Principal("bank", roles={"service"}))()
+    assert (code(result), service.count()) == ("declined forbidden", 0)

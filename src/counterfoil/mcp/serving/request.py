@@ -16,7 +16,8 @@ from fastmcp import Context, FastMCP
 from fastmcp.exceptions import ToolError
 from fastmcp.server.dependencies import get_access_token, get_context
 
-from counterfoil.core.errors import InvalidInput
+from counterfoil.core.errors import Forbidden, InvalidInput
+from counterfoil.core.principal import refuse_service
 from counterfoil.core.values import checked_name, digest
 from counterfoil.gate.call import calling_tools
 from counterfoil.gate.concurrency import await_thread, running_loop
@@ -66,6 +67,10 @@ class Request:
 
     def caller(self, effect: str, ordinal: int = 0) -> Caller:
         by = self.setup.principal(get_access_token())
+        try:
+            refuse_service(by)
+        except Forbidden as error:
+            raise outcomes.declined(error.code, error.message).as_error() from None
         if self._key is None:
             return Caller(by, None, None)
         try:

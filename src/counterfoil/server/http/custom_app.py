@@ -17,10 +17,10 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from counterfoil.core.errors import CounterfoilError, InvalidInput
+from counterfoil.core.principal import refuse_service
 from counterfoil.engine.graph_loop import on
 from counterfoil.gate.concurrency import setting
 from counterfoil.runtime.project.manifest import Project
-from counterfoil.server.auth import service_role
 from counterfoil.server.auth.authentication import Admitter, custom_route_caller
 from counterfoil.server.http import problems
 from counterfoil.server.http.routing import CALLER
@@ -110,7 +110,7 @@ class Custom:
         try:
             caller = await on(self._loop, admit)
             if owner is self._app:  # Its route may have the path of one that a service can call.
-                service_role.refuse(caller.by)
+                refuse_service(caller.by)
         except CounterfoilError as error:
             await problems.response_to(error)(scope, receive, send)
             return
