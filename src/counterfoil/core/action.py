@@ -144,6 +144,8 @@ class ToolCall:
     """None where the task at `path` runs no other."""
     checkpoint_id: str
     """That of the step in which they run."""
+    has_twin: bool = False
+    """Whether the message also calls the same tool with other arguments."""
 
 
 @dataclass(frozen=True)
@@ -151,9 +153,11 @@ class Reach:
     """Which of its run's effects a call of `undo()` covers."""
 
     branch: str | None = None
-    """Only those under this path, of the innermost task around the call that a `Send` made."""
+    """Only those under this path, of the innermost task around the call that a `Send` made or that fans out."""
     tool_calls: Sequence[ToolCall] = ()
     """The tool calls that it is part of. What was sent beside them is left out."""
+    redoes: Callable[[str], bool] | None = None
+    """Says whether the work at a path was a failed attempt's at the same branch."""
 
 
 def stored_arguments(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -24,6 +24,8 @@ class Attempt:
         """The effects that were sent with other arguments, each with those arguments if the caller may see them."""
         self.edits: list[str] = []
         """A sentence on each effect whose arguments an approver changed."""
+        self.relied_on: dict[object, set[str]] = {}
+        """For each coroutine or thread that it began, the undoable effects given to that since its own last undo."""
         self._counters: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
         self._claims: defaultdict[str, Claims] = defaultdict(Claims)
         self._lock = threading.Lock()
@@ -49,6 +51,8 @@ class CallLocation:
     reach: Callable[[], Reach] = Reach
     pauses: tuple[type[BaseException], ...] = ()
     """The exceptions with which the host's own code pauses."""
+    strand: Callable[[], object | None] = lambda: None
+    """Identifies the running coroutine or thread, if the task began it. Call this from the caller's own."""
 
 
 class Host(Protocol):

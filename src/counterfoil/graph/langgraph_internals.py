@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Collection, Coroutine, Generator, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, update_wrapper
 from types import FrameType
 from typing import Any, Literal
 
@@ -19,7 +19,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal._scratchpad import PregelScratchpad
 from langgraph.cache.base import BaseCache
 from langgraph.config import get_config
-from langgraph.constants import CONFIG_KEY_CHECKPOINTER, START
+from langgraph.constants import CONFIG_KEY_CHECKPOINTER, START, TASKS
 from langgraph.errors import GraphInterrupt
 from langgraph.func import _TaskFunction
 from langgraph.prebuilt import ToolNode
@@ -53,6 +53,7 @@ TRANSCRIPT_CODE = 8  # The msgpack extension in which a stock saver stores one. 
 ExecutionRuntime, ReadRuntime = _ExecutionRuntime, _ReadRuntime  # Factories tell them apart by class.
 
 _SCRATCHPAD = "__pregel_scratchpad"  # In `configurable`, holds the counters that number a task's calls.
+_READ = "__pregel_read"  # In `configurable`, reads a channel as it was when the step began.
 _LIBRARIES = ("langgraph.", "langchain.", "langchain_core.", "counterfoil.graph.")
 # A node's function or a tool is called from one of these, or from `run_in_executor`'s wrapper in a thread.
 _CALLERS_OF_NODES = ("langgraph._internal._runnable", "langgraph.prebuilt.tool_node")
@@ -75,6 +76,12 @@ def running_namespace() -> str:
 def is_in_tool_node(namespace: str) -> bool:
     """Return whether this code was called by a `ToolNode` in that task, which runs all of its calls side by side."""
     return _tool_node.get(None) == namespace
+
+
+def sends_reader() -> Callable[[], list[Any]]:
+    """Return a function that gives the input of each `Send` of the running step, even one that has finished."""
+    read = running_configurable().get(_READ)
+    return lambda: [send.arg for send in (read([TASKS]).get(TASKS, ()) if read else ())]
 
 
 def using(saver: object, where: RunnableConfig) -> RunnableConfig:
@@ -178,7 +185,7 @@ def install() -> None:
 
     LangGraph has no hook with which to choose the number of a call of a `@task`, a subgraph or `interrupt()`.
     `checkpointer.begin_task` is told of each task, and may return a pause that it is to raise without running.
-    `checkpointer.call_task` makes each call of a `@task`, in its caller's own thread.
+    `checkpointer.call_task` makes each call of a `@task`, in its caller's own thread. The call has the task's name.
     """
     _hook_runner()
     _hook_subgraphs()
@@ -285,7 +292,7 @@ def _hook_tasks() -> None:
 
     def call_from_site(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         where = running_configurable()
-        call = partial(call_task, self, *args, **kwargs)
+        call = update_wrapper(partial(call_task, self, *args, **kwargs), self.func, ["__name__"], [])
         through = getattr(where.get(CONFIG_KEY_CHECKPOINTER), "call_task", None)
         with setting(_task_site, _site_of(inspect.currentframe())):  # An async graph accepts it in another task.
             return through(where["checkpoint_ns"], call) if through else call()

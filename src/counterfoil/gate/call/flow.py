@@ -33,6 +33,7 @@ from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.declare.parameters import Given, Parameters
 from counterfoil.gate.leg import Halt, Leg, PausedCall
 from counterfoil.gate.undo import original, replays
+from counterfoil.gate.undo.branches import Branch
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger, undos
 from counterfoil.store.effects.admission import Admission, NextAction, admit
@@ -81,6 +82,7 @@ class Call:
         self._handling = None if listed else sys.exception()
         self.place = leg.host.locate(definition.name)
         self._park_key = self.place.site.scope, definition.name, self.place.site.ordinal
+        self._branch = Branch(leg, self.place, definition)
         self._abandoned = threading.Event()
         self._open_effect: EffectRecord | None = None
         self._in_flight = leg.enter_call()
@@ -264,7 +266,7 @@ class Call:
 
     def _admit(self, tx: Tx, action: Action, may_hold: bool) -> Admission:
         leg, site = self.leg, self.place.site
-        recorded = leg.recorded[site.scope, action.name]
+        recorded, action = leg.recorded[site.scope, action.name], self._branch.checked(tx, action)
         admission = admit(tx, leg.run, action, site, leg.services.heartbeat.owner, recorded, may_hold=may_hold)
         is_new = admission.next_action is NextAction.SEND and action.reversal is None
         if is_new and leg.undos.is_in_use and leg.undos.above(site):
@@ -292,6 +294,7 @@ class Call:
     def _deliver(self, admission: Admission, action: Action, given: Given) -> Any:
         effect, name = admission.effect, self.definition.name
         replays.note_outcome(self.leg, self.place.site, effect)
+        self._branch.note_result(effect)
         if admission.next_action is NextAction.AWAIT_OUTCOME:
             status = "accepted" if effect.status == EffectStatus.ACCEPTED else "unknown"
             raise self._pause(effect, effect.id, {status: effect.id, "effect": effect.name})

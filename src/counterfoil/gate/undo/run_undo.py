@@ -21,7 +21,8 @@ from counterfoil.store.effects import undo_lists
 def undo(*effects: object) -> list[Effect]:
     """Reverse what this run has sent, or inherited by a fork, newest first.
 
-    Under a `Send` it covers only that branch. In a tool it leaves out the other tool calls of the same message.
+    Under a `Send`, or in a `@task` that fans out, it covers only that branch. In a tool it leaves out the other tool
+    calls of the same message.
 
     Args:
         effects: Reverse only these, as in `undo(book)`.
@@ -83,6 +84,7 @@ class _RunUndo:
         self._place = leg.host.locate(name)
         self._call, self._reach = f"{name} {self._place.site.ordinal}", self._place.reach()
         self._handling = sys.exception()
+        self._place.attempt.relied_on.pop(self._place.strand(), None)
         self.undoing = Undoing(leg, loop, only)
 
     def run(self) -> list[Effect]:
@@ -103,6 +105,7 @@ class _RunUndo:
                 "from the node around this code, or call each undo itself.",
                 code="cannot_undo",
             )
+        leg.undos.is_in_use = True  # From the moment that the list is stored, other branches must look for it.
         listed = leg.transact(
             lambda tx: undo_lists.at_site(tx, leg.run, place.site, self._call, self._names, self._reach)
         )

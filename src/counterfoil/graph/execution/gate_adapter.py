@@ -27,6 +27,7 @@ from counterfoil.graph.execution.observer import Observer, ToolRun, scope_of
 from counterfoil.graph.execution.refusal import refusal
 from counterfoil.graph.langgraph_internals import DURABILITY, running_configurable, running_namespace
 from counterfoil.graph.loading.loaded_graph import node_path
+from counterfoil.graph.replay.callers import strand
 from counterfoil.graph.replay.child_calls import ChildCalls
 
 # In `configurable`, which LangGraph drops for a child that is invoked with a thread_id of its own.
@@ -106,19 +107,24 @@ class LangGraphHost:
             tool_call_id=answers,
             reach=partial(self._reach, [*ancestors, ns], above, tool),
             pauses=(GraphInterrupt,),
+            strand=partial(strand, answers),
         )
 
     def _reach(self, paths: Sequence[str], checkpoints: Mapping[str, str], tool: ToolRun | None) -> Reach:
         """Return what `undo()` covers in the last of these nested tasks. A tool call is no branch."""
         tasks = {path: task for path in paths if (task := self._observer.tasks.get(path)) and task.is_sent}
         scopes: dict[str, str | None] = {path: None for path, task in tasks.items() if task.is_tool_call}
+        twins = set()
         while tool is not None:
             if tool.attempt is not None:
                 scopes.setdefault(tool.ns, tool.attempt.scope)
+            if tool.has_twin():
+                twins.add(tool.ns)
             tool = tool.parent
         steps = {path: checkpoints.get(path.rpartition("|")[0]) for path in scopes}
-        calls = [ToolCall(path, scopes[path], id) for path, id in steps.items() if id is not None]
-        return Reach(next((path for path in reversed(tasks) if not tasks[path].is_tool_call), None), calls)
+        calls = [ToolCall(path, scopes[path], id, path in twins) for path, id in steps.items() if id is not None]
+        branches = [it for it in paths if (it in tasks and not tasks[it].is_tool_call) or self._calls.fans_out(it)]
+        return Reach(branches[-1], calls, self._calls.redone_by(paths[-1])) if branches else Reach(None, calls)
 
     def _attempt(self, scope: str, *which: Any) -> Attempt:
         with self._lock:

@@ -4,7 +4,7 @@ The handler runs inline, in the context of the code that it follows, so what it 
 """
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -31,7 +31,7 @@ from counterfoil.gate.usage.model_replies import Replies, Scope
 from counterfoil.gate.usage.span_recorder import Span
 from counterfoil.graph.execution import repeated_results
 from counterfoil.graph.execution.caught_pauses import Pauses
-from counterfoil.graph.langgraph_internals import PUSH, STEP_TAG, is_in_tool_node
+from counterfoil.graph.langgraph_internals import PUSH, STEP_TAG, is_in_tool_node, sends_reader
 from counterfoil.graph.loading.loaded_graph import node_names, node_path
 from counterfoil.graph.replay import call_inputs
 from counterfoil.graph.streaming import token_callback
@@ -89,7 +89,15 @@ class ToolRun:
     """None unless the call is in the node's input: only then does a replay make the same call."""
     reply_scope: Scope | None
     pauses: Pauses
+    sent_in_step: Callable[[], list[Any]]
     is_over: bool = False
+
+    def has_twin(self) -> bool:
+        """Return whether the model's message also calls this tool with other arguments."""
+        calls = _calls_in(self.task.input)
+        beside = [call for it in self.sent_in_step() for call in _calls_given(it)] if self.task.is_tool_call else calls
+        ours = [call for call in calls if call["id"] == self.tool_call_id]
+        return any(it["name"] == call["name"] and it["args"] != call["args"] for call in ours for it in beside)
 
 
 _tool_run: ContextVar[ToolRun | None] = ContextVar("counterfoil_tool_run", default=None)
@@ -311,7 +319,8 @@ class Observer(BaseCallbackHandler):
         if attempt is not None and self._leg.undos.is_in_use:
             self._leg.undos.begin(attempt.scope)
         reply_scope = self._replies.enter(f"tool {position}", attempt.scope) if attempt else None
-        self._tools[run_id] = ToolRun(self, ns, task, tool_call_id, parent, attempt, reply_scope, Pauses(task.pauses))
+        pauses, sends = Pauses(task.pauses), sends_reader()
+        self._tools[run_id] = ToolRun(self, ns, task, tool_call_id, parent, attempt, reply_scope, pauses, sends)
         _tool_run.set(self._tools[run_id])
         named = {"operation.name": "execute_tool", "tool.name": serialized.get("name"), "tool.call.id": tool_call_id}
         attributes = {f"gen_ai.{name}": value for name, value in named.items()}

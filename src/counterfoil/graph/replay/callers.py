@@ -20,15 +20,27 @@ _LIBRARIES = frozenset((*_HOSTS, *_SCHEDULERS, "counterfoil", "contextlib"))
 
 def origin(place: CallLocation) -> Origin:
     """Return where the running code stands in its node or, in a tool call of the model's, in that tool."""
+    frames, is_branch = _frames(place.tool_call_id)
+    return Origin([_line_of(it) for it in frames], branch=_arguments_of(frames) if is_branch else None)
+
+
+def strand(tool_call_id: str | None) -> FrameType | None:
+    """Return the outermost frame of the running coroutine or thread, or None if this is its task's own."""
+    frames, is_branch = _frames(tool_call_id)
+    return frames[0] if is_branch and frames else None
+
+
+def _frames(tool_call_id: str | None) -> tuple[list[FrameType], bool]:
+    """Return the user's frames, outermost first, and whether they are in a coroutine or thread that the task began."""
     frames: list[FrameType] = []
     frame = inspect.currentframe()
     while frame is not None and (package := _package_of(frame)) not in _SCHEDULERS:
-        if calls_a_node(frame) or (place.tool_call_id is not None and package in _HOSTS):
-            return Origin([_line_of(it) for it in frames], branch=None)
+        if calls_a_node(frame) or (tool_call_id is not None and package in _HOSTS):
+            return frames, False
         if is_users(frame):
             frames.insert(0, frame)
         frame = frame.f_back
-    return Origin([_line_of(it) for it in frames], branch=_arguments_of(frames))
+    return frames, True
 
 
 def is_users(frame: FrameType) -> bool:

@@ -68,6 +68,10 @@ class _Caller:
     """The calls that paused, and that no attempt has come back to since."""
     is_exact: bool = False
     """This is set once a call was mistaken for an earlier one that then came too. It ends all guessing."""
+    fanned: set[str] = field(default_factory=set)
+    """The names of the tasks that it has called again before their last call had ended."""
+    latest: dict[str, Any] = field(default_factory=dict)
+    """By a task's name, the future of its last call."""
     notes: int = 0
     save: Save = lambda id, note: None
     task: Task | None = None
@@ -88,6 +92,7 @@ class _Caller:
         self.waiting.update(note.get("waiting", ()))
         self.waiting.difference_update(note.get("resumed", ()))
         self.is_exact |= note.get("is_exact", False)
+        self.fanned.update(note.get("fanned", ()))
         if "call" in note:
             call = ChildCall(**note["call"])
             self.calls[call.segment] = call
@@ -177,7 +182,8 @@ class ChildCalls:
                 return  # Of the questions that one attempt raises, the first is the one that is asked.
             caller.free.pop(segment, None)
             call = ChildCall(arrival.kind, arrival.callee, number, segment, site, *digests, caller.attempt)
-            caller.note(call=asdict(call), waiting=[segment] if arrival.kind == "question" else [])
+            waiting = [segment] if arrival.kind == "question" else []
+            caller.note(call=asdict(call), waiting=waiting, fanned=sorted(caller.fanned))
 
     def _begin(self, ns: str, arrival: Arrival, number: int) -> str:
         segment = arrival.begin(number)
@@ -197,8 +203,21 @@ class ChildCalls:
             self.note_pause(*ns.rsplit("|", 1))
 
     def call_task(self, ns: str, call: Callable[[], Any]) -> Any:
+        name = call.__name__
+        with self._lock:
+            caller = self._callers.setdefault(ns, _Caller(ns))
+            if name in caller.latest and not caller.latest[name].done():
+                caller.fanned.add(name)
         pauses = self._observer.pauses_in(ns)
-        return pauses.call_task(call) if pauses else call()
+        caller.latest[name] = future = pauses.call_task(call) if pauses else call()
+        return future
+
+    def fans_out(self, path: str) -> bool:
+        """Return whether a path is that of a `@task` of which its caller runs several side by side."""
+        with self._lock:
+            caller = self._callers.get(path.rpartition("|")[0])
+            call = caller.call_above(path) if caller else None
+            return bool(caller and call and call.kind == "task" and call.callee[0] in caller.fanned)
 
     def note_skipped_task(self, task_id: str, pause: GraphInterrupt) -> None:
         """Tell the observer of a pause that a `@task` raises without running, and so without any callback."""

@@ -1,11 +1,13 @@
 """What a run has standing, and the list that each call of `undo()` keeps of it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Sequence, Set
+from itertools import accumulate
 
-from sqlalchemy import and_, bindparam, false, not_, or_, select
+from sqlalchemy import ColumnElement, and_, bindparam, false, not_, or_, select
 
 from counterfoil.core.action import Reach, Site
 from counterfoil.core.effect import HOLDS_KEY, OPEN
+from counterfoil.core.errors import CounterfoilError
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import (
     EffectRecord,
@@ -51,6 +53,9 @@ def standing(tx: Tx, run: RunRecord, reach: Reach = _WHOLE_RUN) -> list[EffectRe
     if reach.branch is not None:
         where &= effects.c.path.startswith(reach.branch, autoescape=True)
         given = given.where(calls.c.path.startswith(reach.branch, autoescape=True))
+        if reach.redoes is not None:
+            again = tx.all(select(*effects.c["id", "path"]).where(own, effects.c.id.in_(given)))
+            where |= effects.c.id.in_([row.id for row in again if reach.redoes(row.path)])
     if inherited:
         where |= and_(effects.c.run_id.in_(inherited), effects.c.id.in_(given))
     return tx.records(EffectRecord, _STANDING.where(where))
@@ -60,8 +65,15 @@ def at_site(tx: Tx, run: RunRecord, site: Site, call: str, names: Collection[str
     """Return the effects that a call of `undo()` reverses. Its first arrival decides which they are."""
     if stored := tx.record(UndoListRecord, _AT_SITE, thread_id=run.thread_id, scope=site.scope, call=call):
         return stored
-    ids = [row.id for row in standing(tx, run, reach) if not names or row.name in names]
-    return keep(tx, run, UndoListRecord(run.thread_id, site.scope, call, site.path, ids))
+    rows = [row for row in standing(tx, run, reach) if not names or row.name in names]
+    twinned = [it.path for it in reach.tool_calls if it.has_twin]
+    if any(row.had_undo and not row.path.startswith(path) for path in twinned for row in rows):
+        raise CounterfoilError(
+            "undo() undid nothing: the model called this tool more than once in one message, so what was sent before "
+            "may belong to the other call. Call each undo itself, with the key of this call's own effects.",
+            code="cannot_undo",
+        )
+    return keep(tx, run, UndoListRecord(run.thread_id, site.scope, call, site.path, [row.id for row in rows]))
 
 
 def keep(tx: Tx, run: RunRecord, listed: UndoListRecord) -> UndoListRecord:
@@ -72,6 +84,27 @@ def keep(tx: Tx, run: RunRecord, listed: UndoListRecord) -> UndoListRecord:
 
 def of_thread(tx: Tx, thread_id: int) -> list[UndoListRecord]:
     return tx.records(UndoListRecord, _OF_THREAD, thread_id=thread_id)
+
+
+def taken_from(tx: Tx, run: RunRecord, site: Site, given: Set[str]) -> EffectRecord | None:
+    """Return an effect that the site's branch relies on, and that an `undo()` outside that branch has listed.
+
+    `given` has those that the calling coroutine or thread relies on, since it shares its path with its siblings.
+    """
+    lists = of_thread(tx, run.thread_id)
+    listed = {id for it in lists for id in it.effect_ids}
+    relied_on: list[ColumnElement[bool]] = [effects.c.id.in_(ids)] if (ids := given & listed) else []
+    for branch in {_apart_from(site.path, it.path) for it in lists}:
+        if branch is not None and not any(it.path.startswith(branch) for it in lists):  # One that has undone knows.
+            relied_on.append((effects.c.run_id == run.id) & effects.c.path.startswith(branch, autoescape=True))
+    rows = tx.records(EffectRecord, select(effects).where(effects.c.had_undo, or_(*relied_on))) if relied_on else ()
+    return next((row for row in rows if row.id in listed), None)
+
+
+def _apart_from(path: str, other: str) -> str | None:
+    """Return the path of the outermost task around `path` that is not around `other`. Only a task's part has an id."""
+    paths = accumulate(path.split("|"), "{}|{}".format)
+    return next((it for it in paths if ":" in it.rpartition("|")[2] and not other.startswith(it)), None)
 
 
 def start_over(tx: Tx, lists: Sequence[UndoListRecord]) -> tuple[list[EffectRecord], bool]:
