@@ -132,7 +132,8 @@ class TestTheDeadline:
     def test_fails_a_run_that_does_not_catch_it_with_no_retries(self, make_app):
         tries = []
         graph = pipeline(("ask", lambda _: tries.append(1) or wait_for("go", timeout=0)), retry_policy=RetryPolicy())
-        assert (make_app(graph).start({}).error.code, tries) == ("timed_out", [1])
+        error = make_app(graph).start({}).error
+        assert (error.code, tries, "counterfoil.TimedOut" in error.message) == ("timed_out", [1], True)
 
     @pytest.mark.parametrize("build", [agent, tool_node_agent])
     def test_reaches_a_model_as_its_tools_error(self, make_app, later, build):

@@ -25,7 +25,7 @@ from langgraph.types import Command
 
 from counterfoil.core.budget import Spent
 from counterfoil.core.effect import Declined
-from counterfoil.core.errors import CounterfoilError, Problem, describe
+from counterfoil.core.errors import CounterfoilError, Problem, TimedOut, describe
 from counterfoil.core.run import QuestionStatus
 from counterfoil.engine.host import UNREAD, Finished, StopReason
 from counterfoil.gate.concurrency import await_thread
@@ -37,7 +37,7 @@ from counterfoil.graph.checkpoint.leg_saver import LegSaver, swallowed
 from counterfoil.graph.execution import dangling_tool_calls, graph_commands, graph_questions, node_cache
 from counterfoil.graph.execution.gate_adapter import MARKER, LangGraphHost
 from counterfoil.graph.execution.observer import Observer
-from counterfoil.graph.execution.refusal import UNCAUGHT
+from counterfoil.graph.execution.refusal import UNCAUGHT, UNCAUGHT_TIMEOUT
 from counterfoil.graph.loading.loaded_graph import LoadedGraph, address, node_path
 from counterfoil.graph.loading.run_config import Settings
 from counterfoil.graph.metering import langchain_models
@@ -358,7 +358,8 @@ class Driver:
                 log.warning("Run %s failed", self._leg.run.id, exc_info=error)
         code = "recursion_limit" if isinstance(error, GraphRecursionError) else "graph_error"
         trace = "".join(traceback.format_exception(error))[-20_000:]
-        message = f"{describe(error)} {UNCAUGHT}" if isinstance(error, Declined) else describe(error)
+        cure = UNCAUGHT if isinstance(error, Declined) else UNCAUGHT_TIMEOUT if isinstance(error, TimedOut) else None
+        message = " ".join(filter(None, (describe(error), cure)))
         return Problem(error.code if isinstance(error, CounterfoilError) else code, message, trace)
 
 

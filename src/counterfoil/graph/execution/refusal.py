@@ -19,6 +19,10 @@ UNCAUGHT = (
     "The run failed because nothing caught this refusal. To go on, catch `counterfoil.Declined` where the effect is "
     "called, and in a tool node give its text to the model in a ToolMessage."
 )
+UNCAUGHT_TIMEOUT = (
+    "The run failed because nothing caught `counterfoil.TimedOut`, which is no `TimeoutError`. A retry times out "
+    "again, so catch it first, or fork the run to wait anew."
+)
 
 
 class _ToolError(ToolInvocationError):
