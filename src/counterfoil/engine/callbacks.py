@@ -39,7 +39,7 @@ async def complete(
 
         def write(tx: Tx) -> tuple[Conflict | None, list[str]]:
             refusal = completions.complete(tx, by.tenant, name, completion, partial(_is_same, worker.host))
-            return refusal, [event["run_id"] for event in tx.events if event["kind"] == "run.queued"]
+            return refusal, tx.queued_runs
 
         return worker.db.write(write)
 

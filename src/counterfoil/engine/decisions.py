@@ -152,7 +152,7 @@ async def resolve(
                 ledger.fail(tx, effect, Ending.DECLINED, outcome.message, outcome.code, **evidence)
             else:
                 ledger.mark_not_applied(tx, effect, **evidence)
-            return [event["run_id"] for event in tx.events if event["kind"] == "run.queued"]
+            return tx.queued_runs
 
         return seen.run_id, worker.db.write(settle)
 

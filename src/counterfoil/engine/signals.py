@@ -42,7 +42,7 @@ async def send(worker: Worker[Any], signal: Signal, *, wait: bool) -> None:
     def record(tx: Tx) -> str | None:
         thread = _thread_of(tx, signal)
         if signals.receive(tx, thread, signal.name, signal.value, signal.request_id, signal.by):
-            return next((event["run_id"] for event in tx.events if event["kind"] == "run.queued"), None)
+            return next(iter(tx.queued_runs), None)
         # Whoever sent it first may have died before driving the run.
         run = runs.live_run(tx, thread)
         return run.id if run is not None and runs.is_claimable(run, thread, worker.owner, tx.now) else None
@@ -52,9 +52,8 @@ async def send(worker: Worker[Any], signal: Signal, *, wait: bool) -> None:
     try:
         if woken is not None:
             await worker.outcome(woken, wait=wait)
-    except (
-        Conflict
-    ) as refusal:  # Its graph has changed, so it stays queued. An error would say that the signal is lost.
+    except Conflict as refusal:
+        # Its graph has changed, so it stays queued. An error would say that the signal is lost.
         log.warning("%s", refusal)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from counterfoil.core.effect import Accepted
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import checked_id, seconds
-from counterfoil.gate.call.lost_replies import inner_errors
+from counterfoil.gate.call.lost_replies import errors_in
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import completions, ledger
 from counterfoil.store.schema import EffectRecord
@@ -39,13 +39,7 @@ def acceptances_in(error: BaseException, unrelated: BaseException | None) -> lis
 
     `unrelated` is what the caller was already handling.
     """
-    seen, pending, found = {id(unrelated)} - {id(error)}, [error], []
-    while pending:
-        if id(link := pending.pop()) not in seen:
-            seen.add(id(link))
-            found += [link] if isinstance(link, Accepted) else []
-            pending += inner_errors(link)
-    return found
+    return [it for it in errors_in(error, unrelated) if isinstance(it, Accepted)]
 
 
 def record(tx: Tx, effect: EffectRecord, found: list[Accepted], evidence: str | None = None) -> EffectRecord:

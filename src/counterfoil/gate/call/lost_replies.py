@@ -105,6 +105,16 @@ def inner_errors(error: BaseException) -> list[BaseException]:
     return [it for it in held if isinstance(it, BaseException)]
 
 
+def errors_in(error: BaseException, unrelated: BaseException | None = None) -> Iterator[BaseException]:
+    """Yield an error and all those behind it, each once. It does not go on through `unrelated`."""
+    seen, pending = {id(unrelated)} - {id(error)}, [error]
+    while pending:
+        if id(link := pending.pop()) not in seen:
+            seen.add(id(link))
+            yield link
+            pending += inner_errors(link)
+
+
 def _wraps_failure_to_connect(wrapper: BaseException) -> bool:
     seen, pending = {id(wrapper)}, inner_errors(wrapper)
     while pending:

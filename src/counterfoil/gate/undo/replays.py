@@ -9,7 +9,7 @@ from counterfoil.core.action import Site
 from counterfoil.core.effect import Declined, EffectStatus
 from counterfoil.core.errors import Problem, TimedOut
 from counterfoil.core.undo import UNDONE
-from counterfoil.gate.call.lost_replies import inner_errors
+from counterfoil.gate.call.lost_replies import errors_in
 from counterfoil.gate.host import CallLocation
 from counterfoil.gate.leg import Halt, Leg
 from counterfoil.gate.undo.owed import Debt
@@ -30,12 +30,8 @@ def caught_pause(leg: Leg, place: CallLocation, handling: BaseException | None) 
     """
     if leg.spent is not None and leg.has_vetoed(place.site):
         return None if leg.failure_for(leg.spent) else leg.veto_here(leg.spent, place)
-    errors = [] if handling is None else [handling]
-    for error in errors:
-        if isinstance(error, place.pauses):
-            return error
-        errors += [inner for inner in inner_errors(error) if inner not in errors]
-    return None
+    errors = () if handling is None else errors_in(handling)
+    return next((it for it in errors if isinstance(it, place.pauses)), None)
 
 
 def note_handler(leg: Leg, site: Site, original: EffectRecord, handling: BaseException | None) -> None:

@@ -163,6 +163,11 @@ class Tx:
         undone = (it for it in self.events if it["kind"] == "run.failed" and it["data"]["code"] == UNDONE)
         return [it["run_id"] for it in (*undone, *(it for it in self.events if it["kind"] == "run.cancelled"))]
 
+    @property
+    def queued_runs(self) -> list[str]:
+        """Return the runs that were woken or handed back."""
+        return [it["run_id"] for it in self.events if it["kind"] == "run.queued"]
+
     def lock(self, thread_id: int) -> Thread:
         if thread_id not in self._threads:
             *columns, now, key_version = self.one(_LOCK, id=thread_id)
