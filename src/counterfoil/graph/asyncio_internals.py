@@ -69,8 +69,8 @@ def _hook_task_groups() -> None:
                 raise pause from None
             raise
 
-    asyncio.TaskGroup._on_task_done = on_task_done_or_paused  # type: ignore[method-assign,assignment]
-    asyncio.TaskGroup.__aexit__ = leave_or_pause  # type: ignore[method-assign]
+    asyncio.TaskGroup._on_task_done = on_task_done_or_paused  # type: ignore[method-assign]
+    asyncio.TaskGroup.__aexit__ = leave_or_pause  # type: ignore[method-assign,assignment]
 
 
 def _hook_races() -> None:
