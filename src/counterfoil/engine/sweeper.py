@@ -17,7 +17,7 @@ from counterfoil.gate.call.reconcile import reconcile
 from counterfoil.gate.concurrency import in_thread
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import approvals, completions, ledger
+from counterfoil.store.effects import approvals, completions, ledger, ledger_queries
 from counterfoil.store.runs import held_requests, mcp_runs, runs, waits
 from counterfoil.store.runs.runs import QueuedRun
 from counterfoil.store.schema import EffectRecord
@@ -87,7 +87,7 @@ def do_what_is_due(worker: Worker[Any]) -> list[EffectRecord]:
     resumption.record_due(db)
     db.write(_purge)
     worker.host.do_what_is_due()
-    return db.read(partial(ledger.unattended, owner=worker.owner))
+    return db.read(partial(ledger_queries.unattended, owner=worker.owner))
 
 
 def _purge(tx: Tx) -> None:

@@ -27,7 +27,7 @@ from counterfoil.core.values import Duration, checked_name, seconds
 from counterfoil.gate.concurrency import in_thread
 from counterfoil.gate.leg import active_leg, watched_by
 from counterfoil.store.db.database import off_loop
-from counterfoil.store.effects import ledger
+from counterfoil.store.effects import ledger_queries
 
 log = logging.getLogger("counterfoil")
 
@@ -162,7 +162,10 @@ class _Call:
         """Return the status of each effect that this call has asked for, in this leg or an earlier one."""
         if (leg := self._leg) is None:
             return set()
-        return {row.status for row in leg.transact(lambda tx: ledger.calls_of(tx, leg.journal.thread_id, self._tasks))}
+        return {
+            row.status
+            for row in leg.transact(lambda tx: ledger_queries.calls_of(tx, leg.journal.thread_id, self._tasks))
+        }
 
     def _shown(self, code: str) -> ToolMessage:
         content = json.dumps({"error": code, "tool_call_id": self._id})

@@ -8,7 +8,7 @@ from functools import partial
 from counterfoil.core.effect import Ending
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger
+from counterfoil.store.effects import ledger, ledger_queries
 from counterfoil.store.runs import runs
 from counterfoil.store.schema import EffectRecord
 
@@ -26,6 +26,6 @@ def void_approvals(db: Database) -> None:
             ledger.abandon(tx, effect, Ending.DENIED, DENIAL)
             runs.wake_if_waiting(tx, effect.thread_id, effect.run_id)
 
-    for seen in db.read(ledger.awaiting_approval) if effects else ():
+    for seen in db.read(ledger_queries.awaiting_approval) if effects else ():
         if (seen.name, seen.version) in effects:
             db.write(partial(void, seen=seen))

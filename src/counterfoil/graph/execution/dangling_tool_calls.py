@@ -15,8 +15,8 @@ from counterfoil.gate.leg import Leg
 from counterfoil.graph.checkpoint.saver import Saver
 from counterfoil.graph.loading.loaded_graph import Graph, address
 from counterfoil.graph.state import state_history
-from counterfoil.store.effects import ledger
-from counterfoil.store.effects.ledger import CalledEffect
+from counterfoil.store.effects import ledger_queries
+from counterfoil.store.effects.ledger_queries import CalledEffect
 
 
 def answer_open_calls(leg: Leg, graph: Graph, saver: Saver, input: Any = None) -> Any:
@@ -30,7 +30,7 @@ def answer_open_calls(leg: Leg, graph: Graph, saver: Saver, input: Any = None) -
     if not isinstance(saved, dict) or not any(_unanswered(value) for value in saved.values()):
         return input
     tasks = _last_tasks(graph, state)
-    effects = leg.journal.db.read(lambda tx: ledger.calls_of(tx, leg.run.thread_id, tasks))
+    effects = leg.journal.db.read(lambda tx: ledger_queries.calls_of(tx, leg.run.thread_id, tasks))
     answers = {
         channel: [_answer(leg, call, effects) for call in _unanswered(value)] for channel, value in state.values.items()
     }

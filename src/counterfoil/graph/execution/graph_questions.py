@@ -16,7 +16,7 @@ from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.graph.langgraph_internals import using
 from counterfoil.graph.loading.loaded_graph import Graph, LoadedGraph, address, node_names
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger
+from counterfoil.store.effects import ledger_queries
 from counterfoil.store.effects.questions import Asked
 from counterfoil.store.schema import QuestionRecord, filled
 
@@ -34,7 +34,7 @@ def answers_for_services(answered: Iterable[QuestionRecord]) -> dict[str, Any]:
 
 def was_acted_on(tx: Tx, question: QuestionRecord) -> bool:
     """Return whether its task has sent an effect since it asked, after which the answer cannot be taken back."""
-    effects = ledger.calls_of(tx, question.thread_id, {filled(question.task_id)})
+    effects = ledger_queries.calls_of(tx, question.thread_id, {filled(question.task_id)})
     return any(effect.attempts and effect.created_at >= question.created_at for effect in effects)
 
 

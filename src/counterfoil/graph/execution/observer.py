@@ -35,7 +35,7 @@ from counterfoil.graph.langgraph_internals import PUSH, STEP_TAG, is_in_tool_nod
 from counterfoil.graph.loading.loaded_graph import node_names, node_path
 from counterfoil.graph.replay import call_inputs
 from counterfoil.graph.streaming import token_callback
-from counterfoil.store.effects import ledger
+from counterfoil.store.effects import ledger_queries
 
 
 @dataclass
@@ -252,7 +252,7 @@ class Observer(BaseCallbackHandler):
             return
         calls = enumerate(_calls_in(task.input))
         if scopes := {scope_of(ns, at) for at, call in calls if call["id"] in failed and at not in task.started}:
-            sent = self._leg.journal.db.read(lambda tx: ledger.sent_in(tx, self._leg.run.thread_id, scopes))
+            sent = self._leg.journal.db.read(lambda tx: ledger_queries.sent_in(tx, self._leg.run.thread_id, scopes))
             if sent is not None:
                 why = f"{sent.name!r} was sent, but the graph no longer has its tool. Restore it, then retry the run."
                 self._leg.close(Problem("tool_missing", why))

@@ -41,8 +41,8 @@ from counterfoil.mcp.serving import outcomes
 from counterfoil.mcp.serving.outcomes import Outcome
 from counterfoil.mcp.serving.setup import Setup
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger
-from counterfoil.store.effects.ledger import CalledEffect
+from counterfoil.store.effects import ledger, ledger_queries
+from counterfoil.store.effects.ledger_queries import CalledEffect
 from counterfoil.store.runs import queries, runs
 from counterfoil.store.runs.stops import Pause
 from counterfoil.store.schema import RunRecord, filled
@@ -210,7 +210,7 @@ class ServedCall:
 
     def _ending(self, tx: Tx, run: RunRecord) -> Outcome:
         """Return the outcome of a run that gave no result. It is declined only if the ledger agrees."""
-        bound = ledger.calls_of(tx, run.thread_id, {self._scope(run)})
+        bound = ledger_queries.calls_of(tx, run.thread_id, {self._scope(run)})
         if undone := next((it for it in bound if it.status == EffectStatus.UNDONE and not it.conflict), None):
             return outcomes.declined(UNDONE, _UNDONE, undone.id)
         problem = Problem(**run.error) if run.error else Problem("cancelled", "The call was cancelled.")
@@ -248,7 +248,7 @@ def invalid(setup: Setup, caller: Caller, why: str) -> Outcome:
 
 def _sent(tx: Tx, thread_id: int, scope: str) -> CalledEffect | None:
     """Return the effect that answers for the call, if one was or may have been carried out."""
-    bound = ledger.calls_of(tx, thread_id, {scope})
+    bound = ledger_queries.calls_of(tx, thread_id, {scope})
     return next((effect for effect in bound if effect.status in HOLDS_KEY and not effect.conflict), None)
 
 

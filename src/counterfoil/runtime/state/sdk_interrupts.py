@@ -23,8 +23,8 @@ from counterfoil.core.values import moment
 from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.graph.streaming import sdk_json
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger
-from counterfoil.store.effects.ledger import CalledEffect
+from counterfoil.store.effects import ledger_queries
+from counterfoil.store.effects.ledger_queries import CalledEffect
 from counterfoil.store.runs import queries, runs, sdk_runs, waits
 from counterfoil.store.runs.queries import ApprovalDetails, QuestionDetails
 from counterfoil.store.runs.sdk_runs import SdkRun
@@ -166,7 +166,7 @@ def pending(tx: Tx, run_id: str | None) -> list[Shown]:
 
 def in_doubt(tx: Tx, run_id: str) -> list[CalledEffect]:
     """Return the effects that a run waits for, and of which no service has promised an outcome."""
-    return [effect for effect in ledger.awaited_by(tx, run_id) if effect.status != EffectStatus.ACCEPTED]
+    return [effect for effect in ledger_queries.awaited_by(tx, run_id) if effect.status != EffectStatus.ACCEPTED]
 
 
 def past(tx: Tx, thread_id: int, checkpoint_ids: Collection[str]) -> dict[str, list[Shown]]:
@@ -208,7 +208,7 @@ def stop_lingering(tx: Tx, seen: SdkRun) -> None:
 
 def _stay_open(tx: Tx, sdk_run: SdkRun) -> None:
     """Keep a sleeping run's SDK run open. Look again when an accepted effect becomes unknown, which wakes no run."""
-    deadlines = [it.accepted_until for it in ledger.awaited_by(tx, filled(sdk_run.run_id)) if it.accepted_until]
+    deadlines = [it.accepted_until for it in ledger_queries.awaited_by(tx, filled(sdk_run.run_id)) if it.accepted_until]
     sdk_runs.linger(tx, sdk_run, max(min(deadlines) - tx.now, 0) + _LINGER_SECONDS if deadlines else None)
 
 

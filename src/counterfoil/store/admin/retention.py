@@ -27,7 +27,7 @@ from counterfoil.store.schema import (
     threads,
     writes,
 )
-from counterfoil.store.schema.runs_and_effects import AGEING, MORTAL, UNPRUNED
+from counterfoil.store.schema.threads_and_runs import AGEING, MORTAL, UNPRUNED
 
 _PAGE = 100
 

@@ -22,7 +22,7 @@ from counterfoil.core.values import moment
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Row, Tx
 from counterfoil.store.schema import approvals, effects, events, runs, threads
-from counterfoil.store.schema.runs_and_effects import FINDINGS, REPEATS, SIGNALS
+from counterfoil.store.schema.events_and_spans import FINDINGS, REPEATS, SIGNALS
 
 _PAGE = 200
 

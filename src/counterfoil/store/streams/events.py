@@ -10,7 +10,7 @@ from counterfoil.core.run import Event, RunStatus
 from counterfoil.core.values import moment
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import EffectRecord, events, runs, stream
-from counterfoil.store.schema.runs_and_effects import FINDINGS
+from counterfoil.store.schema.events_and_spans import FINDINGS
 
 # A follower renews its mark well within this; one that vanished stops costing anything after it.
 FOLLOW_SECONDS = 30.0
