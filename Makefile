@@ -109,7 +109,7 @@ short-ledger: .venv/.dev
 	$(BIN)/python -m benchmarks --short --strict --only storage
 	$(BIN)/python -m benchmarks.contracts --short
 	$(BIN)/python -m conformance.chaos --runs 40 --faults 10
-	$(BIN)/python -m conformance.trips --trips 20 --faults 4 --seed 1
+	$(BIN)/python -m conformance.trips --trips 20 --faults 4 --seed 45
 	$(BIN)/python -m conformance.programs --short
 	$(BIN)/pytest -q --full tests/graph/test_memory_search.py -k 'pgvector and (own_store or tenants)'
 

@@ -22,7 +22,7 @@ _QUIET_SECONDS = 2
 _PATIENCE = 300
 # For each guard: what the checker has to say once it is out, and the choices with which a trip depends on it.
 _GUARDS = {
-    "no-resend": ("sent to the bank", {"callback": "late", "lookup": "lags"}),
+    "no-resend": ("sent to the bank", {"callback": "very late", "lookup": "lags"}),
     "early": ("lost a callback", {"callback": "early", "callback_names": "reference", "lookup": "is down"}),
     "inbox": ("half done", {"hotel": "no refunds", "passport": "lost"}),
 }

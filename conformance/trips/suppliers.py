@@ -17,7 +17,7 @@ from conformance.trips.plans import BANK_SECONDS
 
 # Time in which a fault can fall between a request and its record.
 _REPLY_SECONDS = 0.05
-_SETTLES_AFTER = {"prompt": 0.3, "doubled": 0.3, "lost": 0.3, "late": BANK_SECONDS + 2}
+_SETTLES_AFTER = {"prompt": 0.3, "doubled": 0.3, "lost": 0.3, "late": BANK_SECONDS + 2, "very late": 25}
 
 
 @dataclass(frozen=True)
