@@ -94,7 +94,9 @@ class TravelAgent(Person):
     def _is_lost(self, effect: Effect, run: Run) -> bool:
         """A lookup gets no help, nor does a dedupe window while its run lives and the bank has not accepted it."""
         recovery = self._program.trip_effects.recovery
-        is_helpless = recovery is None or (recovery == "dedupe" and (effect.run_id != run.id or effect.reference))
+        is_left = effect.undoes and self._log.read("undoing", code=None)  # Its retry may not come back to it.
+        is_on_its_own = effect.run_id != run.id or effect.reference or is_left
+        is_helpless = recovery is None or (recovery == "dedupe" and is_on_its_own)
         is_new = not self._log.read("resolved", id=effect.id, attempt=effect.attempts)
         return effect.status == "unknown" and bool(is_helpless) and is_new
 

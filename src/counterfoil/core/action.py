@@ -133,6 +133,8 @@ class Site:
     """Under an ancestor that is being tried again, says whether the work at a path was a failed attempt's at this."""
     given: Callable[[], Set[str]] = frozenset
     """Returns the texts and numbers in the task's input."""
+    has_come_to: Callable[[str, str], bool] = lambda scope, original_id: False
+    """Says whether a scope's present attempt has come to the undo of an effect."""
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import RetryPolicy, Send, interrupt
 
 from counterfoil import App, Applied, CounterfoilError, Declined, InvalidInput, Policy, aundo, effect, undo
-from tests.support.agents import HELLO, OPERATOR, Log, agent, call, pipeline, statuses, tool_node_agent
-from tests.support.effects import make_mail
-from tests.support.processes import Process
+from tests.support.agents import HELLO, OPERATOR, Log, agent, call, pipeline, recovered, statuses, tool_node_agent
+from tests.support.effects import finder, make_mail
+from tests.support.processes import Process, killed
 from tests.support.trips import Trips, live, sent
 
 BEGIN = {"log": []}
@@ -321,6 +321,34 @@ class TestAStepThatUndoesAndIsTriedAgain:
         run = app.retry(app.start(BEGIN).id)
 
         assert (run.status, run.error.code, sent(service)) == ("failed", "undone", ["book", "unbook"])
+
+    @pytest.mark.parametrize("fails", ["before its undo", "after its undo"])
+    def test_tasks_that_a_retry_runs_anew_get_the_old_booking_only_before_its_undo(self, make_app, service, fails):
+        trips = Trips(service)
+        book = task(lambda: trips.book("T1")["number"])
+
+        def order(state):
+            first = book().result()
+            fails == "before its undo" and flaky(service)
+            interrupt("Go on?"), trips.unbook("T1"), flaky(service)
+            return {"log": [first, book().result()]}
+
+        app = make_app(pipeline(order, retry_policy=RETRY))
+        run = app.start(BEGIN)
+        while run.questions:
+            run = app.answer(run.questions[0].id, "yes")
+
+        assert (run.output, live(service)) == ({"log": [1, 3]}, ["T1"])
+
+    def test_it_waits_for_an_undo_that_a_kill_left_open_and_then_sends_anew(self, db, make_app, service):
+        def graph():
+            trips = Trips(service, unbook={"lookup": finder(service)})
+            return entrypoint()(lambda _: (trips.book("T1"), self.risky(trips)))
+
+        killed(lambda: App(graph(), db, lease=1).start("go"), "effect.sent", 2)
+        run = recovered(make_app(graph()))
+
+        assert (run.status, sent(service)) == ("succeeded", ["book", "unbook", "book", "charge"])
 
     def test_a_loop_over_what_is_still_booked_need_not_come_back_to_its_undos(self, make_app, service):
         trips = Trips(service)

@@ -54,6 +54,9 @@ class OwedUndos:
             if listed is not None:
                 self._lists[scope][call] = listed
 
+    def has_reached(self, scope: str, call: str) -> bool:
+        return call in self._reached.get(scope, ())
+
     def forget(self, debt: Debt) -> None:
         with self._lock:
             for debts in (self._owed, self._lists):

@@ -97,6 +97,7 @@ class LangGraphHost:
             fresh=self._observer.disturbed[retried_under] if retried_under else self._reached,
             passed_over=self._calls.passed_over(ns),
             redoes=self._calls.redone_by(ns),
+            has_come_to=self._leg.undos.has_reached,
             given=partial(self._observer.values_given_to, ns),
         )
         return CallLocation(

@@ -6,7 +6,7 @@ from itertools import accumulate
 from sqlalchemy import ColumnElement, and_, bindparam, false, not_, or_, select
 
 from counterfoil.core.action import Reach, Site
-from counterfoil.core.effect import HOLDS_KEY, OPEN
+from counterfoil.core.effect import HOLDS_KEY
 from counterfoil.core.errors import CounterfoilError
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import (
@@ -110,8 +110,8 @@ def _apart_from(path: str, other: str) -> str | None:
 def start_over(tx: Tx, lists: Sequence[UndoListRecord]) -> tuple[list[EffectRecord], bool]:
     """Forget these lists, and the calls that sent and undid what is on them, so that those calls are new again.
 
-    Return what they have undone or are undoing, and whether it was forgotten. It is not if an undo is still open, or
-    if its original was sent by other work, which will not run again.
+    Return what they have undone or are undoing, and whether it was forgotten. It is not if an original was sent by
+    other work, which will not run again. The new call waits for an undo that is still open.
     """
     undone, deletions, can_forget = [], [], True
     for it in lists:
@@ -119,7 +119,7 @@ def start_over(tx: Tx, lists: Sequence[UndoListRecord]) -> tuple[list[EffectReco
         called = {row.id: row for row in tx.records(EffectRecord, _CALLED_IN_SCOPE, **where)}
         undos = [row for row in called.values() if row.undoes in it.effect_ids and row.status in HOLDS_KEY]
         undone += [tx.get(effects, filled(row.undoes)) for row in undos]
-        can_forget &= all(row.status not in OPEN and row.undoes in called for row in undos)
+        can_forget &= all(row.undoes in called for row in undos)
         pairs = [id for row in undos for id in (row.id, row.undoes)]
         deletions.append(calls.delete().filter_by(**where).where(calls.c.effect_id.in_(pairs)))
         deletions.append(undo_lists.delete().filter_by(**where, call=it.call))

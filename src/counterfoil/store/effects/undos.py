@@ -109,7 +109,7 @@ def in_flight_against(call: RecordedCall, holder: EffectRecord | None) -> Effect
 
 
 def undone_here(call: RecordedCall, history: History) -> EffectRecord | None:
-    """Return the undone effect that this call was given in an earlier attempt, when it had other arguments.
+    """Return the undone effect that this call was given in an earlier attempt, with other arguments or task ids.
 
     Were the call taken as new, the undo that follows it would be answered from the record, and leave it standing.
     """
@@ -118,6 +118,11 @@ def undone_here(call: RecordedCall, history: History) -> EffectRecord | None:
         if call.is_unaccounted(row):
             return row
         is_passed_over = passed_over is not None and row.run_id == call.run.id and passed_over.includes(row.path)
-        if is_passed_over and row.id not in call.site.fresh:
+        if is_passed_over and _is_still_to_come(call, ledger.get(call.tx, filled(row.undone_by))):
             return row
     return None
+
+
+def _is_still_to_come(call: RecordedCall, undo: EffectRecord) -> bool:
+    """Return whether one of the tasks around this call made the undo, and has yet to come back to it."""
+    return call.site.path.startswith(f"{undo.path}|") and not call.site.has_come_to(undo.scope, filled(undo.undoes))
