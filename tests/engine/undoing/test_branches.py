@@ -2,14 +2,16 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from langgraph.func import entrypoint
+from langgraph.graph import START, StateGraph
 
 from counterfoil import Declined, effect, undo, wait_for
 from tests.engine.undoing.trips import booking, sent, stuck
 from tests.support import fans
-from tests.support.agents import OPERATOR
+from tests.support.agents import OPERATOR, Log
 from tests.support.bank import BANK, PAID, REFUSED, make_charge
 
 
@@ -44,25 +46,23 @@ def test_a_branch_undoes_its_own_booking_while_an_edited_one_waits(make_app, ser
 
 
 @pytest.mark.parametrize(("outcome", "requests"), [(PAID, ["charge", "refund"]), (REFUSED, ["charge"])])
-def test_an_undo_waits_for_the_accepted_charge_of_a_task_beside_it(make_app, service, outcome, requests):
+def test_an_undo_waits_for_the_accepted_charge_of_a_node_beside_it(make_app, service, outcome, requests):
     charge = make_charge(service)
 
     @effect(key="{order}", undoes=charge)
     def refund(order: str) -> dict:
         return service.send("refund")
 
-    def work(part):
-        if part == "pay":
-            try:
-                return charge("A1").cents
-            except Declined:
-                return 0
-        wait_for("stop")
-        return len(undo())
+    def pay(_):
+        with suppress(Declined):
+            charge("A1")
 
-    graph, input = fans.tasks(work, ["pay", "watch"])
-    app = make_app(graph)
-    run = app.start(input)
+    def watch(_):
+        wait_for("stop")
+        undo()
+
+    app = make_app(StateGraph(Log).add_node(pay).add_node(watch).add_edge(START, "pay").add_edge(START, "watch"))
+    run = app.start(fans.EMPTY)
     app.signal(run.thread, "stop")
     assert [wait.kind for wait in app.run(run.id).waits] == ["accepted_effect"]
     app.complete("t1", outcome, by=BANK)
