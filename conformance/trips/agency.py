@@ -20,7 +20,8 @@ from counterfoil import (
     undo,
     wait_for,
 )
-from counterfoil.store.effects import completions, ledger, stuck_undos
+from counterfoil.store.effects import completions, ledger
+from counterfoil.store.undoing import stuck_undos
 
 POLICY = "{mode: usual, policies: {usual: {undo_on: [failed]}}}"
 

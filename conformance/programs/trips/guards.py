@@ -2,7 +2,8 @@
 
 from counterfoil.core.effect import EffectStatus
 from counterfoil.gate.undo import replays
-from counterfoil.store.effects import history, undo_lists
+from counterfoil.store.effects import history
+from counterfoil.store.undoing import undo_lists
 from counterfoil.store.waiting import signals
 
 

@@ -62,17 +62,16 @@ class Action:
     """Set if the effect is an undo."""
     undo: str | None = None
     """The name of the effect that undoes this one."""
-
-    @property
-    def undoes(self) -> str | None:
-        return None if self.reversal is None else self.reversal.original_id
-
     summary: str | None = None
     editable: tuple[str, ...] = ()
     tools: tuple[str, ...] = ()
     """The tools through which it is called."""
     edit: Edit | None = None
     """Set where the arguments are an approver's. `arguments_digest` is still that of the call's own."""
+
+    @property
+    def undoes(self) -> str | None:
+        return None if self.reversal is None else self.reversal.original_id
 
 
 class Claims:

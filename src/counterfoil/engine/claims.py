@@ -12,13 +12,13 @@ from counterfoil.gate.usage.budget_meter import grants_of
 from counterfoil.policy.document import Policy
 from counterfoil.policy.source import restored
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.effects import reliance
 from counterfoil.store.effects.budgets import Account
 from counterfoil.store.runs import policies, runs, sdk_runs, stops
 from counterfoil.store.runs.journal import Batch
 from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import RunRecord, ThreadRecord
 from counterfoil.store.state import checkpoints
+from counterfoil.store.undoing import reliance
 
 _CRASH_LOOP = Problem(
     "crash_loop",

@@ -23,10 +23,11 @@ from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import approvals, ledger, questions, receipts
 from counterfoil.store.effects.edits import record_if_pending
-from counterfoil.store.runs import queries, runs, stops, undo_runs
+from counterfoil.store.runs import queries, runs, stops
 from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, QuestionDetails, RunDetails
 from counterfoil.store.schema import ApprovalRecord, EffectRecord, QuestionRecord, RunRecord
 from counterfoil.store.streams import events
+from counterfoil.store.undoing import undo_runs
 
 T = TypeVar("T")
 

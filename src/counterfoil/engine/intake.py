@@ -8,13 +8,14 @@ from counterfoil.core.errors import Conflict
 from counterfoil.core.run import Pinned, RunStatus, WaitKind
 from counterfoil.core.sdk_run import NewSdkRun
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.effects import ledger, reliance
+from counterfoil.store.effects import ledger
 from counterfoil.store.runs import held_requests, runs, sdk_runs, stops, threads, waits
 from counterfoil.store.runs.journal import Batch
 from counterfoil.store.runs.runs import Request
 from counterfoil.store.runs.sdk_runs import SdkRun
 from counterfoil.store.schema import RunRecord
 from counterfoil.store.state import checkpoints
+from counterfoil.store.undoing import reliance
 from counterfoil.store.waiting.asleep import is_asleep
 
 # The library's two ways with a thread that has a live run, and the SDK's four `multitask_strategy` values.

@@ -28,10 +28,11 @@ from counterfoil.policy.source import Source, restored
 from counterfoil.store.db import notify
 from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.runs import policies, queries, runs, undo_runs
+from counterfoil.store.runs import policies, queries, runs
 from counterfoil.store.runs.heartbeat import Heartbeat
 from counterfoil.store.runs.queries import RunRows
 from counterfoil.store.schema import RunRecord
+from counterfoil.store.undoing import undo_runs
 
 log = logging.getLogger("counterfoil")
 

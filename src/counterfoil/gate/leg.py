@@ -32,11 +32,11 @@ from counterfoil.gate.usage.budget_meter import Meter
 from counterfoil.gate.usage.span_recorder import Tracer
 from counterfoil.policy.source import Source
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import undo_lists
 from counterfoil.store.effects.calls import Recorded
 from counterfoil.store.runs.heartbeat import Heartbeat
 from counterfoil.store.runs.journal import Journal
 from counterfoil.store.schema import RunRecord
+from counterfoil.store.undoing import undo_lists
 from counterfoil.store.waiting.calls import Request
 
 T = TypeVar("T")

@@ -20,10 +20,10 @@ from counterfoil.graph.execution import graph_questions
 from counterfoil.graph.loading.run_config import Settings
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import ledger, questions
-from counterfoil.store.runs import undo_runs
 from counterfoil.store.runs.journal import Batch
 from counterfoil.store.runs.stops import Pause
 from counterfoil.store.schema import QuestionRecord, RunRecord, SdkRunRecord, ThreadRecord, filled
+from counterfoil.store.undoing import undo_runs
 
 
 @dataclass(frozen=True)

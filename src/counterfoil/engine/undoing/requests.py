@@ -16,9 +16,9 @@ from counterfoil.engine.worker import Worker
 from counterfoil.gate.declare.catalog import Catalog
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import stuck_undos
-from counterfoil.store.runs import queries, stops, undo_runs
+from counterfoil.store.runs import queries, stops
 from counterfoil.store.runs.queries import EffectDetails
+from counterfoil.store.undoing import stuck_undos, undo_runs
 
 
 @asynccontextmanager

@@ -12,10 +12,11 @@ from counterfoil.gate.declare.catalog import Catalog
 from counterfoil.gate.undo import steps
 from counterfoil.gate.undo.steps import Step
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger, reliance, undo_lists
-from counterfoil.store.runs import queries, runs, undo_runs
+from counterfoil.store.effects import ledger
+from counterfoil.store.runs import queries, runs
 from counterfoil.store.runs.queries import EffectDetails, RunDetails
 from counterfoil.store.schema import EffectRecord, RunRecord, filled
+from counterfoil.store.undoing import reliance, undo_lists, undo_runs
 
 
 @dataclass(frozen=True)

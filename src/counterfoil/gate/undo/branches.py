@@ -7,8 +7,8 @@ from counterfoil.gate.declare.definition import Definition
 from counterfoil.gate.host import CallLocation
 from counterfoil.gate.leg import Leg
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import undo_lists
 from counterfoil.store.schema import EffectRecord
+from counterfoil.store.undoing import undo_lists
 
 
 class Branch:

@@ -10,8 +10,8 @@ from functools import partial
 from counterfoil.gate.current import is_inside_effect
 from counterfoil.gate.leg import Leg, active_leg
 from counterfoil.store.db.database import off_loop
-from counterfoil.store.effects import reliance
-from counterfoil.store.effects.reliance import Untold
+from counterfoil.store.undoing import reliance
+from counterfoil.store.undoing.reliance import Untold
 
 _ARGUMENTS_LENGTH = 1000
 _OPENING = (

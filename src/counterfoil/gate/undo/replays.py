@@ -13,8 +13,9 @@ from counterfoil.gate.call.lost_replies import errors_in
 from counterfoil.gate.host import CallLocation
 from counterfoil.gate.leg import Halt, Leg
 from counterfoil.gate.undo.owed import Debt
-from counterfoil.store.effects import ledger, undo_lists
+from counterfoil.store.effects import ledger
 from counterfoil.store.schema import EffectRecord, filled
+from counterfoil.store.undoing import undo_lists
 
 _POLL = 0.01
 

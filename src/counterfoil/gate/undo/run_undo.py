@@ -15,7 +15,7 @@ from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.leg import Halt, Leg, Ungated
 from counterfoil.gate.undo import replays
 from counterfoil.gate.undo.steps import Undoing
-from counterfoil.store.effects import undo_lists
+from counterfoil.store.undoing import undo_lists
 
 
 def undo(*effects: object) -> list[Effect]:

@@ -13,8 +13,9 @@ from counterfoil.gate.declare.catalog import Catalog, declared
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.declare.parameters import Given
 from counterfoil.gate.leg import Leg
-from counterfoil.store.effects import ledger, stuck_undos
+from counterfoil.store.effects import ledger
 from counterfoil.store.schema import EffectRecord
+from counterfoil.store.undoing import stuck_undos
 
 UNAVAILABLE = "undo_unavailable"
 

@@ -30,7 +30,6 @@ from counterfoil.store.effects import (
     ledger,
     receipts,
     refusals,
-    reliance,
     undos,
 )
 from counterfoil.store.effects.calls import Recorded, RecordedCall, facts_of
@@ -39,6 +38,7 @@ from counterfoil.store.effects.history import History, idempotency_key_of
 from counterfoil.store.effects.proposals import propose
 from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import ApprovalRecord, EffectRecord, RunRecord, calls, effects, filled
+from counterfoil.store.undoing import reliance
 
 _CHANGED = "Its arguments changed after an approval was asked for."
 

@@ -18,7 +18,7 @@ from counterfoil.core.run import LIVE, WaitKind
 from counterfoil.core.values import digest, moment
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import budgets, stuck_undos
+from counterfoil.store.effects import budgets
 from counterfoil.store.runs import waits
 from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import (
@@ -33,6 +33,7 @@ from counterfoil.store.schema import (
     status_in,
 )
 from counterfoil.store.streams import events, outbox
+from counterfoil.store.undoing import stuck_undos
 
 DENIAL = "You are not allowed to do this, or to see whether it was done."
 LAPSE = "The approval expired before the action was carried out, so it was not done."

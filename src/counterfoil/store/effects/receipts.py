@@ -5,10 +5,11 @@ from typing import Any
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.run import RunStatus
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger, reliance
+from counterfoil.store.effects import ledger
 from counterfoil.store.effects.ledger import Receipt
 from counterfoil.store.runs import runs, stops
 from counterfoil.store.schema import EffectRecord
+from counterfoil.store.undoing import reliance
 
 
 def record(tx: Tx, effect: EffectRecord, receipt: Receipt, **evidence: Any) -> EffectRecord:

@@ -15,10 +15,11 @@ from counterfoil.core.run import LIVE, MCP_RUN, MOVING, NO_POLICY, Pinned, RunSt
 from counterfoil.core.sdk_run import NewSdkRun
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.effects import budgets, reliance
+from counterfoil.store.effects import budgets
 from counterfoil.store.runs import policies, sdk_runs
 from counterfoil.store.schema import RunRecord, ThreadRecord, calls, effects, runs, status_in, threads
 from counterfoil.store.state import checkpoints
+from counterfoil.store.undoing import reliance
 
 EVER = 0
 """The value of `redo_from` which means that any earlier step may run again."""

@@ -15,11 +15,12 @@ from counterfoil.store import schema
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import budgets, ledger, questions
 from counterfoil.store.effects.questions import Asked
-from counterfoil.store.runs import queries, runs, sdk_runs, undo_runs, waits
+from counterfoil.store.runs import queries, runs, sdk_runs, waits
 from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import QuestionRecord, RunRecord
 from counterfoil.store.state import checkpoints, replies
 from counterfoil.store.streams import outbox
+from counterfoil.store.undoing import undo_runs
 from counterfoil.store.waiting import signals, timers
 
 

@@ -14,9 +14,10 @@ from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.store import schema
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import ledger, questions
-from counterfoil.store.runs import children, held_requests, runs, sdk_runs, stops, thread_search, undo_runs
+from counterfoil.store.runs import children, held_requests, runs, sdk_runs, stops, thread_search
 from counterfoil.store.schema import RunRecord, filled
 from counterfoil.store.state import checkpoints
+from counterfoil.store.undoing import undo_runs
 
 DISPOSABLE = (
     *(schema.checkpoints, schema.blobs, schema.writes, schema.replies),

@@ -15,9 +15,9 @@ from counterfoil.core.principal import OPERATOR, Principal
 from counterfoil.core.run import MCP_RUN, MCP_UNDO, Pinned, RunStatus, WaitKind
 from counterfoil.store import schema
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import stuck_undos, undo_lists
 from counterfoil.store.runs import policies, runs, waits
 from counterfoil.store.schema import RunRecord, UndoRequest, filled
+from counterfoil.store.undoing import stuck_undos, undo_lists
 
 _OF_THREAD = (
     select(schema.runs)

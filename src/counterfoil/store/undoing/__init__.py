@@ -1,0 +1,1 @@
+"""What is to be undone, who relies on it, and what could not be."""
