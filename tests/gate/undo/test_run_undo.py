@@ -350,6 +350,18 @@ class TestAStepThatUndoesAndIsTriedAgain:
 
         assert (run.status, sent(service)) == ("succeeded", ["book", "unbook", "book", "charge"])
 
+    @pytest.mark.parametrize("how", ["undo()", "direct call"])
+    def test_a_subgraph_that_runs_anew_undoes_its_new_booking_unasked(self, make_app, service, how):
+        trips = Trips(service)
+
+        def order(state):
+            trips.book("T1"), undo() if how == "undo()" else trips.unbook("T1"), flaky(service)
+
+        inner = pipeline(order)
+        run = make_app(pipeline(("outer", lambda state: inner.invoke(state)), retry_policy=RETRY)).start(BEGIN)
+
+        assert (run.status, sent(service)) == ("succeeded", ["book", "unbook"] * 2)
+
     def test_a_loop_over_what_is_still_booked_need_not_come_back_to_its_undos(self, make_app, service):
         trips = Trips(service)
 

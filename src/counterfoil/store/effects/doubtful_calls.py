@@ -77,6 +77,8 @@ class Finding:
 
 
 def weigh(call: RecordedCall, history: History, unaccounted: Sequence[EffectRecord]) -> Finding:
+    if _knows_its_original(call):
+        return Finding()
     replayed, redone = [row for row in unaccounted if row.status in HOLDS_KEY], _passed_over(call) + _redone(call)
     if call.action.key is not None:
         replayed, redone = ([row for row in rows if _has_varying_key(call, row)] for rows in (replayed, redone))
@@ -104,6 +106,14 @@ def weigh(call: RecordedCall, history: History, unaccounted: Sequence[EffectReco
     if refusal := next((row for row in answers if row.rest_of_node == Answer.REJECT), None):
         return Finding(rejection=refusal.problem.message)
     return Finding(list(sent.values()), next(why for rows, why in kinds if any(row.id in sent for row in rows)))
+
+
+def _knows_its_original(call: RecordedCall) -> bool:
+    """Return whether the call is an undo that names its original, or whose own task sent that. It repeats no other."""
+    reversal = call.action.reversal
+    if reversal is None or reversal.original_id is None:
+        return False
+    return reversal.is_listed or ledger.get(call.tx, reversal.original_id).path == call.site.path
 
 
 def answers_for_node(call: RecordedCall) -> Sequence[Answered]:
