@@ -143,6 +143,28 @@ class TestABranchWhoseEffectAnotherUndid:
 
         assert (make_app(order).start("go").status, sent(service)) == ("failed", ["book", "unbook"])
 
+    def test_so_is_one_that_calls_sync_effects_in_threads(self, make_app, service, trips):
+        @entrypoint()
+        async def order(_):
+            booked, undone = asyncio.Event(), asyncio.Event()
+
+            async def slow():
+                await asyncio.to_thread(trips.book, "T1")
+                booked.set()
+                await undone.wait()
+                await asyncio.to_thread(trips.charge, "T1", "good")
+
+            async def book_again():
+                await booked.wait()
+                await asyncio.to_thread(trips.book, "T2")
+                await aundo()
+                await asyncio.to_thread(trips.book, "T2")
+                undone.set()
+
+            await asyncio.gather(slow(), book_again())
+
+        assert (make_app(order).start("go").status, live(service), service.count("charge")) == ("failed", ["T2"], 0)
+
     def test_a_thread_that_undid_its_own_goes_on(self, make_app, service, trips):
         def saga():
             trips.book("T1"), undo(), trips.book("T1"), trips.charge("T1", "good")

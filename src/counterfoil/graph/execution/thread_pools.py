@@ -18,6 +18,7 @@ from weakref import WeakSet
 
 from counterfoil.gate.concurrency import waiting_threads
 from counterfoil.graph.langgraph_internals import running_namespace
+from counterfoil.graph.replay.callers import carrying_strand
 
 # They are made only as they are needed. With no limit, a wide fan-out would use up the process's sockets.
 _THREADS = 256
@@ -44,7 +45,7 @@ def of_its_own() -> Iterator[None]:
     """Give the leg that is driven inside this block its own pools."""
     if (loop := asyncio.get_running_loop()) not in _settled:
         _settled.add(loop)
-        _route(loop)
+        _route(loop, has_pools=True)
     token = _pools.set(pools := _Pools())
     try:
         yield
@@ -60,15 +61,16 @@ def use_instead(executor: ThreadPoolExecutor) -> None:
     """Run this loop's sync work in an executor that has no limit. Call it before the loop's first run."""
     loop = asyncio.get_running_loop()
     loop.set_default_executor(executor)
+    _route(loop, has_pools=False)
     _settled.add(loop)
 
 
-def _route(loop: asyncio.AbstractEventLoop) -> None:
+def _route(loop: asyncio.AbstractEventLoop, *, has_pools: bool) -> None:
     original = loop.run_in_executor
 
     def run_in_executor(executor: Executor | None, func: Callable[..., Any], *args: Any) -> Any:
         if executor is None and (pools := _pools.get()) is not None and pools.is_open:
-            executor = pools.for_caller()
+            executor, func = pools.for_caller() if has_pools else None, carrying_strand(func)
         return original(executor, func, *args)
 
     with suppress(AttributeError):  # A loop that is all native code. asyncio's and uvloop's are not.

@@ -1,9 +1,13 @@
 """Reading from the stack which lines of a task's code led to a call."""
 
+import asyncio
 import inspect
 import linecache
+import threading
+from collections.abc import Callable
 from functools import lru_cache
 from types import CodeType, FrameType
+from typing import Any
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
@@ -18,24 +22,54 @@ _SCHEDULERS = ("asyncio", "uvloop", "anyio", "concurrent", "threading")
 _LIBRARIES = frozenset((*_HOSTS, *_SCHEDULERS, "counterfoil", "contextlib"))
 
 
+class _AwaitedBy(threading.local):
+    """A context variable would not do, since `to_thread` has copied its context before an executor sees the work."""
+
+    strands: tuple[FrameType | None, FrameType | None] = None, None
+    """The strand that awaits this thread, for a call outside a model's tool call and for one inside."""
+
+
+_awaited_by = _AwaitedBy()
+
+
 def origin(place: CallLocation) -> Origin:
     """Return where the running code stands in its node or, in a tool call of the model's, in that tool."""
-    frames, is_branch = _frames(place.tool_call_id)
+    frames, is_branch = _frames(is_in_tool=place.tool_call_id is not None)
     return Origin([_line_of(it) for it in frames], branch=_arguments_of(frames) if is_branch else None)
 
 
 def strand(tool_call_id: str | None) -> FrameType | None:
     """Return the outermost frame of the running coroutine or thread, or None if this is its task's own."""
-    frames, is_branch = _frames(tool_call_id)
-    return frames[0] if is_branch and frames else None
+    frames, is_branch = _frames(is_in_tool=tool_call_id is not None)
+    if not frames:  # As under `to_thread(book)`, which is part of the coroutine that awaits it.
+        return _awaited_by.strands[tool_call_id is not None]
+    return frames[0] if is_branch else None
 
 
-def _frames(tool_call_id: str | None) -> tuple[list[FrameType], bool]:
+def carrying_strand(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return what to give an executor so that its work counts as that of the running coroutine."""
+    outside, inside = (frames[0] if is_branch and frames else None for frames, is_branch in map(_frames, (False, True)))
+    if outside is None:
+        return function
+
+    def run(*args: Any) -> Any:
+        _awaited_by.strands = outside, inside
+        try:
+            return function(*args)
+        finally:
+            del _awaited_by.strands
+
+    return run
+
+
+def _frames(is_in_tool: bool) -> tuple[list[FrameType], bool]:
     """Return the user's frames, outermost first, and whether they are in a coroutine or thread that the task began."""
     frames: list[FrameType] = []
     frame = inspect.currentframe()
-    while frame is not None and (package := _package_of(frame)) not in _SCHEDULERS:
-        if calls_a_node(frame) or (tool_call_id is not None and package in _HOSTS):
+    while frame is not None:
+        if (package := _package_of(frame)) in _SCHEDULERS and frame.f_code is not asyncio.to_thread.__code__:
+            break
+        if calls_a_node(frame) or (is_in_tool and package in _HOSTS):
             return frames, False
         if is_users(frame):
             frames.insert(0, frame)
