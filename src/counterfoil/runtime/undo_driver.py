@@ -1,12 +1,11 @@
 """Driving an undo's own run, whose leg passes over a list of effects and runs no graph."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from langchain_core.runnables.config import var_child_runnable_config
 
-from counterfoil.core.effect import Declined
+from counterfoil.core.effect import OPEN, Declined
 from counterfoil.core.errors import LegClosed, Problem, Unavailable
 from counterfoil.core.run import QuestionStatus
 from counterfoil.engine.host import Finished, Host, StopReason
@@ -23,7 +22,9 @@ from counterfoil.store.effects import ledger, questions
 from counterfoil.store.runs.journal import Batch
 from counterfoil.store.runs.stops import Pause
 from counterfoil.store.schema import QuestionRecord, RunRecord, SdkRunRecord, ThreadRecord, filled
-from counterfoil.store.undoing import undo_runs
+from counterfoil.store.undoing import stuck_undos, undo_runs
+
+_LANDS_LATE = Problem("no_undo", "It had no outcome yet when its run was undone, and nothing is declared to undo it.")
 
 
 @dataclass(frozen=True)
@@ -83,8 +84,15 @@ class _Driver:
         listed = filled(self.run.undoing)["effects"]
         rows = leg.journal.db.read(lambda tx: [ledger.get(tx, id) for id in listed])
         ids = [step.original.id for step in steps.plan(leg.services.catalog, rows, self.run.id) if step.has_undo]
+
+        def narrow(tx: Tx) -> None:
+            for row in rows:
+                if row.id not in ids and row.status in OPEN:  # If it fails after all, that takes it out of the inbox.
+                    stuck_undos.add(tx, row.id, self.run.id, _LANDS_LATE)
+            undo_runs.narrow(tx, self.run, ids)
+
         if ids != listed:
-            leg.transact(partial(undo_runs.narrow, run=self.run, effect_ids=ids))
+            leg.transact(narrow)
         return ids
 
     def drain(self) -> None:

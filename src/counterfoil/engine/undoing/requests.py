@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from counterfoil.core import faults
+from counterfoil.core.effect import OPEN
 from counterfoil.core.errors import Conflict, InvalidInput, NotFound, Problem
 from counterfoil.core.principal import Principal, require_operator
 from counterfoil.core.run import Run, RunStatus
@@ -83,7 +84,8 @@ async def undo(
         if survey.live is not None:
             why = f"{by.id} asked for an effect that this run relies on to be undone, so it cannot go on."
             stops.end(tx, survey.live, RunStatus.FAILED, Problem(UNDONE, why), follows_policy=False)
-        return undo_runs.begin(tx, subject.run, survey.effect_ids, by, policy=policy, plan=plan, reason=reason).id
+        listed = [*survey.effect_ids, *(row.id for row in survey.without_undo if row.status in OPEN)]
+        return undo_runs.begin(tx, subject.run, listed, by, policy=policy, plan=plan, reason=reason).id
 
     async with _surveyed(worker, id, by) as (seen, catalog):  # Whatever has to be imported is, before the write.
         run_id = await off_loop(worker.db.write, partial(record, subject=seen.subject, catalog=catalog))
