@@ -1,8 +1,8 @@
 """Killing or freezing this process when it reaches a named fault point."""
 
-import itertools
 import os
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -27,7 +27,7 @@ def at(point: str, action: Callable[[], object], nth: int = 1) -> Callable[[str]
     """Return a hook that calls `action` the nth time that this process reaches `point`."""
     if point not in faults.POINTS:
         raise InvalidInput(f"There is no point {point!r}. The points are: {', '.join(faults.POINTS)}.")
-    reached = itertools.count(1)
+    reached = iter(range(1, sys.maxsize))  # From Python 3.14, `itertools.count` cannot be pickled for a child process.
 
     def hook(name: str) -> None:
         if name == point and next(reached) == nth:

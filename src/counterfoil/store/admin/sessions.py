@@ -51,7 +51,7 @@ def _connect(path: Path, mode: str) -> sqlite3.Connection:
     if mode == "rwc":
         sqlite_file.prepare(path)
     address = f"{path.as_uri()}?mode={mode}"
-    return engines.with_clock(sqlite3.connect(address, _BUSY_SECONDS, isolation_level=None, uri=True))
+    return engines.with_clock(sqlite3.connect(address, timeout=_BUSY_SECONDS, isolation_level=None, uri=True))
 
 
 @contextmanager

@@ -112,7 +112,7 @@ class SqliteFile:
 
     def _open(self, timeout: float) -> sqlite3.Connection:
         address = f"{self._path.as_uri()}?mode=rw"
-        connection = sqlite3.connect(address, timeout, isolation_level=None, check_same_thread=False, uri=True)
+        connection = sqlite3.connect(address, timeout=timeout, isolation_level=None, check_same_thread=False, uri=True)
         try:
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA fullfsync = ON")  # On macOS a plain fsync stops at the drive's cache.
