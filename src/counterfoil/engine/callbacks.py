@@ -25,10 +25,7 @@ async def complete(
 ) -> None:
     """End the effect that has this reference or idempotency key, or keep the outcome until one has."""
     if SERVICE not in by.roles and OPERATOR not in by.roles:  # A requester must not vouch for their own payment.
-        raise Forbidden(
-            f"Only someone with the role {SERVICE!r} or {OPERATOR!r} can complete an effect. "
-            f'Pass by=Principal("bank", roles=[{SERVICE!r}]).'
-        )
+        raise Forbidden(f"Only a caller with the role {SERVICE!r} or {OPERATOR!r} can complete an effect.")
     name = checked_id(reference, "A reference")
     if definition := definition_of(effect):
         effect = definition.name
