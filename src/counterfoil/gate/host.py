@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from counterfoil.core.action import Claims, Reach, Site
 from counterfoil.core.effect import Declined
+from counterfoil.store.schema import EffectRecord
 
 
 class Attempt:
@@ -53,6 +54,8 @@ class CallLocation:
     """The exceptions with which the host's own code pauses."""
     strand: Callable[[], object | None] = lambda: None
     """Identifies the running coroutine or thread, if the task began it. Call this from the caller's own."""
+    note_undo: Callable[[EffectRecord | None], None] = lambda original: None
+    """Tells the tasks around the call that it is of an undo, which bears on how they may be run again."""
 
 
 class Host(Protocol):

@@ -157,6 +157,7 @@ class Call:
         asked, caps = original.sought(definition, key, given, stored), Caps() if self._listed else leg.meter.caps
         while True:
             record = self._listed or leg.transact(partial(self._original, action=asked))
+            self.place.note_undo(record)
             if record is None:
                 original.require_same_key(definition, key, given, stored, self.loop)
             else:

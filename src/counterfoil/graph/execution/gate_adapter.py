@@ -109,6 +109,7 @@ class LangGraphHost:
             reach=partial(self._reach, [*ancestors, ns], above, tool),
             pauses=(GraphInterrupt,),
             strand=partial(strand, answers),
+            note_undo=partial(self._calls.note_undo, ns),
         )
 
     def _reach(self, paths: Sequence[str], checkpoints: Mapping[str, str], tool: ToolRun | None) -> Reach:

@@ -24,12 +24,15 @@ from counterfoil.core import limits
 from counterfoil.core.action import PassedOver
 from counterfoil.core.errors import Problem
 from counterfoil.gate.leg import Halt, Leg
+from counterfoil.gate.undo.owed import Debt
 from counterfoil.gate.usage.model_replies import current_scope
-from counterfoil.graph.execution.observer import Observer, Task
+from counterfoil.graph.execution.observer import Observer, Task, scope_of
 from counterfoil.graph.langgraph_internals import Arrival, Kind
 from counterfoil.graph.loading.loaded_graph import node_path
 from counterfoil.graph.replay import call_inputs
 from counterfoil.graph.replay.waiting_tasks import WaitingTasks
+from counterfoil.store.schema import EffectRecord
+from counterfoil.store.undoing import undo_lists
 
 CHANNEL = "__counterfoil_call__"
 Save = Callable[[str, dict[str, Any]], None]
@@ -63,11 +66,18 @@ class _Caller:
     by_input: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
     numbers: set[tuple[Kind, int]] = field(default_factory=set)
     spent: set[str] = field(default_factory=set)
-    """The calls of attempts that failed. A retry runs its tasks and subgraphs anew, as on plain LangGraph."""
+    """The calls of attempts that failed. A retry runs its tasks and subgraphs anew, as on plain LangGraph.
+
+    Where an undo among them makes that unsafe, none is spent, and the retry goes on as it does after a crash.
+    """
     waiting: set[str] = field(default_factory=set)
     """The calls that paused, and that no attempt has come back to since."""
     is_exact: bool = False
     """This is set once a call was mistaken for an earlier one that then came too. It ends all guessing."""
+    first_undo_at: float | None = None
+    """When one of its tasks or subgraphs first called an undo."""
+    undid: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """By call, the effects that it undid, of those that the caller or its other calls sent."""
     fanned: set[str] = field(default_factory=set)
     """The names of the tasks that it has called again before their last call had ended."""
     latest: dict[str, Any] = field(default_factory=dict)
@@ -92,6 +102,11 @@ class _Caller:
         self.waiting.update(note.get("waiting", ()))
         self.waiting.difference_update(note.get("resumed", ()))
         self.is_exact |= note.get("is_exact", False)
+        self.first_undo_at = note.get("first_undo_at", self.first_undo_at)
+        for segment, effect_id in note.get("undid", {}).items():
+            self.undid[segment].append(effect_id)
+        if "spent" in note:
+            self.undid = defaultdict(list, {it: ids for it, ids in self.undid.items() if it not in self.spent})
         self.fanned.update(note.get("fanned", ()))
         if "call" in note:
             call = ChildCall(**note["call"])
@@ -99,9 +114,9 @@ class _Caller:
             self.by_input[call.exact].append(call.segment)
             self.numbers.add((call.kind, call.number))
 
-    def begin_attempt(self, task: Task) -> None:
+    def begin_attempt(self, task: Task, *, is_anew: bool) -> None:
         used = [it for it, call in self.calls.items() if call.kind != "question" and it not in self.free]
-        if self.task is not None and (spent := sorted(set(used) - self.spent)):
+        if is_anew and (spent := sorted(set(used) - self.spent)):
             self.note(spent=spent)
         self.task, self.guessed = task, set()
         self.attempt = 1 + max((call.attempt for call in self.calls.values()), default=0)
@@ -145,6 +160,8 @@ class ChildCalls:
             loaded: dict[str, _Caller] = {}
             for note in sorted(notes, key=lambda it: it["index"]):
                 loaded.setdefault(note["caller"], _Caller(note["caller"])).apply(note)
+            for ns in loaded.keys() - self._callers.keys():
+                self._require_return(self._debts(loaded[ns]))
             self._callers = loaded | self._callers
         again: set[str] = set()
         for ns in sorted(loaded, key=len, reverse=True):
@@ -165,9 +182,11 @@ class ChildCalls:
             caller = self._callers.setdefault(ns, _Caller(ns))
             caller.save = save
             if caller.task is not task:
-                caller.begin_attempt(task)
+                self._begin_attempt(caller, task)
             if (earlier := self._find(caller, arrival, site, digests)) is not None:
                 del caller.free[earlier.segment]
+                if earlier.segment in caller.undid:
+                    self._leg.undos.reach(scope_of(ns), earlier.segment)
                 task_id = earlier.segment.rpartition(":")[2]
                 if earlier.kind == "task" and earlier.timeless != digests.timeless:
                     self._waiting.note_other_input(task_id)
@@ -184,6 +203,38 @@ class ChildCalls:
             call = ChildCall(arrival.kind, arrival.callee, number, segment, site, *digests, caller.attempt)
             waiting = [segment] if arrival.kind == "question" else []
             caller.note(call=asdict(call), waiting=waiting, fanned=sorted(caller.fanned))
+
+    def _begin_attempt(self, caller: _Caller, task: Task) -> None:
+        is_anew, debts, leg = caller.task is not None, self._debts(caller), self._leg
+        if is_anew and (since := caller.first_undo_at) is not None:
+            undone = [id for debt in debts for id in debt.effect_ids]
+            is_anew = leg.journal.db.read(lambda tx: undo_lists.can_run_anew(tx, leg.run, caller.ns, since, undone))
+        caller.begin_attempt(task, is_anew=is_anew)
+        for debt in debts:
+            if debt.call in caller.spent:
+                leg.undos.forget(debt)
+
+    def note_undo(self, path: str, original: EffectRecord | None) -> None:
+        """Tell each task above `path` of an undo there. One that may rely on the original must come back to it."""
+        for caller in self._callers_above(path):
+            now = self._leg.journal.db.read(lambda tx: tx.now) if caller.first_undo_at is None else None
+            with self._lock:
+                if caller.first_undo_at is None:
+                    caller.note(first_undo_at=now)
+                ours = caller.call_above(path)
+                if ours is None or original is None or not f"{original.path}|".startswith(f"{caller.ns}|"):
+                    continue
+                if caller.call_above(original.path) != ours and original.id not in caller.undid[ours.segment]:
+                    caller.note(undid={ours.segment: original.id})
+                    self._require_return(it for it in self._debts(caller) if it.call == ours.segment)
+
+    def _debts(self, caller: _Caller) -> list[Debt]:
+        thread_id, undid = self._leg.run.thread_id, caller.undid.items()
+        return [Debt(thread_id, scope_of(caller.ns), segment, caller.ns, ids) for segment, ids in undid]
+
+    def _require_return(self, debts: Iterable[Debt]) -> None:
+        for debt in debts:
+            self._leg.undos.reach(debt.scope, debt.call, debt)
 
     def _begin(self, ns: str, arrival: Arrival, number: int) -> str:
         segment = arrival.begin(number)
@@ -282,7 +333,11 @@ class ChildCalls:
 
     def _later_calls(self, path: str) -> list[tuple[_Caller, ChildCall]]:
         """Return the calls that led to a task, with their callers, but for those of first attempts."""
+        with self._lock:
+            callers = self._callers_above(path)
+            return [(it, ours) for it in callers if (ours := it.call_above(path)) and ours.attempt > 1]
+
+    def _callers_above(self, path: str) -> list[_Caller]:
         parts = path.split("|")
         with self._lock:
-            callers = (self._callers.get("|".join(parts[:depth])) for depth in range(1, len(parts)))
-            return [(it, ours) for it in callers if it and (ours := it.call_above(path)) and ours.attempt > 1]
+            return [it for depth in range(1, len(parts)) if (it := self._callers.get("|".join(parts[:depth])))]

@@ -34,6 +34,11 @@ _CALLED_IN_SCOPE = (
     .join_from(calls, effects)
     .where(calls.c.thread_id == bindparam("thread_id"), calls.c.scope == bindparam("scope"), ~calls.c.conflict)
 )
+_CALLED_IN_THREAD = (
+    select(effects)
+    .join_from(calls, effects)
+    .where(calls.c.thread_id == bindparam("thread_id"), ~calls.c.conflict, status_in(effects, HOLDS_KEY))
+)
 _WHOLE_RUN = Reach()
 
 
@@ -107,19 +112,31 @@ def _apart_from(path: str, other: str) -> str | None:
     return next((it for it in paths if ":" in it.rpartition("|")[2] and not other.startswith(it)), None)
 
 
+def can_run_anew(tx: Tx, run: RunRecord, path: str, first_undo_at: float, undone: Collection[str]) -> bool:
+    """Return whether the task at `path` may run its tasks and subgraphs anew, though they have called undos.
+
+    Those would now take what was sent after them. And what the task sent itself is not sent anew with them.
+    """
+    later = (row for row in standing(tx, run, Reach(path)) if filled(row.sent_at) >= first_undo_at)
+    return not any(row.had_undo for row in later) and all(tx.get(effects, id).path != path for id in undone)
+
+
 def start_over(tx: Tx, lists: Sequence[UndoListRecord]) -> tuple[list[EffectRecord], bool]:
     """Forget these lists, and the calls that sent and undid what is on them, so that those calls are new again.
 
     Return what they have undone or are undoing, and whether it was forgotten. It is not if an original was sent by
-    other work, which will not run again. The new call waits for an undo that is still open.
+    other work, or undone by a task below, since neither will run again.
+    The new call waits for an undo that is still open.
     """
     undone, deletions, can_forget = [], [], True
     for it in lists:
         where = {"thread_id": it.thread_id, "scope": it.scope}
         called = {row.id: row for row in tx.records(EffectRecord, _CALLED_IN_SCOPE, **where)}
         undos = [row for row in called.values() if row.undoes in it.effect_ids and row.status in HOLDS_KEY]
-        undone += [tx.get(effects, filled(row.undoes)) for row in undos]
-        can_forget &= all(row.undoes in called for row in undos)
+        is_below = calls.c.path.startswith(f"{it.path}|", autoescape=True) & effects.c.undoes.in_(it.effect_ids)
+        below = tx.records(EffectRecord, _CALLED_IN_THREAD.where(is_below), thread_id=it.thread_id)
+        undone += [tx.get(effects, filled(row.undoes)) for row in (*undos, *below)]
+        can_forget &= not below and all(row.undoes in called for row in undos)
         pairs = [id for row in undos for id in (row.id, row.undoes)]
         deletions.append(calls.delete().filter_by(**where).where(calls.c.effect_id.in_(pairs)))
         deletions.append(undo_lists.delete().filter_by(**where, call=it.call))
