@@ -12,6 +12,8 @@ from langgraph.errors import GraphBubbleUp
 from langgraph.types import interrupt
 
 from counterfoil import Applied, Declined, InvalidInput, ToolGuardMiddleware, effect
+from counterfoil.runtime.sync_app import worker_of
+from counterfoil.store.runs import waits
 from tests.contracts.tickets import one_node, ticket
 from tests.support.agents import HELLO, OPERATOR, agent, call, statuses, tool_messages
 
@@ -175,7 +177,9 @@ def test_a_replay_that_fails_before_it_reaches_its_unknown_effect_tells_the_mode
     guard = ToolGuardMiddleware({KeyError: "not_found"})
     app = make_app(agent([work, ask], [call("work"), call("ask")], middleware=[guard]))
 
-    run = app.answer(app.start(HELLO).questions[0].id, "Yes")
+    run = app.start(HELLO)
+    worker_of(app).db.write(lambda tx: waits.mark_woken(tx, run.id))  # Or the call that still waits would be skipped.
+    run = app.answer(run.questions[0].id, "Yes")
 
     assert (run.status, statuses(run)) == ("failed", ["unknown"])
     assert "does not get as far" in run.error.message

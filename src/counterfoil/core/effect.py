@@ -1,13 +1,12 @@
 """An effect: its record, its states, and what can be said about its outcome."""
 
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from enum import StrEnum
 from typing import Any, Generic, TypeVar
 from uuid import UUID
 
 from counterfoil.core.errors import CounterfoilError, Problem
-from counterfoil.core.values import Duration
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -110,7 +109,7 @@ class Accepted(BaseException):
     are checked only once it has left the body.
     """
 
-    def __init__(self, reference: str | int | UUID, within: Duration = "24h") -> None:
+    def __init__(self, reference: str | int | UUID, within: timedelta | float | str = "24h") -> None:
         super().__init__(reference, within)
         self.reference, self.within = reference, within
 

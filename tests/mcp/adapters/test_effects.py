@@ -97,10 +97,10 @@ def test_a_rejection_reaches_the_model(shop, app_of):
 @pytest.mark.parametrize(
     ("order", "status", "paid"), [("A1", "succeeded", ["A1", "A1"]), ("closed", "failed", ["closed"])]
 )
-def test_one_tool_undoes_another_from_outside_and_its_refusal_is_no_lost_reply(shop, app_of, order, status, sends):
+def test_one_tool_undoes_another_from_outside_and_its_refusal_is_no_lost_reply(shop, app_of, order, status, paid):
     voucher = effect(key="{order}")(load(shop.http(), "voucher"))
     app = app_of(agent([voucher, refund_of(shop.http(), undoes=voucher)], call("voucher", order=order)))
-    assert (app.undo(app.start(HELLO).id).status, shop.paid) == (status, [order] * sends)
+    assert (app.undo(app.start(HELLO).id).status, shop.paid) == (status, paid)
 
 
 def test_an_image_is_kept_with_the_receipt(shop, app_of):
