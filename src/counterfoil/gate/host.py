@@ -54,7 +54,7 @@ class CallLocation:
     """The exceptions with which the host's own code pauses."""
     strand: Callable[[], object | None] = lambda: None
     """Identifies the running coroutine or thread, if the task began it. Call this from the caller's own."""
-    note_undo: Callable[[EffectRecord | None], None] = lambda original: None
+    note_undo: Callable[[EffectRecord | None, bool], None] = lambda original, is_owed: None
     """Tells the tasks around the call that it is of an undo, which bears on how they may be run again."""
 
 

@@ -1,5 +1,6 @@
 """What a `RetryPolicy` does with the tasks and subgraphs of a node, once one of them has called an undo."""
 
+import asyncio
 from contextlib import suppress
 
 import pytest
@@ -156,3 +157,83 @@ def test_a_caller_that_comes_back_to_the_call_that_undid_goes_on(make_app, servi
         run = app.answer(run.questions[0].id, "yes")
 
     assert (run.status, sent(service)) == ("succeeded", ["book", "unbook", "book"])
+
+
+class TestABookingOfAnEarlierStep:
+    def run(self, make_app, trips, pay, retry="policy"):
+        steps = ("book", lambda _: {"log": [trips.book("T1")]}), ("pay", pay)
+        app = make_app(pipeline(*steps, retry_policy=RETRY if retry == "policy" else None))
+        run = app.start(BEGIN)
+        return run if retry == "policy" else app.retry(run.id)
+
+    def guarded(self, service, cancel):
+        try:
+            flaky(service)
+        except ConnectionError:
+            cancel()
+            raise
+
+    @pytest.mark.parametrize("retry", ["policy", "retry"])
+    @pytest.mark.parametrize("kind", ["task", "subgraph", "both"])
+    @pytest.mark.parametrize("how", ["undo()", "direct call"])
+    @pytest.mark.parametrize("handler", ["in the node", "below it"])
+    def test_nothing_is_charged_once_it_was_undone_for_an_error(self, make_app, service, handler, how, kind, retry):
+        trips = Trips(service)
+
+        def cancel():
+            undo() if how == "undo()" else trips.unbook("T1")
+
+        def pay(_):
+            inside("task", lambda: "a quote")()
+            if handler == "in the node":
+                self.guarded(service, inside(kind, cancel))
+            else:
+                inside(kind, lambda: self.guarded(service, cancel))()
+            trips.charge("T1", "good")
+
+        run = self.run(make_app, trips, pay, retry)
+
+        assert sent(service) == ["book", "unbook"]
+        assert (run.status, run.error.code) == ("failed", "undone")
+
+    @pytest.mark.parametrize("kind", ["task", "subgraph"])
+    def test_nor_by_an_async_node(self, make_app, service, kind):
+        trips = Trips(service)
+
+        async def cancel(_):
+            await asyncio.to_thread(trips.unbook, "T1")
+
+        cancelling = task(cancel) if kind == "task" else pipeline(cancel).ainvoke
+
+        async def pay(_):
+            try:
+                flaky(service)
+            except ConnectionError:
+                await cancelling(BEGIN)
+                raise
+            await asyncio.to_thread(trips.charge, "T1", "good")
+
+        run = self.run(make_app, trips, pay)
+
+        assert sent(service) == ["book", "unbook"]
+        assert (run.status, run.error.code) == ("failed", "undone")
+
+    @pytest.mark.parametrize("retry", ["policy", "retry"])
+    def test_a_node_that_asks_what_is_left_to_cancel_goes_on(self, make_app, service, retry):
+        trips = Trips(service)
+
+        def move(_):
+            live(service) and inside("task", lambda: trips.unbook("T1"))()
+            flaky(service), trips.book("T2")
+
+        assert (self.run(make_app, trips, move, retry).status, live(service)) == ("succeeded", ["T2"])
+
+    @pytest.mark.parametrize("retry", ["policy", "retry"])
+    @pytest.mark.parametrize("kind", ["task", "subgraph"])
+    def test_so_does_one_that_comes_back_to_the_call_that_undid(self, make_app, service, kind, retry):
+        trips = Trips(service)
+
+        def move(_):
+            inside(kind, lambda: len(undo()))(), flaky(service), trips.book("T2")
+
+        assert (self.run(make_app, trips, move, retry).status, live(service)) == ("succeeded", ["T2"])

@@ -157,11 +157,12 @@ class Call:
         asked, caps = original.sought(definition, key, given, stored), Caps() if self._listed else leg.meter.caps
         while True:
             record = self._listed or leg.transact(partial(self._original, action=asked))
-            self.place.note_undo(record)
+            is_owed = replays.answers_error(leg, record, self._handling)
+            self.place.note_undo(record, is_owed or self._listed is not None)
             if record is None:
                 original.require_same_key(definition, key, given, stored, self.loop)
-            else:
-                replays.note_handler(leg, self.place.site, record, self._handling)
+            elif is_owed:
+                replays.note_handler(leg, self.place.site, record)
             found = original.Original(definition, record, is_listed=self._listed is not None)
             with using(leg.current, undoing=original.reader(leg.services, definition, found.id)):
                 checks = Checks(leg.current, caps, leg.services.policy, definition, self.loop, found)

@@ -35,15 +35,24 @@ def caught_pause(leg: Leg, place: CallLocation, handling: BaseException | None) 
     return next((it for it in errors if isinstance(it, place.pauses)), None)
 
 
-def note_handler(leg: Leg, site: Site, original: EffectRecord, handling: BaseException | None) -> None:
-    """Have later attempts owe the direct call of an undo, if it answers an error that they may not meet again.
+def is_passing(error: BaseException | None) -> bool:
+    """Return whether this is an error that a later attempt may not meet. A recorded outcome comes again."""
+    return error is not None and not isinstance(error, Declined | TimedOut)
+
+
+def answers_error(leg: Leg, original: EffectRecord | None, handling: BaseException | None) -> bool:
+    """Return whether the direct call of an undo takes back the run's own effect, for an error that may pass.
 
     Other direct calls are not owed, since code may ask the service what is left to cancel.
     """
-    if handling is not None and not isinstance(handling, Declined | TimedOut) and original.run_id == leg.run.id:
-        debt = Debt(leg.run.thread_id, site.scope, original.id, site.path, [original.id])
-        leg.transact(partial(undo_lists.keep, run=leg.run, listed=debt))
-        leg.undos.reach(debt.scope, debt.call, debt)
+    return is_passing(handling) and original is not None and original.run_id == leg.run.id
+
+
+def note_handler(leg: Leg, site: Site, original: EffectRecord) -> None:
+    """Have later attempts owe the direct call of an undo."""
+    debt = Debt(leg.run.thread_id, site.scope, original.id, site.path, [original.id])
+    leg.transact(partial(undo_lists.keep, run=leg.run, listed=debt))
+    leg.undos.reach(debt.scope, debt.call, debt)
 
 
 def note_outcome(leg: Leg, site: Site, effect: EffectRecord) -> None:

@@ -105,7 +105,7 @@ class _RunUndo:
                 "from the node around this code, or call each undo itself.",
                 code="cannot_undo",
             )
-        place.note_undo(None)
+        place.note_undo(None, True)
         leg.undos.is_in_use = True  # From the moment that the list is stored, other branches must look for it.
         listed = leg.transact(
             lambda tx: undo_lists.at_site(tx, leg.run, place.site, self._call, self._names, self._reach)

@@ -11,9 +11,11 @@ runs. So each call is noted among the pending writes of its caller's checkpoint,
 """
 
 import itertools
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -23,8 +25,10 @@ from langgraph.errors import GraphInterrupt
 from counterfoil.core import limits
 from counterfoil.core.action import PassedOver
 from counterfoil.core.errors import Problem
+from counterfoil.gate.concurrency import setting
 from counterfoil.gate.leg import Halt, Leg
 from counterfoil.gate.undo.owed import Debt
+from counterfoil.gate.undo.replays import is_passing
 from counterfoil.gate.usage.model_replies import current_scope
 from counterfoil.graph.execution.observer import Observer, Task, scope_of
 from counterfoil.graph.langgraph_internals import Arrival, Kind
@@ -37,6 +41,8 @@ from counterfoil.store.undoing import undo_lists
 CHANNEL = "__counterfoil_call__"
 Save = Callable[[str, dict[str, Any]], None]
 """Adds a note to the caller's checkpoint under the given id."""
+_task_answers_error = ContextVar("task_answers_error", default=False)
+"""Carries that fact from the call of a `@task` to its numbering, which an async graph does in another task."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +83,9 @@ class _Caller:
     first_undo_at: float | None = None
     """When one of its tasks or subgraphs first called an undo."""
     undid: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """By call, the effects that it undid, of those that the caller or its other calls sent."""
+    """By call, the effects that it undid, of those that the caller may rely on."""
+    answers_error: dict[str, bool] = field(default_factory=dict)
+    """By call, whether it was last made while handling an error that a later attempt may not meet."""
     fanned: set[str] = field(default_factory=set)
     """The names of the tasks that it has called again before their last call had ended."""
     latest: dict[str, Any] = field(default_factory=dict)
@@ -214,15 +222,21 @@ class ChildCalls:
             if debt.call in caller.spent:
                 leg.undos.forget(debt)
 
-    def note_undo(self, path: str, original: EffectRecord | None) -> None:
-        """Tell each task above `path` of an undo there. One that may rely on the original must come back to it."""
-        for caller in self._callers_above(path):
+    def note_undo(self, path: str, original: EffectRecord | None, is_owed: bool) -> None:
+        """Tell each task above `path` of an undo there. One that may rely on the original must come back to it.
+
+        For what an earlier step sent, that holds only if the undo `is_owed`, or a call on the way answers an error.
+        """
+        for caller in reversed(self._callers_above(path)):
             now = self._leg.journal.db.read(lambda tx: tx.now) if caller.first_undo_at is None else None
             with self._lock:
                 if caller.first_undo_at is None:
                     caller.note(first_undo_at=now)
                 ours = caller.call_above(path)
-                if ours is None or original is None or not f"{original.path}|".startswith(f"{caller.ns}|"):
+                if ours is None or original is None:
+                    continue
+                is_owed |= caller.answers_error.get(ours.segment, False) and original.run_id == self._leg.run.id
+                if not is_owed and not f"{original.path}|".startswith(f"{caller.ns}|"):
                     continue
                 if caller.call_above(original.path) != ours and original.id not in caller.undid[ours.segment]:
                     caller.note(undid={ours.segment: original.id})
@@ -237,7 +251,9 @@ class ChildCalls:
             self._leg.undos.reach(debt.scope, debt.call, debt)
 
     def _begin(self, ns: str, arrival: Arrival, number: int) -> str:
+        answers_error = _task_answers_error.get() if arrival.kind == "task" else is_passing(sys.exception())
         segment = arrival.begin(number)
+        self._callers[ns].answers_error[segment] = answers_error
         if arrival.kind == "task":
             self._task_paths[segment.rpartition(":")[2]] = f"{ns}|{segment}"
         elif arrival.kind == "subgraph" and (scope := current_scope()):
@@ -260,7 +276,8 @@ class ChildCalls:
             if name in caller.latest and not caller.latest[name].done():
                 caller.fanned.add(name)
         pauses = self._observer.pauses_in(ns)
-        caller.latest[name] = future = pauses.call_task(call) if pauses else call()
+        with setting(_task_answers_error, is_passing(sys.exception())):
+            caller.latest[name] = future = pauses.call_task(call) if pauses else call()
         return future
 
     def fans_out(self, path: str) -> bool:

@@ -115,10 +115,11 @@ def _apart_from(path: str, other: str) -> str | None:
 def can_run_anew(tx: Tx, run: RunRecord, path: str, first_undo_at: float, undone: Collection[str]) -> bool:
     """Return whether the task at `path` may run its tasks and subgraphs anew, though they have called undos.
 
-    Those would now take what was sent after them. And what the task sent itself is not sent anew with them.
+    Those would now take what was sent after them. And what it or an earlier step sent is not sent anew with them.
     """
     later = (row for row in standing(tx, run, Reach(path)) if filled(row.sent_at) >= first_undo_at)
-    return not any(row.had_undo for row in later) and all(tx.get(effects, id).path != path for id in undone)
+    are_sent_anew = all(tx.get(effects, id).path.startswith(f"{path}|") for id in undone)
+    return are_sent_anew and not any(row.had_undo for row in later)
 
 
 def start_over(tx: Tx, lists: Sequence[UndoListRecord]) -> tuple[list[EffectRecord], bool]:
