@@ -31,7 +31,7 @@ def choose_seat(trip: str) -> str:
 
 
 def play(app, trip, clock):
-    """Play everyone's part, from wherever the trip stands. The second card's webhook is lost."""
+    """Play everyone's part from where the trip stands. The second card's amount is lowered, and its webhook lost."""
     run = trip.start(app)
     for _ in range(40):
         app.recover()
@@ -40,6 +40,8 @@ def play(app, trip, clock):
         match run.waits[0].kind:
             case "signal":
                 app.signal(trip.id, "passport", {"number": "X1"}, by=PORTAL)
+            case "approval" if not trip.entries("bank"):
+                app.approve(run.approvals[0].id, by=FINANCE)
             case "approval":
                 app.approve(run.approvals[0].id, arguments={"cents": 45_000}, by=FINANCE)
             case "question":
@@ -77,5 +79,5 @@ def test_the_suppliers_see_the_same_trip_wherever_it_is_killed(db, new_trip, clo
             play(app, trip, clock)
 
             assert trip.log() == {supplier: f"{log} cancelled" for supplier, log in PAID.items()}, nth
-            assert [it["cents"] for it in trip.entries("bank")] == [45_000] * 5
+            assert [it["cents"] for it in trip.entries("bank")] == [50_000] * 2 + [45_000] * 3
             assert [(run.status, run.waits) for run in app.runs(thread=trip.id)] == [("succeeded", [])] * 2
