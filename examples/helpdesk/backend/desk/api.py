@@ -151,7 +151,7 @@ def write_draft(request: HttpRequest, id: int, body: schemas.NewDraft) -> Status
 def approve(request: HttpRequest, id: int) -> Status[None]:
     reply = _reply(request.user, id)
     _require(not reply.ticket.next_job, 409, "A newer message or draft is about to take this one's place.")
-    return _decide(request.user, wire.Approve(payload=wire.Reasoned(id=reply.approval_id)))
+    return _decide(request.user, wire.Approve(payload=wire.Approved(id=reply.approval_id)))
 
 
 @api.post("/replies/{int:id}/reject", response={202: None})
