@@ -128,9 +128,9 @@ def test_what_changed_is_shown_when_an_approval_replaces_another(serve_on, sqlit
     page = open_page(server)
 
     button(page, "Approve").click()
-    expect(page.get_by_text("It was withdrawn")).to_be_visible()
-    page.get_by_role("link", name=re.compile("5000")).click()
+    link(page, "A new request").click()
 
+    expect(page.get_by_text("This replaces an earlier request")).to_be_visible()
     expect(page.locator(".changes")).to_have_text("centsBefore50After5000")
     assert service.count() == 0
 

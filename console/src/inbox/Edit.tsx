@@ -3,6 +3,7 @@ import { parseExactly, type Schemas } from "@counterfoil/client";
 import { Link } from "wouter";
 import { useRead } from "../session";
 import { Changes } from "../ui/Changes";
+import { Failure, Loading } from "../ui/states";
 import { Exact, isSame } from "../ui/text";
 
 type Approval = Schemas["Approval"];
@@ -82,7 +83,8 @@ export function Successor({ of }: { of: Approval }) {
   const others = useRead(["approvals of", of.thread], (api) =>
     api.GET("/v1/approvals", { params: { query: { thread: of.thread } } }),
   );
-  const next = others.data?.items.find((it) => it.replaces === of.id);
+  if (!others.data) return others.error ? <Failure error={others.error} retry={others.refetch} /> : <Loading />;
+  const next = others.data.items.find((it) => it.replaces === of.id);
   if (!next) return <p className="notice">It was withdrawn, and nothing was sent under it.</p>;
   return (
     <div className="notice stack">
