@@ -1,8 +1,8 @@
 import { useEffect, useRef } from "react";
 import { Link, Redirect, Route, Switch, useLocation } from "wouter";
 import { Inbox, useInbox } from "./inbox/Inbox";
-import { EffectPage, Ledger } from "./Ledger";
-import { Playground } from "./Playground";
+import { EffectPage, Ledger } from "./ledger/Ledger";
+import { Playground } from "./playground/Playground";
 import { Reliability } from "./Reliability";
 import { RunPage } from "./runs/RunPage";
 import { Runs } from "./runs/Runs";

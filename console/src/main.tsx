@@ -4,11 +4,14 @@ import { createRoot } from "react-dom/client";
 import { Router } from "wouter";
 import { useAddress, useSearchText } from "./address";
 import { Shell } from "./Shell";
-import { SignedIn } from "./SignIn";
+import { SignedIn } from "./auth/SignIn";
 import { Boundary } from "./ui/states";
 import "./styles/base.css";
 import "./styles/parts.css";
-import "./styles/pages.css";
+import "./styles/inbox.css";
+import "./styles/cards.css";
+import "./styles/runs.css";
+import "./styles/playground.css";
 
 const isPassing = (error: Error) => error instanceof Refused && (error.status === 0 || error.status >= 500);
 

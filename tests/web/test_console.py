@@ -16,16 +16,7 @@ from tests.cli.command import environment
 from tests.support.agents import agent, call, model, pipeline
 from tests.support.effects import make_refund
 from tests.support.service import eventually
-
-ASK = {"input": {"messages": ["Please refund my lamp"]}, "wait": True}
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
-
-
-def link(page, name):
-    return page.get_by_role("link", name=name, exact=True)
+from tests.web.pages import ASK, button, link
 
 
 def say(page, text):

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 from tests.keeping.whole import back_up, restore
 from tests.support.doubtful import refunded, refunding, start
 from tests.support.service import eventually
-from tests.web.test_console import button
+from tests.web.pages import button
 from tests.web.test_contracts import node, project  # noqa: F401
 
 CLIENT = """

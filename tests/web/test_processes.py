@@ -11,7 +11,7 @@ from tests.support.bank import make_charge
 from tests.support.effects import make_refund
 from tests.support.service import eventually
 from tests.support.trips import Trips, live
-from tests.web.test_console import button, link
+from tests.web.pages import button, link
 
 PHONE = {"viewport": {"width": 360, "height": 740}, "color_scheme": "dark"}
 

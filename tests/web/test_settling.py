@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 from tests.support.agents import agent, call
 from tests.support.effects import make_refund
 from tests.support.service import eventually
-from tests.web.test_console import ASK, button
+from tests.web.pages import ASK, button
 
 AGAIN = "It did not happen: send it again"
 

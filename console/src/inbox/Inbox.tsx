@@ -6,9 +6,9 @@ import { usePages } from "../session";
 import { When } from "../ui/parts";
 import { Empty, Failure, Loading, More } from "../ui/states";
 import { Brief, Text } from "../ui/text";
-import { ApprovalCard } from "./ApprovalCard";
-import { EffectCard } from "./EffectCard";
-import { QuestionCard } from "./QuestionCard";
+import { ApprovalCard } from "../cards/ApprovalCard";
+import { EffectCard } from "../cards/EffectCard";
+import { QuestionCard } from "../cards/QuestionCard";
 
 const CARDS = { approval: ApprovalCard, question: QuestionCard, effect: EffectCard, stuck: EffectCard };
 const LABELS = { approval: "Approval", question: "Question", effect: "Unknown outcome", stuck: "Stuck undo" };

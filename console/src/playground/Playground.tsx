@@ -1,16 +1,16 @@
 import type { Messages, Schemas } from "@counterfoil/client";
 import { useMutation } from "@tanstack/react-query";
 import { useEffect, useRef, useState } from "react";
-import { useFilters, useTitle } from "./address";
-import { ApprovalCard } from "./inbox/ApprovalCard";
-import { EffectCard } from "./inbox/EffectCard";
-import { QuestionCard } from "./inbox/QuestionCard";
-import { CancelRun, isLive } from "./runs/actions";
-import { Waits, isUnattended } from "./runs/Waits";
-import { byId, useRead, useRefresh, useSession, useThread } from "./session";
-import { JsonField, RunLink, Status, jsonIn } from "./ui/parts";
-import { Empty, Failure, Loaded, Loading } from "./ui/states";
-import { Brief, Exact, Text, Value, isRecord } from "./ui/text";
+import { useFilters, useTitle } from "../address";
+import { ApprovalCard } from "../cards/ApprovalCard";
+import { EffectCard } from "../cards/EffectCard";
+import { QuestionCard } from "../cards/QuestionCard";
+import { CancelRun, isLive } from "../runs/actions";
+import { Waits, isUnattended } from "../runs/Waits";
+import { byId, useRead, useRefresh, useSession, useThread } from "../session";
+import { JsonField, RunLink, Status, jsonIn } from "../ui/parts";
+import { Empty, Failure, Loaded, Loading } from "../ui/states";
+import { Brief, Exact, Text, Value, isRecord } from "../ui/text";
 
 interface Message {
   type: string;

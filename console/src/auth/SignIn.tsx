@@ -1,10 +1,10 @@
 import { Live, Refused, connect, type LiveState, type Schemas } from "@counterfoil/client";
 import { useQuery, useQueryClient } from "@tanstack/react-query";
 import { useEffect, useLayoutEffect, useMemo, useState, useSyncExternalStore, type ReactNode } from "react";
-import { useTitle } from "./address";
+import { useTitle } from "../address";
 import { SERVER, currentKey, signIn, signOut, watchKey } from "./credentials";
-import { SessionContext, useRefresh, type Api } from "./session";
-import { Failure, Loading } from "./ui/states";
+import { SessionContext, useRefresh, type Api } from "../session";
+import { Failure, Loading } from "../ui/states";
 
 export function SignedIn({ children }: { children: ReactNode }) {
   const token = useSyncExternalStore(watchKey, currentKey);

@@ -1,11 +1,11 @@
 import type { Schemas } from "@counterfoil/client";
 import { Link } from "wouter";
-import { useFilters, useTitle } from "./address";
-import { EffectCard } from "./inbox/EffectCard";
-import { usePages } from "./session";
-import { Filters, RunLink, Status, Table, When } from "./ui/parts";
-import { Empty, Loaded, More } from "./ui/states";
-import { Brief, Exact, Text } from "./ui/text";
+import { useFilters, useTitle } from "../address";
+import { EffectCard } from "../cards/EffectCard";
+import { usePages } from "../session";
+import { Filters, RunLink, Status, Table, When } from "../ui/parts";
+import { Empty, Loaded, More } from "../ui/states";
+import { Brief, Exact, Text } from "../ui/text";
 
 const STATUSES: Schemas["EffectStatus"][] = [
   "committed",

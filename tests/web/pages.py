@@ -1,0 +1,39 @@
+"""What tests do on the console's pages."""
+
+from tests.support.service import eventually
+
+ASK = {"input": {"messages": ["Please refund my lamp"]}, "wait": True}
+
+WIDE = {"viewport": {"width": 1280, "height": 800}}
+PHONE = {"viewport": {"width": 390, "height": 844}, "is_mobile": True, "has_touch": True}
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True)
+
+
+def press_at_once(*buttons):
+    """Double-click a button in each of several tabs, and let no request reach the server until every tab has sent one.
+
+    Returns the statuses of the replies, one for each request that the tabs sent.
+    """
+    pages, held = [it.page for it in buttons], []
+
+    def hold(route):
+        route.continue_() if route.request.method == "GET" else held.append(route)
+
+    for page in pages:
+        page.route("**/v1/**", hold)
+    for it in buttons:
+        it.dblclick()
+    eventually(lambda: pages[0].wait_for_timeout(1) or {it.request.frame.page for it in held} == set(pages))
+    for route in held:
+        route.continue_()
+    statuses = [route.request.response().status for route in held]
+    for page in pages:
+        page.unroute("**/v1/**", hold)
+    return statuses
