@@ -155,6 +155,8 @@ def test_threads_expire_and_keys_that_do_nothing_here_are_named(serve_on, sqlite
         ("DRAIN", ["-1", "1 fortnight"]),
         ("MAX_QUEUED", ["-1"]),
         ("RATE", ["5", "0/second", "fast"]),
+        ("PUBLIC_URL", ["desk.example", "ftp://desk.example", "https://", "https://desk.example:99999"]),
+        ("PUBLIC_URL", [f"https://{it}" for it in ("a:b@desk.example", "a/?b", "a/#/b", "a/console/", "a/b c", "a/>")]),
         ("WEBHOOK_URLS", ["hooks.example", "ftp://hooks.example", "https://unsigned.example"]),
         ("WEBHOOK_HOSTS", ["https://hooks.example", "hooks.example/path"]),
         ("WEBHOOK_SECRET", ["c2hvcnQ=", "not base64!", "é" * 40, "whsec_"]),
@@ -166,6 +168,11 @@ def test_a_setting_that_cannot_be_used_is_named(monkeypatch, name, values):
         with pytest.raises(InvalidInput, match=f"COUNTERFOIL_{name}") as refused:
             Options.from_environment()
         assert name != "WEBHOOK_SECRET" or value not in refused.value.message
+
+
+def test_the_public_url_is_spelled_as_a_browser_spells_it():
+    assert Options(public_url="HTTPS://Desk.Example:443/").public_url == "https://desk.example"
+    assert Options(public_url="http://[::1]:8080/agents/").public_url == "http://[::1]:8080/agents"
 
 
 def test_a_server_that_cannot_start_says_why_in_one_line(serve_on, sqlite_db):

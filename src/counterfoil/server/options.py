@@ -1,6 +1,7 @@
 """What the operator sets in the environment. docs/settings.md lists these."""
 
 import binascii
+import re
 from base64 import b64decode
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +13,8 @@ from counterfoil.core.errors import InvalidInput
 from counterfoil.runtime.environment import PREFIX, Environment, Seconds
 
 _SHORTEST_SECRET = 24  # In bytes, as the Standard Webhooks specification asks.
+# Other characters would end a link in a chat service's markup, or a cookie's path.
+_PLAIN_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?(/[\w.~%/-]*)?", re.IGNORECASE)
 
 
 def _split(given: Any) -> Any:
@@ -36,6 +39,8 @@ class Options(Environment):
     rate: str = "30000/minute"
     log_format: Literal["text", "json"] = "text"
     metrics_token: SecretStr | None = None
+    public_url: str | None = None
+    """The server's address as people reach it, spelled as a browser spells it, with no slash at its end."""
     # Unset, it leaves the database's subscriptions as they are.
     webhook_urls: Annotated[list[HttpUrl] | None, NoDecode, BeforeValidator(_urls)] = None
     webhook_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field([])
@@ -50,6 +55,19 @@ class Options(Environment):
         except ValueError:
             pass
         raise ValueError('It must be a rate, such as "100/second" or "5000/minute".')
+
+    @field_validator("public_url")
+    @classmethod
+    def _is_public_url(cls, given: str | None) -> str | None:
+        if given is None:
+            return None
+        address = str(HttpUrl(given)).rstrip("/") if _PLAIN_URL.fullmatch(given.strip()) else None
+        if address is None or address.endswith("/console"):
+            raise ValueError(
+                'It must be the address that comes before /console, such as "https://agents.example.com" or '
+                '"https://example.com/agents", with no user, query or fragment.'
+            )
+        return address
 
     @field_validator("webhook_hosts")
     @classmethod
