@@ -65,8 +65,7 @@ function Confirmation({ kind, id }: Subject) {
       ) : (
         <Failure error={undo.error} />
       )}
-      {/* The second press of a double click was meant for the button that opened this. */}
-      <div className="buttons" onClick={(event) => event.detail > 1 && event.preventDefault()}>
+      <div className="buttons">
         <Dismiss>{isPossible ? "Not now" : "Close"}</Dismiss>
         {isPossible && (
           <button className="danger" disabled={undo.isPending || isStale}>

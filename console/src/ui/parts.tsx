@@ -2,6 +2,7 @@ import { parseExactly } from "@counterfoil/client";
 import { useEffect, useId, useRef, useState, type ReactNode } from "react";
 import { Link } from "wouter";
 import { useFilters } from "../address";
+import { guard } from "./guard";
 import { Exact } from "./text";
 
 const TONES: Record<string, string[]> = {
@@ -92,7 +93,7 @@ export function Copyable({ children }: { children: string }) {
 export function Dialog({ title, onClose, children }: { title: string; onClose: () => void; children: ReactNode }) {
   const dialog = useRef<HTMLDialogElement>(null);
   const id = useId();
-  useEffect(() => dialog.current?.showModal(), []);
+  useEffect(() => (dialog.current?.showModal(), guard(dialog.current)), []);
   return (
     <dialog ref={dialog} onClose={onClose} aria-labelledby={id} className="card">
       <h2 id={id}>{title}</h2>
