@@ -10,6 +10,8 @@ from counterfoil.contracts.verdict import Outcome as Outcome
 from counterfoil.contracts.verdict import Verdict as Verdict
 from counterfoil.core.approval import Approval as Approval
 from counterfoil.core.approval import ApprovalStatus as ApprovalStatus
+from counterfoil.core.approval_outcome import ApprovalOutcome as ApprovalOutcome
+from counterfoil.core.approval_outcome import OutcomeStatus as OutcomeStatus
 from counterfoil.core.effect import Accepted as Accepted
 from counterfoil.core.effect import Applied as Applied
 from counterfoil.core.effect import Declined as Declined

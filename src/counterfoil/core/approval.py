@@ -5,6 +5,8 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any
 
+from counterfoil.core.approval_outcome import ApprovalOutcome
+
 
 class ApprovalStatus(StrEnum):
     PENDING = "pending"
@@ -99,3 +101,5 @@ class Approval:
     """The arguments that an approver may change."""
     asked: dict[str, Any] | None
     """The arguments that were first asked for, if an approver has changed them."""
+    outcome: ApprovalOutcome | None
+    """How its action stands or ended. None until someone has decided, or it has closed."""

@@ -62,6 +62,11 @@ def code(name: str) -> str:
     return f"budget_{name}"
 
 
+def is_code(error_code: str) -> bool:
+    """Return whether a run that failed with this code had spent a budget."""
+    return error_code.startswith(code(""))
+
+
 def plain(number: Number) -> int | str:
     """Return a number as JSON data. A fraction of money is text, which keeps it exact."""
     return int(number) if number == int(number) else f"{number:f}".rstrip("0")

@@ -138,6 +138,8 @@ class Run:
     trace_id: str
     created_at: datetime
     updated_at: datetime
+    limited: bool
+    """Whether this is an approver's view, which has only what their roles open."""
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,25 @@
 """What an approver is shown of a run whose thread they may not read.
 
 A role opens the approvals that need it and their effects, and not the conversation. Every way of deciding applies this
-rule: `of_run` to a `Run`, and the server's SDK routes through `is_theirs` and `HIDDEN_ERROR`.
+rule, and so does reading one run or effect. The server's SDK routes apply it through `is_theirs` and `HIDDEN_ERROR`.
 """
 
 from dataclasses import replace
 
+from counterfoil.core.effect import FATAL, Effect
 from counterfoil.core.errors import Problem
 from counterfoil.core.principal import Principal, may_act_for
 from counterfoil.core.run import Run
+from counterfoil.gate.declare.results import Codec
 from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import ledger
 from counterfoil.store.runs import queries
-from counterfoil.store.runs.queries import RunDetails
+from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, InThread, RunDetails
+from counterfoil.store.schema import EffectRecord
 
 # An exception's text often quotes the state.
 HIDDEN_ERROR = "The run failed. Its thread's starter or an operator can read why."
+_HIDDEN_TROUBLE = "Its thread's starter or an operator can read what went wrong."
 
 
 def is_theirs(by: Principal, role: str | None) -> bool:
@@ -22,7 +27,41 @@ def is_theirs(by: Principal, role: str | None) -> bool:
     return role is not None and role in by.roles
 
 
-def of_run(tx: Tx, run: Run, by: Principal) -> Run:
+def opens(tx: Tx, row: InThread, by: Principal) -> bool:
+    """Return whether the user's roles let them see this run, effect or approval in anyone's thread.
+
+    An effect is open with all its approvals, so that an editor sees what came of a change that needs another role.
+    """
+    match row:
+        case RunDetails():
+            return queries.needs_role_of(tx, by, row.id)
+        case EffectDetails():
+            return queries.needs_role_of(tx, by, row.run_id, row.id)
+        case ApprovalDetails() if row.effect_id is not None and not is_theirs(by, row.role):
+            return queries.needs_role_of(tx, by, row.run_id, row.effect_id)
+    return isinstance(row, ApprovalDetails) and is_theirs(by, row.role)
+
+
+def find_run(tx: Tx, id: str, by: Principal) -> RunDetails:
+    """Return a run that the user may read, whole or in an approver's view."""
+    row = queries.find(tx, RunDetails, id, by)
+    return row if may_act_for(by, row.starter) or opens(tx, row, by) else queries.find_own(tx, RunDetails, id, by)
+
+
+def may_know_why(effect: EffectRecord) -> bool:
+    """Return whether the effect's error is a refusal, which is written for others, and not an exception's text."""
+    return effect.ending is not None and effect.ending not in FATAL
+
+
+def of_effect(tx: Tx, effect: Effect, codec: Codec) -> Effect:
+    """Return the effect without what it may have of the conversation, in its result or its error."""
+    error = effect.error
+    if error is not None and not may_know_why(ledger.get(tx, effect.id)):
+        error = Problem(error.code, _HIDDEN_TROUBLE)
+    return replace(effect, result=codec.for_repeat(effect.result, None, is_own_thread=False), error=error)
+
+
+def of_run(tx: Tx, run: Run, by: Principal, codec: Codec) -> Run:
     """Return the run with only its status, and the approvals and effects that the user's roles open."""
     theirs = {row.effect_id for row in queries.approvals_of(tx, run.id) if is_theirs(by, row.role)}
     approvals = [approval for approval in run.approvals if is_theirs(by, approval.role)]
@@ -34,12 +73,13 @@ def of_run(tx: Tx, run: Run, by: Principal) -> Run:
         approvals=approvals,
         questions=[],
         waits=[wait for wait in run.waits if wait.id in shown],
-        effects=[effect for effect in run.effects if effect.id in theirs],
+        effects=[of_effect(tx, effect, codec) for effect in run.effects if effect.id in theirs],
         models={},
         request_id=None,
+        limited=True,
     )
 
 
-def unless_reader(tx: Tx, run: Run, by: Principal) -> Run:
+def unless_reader(tx: Tx, run: Run, by: Principal, codec: Codec) -> Run:
     """Return the whole run to its thread's starter or an operator, and the approver's view to anyone else."""
-    return run if may_act_for(by, queries.get(tx, RunDetails, run.id).starter) else of_run(tx, run, by)
+    return run if may_act_for(by, queries.get(tx, RunDetails, run.id).starter) else of_run(tx, run, by, codec)

@@ -89,7 +89,9 @@ async def decide(worker: Worker[Any], decision: Decision, *, wait: bool, argumen
             "was sent. The action has to be asked for again."
         )
     edits.require_kept(run, approval)
-    return await off_loop(worker.db.read, partial(approver_view.unless_reader, run=run, by=decision.by))
+    return await off_loop(
+        worker.db.read, lambda tx: approver_view.unless_reader(tx, run, decision.by, worker.host.codec)
+    )
 
 
 def checked_answer(host: Host, question: QuestionRecord, value: Any, by: Principal) -> Callable[[Tx], None]:

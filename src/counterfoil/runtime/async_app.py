@@ -17,11 +17,11 @@ from counterfoil.core.approval import Answer, Approval, ApprovalStatus
 from counterfoil.core.effect import Applied, Declined, Effect, EffectStatus, NeverApplied
 from counterfoil.core.erasure import Erasure
 from counterfoil.core.errors import InvalidInput
-from counterfoil.core.principal import LOCAL, Principal, refuse_service
+from counterfoil.core.principal import LOCAL, Principal, may_act_for, refuse_service
 from counterfoil.core.run import Checkpoint, Event, Run, RunStatus, Wait, WaitKind
 from counterfoil.core.undo import UndoPlan
 from counterfoil.core.values import Duration, checked_id, checked_name, seconds
-from counterfoil.engine import callbacks, decisions, follower, signals, sweeper
+from counterfoil.engine import approver_view, callbacks, decisions, follower, signals, sweeper
 from counterfoil.engine.decisions import Decision
 from counterfoil.engine.intake import Start
 from counterfoil.engine.undoing import requests as undoing
@@ -357,9 +357,13 @@ class AsyncApp:
         return await worker.spawn(off_loop(erasing.erase, worker.db, kind, name, by))
 
     async def run(self, id: str, *, by: Principal = LOCAL) -> Run:
-        by = _principal(by)
-        row = await self._read(lambda tx: queries.find_own(tx, RunDetails, id, by))
-        return await off_loop((await self._opened()).read_run, row.id)
+        """An approver who may not read its thread gets it `limited`."""
+        by, worker = _principal(by), await self._opened()
+        row = await self._read(lambda tx: approver_view.find_run(tx, id, by))
+        run = await off_loop(worker.read_run, row.id)
+        if may_act_for(by, row.starter):
+            return run
+        return await self._read(lambda tx: approver_view.of_run(tx, run, by, worker.host.codec))
 
     async def runs(
         self, *, by: Principal = LOCAL, status: str | None = None, thread: str | None = None, limit: int = 100

@@ -18,6 +18,7 @@ from counterfoil.gate.declare.results import ResultType
 from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.graph.execution import repeated_results
 from counterfoil.graph.state import state_history
+from counterfoil.runtime import approval_outcomes
 from counterfoil.runtime.project.registry import Graphs
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
@@ -65,6 +66,7 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
         usage=budgets.usage_in(run.usage),
         models=run.models or {},
         trace_id=trace_id_of(run.id, run.traceparent),
+        limited=False,
     )
 
 
@@ -104,6 +106,7 @@ def effect_of(row: EffectDetails, catalog: Catalog) -> Effect:
 
 
 def approval_of(row: ApprovalDetails) -> Approval:
+    """Return a pending approval. Any other needs `approval_for`, which reads its outcome."""
     return _public(
         Approval,
         row,
@@ -115,6 +118,7 @@ def approval_of(row: ApprovalDetails) -> Approval:
         already_sent=tuple(row.already_sent),
         rest_of_node=row.rest_of_node is not None,
         editable=tuple(row.editable or ()),
+        outcome=approval_outcomes.so_far(row),
         asked=_asked(row),
     )
 
@@ -125,7 +129,7 @@ def _asked(row: EffectDetails | ApprovalDetails) -> dict[str, Any] | None:
 
 def approval_for(tx: Tx, row: ApprovalDetails, by: Principal) -> Approval:
     """Return an approval as this person sees it. Anyone who may decide a doubtful call sees what any thread sent."""
-    approval = approval_of(row)
+    approval = replace(approval_of(row), outcome=approval_outcomes.of(tx, row))
     if not (approval.doubtful and approvals.is_decider(by, row)):
         return approval
     sent = (ledger.get(tx, it["id"]) for it in approval.already_sent)

@@ -5,6 +5,7 @@ from dataclasses import is_dataclass
 from typing import Any
 
 from counterfoil.core.approval import Approval
+from counterfoil.core.approval_outcome import ApprovalOutcome
 from counterfoil.core.effect import Effect
 from counterfoil.core.errors import Problem
 from counterfoil.core.run import Checkpoint, Event, Question, Run, Usage, Wait
@@ -12,10 +13,11 @@ from counterfoil.core.undo import UndoPlan, UndoStep
 
 _FIELDS: dict[type, str] = {
     Run: "id thread graph tenant status requester request_id error approvals questions effects usage models "
-    "policy_hash trace_id created_at updated_at waits undoes",
+    "policy_hash trace_id created_at updated_at waits undoes limited",
     Approval: "id status effect arguments role roles approvers approved_by self_approval requester why "
     "doubtful already_sent same_as rest_of_node replaces effect_id run_id thread node policy_hash created_at "
-    "expires_at decided_by decided_at reason summary editable asked",
+    "expires_at decided_by decided_at reason summary editable asked outcome",
+    ApprovalOutcome: "status reason result replaced_by settled_by",
     Effect: "id status name arguments result error key idempotency_key attempts amount approved_by run_id thread node "
     "policy_hash created_at updated_at summary asked reference undoes undone_by",
     Question: "id value response_schema run_id thread node created_at",

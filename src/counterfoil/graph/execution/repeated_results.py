@@ -50,6 +50,12 @@ def for_another_thread(result: Any, call_id: str | None) -> Any:
     return fitted(result)
 
 
+def for_an_approver(stored: Any) -> Any:
+    """Return a result's JSON without its thread. Of a `Command`, nothing is left."""
+    result = for_another_thread(stored, None)
+    return None if result == _NO_COMMAND else result
+
+
 def for_its_own_thread(result: Any, call_id: str | None) -> Any:
     """Return the result as the answer to a later call. A `Command` still updates and jumps."""
     if call_id is None:

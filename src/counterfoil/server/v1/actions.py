@@ -233,7 +233,7 @@ async def _as_decider_sees(service: Service, caller: Caller, run: Run) -> Run:
     try:
         await permissions.record(service, caller, "read", RunDetails, run.id)
     except DENIALS:  # An approver's role opens the approval, and not the conversation.
-        return await service.read(lambda tx: approver_view.of_run(tx, run, caller.by))
+        return await service.read(lambda tx: approver_view.of_run(tx, run, caller.by, service.host.codec))
     return run
 
 

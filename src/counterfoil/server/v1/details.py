@@ -122,7 +122,7 @@ async def get_run_budget(service: ServiceDep, caller: CallerDep, id: Name) -> li
 @routes.get("/approvals/{id}/background", response_model=Background)
 async def get_background(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
     """For whoever may read the approval, though they may not be able to read its thread."""
-    approval = await permissions.record(service, caller, "read", ApprovalDetails, id)
+    approval, _ = await permissions.readable(service, caller, ApprovalDetails, id)
 
     def read(tx: Tx) -> tuple[RunDetails, list[str], Approval | None]:
         steps = []
@@ -134,7 +134,7 @@ async def get_background(service: ServiceDep, caller: CallerDep, id: Name) -> Pl
         return (
             queries.get(tx, RunDetails, approval.run_id),
             steps[-_STEPS:],
-            views.approval_of(replaced) if replaced else None,
+            views.approval_for(tx, replaced, caller.by) if replaced else None,
         )
 
     run, steps, replaced = await service.read(read)

@@ -17,7 +17,7 @@ from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.errors import Forbidden, InvalidInput
 from counterfoil.core.principal import require_operator
 from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus, Wait, WaitKind
-from counterfoil.engine import follower
+from counterfoil.engine import approver_view, follower
 from counterfoil.graph.streaming import plain_json
 from counterfoil.runtime import id_prefixes, views
 from counterfoil.runtime.state import thread_state
@@ -190,8 +190,13 @@ async def list_v1_runs(service: ServiceDep, caller: CallerDep, query: Annotated[
 
 @routes.get("/runs/{id}", response_model=Run)
 async def get_v1_run(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
-    await require_readable(service, caller, id)
-    return PlainJson(permissions.as_shown(caller, await off_loop(service.worker.read_run, id)))
+    """An approver who may not read its thread gets it `limited`."""
+    _, is_whole = await permissions.readable(service, caller, RunDetails, id)
+    await service.make_graph_of(id)
+    run = await off_loop(service.worker.read_run, id)
+    if not is_whole:
+        return PlainJson(await service.read(lambda tx: approver_view.of_run(tx, run, caller.by, service.host.codec)))
+    return PlainJson(permissions.as_shown(caller, run))
 
 
 async def require_readable(service: Service, caller: Caller, run_id: str) -> None:
@@ -209,7 +214,7 @@ async def list_approvals(
 
 @routes.get("/approvals/{id}", response_model=Approval)
 async def get_approval(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
-    row = await permissions.record(service, caller, "read", ApprovalDetails, id)
+    row, _ = await permissions.readable(service, caller, ApprovalDetails, id)
     return PlainJson(await service.read(lambda tx: views.approval_for(tx, row, caller.by)))
 
 
@@ -235,8 +240,12 @@ async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[
 
 @routes.get("/effects/{id}", response_model=Effect)
 async def get_effect(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
-    row = await permissions.record(service, caller, "read", EffectDetails, id)
-    return PlainJson(views.effect_of(row, service.graphs.catalog))
+    """Also for an approver whose role it needed, though without an exception's text."""
+    row, is_whole = await permissions.readable(service, caller, EffectDetails, id)
+    effect = views.effect_of(row, service.graphs.catalog)
+    if not is_whole:
+        return PlainJson(await service.read(lambda tx: approver_view.of_effect(tx, effect, service.host.codec)))
+    return PlainJson(effect)
 
 
 @routes.get("/waits", response_model=Page[Wait])

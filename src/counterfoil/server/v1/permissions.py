@@ -49,6 +49,17 @@ async def record(service: Service, caller: Caller, action: str, kind: type[R], i
     return row
 
 
+async def readable(service: Service, caller: Caller, kind: type[R], id: str) -> tuple[R, bool]:
+    """Return a record to be shown, and whether the caller may see all of it, and not only an approver's view."""
+    try:
+        return await record(service, caller, "read", kind, id), True
+    except authorization.DENIALS:
+        row = await service.read(lambda tx: queries.find(tx, kind, id, caller.by))
+        if await service.read(lambda tx: approver_view.opens(tx, row, caller.by)):
+            return row, False
+        raise
+
+
 def going_on() -> dict[str, Any]:
     """Return what a handler for `create_run` is told of a call that carries a run on."""
     kwargs: dict[str, Any] = {"input": None, "command": None, "config": {}, "context": None}

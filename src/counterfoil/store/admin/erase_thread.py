@@ -147,6 +147,7 @@ def _approval(tx: Tx, approval: Row, terms: Terms) -> dict[str, Any]:
         "already_sent": [],
         "reason": None,
         "former_arguments": None,
+        "void_reason": None,
         "fingerprint": ERASED,
         **{name: terms.person(tx, getattr(approval, name)) for name in ("requester", "decided_by")},
         "approved_by": [terms.person(tx, id) for id in approval.approved_by],

@@ -12,6 +12,7 @@ from sqlalchemy import bindparam, select
 
 from counterfoil.core import limits
 from counterfoil.core.approval import STANDING, ApprovalStatus
+from counterfoil.core.approval_outcome import OutcomeStatus
 from counterfoil.core.effect import OPEN, EffectStatus, Ending, lookup_delay
 from counterfoil.core.effect_state import TRANSITIONS, Change, State
 from counterfoil.core.run import LIVE, WaitKind
@@ -109,8 +110,8 @@ def _key_columns(tx: Tx, effect: EffectRecord, key: str | None) -> dict[str, Any
     return {"idempotency_key": key, "key_digest": key and reference_digest(tx, effect.tenant, key)}
 
 
-def void(tx: Tx, approval: ApprovalRecord, why: str) -> None:
-    tx.update(approvals, approval.id, status=ApprovalStatus.VOID)
+def void(tx: Tx, approval: ApprovalRecord, why: str, cause: OutcomeStatus | None = None) -> None:
+    tx.update(approvals, approval.id, status=ApprovalStatus.VOID, void_reason=why, void_cause=cause)
     waits.remove(tx, approval.id)
     tx.emit(approval.thread_id, approval.run_id, "approval.void", approval=approval.id, why=why)
 

@@ -267,6 +267,28 @@ def approvals_of(tx: Tx, run_id: str) -> Sequence[ApprovalRecord]:
     return tx.records(ApprovalRecord, select(approvals).where(approvals.c.run_id == run_id))
 
 
+def successor_of(tx: Tx, void: ApprovalRecord) -> str | None:
+    """Return the id of the approval that replaces a void one, or else of the next that was asked for its effect."""
+    is_next = and_(approvals.c.effect_id == (void.effect_id or ""), approvals.c.created_at > void.created_at)
+    query = select(approvals.c.id).where(
+        approvals.c.run_id == void.run_id, or_(approvals.c.replaces == void.id, is_next)
+    )
+    row = tx.first(query.order_by(approvals.c.replaces.is_distinct_from(void.id), approvals.c.created_at))
+    return None if row is None else str(row.id)
+
+
+def awaits_budget(tx: Tx, run_id: str) -> bool:
+    is_pending = approvals.c.run_id == run_id, approvals.c.status == ApprovalStatus.PENDING
+    return tx.first(select(approvals.c.id).where(*is_pending, approvals.c.effect_id.is_(None))) is not None
+
+
+def needs_role_of(tx: Tx, by: Principal, run_id: str, effect_id: str | None = None) -> bool:
+    """Return whether any approval of a run, or of one of its effects, has needed one of the user's roles."""
+    query = select(approvals.c.role).distinct().where(approvals.c.run_id == run_id, approvals.c.role.is_not(None))
+    rows = tx.all(query if effect_id is None else query.where(approvals.c.effect_id == effect_id))
+    return any(row.role in by.roles for row in rows)
+
+
 def paths_of_calls(tx: Tx, thread_id: int) -> list[str]:
     """Return the namespace of each task of a thread that has called an effect."""
     return [row.path for row in tx.all(select(calls.c.path).where(calls.c.thread_id == thread_id).distinct())]

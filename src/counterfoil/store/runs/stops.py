@@ -6,7 +6,8 @@ from itertools import accumulate
 from typing import Any
 
 from counterfoil.core.approval import ApprovalStatus
-from counterfoil.core.budget import Spent
+from counterfoil.core.approval_outcome import OutcomeStatus
+from counterfoil.core.budget import Spent, is_code
 from counterfoil.core.effect import EffectStatus, Ending
 from counterfoil.core.errors import Conflict, Problem
 from counterfoil.core.principal import Principal
@@ -142,15 +143,18 @@ def end(
 
     With `follows_policy`, the undo that its policy asks for is queued here too, so that no crash can lose it.
     """
+    why_void, cause = _why_void(status, error)
     for effect in ledger.unsettled(tx, run.id):
         if effect.status == EffectStatus.PROPOSED:
+            if approval := ledger.approval_of(tx, effect.id):
+                ledger.void(tx, approval, why_void, cause)
             ledger.abandon(tx, effect, Ending.DROPPED, "Its run ended before it was sent.")
         elif effect.known_not_applied:
             ledger.fail(tx, effect, Ending.DROPPED, "It was never applied, and then its run ended.")
     for wait in sorted(waits.of_run(tx, run.id), key=lambda wait: (wait.kind, wait.created_at)):
         match wait.kind:
             case WaitKind.APPROVAL:
-                ledger.void(tx, tx.get(schema.approvals, wait.subject_id), "Its run has ended.")
+                ledger.void(tx, tx.get(schema.approvals, wait.subject_id), why_void, cause)
             case WaitKind.QUESTION:
                 questions.void(tx, questions.get(tx, wait.subject_id))
             case WaitKind.SHARED_EFFECT | WaitKind.TIMER | WaitKind.SIGNAL:
@@ -167,6 +171,17 @@ def end(
     if follows_policy:
         undo_runs.follow(tx, run)
     return run
+
+
+def _why_void(status: RunStatus, error: Problem | None) -> tuple[str, OutcomeStatus]:
+    """Return what a run's approvers are told of its end. The error's own text may quote the state."""
+    if status == RunStatus.CANCELLED:
+        return "Its run was cancelled.", OutcomeStatus.CANCELLED
+    if error is None:
+        return "Its run finished without it.", OutcomeStatus.WITHDRAWN
+    if is_code(error.code):
+        return "Its run's budget was spent.", OutcomeStatus.BLOCKED
+    return "Its run failed.", OutcomeStatus.RUN_FAILED
 
 
 def cancel_if_live(tx: Tx, seen: RunRecord, by: Principal, why: str | None = None) -> RunRecord:

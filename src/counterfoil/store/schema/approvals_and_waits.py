@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import CheckConstraint, Index
 
 from counterfoil.core.approval import STANDING, Answer, ApprovalStatus, Doubt
+from counterfoil.core.approval_outcome import OutcomeStatus
 from counterfoil.core.run import QuestionStatus, WaitKind
 from counterfoil.store.schema.columns import (
     AsJson,
@@ -51,6 +52,8 @@ class ApprovalRecord:
     editable: AsJson[list[str]] | None
     tools: AsJson[list[str]] | None  # Of an editable one: the tools that made the call, which a policy's rule may name.
     former_arguments: Encrypted[dict[str, Any]] | None  # What it showed, if its effect has been edited since.
+    void_reason: Encrypted[str] | None
+    void_cause: OutcomeStatus | None  # Set where the end of its run made it void. A retry changes the run's own status.
 
 
 approvals = table(

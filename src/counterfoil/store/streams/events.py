@@ -1,6 +1,7 @@
 """Reading a thread's events, and the short-lived tokens that go between them."""
 
 import json
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +11,7 @@ from counterfoil.core.run import Event, RunStatus
 from counterfoil.core.values import moment
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import EffectRecord, events, runs, stream
-from counterfoil.store.schema.events_and_spans import FINDINGS
+from counterfoil.store.schema.events_and_spans import FINDINGS, EventRecord
 
 # A follower renews its mark well within this; one that vanished stops costing anything after it.
 FOLLOW_SECONDS = 30.0
@@ -45,6 +46,16 @@ def was_cleared_by_person(tx: Tx, effect: EffectRecord) -> bool:
 
 def was_contradicted(tx: Tx, effect: EffectRecord) -> bool:
     return bool(_findings(tx, effect, "effect.contradicted"))
+
+
+def who_failed(tx: Tx, effect: EffectRecord) -> str | None:
+    """Return the operator who resolved an effect as not done, or None if its service said so."""
+    ours = text(FINDINGS), events.c.run_id == effect.run_id, events.c.kind == "effect.failed"
+    # It is nearly always the first of these, so a run's other failures are not all decrypted.
+    latest_first = select(events).where(*ours, events.c.at <= effect.updated_at).order_by(events.c.at.desc())
+    with closing(tx.scan(EventRecord, latest_first, rows=4)) as failures:
+        said = next((it.data for it in failures if it.data["effect"] == effect.id), {})
+    return None if "evidence" in said else said.get("by")
 
 
 def _findings(tx: Tx, effect: EffectRecord, kind: str) -> list[dict[str, Any]]:

@@ -290,7 +290,7 @@ def _callbacks() -> None:
 def _edits() -> None:
     for name in ("summary", "asked", "edited_digest"):
         op.add_column("cf_effects", sa.Column(name, sa.Text()))
-    for name in ("editable", "tools", "former_arguments"):
+    for name in ("editable", "tools", "former_arguments", "void_reason", "void_cause"):
         op.add_column("cf_approvals", sa.Column(name, sa.Text()))
 
 
