@@ -74,6 +74,11 @@ class Question:
     run_id: str
     thread: str
     created_at: datetime
+    status: QuestionStatus
+    answer: Any
+    answered_by: str | None
+    refusal: str | None
+    """Why the graph would not take the last answer, if that is why it is pending again."""
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import HAPPENED, Effect, EffectStatus
 from counterfoil.core.errors import InvalidInput, Problem, Unavailable, describe
 from counterfoil.core.principal import Principal
-from counterfoil.core.run import LIVE, Question, Run, RunStatus, Wait
+from counterfoil.core.run import LIVE, Question, QuestionStatus, Run, RunStatus, Wait
 from counterfoil.core.trace import trace_id_of
 from counterfoil.core.values import moment
 from counterfoil.engine.host import UNREAD
@@ -138,7 +138,8 @@ def approval_for(tx: Tx, row: ApprovalDetails, by: Principal) -> Approval:
 
 
 def question_of(row: QuestionDetails) -> Question:
-    return _public(Question, row, value=CODEC.unpack(row.value))
+    answer = None if row.answer is None else CODEC.unpack(row.answer)
+    return _public(Question, row, status=QuestionStatus(row.status), value=CODEC.unpack(row.value), answer=answer)
 
 
 def wait_of(row: WaitDetails) -> Wait:

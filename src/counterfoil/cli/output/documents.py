@@ -20,7 +20,7 @@ _FIELDS: dict[type, str] = {
     ApprovalOutcome: "status reason result replaced_by settled_by",
     Effect: "id status name arguments result error key idempotency_key attempts amount approved_by run_id thread node "
     "policy_hash created_at updated_at summary asked reference undoes undone_by",
-    Question: "id value response_schema run_id thread node created_at",
+    Question: "id value response_schema run_id thread node created_at status answer answered_by refusal",
     Wait: "id kind name node until created_at run_id thread",
     UndoPlan: "id run_id thread steps without_undo ends obstacle",
     UndoStep: "effect undo arguments needs_operator",

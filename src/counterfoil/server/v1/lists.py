@@ -225,11 +225,6 @@ async def list_questions(
     return await page(service, caller, QuestionDetails, query, lambda _, row: views.question_of(row))
 
 
-@routes.get("/questions/{id}", response_model=Question)
-async def get_question(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
-    return PlainJson(views.question_of(await permissions.record(service, caller, "read", QuestionDetails, id)))
-
-
 @routes.get("/effects", response_model=Page[Effect])
 async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[EffectListing, Query()]) -> PlainJson:
     def show(_: Tx, row: EffectDetails) -> Effect:

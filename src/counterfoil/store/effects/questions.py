@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, or_, select
 
 from counterfoil.core.errors import Conflict
 from counterfoil.core.principal import Principal
@@ -48,6 +48,20 @@ def raised_as(tx: Tx, thread_id: int, interrupt_id: str) -> Sequence[QuestionRec
 
 def get(tx: Tx, question_id: str) -> QuestionRecord:
     return tx.get(questions, question_id)
+
+
+def beside(tx: Tx, question: QuestionRecord, *, is_later: bool) -> str | None:
+    """Return the id of the question that the same node asked before or after this one, as when it asks again.
+
+    Other tasks of the same step do not count: they are a fan-out, and ask about other things.
+    """
+    at = questions.c.created_at
+    query = select(questions.c.id).filter_by(run_id=question.run_id, node=question.node, ns=question.ns)
+    query = query.where(
+        or_(questions.c.task_id == question.task_id, questions.c.checkpoint_id != question.checkpoint_id)
+    )
+    query = query.where(at > question.created_at if is_later else at < question.created_at)
+    return next((row.id for row in tx.all(query.order_by(at if is_later else at.desc()).limit(1))), None)
 
 
 def insert(tx: Tx, run: RunRecord, asked: Asked, answer: bytes | None = None) -> QuestionRecord:

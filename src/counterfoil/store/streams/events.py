@@ -1,6 +1,7 @@
 """Reading a thread's events, and the short-lived tokens that go between them."""
 
 import json
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -36,6 +37,11 @@ _TOKENS = (
 def after(tx: Tx, thread_id: int, seq: int, limit: int | None = None, run_id: str | None = None) -> list[Event]:
     given = {"thread_id": thread_id, "seq": seq, "limit": limit or 2**62}
     rows = tx.all(_AFTER, **given) if run_id is None else tx.all(_OF_RUN, **given, run_id=run_id)
+    return [Event(e.seq, e.kind, e.data, e.run_id, moment(e.at)) for e in rows]
+
+
+def of_kinds(tx: Tx, thread_id: int, run_id: str, kinds: Collection[str]) -> list[Event]:
+    rows = tx.all(_OF_RUN.where(events.c.kind.in_(kinds)), thread_id=thread_id, seq=0, limit=2**62, run_id=run_id)
     return [Event(e.seq, e.kind, e.data, e.run_id, moment(e.at)) for e in rows]
 
 
