@@ -9,6 +9,7 @@ from counterfoil.contracts.verdict import Flaw as Flaw
 from counterfoil.contracts.verdict import Outcome as Outcome
 from counterfoil.contracts.verdict import Verdict as Verdict
 from counterfoil.core.approval import Approval as Approval
+from counterfoil.core.approval import ApprovalDecision as ApprovalDecision
 from counterfoil.core.approval import ApprovalStatus as ApprovalStatus
 from counterfoil.core.approval_outcome import ApprovalOutcome as ApprovalOutcome
 from counterfoil.core.approval_outcome import OutcomeStatus as OutcomeStatus

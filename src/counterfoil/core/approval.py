@@ -33,6 +33,13 @@ class Answer(StrEnum):
     REJECT = "reject"
 
 
+class DecisionKind(StrEnum):
+    APPROVED = "approved"
+    REJECTED = "rejected"
+    SAME = "same"
+    EDITED = "edited"  # Another approval has taken its place, with the new arguments.
+
+
 # It can still lead to a send.
 STANDING = (ApprovalStatus.PENDING, ApprovalStatus.APPROVED)
 # In seconds, where nobody has said how long it stands.
@@ -50,6 +57,18 @@ class Deciders:
 
     def with_role(self, role: str | None) -> "Deciders":
         return self if role is None else replace(self, roles=tuple(dict.fromkeys([role, *self.roles])))
+
+
+@dataclass(frozen=True)
+class ApprovalDecision:
+    """What one person decided."""
+
+    by: str
+    via: str | None
+    """The user who decided in their name, such as a chat bot."""
+    kind: DecisionKind
+    reason: str | None
+    at: datetime
 
 
 @dataclass(frozen=True)
@@ -95,6 +114,8 @@ class Approval:
     decided_by: str | None
     decided_at: datetime | None
     reason: str | None
+    decisions: tuple[ApprovalDecision, ...]
+    """Each person's decision so far, oldest first."""
     summary: str | None
     """The effect's own sentence about `arguments`."""
     editable: tuple[str, ...]

@@ -75,6 +75,8 @@ class Effect:
     attempts: int
     amount: Any
     approved_by: tuple[str, ...]
+    approved_via: dict[str, str]
+    """For each of `approved_by` in whose name another user decided, that user."""
     policy_hash: str
     created_at: datetime
     updated_at: datetime

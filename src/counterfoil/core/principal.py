@@ -9,6 +9,8 @@ from counterfoil.core.values import checked_name
 OPERATOR = "operator"
 SERVICE = "service"
 """The role of another system, which may send signals and completions in its tenant. It gives nothing to read."""
+AUDITOR = "auditor"
+"""The role that reads its tenant's ledger, approvals and audit export, and can do nothing else."""
 
 
 class EveryRole(frozenset[str]):
@@ -59,13 +61,26 @@ def require_operator(principal: Principal, action: str) -> None:
         raise Forbidden(f"Only someone with the role {OPERATOR!r} can {action}.")
 
 
-def refuse_service(principal: Principal) -> None:
-    """Raise if the user is a service, and no operator. Another system must not have the rights that every user has."""
-    if SERVICE in principal.roles and OPERATOR not in principal.roles:
-        raise Forbidden(
-            f"A user with the role {SERVICE!r} can only send signals and completions. For anything else, use one "
-            "without that role."
-        )
+_CONFINED_TO = {SERVICE: "send signals and completions", AUDITOR: "read the ledger, approvals and the audit export"}
+
+
+def confining_roles(principal: Principal) -> list[str]:
+    """Return the user's roles that take away the rights which every user has. None binds an operator."""
+    return [] if OPERATOR in principal.roles else [role for role in _CONFINED_TO if role in principal.roles]
+
+
+def refuse_confined(principal: Principal, open_to: Collection[str] = ()) -> None:
+    """Raise if a role confines the user, unless what they are doing is open to that role."""
+    for role in confining_roles(principal):
+        if role not in open_to:
+            raise Forbidden(
+                f"A user with the role {role!r} can only {_CONFINED_TO[role]}. For anything else, use one without "
+                "that role."
+            )
+
+
+def reads_whole_ledger(principal: Principal) -> bool:
+    return OPERATOR in principal.roles or AUDITOR in principal.roles
 
 
 def may_act_for(principal: Principal, owner: str) -> bool:

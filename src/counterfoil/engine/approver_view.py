@@ -6,25 +6,28 @@ rule, and so does reading one run or effect. The server's SDK routes apply it th
 
 from dataclasses import replace
 
+from counterfoil.core.approval import Approval
 from counterfoil.core.effect import FATAL, Effect
 from counterfoil.core.errors import Problem
 from counterfoil.core.principal import Principal, may_act_for
 from counterfoil.core.run import Run
+from counterfoil.core.vouching import may_vouch_on
 from counterfoil.gate.declare.results import Codec
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger
 from counterfoil.store.runs import queries
 from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, InThread, RunDetails
-from counterfoil.store.schema import EffectRecord
+from counterfoil.store.schema import ApprovalRecord, EffectRecord
 
 # An exception's text often quotes the state.
 HIDDEN_ERROR = "The run failed. Its thread's starter or an operator can read why."
 _HIDDEN_TROUBLE = "Its thread's starter or an operator can read what went wrong."
 
 
-def is_theirs(by: Principal, role: str | None) -> bool:
-    """Return whether an approval that needs `role` is open to this user in anyone's thread."""
-    return role is not None and role in by.roles
+def is_theirs(by: Principal, approval: Approval | ApprovalRecord) -> bool:
+    """Return whether the approval is open to this user in anyone's thread: they have its role, or may vouch for it."""
+    is_doubtful = approval.doubtful if isinstance(approval, Approval) else approval.doubt is not None
+    return (approval.role is not None and approval.role in by.roles) or may_vouch_on(by, approval.role, is_doubtful)
 
 
 def opens(tx: Tx, row: InThread, by: Principal) -> bool:
@@ -37,9 +40,9 @@ def opens(tx: Tx, row: InThread, by: Principal) -> bool:
             return queries.needs_role_of(tx, by, row.id)
         case EffectDetails():
             return queries.needs_role_of(tx, by, row.run_id, row.id)
-        case ApprovalDetails() if row.effect_id is not None and not is_theirs(by, row.role):
+        case ApprovalDetails() if row.effect_id is not None and not is_theirs(by, row):
             return queries.needs_role_of(tx, by, row.run_id, row.effect_id)
-    return isinstance(row, ApprovalDetails) and is_theirs(by, row.role)
+    return isinstance(row, ApprovalDetails) and is_theirs(by, row)
 
 
 def find_run(tx: Tx, id: str, by: Principal) -> RunDetails:
@@ -63,8 +66,8 @@ def of_effect(tx: Tx, effect: Effect, codec: Codec) -> Effect:
 
 def of_run(tx: Tx, run: Run, by: Principal, codec: Codec) -> Run:
     """Return the run with only its status, and the approvals and effects that the user's roles open."""
-    theirs = {row.effect_id for row in queries.approvals_of(tx, run.id) if is_theirs(by, row.role)}
-    approvals = [approval for approval in run.approvals if is_theirs(by, approval.role)]
+    theirs = {row.effect_id for row in queries.approvals_of(tx, run.id) if is_theirs(by, row)}
+    approvals = [approval for approval in run.approvals if is_theirs(by, approval)]
     shown = theirs | {approval.id for approval in approvals}
     return replace(
         run,

@@ -13,6 +13,7 @@ from counterfoil.core.errors import Conflict, Expired, InvalidInput
 from counterfoil.core.principal import Principal, require_operator
 from counterfoil.core.run import QuestionStatus, Run
 from counterfoil.core.values import moment
+from counterfoil.core.vouching import caller_of
 from counterfoil.engine import approver_view, edits
 from counterfoil.engine.host import Host
 from counterfoil.engine.undoing.survey import require_may_undo
@@ -34,7 +35,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Decision:
-    """A person's answer to an approval. `Answer.NEW` approves it."""
+    """A person's answer to an approval. `Answer.NEW` approves it, and `by` may be one who is `Vouched` for."""
 
     approval_id: str
     by: Principal
@@ -90,7 +91,7 @@ async def decide(worker: Worker[Any], decision: Decision, *, wait: bool, argumen
         )
     edits.require_kept(run, approval)
     return await off_loop(
-        worker.db.read, lambda tx: approver_view.unless_reader(tx, run, decision.by, worker.host.codec)
+        worker.db.read, lambda tx: approver_view.unless_reader(tx, run, caller_of(decision.by), worker.host.codec)
     )
 
 

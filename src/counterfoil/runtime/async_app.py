@@ -17,10 +17,11 @@ from counterfoil.core.approval import Answer, Approval, ApprovalStatus
 from counterfoil.core.effect import Applied, Declined, Effect, EffectStatus, NeverApplied
 from counterfoil.core.erasure import Erasure
 from counterfoil.core.errors import InvalidInput
-from counterfoil.core.principal import LOCAL, Principal, may_act_for, refuse_service
+from counterfoil.core.principal import AUDITOR, LOCAL, SERVICE, Principal, may_act_for, refuse_confined
 from counterfoil.core.run import Checkpoint, Event, Run, RunStatus, Wait, WaitKind
 from counterfoil.core.undo import UndoPlan
 from counterfoil.core.values import Duration, checked_id, checked_name, seconds
+from counterfoil.core.vouching import decider
 from counterfoil.engine import approver_view, callbacks, decisions, follower, signals, sweeper
 from counterfoil.engine.decisions import Decision
 from counterfoil.engine.intake import Start
@@ -181,6 +182,7 @@ class AsyncApp:
         *,
         arguments: Mapping[str, Any] | None = None,
         by: Principal = LOCAL,
+        on_behalf_of: Principal | None = None,
         reason: str | None = None,
         rest_of_node: bool = False,
         wait: bool = True,
@@ -191,20 +193,25 @@ class AsyncApp:
         signed. If the new values need someone else, it waits for them.
 
         Of a doubtful call this says that it is new, and with `rest_of_node` that the node's other doubtful calls are.
+
+        `on_behalf_of` is the person who decided, where `by` only passes it on and may vouch for their roles.
         """
-        return await self._decide(Decision(id, _principal(by), Answer.NEW, reason, rest_of_node), wait, arguments)
+        person = decider(_principal(by), on_behalf_of)
+        return await self._decide(Decision(id, person, Answer.NEW, reason, rest_of_node), wait, arguments)
 
     async def reject(
         self,
         id: str,
         *,
         by: Principal = LOCAL,
+        on_behalf_of: Principal | None = None,
         reason: str | None = None,
         rest_of_node: bool = False,
         wait: bool = True,
     ) -> Run:
         """Refuse an effect. The model gets the reason as a tool error."""
-        return await self._decide(Decision(id, _principal(by), Answer.REJECT, reason, rest_of_node), wait)
+        person = decider(_principal(by), on_behalf_of)
+        return await self._decide(Decision(id, person, Answer.REJECT, reason, rest_of_node), wait)
 
     async def same(
         self,
@@ -212,6 +219,7 @@ class AsyncApp:
         effect: str | None = None,
         *,
         by: Principal = LOCAL,
+        on_behalf_of: Principal | None = None,
         reason: str | None = None,
         rest_of_node: bool = False,
         wait: bool = True,
@@ -220,7 +228,8 @@ class AsyncApp:
 
         `effect` is the id of one in the approval's `already_sent`, and can be left out where there is only one.
         """
-        return await self._decide(Decision(id, _principal(by), Answer.SAME, reason, rest_of_node, effect), wait)
+        person = decider(_principal(by), on_behalf_of)
+        return await self._decide(Decision(id, person, Answer.SAME, reason, rest_of_node, effect), wait)
 
     async def _decide(self, decision: Decision, wait: bool, arguments: object = None) -> Run:
         worker = await self._opened()
@@ -245,7 +254,8 @@ class AsyncApp:
 
         One that is sent again under the same `request_id` counts once.
         """
-        signal, worker = signals.Signal.checked(thread, name, value, request_id, _sender(by)), await self._opened()
+        signal = signals.Signal.checked(thread, name, value, request_id, _principal(by, SERVICE))
+        worker = await self._opened()
         await worker.spawn(signals.send(worker, signal, wait=wait))
 
     async def resolve(
@@ -282,7 +292,8 @@ class AsyncApp:
         references could clash, `effect` is the effect, its name or its id.
         """
         worker = await self._opened()
-        await worker.spawn(callbacks.complete(worker, reference, outcome, _sender(by), effect=effect, wait=wait))
+        by = _principal(by, SERVICE)
+        await worker.spawn(callbacks.complete(worker, reference, outcome, by, effect=effect, wait=wait))
 
     async def cancel(self, run_id: str, *, by: Principal = LOCAL, undo: bool = False, wait: bool = True) -> Run:
         """End a run. A send in flight is still recorded. Nothing is undone, unless `undo` or the policy asks for it."""
@@ -443,19 +454,16 @@ class AsyncApp:
         self, kind: type[R], by: Principal, status: str | None, thread: str | None, limit: int
     ) -> Sequence[R]:
         _check_limit(limit)
-        by, name = _principal(by), None if thread is None else checked_id(thread, "A thread's name")
+        by = _principal(by) if kind is RunDetails else _principal(by, AUDITOR)
+        name = None if thread is None else checked_id(thread, "A thread's name")
         return await self._read(lambda tx: queries.listing(tx, kind, by, status=status, thread=name, limit=limit))
 
 
-def _principal(by: object) -> Principal:
-    refuse_service(by := _sender(by))
-    return by
-
-
-def _sender(by: object) -> Principal:
-    """Return the sender of a signal or a completion, which alone may be a service."""
+def _principal(by: object, *open_to: str) -> Principal:
+    """Return the caller, who may be a service or an auditor only if the call is `open_to` that role."""
     if not isinstance(by, Principal):
         raise InvalidInput(f'by must be a Principal, such as Principal("alice"). Got {by!r:.80}.')
+    refuse_confined(by, open_to)
     return by
 
 

@@ -5,13 +5,14 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
-from counterfoil.core.approval import Approval, ApprovalStatus
+from counterfoil.core.approval import Approval, ApprovalDecision, ApprovalStatus, DecisionKind
 from counterfoil.core.effect import HAPPENED, Effect, EffectStatus
 from counterfoil.core.errors import InvalidInput, Problem, Unavailable, describe
-from counterfoil.core.principal import Principal
+from counterfoil.core.principal import Principal, reads_whole_ledger
 from counterfoil.core.run import LIVE, Question, QuestionStatus, Run, RunStatus, Wait
 from counterfoil.core.trace import trace_id_of
 from counterfoil.core.values import moment
+from counterfoil.core.vouching import may_vouch_on
 from counterfoil.engine.host import UNREAD
 from counterfoil.gate.declare.catalog import Catalog
 from counterfoil.gate.declare.results import ResultType
@@ -22,7 +23,7 @@ from counterfoil.runtime import approval_outcomes
 from counterfoil.runtime.project.registry import Graphs
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import approvals, budgets, ledger
+from counterfoil.store.effects import approvals, budgets, decisions, ledger
 from counterfoil.store.runs.queries import (
     ApprovalDetails,
     EffectDetails,
@@ -83,7 +84,15 @@ def _as_seen_by_run(run: RunDetails, row: RunEffect, catalog: Catalog) -> Effect
         effect
         if row.is_asked_for
         else replace(
-            effect, arguments={}, result=None, amount=None, error=None, approved_by=(), summary=None, asked=None
+            effect,
+            arguments={},
+            result=None,
+            amount=None,
+            error=None,
+            approved_by=(),
+            approved_via={},
+            summary=None,
+            asked=None,
         )
     )
 
@@ -101,6 +110,7 @@ def effect_of(row: EffectDetails, catalog: Catalog) -> Effect:
         result=result,
         error=_problem(row),
         approved_by=tuple(row.approved_by or ()),
+        approved_via=decisions.vias(row.decisions),
         asked=_asked(row),
     )
 
@@ -114,6 +124,7 @@ def approval_of(row: ApprovalDetails) -> Approval:
         status=ApprovalStatus(row.status),
         roles=tuple(row.roles),
         approved_by=tuple(row.approved_by),
+        decisions=tuple(map(_decision_of, row.decisions or ())),
         doubtful=row.doubt is not None,
         already_sent=tuple(row.already_sent),
         rest_of_node=row.rest_of_node is not None,
@@ -123,6 +134,10 @@ def approval_of(row: ApprovalDetails) -> Approval:
     )
 
 
+def _decision_of(it: dict[str, Any]) -> ApprovalDecision:
+    return ApprovalDecision(it["by"], it["via"], DecisionKind(it["kind"]), it["reason"], moment(it["at"]))
+
+
 def _asked(row: EffectDetails | ApprovalDetails) -> dict[str, Any] | None:
     return None if row.asked == row.arguments else row.asked
 
@@ -130,11 +145,16 @@ def _asked(row: EffectDetails | ApprovalDetails) -> dict[str, Any] | None:
 def approval_for(tx: Tx, row: ApprovalDetails, by: Principal) -> Approval:
     """Return an approval as this person sees it. Anyone who may decide a doubtful call sees what any thread sent."""
     approval = replace(approval_of(row), outcome=approval_outcomes.of(tx, row))
-    if not (approval.doubtful and approvals.is_decider(by, row)):
+    if not (approval.doubtful and _may_compare(by, row)):
         return approval
     sent = (ledger.get(tx, it["id"]) for it in approval.already_sent)
     shown = ({"id": it.id, "status": it.status, "arguments": None if it.erased_at else it.arguments} for it in sent)
     return replace(approval, already_sent=tuple(shown))
+
+
+def _may_compare(by: Principal, row: ApprovalDetails) -> bool:
+    may_vouch = may_vouch_on(by, row.role, is_doubtful=True)
+    return may_vouch or approvals.is_decider(by, row) or reads_whole_ledger(by)
 
 
 def question_of(row: QuestionDetails) -> Question:

@@ -139,6 +139,7 @@ class UnitLeg(Ungated):
             attempts=1,
             amount=None,
             approved_by=(),
+            approved_via={},
             policy_hash=run.policy.hash,
             created_at=now,
             updated_at=now,

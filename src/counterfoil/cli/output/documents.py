@@ -4,7 +4,7 @@ import json
 from dataclasses import is_dataclass
 from typing import Any
 
-from counterfoil.core.approval import Approval
+from counterfoil.core.approval import Approval, ApprovalDecision
 from counterfoil.core.approval_outcome import ApprovalOutcome
 from counterfoil.core.effect import Effect
 from counterfoil.core.errors import Problem
@@ -16,10 +16,11 @@ _FIELDS: dict[type, str] = {
     "policy_hash trace_id created_at updated_at waits undoes limited",
     Approval: "id status effect arguments role roles approvers approved_by self_approval requester why "
     "doubtful already_sent same_as rest_of_node replaces effect_id run_id thread node policy_hash created_at "
-    "expires_at decided_by decided_at reason summary editable asked outcome",
+    "expires_at decided_by decided_at reason summary editable asked outcome decisions",
+    ApprovalDecision: "by via kind reason at",
     ApprovalOutcome: "status reason result replaced_by settled_by",
     Effect: "id status name arguments result error key idempotency_key attempts amount approved_by run_id thread node "
-    "policy_hash created_at updated_at summary asked reference undoes undone_by",
+    "policy_hash created_at updated_at summary asked reference undoes undone_by approved_via",
     Question: "id value response_schema run_id thread node created_at status answer answered_by refusal",
     Wait: "id kind name node until created_at run_id thread",
     UndoPlan: "id run_id thread steps without_undo ends obstacle",

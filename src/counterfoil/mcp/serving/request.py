@@ -17,7 +17,7 @@ from fastmcp.exceptions import ToolError
 from fastmcp.server.dependencies import get_access_token, get_context
 
 from counterfoil.core.errors import Forbidden, InvalidInput
-from counterfoil.core.principal import refuse_service
+from counterfoil.core.principal import refuse_confined
 from counterfoil.core.values import checked_name, digest
 from counterfoil.gate.call import calling_tools
 from counterfoil.gate.concurrency import await_thread, running_loop
@@ -68,7 +68,7 @@ class Request:
     def caller(self, effect: str, ordinal: int = 0) -> Caller:
         by = self.setup.principal(get_access_token())
         try:
-            refuse_service(by)
+            refuse_confined(by)
         except Forbidden as error:
             raise outcomes.declined(error.code, error.message).as_error() from None
         if self._key is None:

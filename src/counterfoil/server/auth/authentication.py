@@ -34,7 +34,7 @@ from counterfoil.graph.langgraph_internals import authenticator_of
 from counterfoil.graph.loading.auth_user import User
 from counterfoil.graph.streaming import plain_json
 from counterfoil.runtime.project.manifest import Project, os_user
-from counterfoil.server.auth import service_role
+from counterfoil.server.auth import confinement
 from counterfoil.server.http.problems import Refused, too_many
 from counterfoil.server.http.request_body import CheckedRequest
 from counterfoil.server.service import Service
@@ -172,7 +172,7 @@ class Admitter:
 
     async def authenticate(self, request: HTTPConnection) -> Caller:
         caller = await self._identify(request)
-        service_role.confine(caller.by, request.scope)
+        confinement.confine(caller.by, request.scope)
         return caller
 
     async def _identify(self, request: HTTPConnection) -> Caller:

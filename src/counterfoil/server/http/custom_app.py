@@ -17,7 +17,7 @@ from starlette.routing import Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from counterfoil.core.errors import CounterfoilError, InvalidInput
-from counterfoil.core.principal import refuse_service
+from counterfoil.core.principal import refuse_confined
 from counterfoil.engine.graph_loop import on
 from counterfoil.gate.concurrency import setting
 from counterfoil.runtime.project.manifest import Project
@@ -109,8 +109,8 @@ class Custom:
         admit = partial(self._admitter.admit_to_custom, {**scope, "path_params": path_params}, _from_elsewhere(take))
         try:
             caller = await on(self._loop, admit)
-            if owner is self._app:  # Its route may have the path of one that a service can call.
-                refuse_service(caller.by)
+            if owner is self._app:  # Its route may have the path of one that a service or an auditor can call.
+                refuse_confined(caller.by)
         except CounterfoilError as error:
             await problems.response_to(error)(scope, receive, send)
             return

@@ -37,7 +37,7 @@ def result(tx: Tx, sdk_run: SdkRun, by: Principal) -> dict[str, Any]:
         (it, queries.in_thread(tx, ApprovalDetails, sdk_run.thread_id, it["id"]))
         for it in outcome.get("interrupts", ())
     )
-    theirs = [interrupt for interrupt, approval in found if approval and approver_view.is_theirs(by, approval.role)]
+    theirs = [interrupt for interrupt, approval in found if approval and approver_view.is_theirs(by, approval)]
     return {INTERRUPT: theirs} if theirs else {}
 
 

@@ -104,7 +104,7 @@ def _read(tx: Tx, service: Service, intent: Intent, body: RunCreate, thread: Thr
         has_access = True
     except (Forbidden, NotFound):  # A holder of an approval's role decides it, whoever's thread it is in.
         named = (queries.in_thread(tx, ApprovalDetails, thread.id, id) for id in by_id or ())
-        if commands.steers(command) or not by_id or not all(it and is_theirs(by, it.role) for it in named):
+        if commands.steers(command) or not by_id or not all(it and is_theirs(by, it) for it in named):
             raise
         has_access = False
     run = runs.get(tx, thread.last_run_id) if thread.last_run_id else None

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 from fastapi import Header
 from pydantic import BaseModel, ConfigDict, Field
 
-from counterfoil.core import limits
+from counterfoil.core import limits, vouching
 from counterfoil.core.approval import Answer as ApprovalAnswer
 from counterfoil.core.effect import Applied, Declined, NeverApplied
 from counterfoil.core.errors import InvalidInput
+from counterfoil.core.principal import Principal
 from counterfoil.core.run import Run
 from counterfoil.engine import approver_view, decisions
 from counterfoil.graph.loading.run_config import Settings
@@ -66,7 +67,15 @@ class Fork(Move):
     as_node: Name | None = None
 
 
+class Person(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    id: Name
+    roles: list[Name] = Field(default=[], max_length=limits.PAGE, description="Each needs the caller's `vouch:ROLE`.")
+
+
 class Reasons(BaseModel):
+    on_behalf_of: Person | None = Field(default=None, description="Who decided, if the caller only passes it on.")
     reason: str | None = Field(default=None, max_length=limits.REASON_LENGTH)
     rest_of_node: bool = Field(
         default=False, description="For a doubtful call: the answer also covers the rest of its node."
@@ -222,7 +231,10 @@ async def decide(
 ) -> Run:
     await permissions.may_carry_on(service, caller, ApprovalDetails, id)
     same_as = body.effect if isinstance(body, SameAs) else None
-    decision = decisions.Decision(id, caller.by, answer, body.reason, body.rest_of_node, same_as)
+    person = body.on_behalf_of and Principal(body.on_behalf_of.id, caller.by.tenant, body.on_behalf_of.roles)
+    decision = decisions.Decision(
+        id, vouching.decider(caller.by, person), answer, body.reason, body.rest_of_node, same_as
+    )
     arguments = body.arguments if isinstance(body, Consent) else None
     deciding = partial(decisions.decide, service.worker, decision, wait=wait, arguments=arguments)
     # A change is checked by the effect's own options, which may use what is open on the project's loop.

@@ -6,7 +6,8 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Annotated, Any, Generic, TypeVar
+from operator import attrgetter
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 from fastapi import Header, Query, Response
 from pydantic import BaseModel, Field, TypeAdapter
@@ -15,7 +16,7 @@ from counterfoil.core import ids
 from counterfoil.core.approval import Approval, ApprovalStatus
 from counterfoil.core.effect import Effect, EffectStatus
 from counterfoil.core.errors import Forbidden, InvalidInput
-from counterfoil.core.principal import require_operator
+from counterfoil.core.principal import AUDITOR, confining_roles, require_operator, stored_roles
 from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus, Wait, WaitKind
 from counterfoil.engine import approver_view, follower
 from counterfoil.graph.streaming import plain_json
@@ -32,6 +33,7 @@ from counterfoil.server.service import Service
 from counterfoil.server.v1 import permissions
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import decisions
 from counterfoil.store.runs import policies, queries
 from counterfoil.store.runs.queries import (
     ApprovalDetails,
@@ -51,6 +53,7 @@ T = TypeVar("T")
 
 Seq = Annotated[int, Field(ge=0, lt=2**63)]
 
+_CREATED_AT: Callable[[Any], float] = attrgetter("created_at")
 _POSITION = TypeAdapter(tuple[Annotated[float, Field(allow_inf_nan=False)], Name])
 
 
@@ -77,6 +80,8 @@ class RunListing(Listing):
 
 class ApprovalListing(Listing):
     status: ApprovalStatus | None = None
+    search: Name | None = Field(None, description="Part of a summary, an argument or a name, or an id's start.")
+    decided_by: Literal["me"] | None = Field(None, description="Only what the caller decided, newest decision first.")
 
 
 class QuestionListing(Listing):
@@ -96,6 +101,7 @@ class Me(BaseModel):
     id: str
     tenant: str
     roles: list[str] | None = Field(description="Null is every role.")
+    read_only: bool = Field(description="True for an auditor, who reads the ledger and approvals and changes nothing.")
 
 
 class PolicyText(BaseModel):
@@ -141,7 +147,8 @@ async def page(
         rows = queries.listing(tx, kind, caller.by, limit=query.limit + 1, after=_position(query.cursor), **options)
         return rows, [show(tx, row) for row in rows[: query.limit] if is_shown(row)]
 
-    return _page(*await service.read(read), query)
+    time_of = partial(decisions.last_decided_at, person=caller.by.id) if options.get("decided_by") else _CREATED_AT
+    return _page(*await service.read(read), query, time_of)
 
 
 async def _grant_to_search(service: Service, caller: Caller, query: Paging) -> Grant:
@@ -149,17 +156,23 @@ async def _grant_to_search(service: Service, caller: Caller, query: Paging) -> G
     return await permissions.grant(service, caller, "search", limit=query.limit, offset=0, thread_id=thread)
 
 
-def _page(rows: Sequence[InThread | ListedWait], items: list[Any], query: Paging) -> PlainJson:
+def _page(
+    rows: Sequence[InThread | ListedWait],
+    items: list[Any],
+    query: Paging,
+    time_of: Callable[[Any], float] = _CREATED_AT,
+) -> PlainJson:
     """Return `items` with a cursor if there are more `rows` than the page takes."""
     last = rows[query.limit - 1] if len(rows) > query.limit else None
-    cursor = last and urlsafe_b64encode(json.dumps([last.created_at, last.id]).encode()).decode()
+    cursor = last and urlsafe_b64encode(json.dumps([time_of(last), last.id]).encode()).decode()
     return PlainJson({"items": items, "next": cursor})
 
 
 @routes.get("/me")
 async def get_me(caller: CallerDep) -> Me:
     """Who the server takes the caller to be."""
-    return Me.model_validate(dict(zip(("id", "tenant", "roles"), caller.stored()["by"], strict=True)))
+    by = caller.by
+    return Me(id=by.id, tenant=by.tenant, roles=stored_roles(by), read_only=AUDITOR in confining_roles(by))
 
 
 @routes.get("/ids")
@@ -209,7 +222,8 @@ async def list_approvals(
     service: ServiceDep, caller: CallerDep, query: Annotated[ApprovalListing, Query()]
 ) -> PlainJson:
     """Those of the caller's threads, and those that need one of the caller's roles."""
-    return await page(service, caller, ApprovalDetails, query, lambda tx, row: views.approval_for(tx, row, caller.by))
+    show, person = partial(views.approval_for, by=caller.by), query.decided_by and caller.by.id
+    return await page(service, caller, ApprovalDetails, query, show, search=query.search, decided_by=person)
 
 
 @routes.get("/approvals/{id}", response_model=Approval)

@@ -1,14 +1,14 @@
 """Who may see or move what under `/v1`.
 
 The library's rules always hold. Where the project's `Auth` has a handler for threads, that must agree too,
-or these routes would be a way round it. Roles come from the same `Auth`, so an operator, and an approver for
-their own approvals, need no handler's consent.
+or these routes would be a way round it. Roles come from the same `Auth`, so an operator, an auditor, and an
+approver for their own approvals, need no handler's consent.
 """
 
 from dataclasses import replace
 from typing import Any
 
-from counterfoil.core.principal import OPERATOR
+from counterfoil.core.principal import AUDITOR, OPERATOR, confining_roles, reads_whole_ledger
 from counterfoil.core.run import Run
 from counterfoil.engine import approver_view
 from counterfoil.server.auth import authorization
@@ -21,7 +21,7 @@ from counterfoil.store.schema import ThreadRecord
 
 
 async def grant(service: Service, caller: Caller, action: str, /, **value: Any) -> Grant:
-    if OPERATOR in caller.by.roles:
+    if reads_whole_ledger(caller.by):
         return Grant(caller.by)
     return await authorization.grant(service, caller, "threads", action, {"metadata": {}, **value})
 
@@ -38,7 +38,10 @@ async def thread(service: Service, caller: Caller, action: str, name: str, /, **
 
 
 def is_theirs_to_decide(caller: Caller, row: InThread) -> bool:
-    return isinstance(row, ApprovalDetails) and approver_view.is_theirs(caller.by, row.role)
+    """Return whether a role of the caller's opens the record, in anyone's thread."""
+    if isinstance(row, ApprovalDetails | EffectDetails) and AUDITOR in confining_roles(caller.by):
+        return True
+    return isinstance(row, ApprovalDetails) and approver_view.is_theirs(caller.by, row)
 
 
 async def record(service: Service, caller: Caller, action: str, kind: type[R], id: str, /, **value: Any) -> R:

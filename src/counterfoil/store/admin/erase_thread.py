@@ -15,6 +15,7 @@ from sqlalchemy import ColumnElement, Table, bindparam, select, tuple_
 from counterfoil.core.erasure import ERASED
 from counterfoil.core.principal import Principal
 from counterfoil.core.values import digest
+from counterfoil.core.vouching import folded
 from counterfoil.store import schema
 from counterfoil.store.db.transaction import Row, Tx
 from counterfoil.store.runs import runs as run_store
@@ -118,7 +119,11 @@ def _redact(
 
 def _data(tx: Tx, data: dict[str, Any], terms: Terms) -> dict[str, Any]:
     kept = {name: value if name in _KEPT else None for name, value in data.items()}
-    return kept | ({"by": terms.person(tx, data["by"])} if "by" in data else {})
+    return kept | _people(tx, data, terms)
+
+
+def _people(tx: Tx, data: dict[str, Any], terms: Terms) -> dict[str, Any]:
+    return {name: terms.person(tx, data[name]) for name in ("by", "via") if name in data}
 
 
 def _webhook(tx: Tx, row: Row, terms: Terms) -> dict[str, Any]:
@@ -142,7 +147,12 @@ def _run(tx: Tx, run: Row, terms: Terms) -> dict[str, Any]:
 
 
 def _approval(tx: Tx, approval: Row, terms: Terms) -> dict[str, Any]:
+    decisions = [it | _people(tx, it, terms) | {"reason": None} for it in approval.decisions or ()]
+    for was, now in zip(approval.decisions or (), decisions, strict=True):
+        listed = schema.deciders.update().filter_by(approval_id=approval.id, person=folded(was["by"]))
+        tx.execute(listed.values(person=folded(now["by"])))
     return {
+        "decisions": decisions or None,
         "why": _GONE,
         "already_sent": [],
         "reason": None,

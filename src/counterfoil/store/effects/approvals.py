@@ -6,15 +6,16 @@ from typing import Any
 
 from counterfoil.core import budget
 from counterfoil.core.action import Action
-from counterfoil.core.approval import Answer, ApprovalStatus, Deciders, Doubt
+from counterfoil.core.approval import Answer, ApprovalStatus, Deciders, DecisionKind, Doubt
 from counterfoil.core.budget import RAISE_BUDGET, Spent
 from counterfoil.core.effect import HOLDS_KEY, Ending
 from counterfoil.core.errors import Conflict, Forbidden, InvalidInput, Problem
-from counterfoil.core.principal import OPERATOR, Principal, may_decide
+from counterfoil.core.principal import OPERATOR, Principal, confining_roles, may_decide
 from counterfoil.core.run import RunStatus, WaitKind
 from counterfoil.core.values import digest
+from counterfoil.core.vouching import VOUCH_REQUESTERS, counts_as_requester, is_same_person, via_of
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import after_restore, budgets, ledger
+from counterfoil.store.effects import after_restore, budgets, decisions, ledger
 from counterfoil.store.runs import queries, runs, stops, waits
 from counterfoil.store.schema import ApprovalRecord, EffectRecord, RunRecord, approvals, filled
 from counterfoil.store.streams import outbox
@@ -114,13 +115,15 @@ def _ask(
 
 def is_decider(by: Principal, approval: ApprovalRecord) -> bool:
     """Return whether this person may give any answer to the approval."""
+    if confining_roles(by):
+        return False
     if approval.doubt is None:
-        return may_decide(by, approval.roles, approval.requester)
+        return may_decide(by, approval.roles, approval.requester if counts_as_requester(by) else "")
     return OPERATOR in by.roles or _has_roles(by, approval)
 
 
 def may_sign(by: Principal, approval: ApprovalRecord) -> bool:
-    return is_decider(by, approval) and (approval.self_approval or by.id != approval.requester)
+    return is_decider(by, approval) and (approval.self_approval or not is_same_person(by.id, approval.requester))
 
 
 def _has_roles(by: Principal, approval: ApprovalRecord) -> bool:
@@ -135,6 +138,12 @@ def require_decider(by: Principal, approval: ApprovalRecord) -> None:
         raise Forbidden(
             f"Approval {approval.id} is for a call that may already have been sent, so it needs "
             f"{f'{roles}, or ' * bool(roles)}the role {OPERATOR!r}. Ask someone who may decide it."
+        )
+    if not roles and not counts_as_requester(by):
+        raise Forbidden(
+            f"Approval {approval.id} names no role. To decide it for its requester, {via_of(by)} needs the role "
+            f"{VOUCH_REQUESTERS!r}.",
+            code="cannot_vouch",
         )
     needed = roles or f"{'its requester or ' * approval.self_approval}the role {OPERATOR!r}"
     raise Forbidden(f"Approval {approval.id} needs {needed}. Ask someone who may decide it.")
@@ -162,7 +171,7 @@ def _require_doubtful(approval: ApprovalRecord) -> None:
 
 
 def require_not_requester(by: Principal, approval: ApprovalRecord) -> None:
-    if by.id == approval.requester and not approval.self_approval:
+    if not approval.self_approval and is_same_person(by.id, approval.requester):
         raise Forbidden(
             f"The policy does not let {by.id} approve their own request. Ask someone else to decide {approval.id}.",
             code="own_request",
@@ -171,7 +180,7 @@ def require_not_requester(by: Principal, approval: ApprovalRecord) -> None:
 
 def _require_another_person(by: Principal, approval: ApprovalRecord) -> None:
     require_not_requester(by, approval)
-    if by.id in approval.approved_by:
+    if any(is_same_person(by.id, signer) for signer in approval.approved_by):
         raise Conflict(
             f"{by.id} has already approved {approval.id}, which needs {approval.approvers} different people. "
             "Ask someone else.",
@@ -211,16 +220,19 @@ def decide_if_pending(
     if approval.status == ApprovalStatus.EXPIRED:
         return approval
     about = {"approval": seen.id, "effect": seen.effect_id, "by": by.id, "role": seen.role, "reason": reason}
-    emit = partial(tx.emit, seen.thread_id, seen.run_id, **about, rest_of_node=rest_of_node or None)
+    emit = partial(tx.emit, seen.thread_id, seen.run_id, **about, via=via_of(by), rest_of_node=rest_of_node or None)
+    note = partial(decisions.add, tx, approval, by, reason=reason)
     decided = {"decided_by": by.id, "decided_at": tx.now, "reason": reason}
     close = partial(tx.update, approvals, seen.id, **decided, rest_of_node=answer if rest_of_node else None)
     if rest_of_node:  # It may cover the calls of tasks that wait for other approvals.
         waits.mark_woken(tx, seen.run_id)
     if answer == Answer.SAME:
         original = _original(tx, approval, same_as)
+        note(DecisionKind.SAME)
         emit("approval.same", same_as=original.id)
         return _take_as_same(tx, close(status=ApprovalStatus.SAME), original, by)
     if answer == Answer.REJECT:
+        note(DecisionKind.REJECTED)
         approval, because = close(status=ApprovalStatus.REJECTED), f" Reason: {reason}" if reason else ""
         emit("approval.rejected")
         if approval.budget is None:
@@ -230,6 +242,7 @@ def decide_if_pending(
         return approval
     _require_role_to_send(by, approval)
     _require_another_person(by, approval)
+    note(DecisionKind.APPROVED)
     approved_by = [*approval.approved_by, by.id]
     if len(approved_by) < approval.approvers:
         emit("approval.signed")

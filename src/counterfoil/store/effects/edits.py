@@ -9,11 +9,12 @@ from typing import Any
 
 from counterfoil.core import edit
 from counterfoil.core.action import Action
-from counterfoil.core.approval import Answer, ApprovalStatus, Deciders
+from counterfoil.core.approval import Answer, ApprovalStatus, Deciders, DecisionKind
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import Principal
+from counterfoil.core.vouching import via_of
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import approvals, ledger
+from counterfoil.store.effects import approvals, decisions, ledger
 from counterfoil.store.runs import runs
 from counterfoil.store.schema import ApprovalRecord, EffectRecord, RunRecord, effects, filled
 from counterfoil.store.schema import approvals as approvals_table
@@ -58,10 +59,14 @@ def record_if_pending(
     # Where the new values name no role, those who could decide it still can, and it stays in their inbox.
     terms = replace(action, deciders=replace(action.deciders, roles=action.deciders.roles or tuple(old.roles)))
     ask = approvals.ask(tx, run, effect, terms, why, replaces=old.id, signer=by)
-    about = {"approval": ask.id, "replaces": old.id, "effect": effect.id, "name": effect.name}
-    tx.emit(run.thread_id, run.id, "approval.edited", **about, by=by.id, reason=reason, changed=list(changes))
+    about = {"approval": ask.id, "replaces": old.id, "effect": effect.id, "name": effect.name, "changed": list(changes)}
+    tx.emit(run.thread_id, run.id, "approval.edited", **about, by=by.id, via=via_of(by), reason=reason)
+    decisions.add(tx, old, by, DecisionKind.EDITED, reason)
     new = tx.update(approvals_table, ask.id, shown_at=old.shown_at)
-    return approvals.decide_if_pending(tx, new, by, Answer.NEW, reason) if approvals.may_sign(by, new) else new
+    if not approvals.may_sign(by, new):
+        return new
+    decisions.unlist(tx, old.id, by.id)  # The editor made one decision, which is listed under the new approval.
+    return approvals.decide_if_pending(tx, new, by, Answer.NEW, reason)
 
 
 def _unchecked(effect: EffectRecord, old: ApprovalRecord, changes: dict[str, Any]) -> Action:

@@ -11,8 +11,9 @@ from counterfoil.core.budget import RAISE_BUDGET
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.ids import is_whole
-from counterfoil.core.principal import OPERATOR, Principal
+from counterfoil.core.principal import OPERATOR, Principal, reads_whole_ledger
 from counterfoil.core.run import LIVE, QuestionStatus, WaitKind
+from counterfoil.core.vouching import VOUCH_REQUESTERS, folded, vouched_roles
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import runs as run_store
@@ -27,6 +28,7 @@ from counterfoil.store.schema import (
     approvals,
     calls,
     checkpoints,
+    deciders,
     effects,
     questions,
     runs,
@@ -66,6 +68,7 @@ class EffectDetails(EffectRecord, InThread):
     noun = "effect"
 
     approved_by: list[str] | None
+    decisions: list[dict[str, Any]] | None
 
 
 @dataclass(frozen=True)
@@ -110,15 +113,16 @@ _SHOWN = (
     case((approvals.c.former_arguments.is_(None), effects.c.summary)).label("summary"),
     effects.c.asked,
 )
-_APPROVED_BY = (
-    select(approvals.c.approved_by)
+_OF_ITS_APPROVAL = [
+    select(column)
     .where(approvals.c.effect_id == effects.c.id, status_in(approvals, (*STANDING, ApprovalStatus.USED)))
     .scalar_subquery()
-    .label("approved_by")
-)
+    .label(column.name)
+    for column in approvals.c["approved_by", "decisions"]
+]
 _SELECTS: dict[str, Select[Any]] = {
     "run": select(runs, *_OWNER).join_from(runs, threads),
-    "effect": select(effects, *_OWNER, _APPROVED_BY).join_from(effects, threads),
+    "effect": select(effects, *_OWNER, *_OF_ITS_APPROVAL).join_from(effects, threads),
     "question": select(questions, *_OWNER).join_from(questions, threads),
     "approval": select(approvals, *_OWNER, runs.c.policy_hash, effects.c.same_as, *_SHOWN)
     .add_columns(*(func.coalesce(effects.c[name], other).label(name) for name, other in _WITHOUT_EFFECT.items()))
@@ -176,14 +180,24 @@ def listing(
     search: str | None = None,
     graph: str | None = None,
     since: float | None = None,
+    created_from: float | None = None,
+    created_before: float | None = None,
+    decided_by: str | None = None,
 ) -> Sequence[R]:
-    """Return the records that the caller owns or may decide, newest first. `after` is a row's time and id."""
+    """Return the records that the caller owns or may decide, newest first. `after` is a row's time and id.
+
+    With `decided_by`, a row's time is that of this person's decision.
+    """
     table = _TABLES[kind.noun]
     query, index = _SELECTS[kind.noun].where(_visible(kind.noun, by)), table
     if status is not None and status == AWAITING.get(kind):
         query, index = query.join(waits, waits.c.subject_id == table.c.id).where(waits.c.kind == kind.noun), waits
     elif status is not None:
         query = query.where(status_in(table, [status]))
+    time = index.c.created_at
+    if decided_by is not None:
+        query = query.join(deciders, deciders.c.approval_id == table.c.id)
+        query, index, time = query.where(deciders.c.person == folded(decided_by)), deciders, deciders.c.decided_at
     if thread is not None and (live := run_store.find_thread(tx, by.tenant, thread)):
         query = query.where(table.c.thread_id == live.id)
     else:  # A deleted thread's rows stay on record, and are found the slow way.
@@ -192,12 +206,16 @@ def listing(
         query = query.where(runs.c.graph == graph)
     if since is not None:
         query = query.where(table.c.updated_at >= since)
+    if created_from is not None:
+        query = query.where(table.c.created_at >= created_from)
+    if created_before is not None:
+        query = query.where(table.c.created_at < created_before)
     if after is not None:
         at, id = after
-        query = query.where(index.c.created_at <= at, or_(index.c.created_at < at, table.c.id > id))
+        query = query.where(time <= at, or_(time < at, table.c.id > id))
     if prefix is not None:
         query = query.where(table.c.id.startswith(prefix, autoescape=True))
-    query = query.order_by(index.c.created_at.desc(), table.c.id)
+    query = query.order_by(time.desc(), table.c.id)
     if search is not None:
         query = query.where(table.c.id.in_(matching(tx, kind.noun, query, search, limit)))
     return tx.records(kind, query.limit(limit))
@@ -224,10 +242,21 @@ def list_waits(
 
 
 def _visible(kind: str, by: Principal) -> ColumnElement[bool]:
-    if OPERATOR in by.roles:
+    if OPERATOR in by.roles or (kind in ("approval", "effect") and reads_whole_ledger(by)):
         return true()
     own = threads.c.starter == by.id
-    return or_(own, approvals.c.role.in_(by.roles)) if kind == "approval" else own
+    return or_(own, opened_by_roles(by)) if kind == "approval" else own
+
+
+def opened_by_roles(by: Principal) -> ColumnElement[bool]:
+    """Match the approvals that the user's roles open in anyone's thread, as `approver_view.is_theirs` does."""
+    vouched, has_no_role = vouched_roles(by), approvals.c.role.is_(None)
+    opened: list[ColumnElement[bool]] = [approvals.c.role.in_(by.roles | vouched)]
+    if OPERATOR in vouched:
+        opened += [has_no_role, approvals.c.doubt.is_not(None)]
+    if VOUCH_REQUESTERS in by.roles:
+        opened.append(has_no_role & approvals.c.doubt.is_(None))
+    return or_(*opened)
 
 
 def _pending(kind: str, status: str) -> Select[Any]:
@@ -283,10 +312,9 @@ def awaits_budget(tx: Tx, run_id: str) -> bool:
 
 
 def needs_role_of(tx: Tx, by: Principal, run_id: str, effect_id: str | None = None) -> bool:
-    """Return whether any approval of a run, or of one of its effects, has needed one of the user's roles."""
-    query = select(approvals.c.role).distinct().where(approvals.c.run_id == run_id, approvals.c.role.is_not(None))
-    rows = tx.all(query if effect_id is None else query.where(approvals.c.effect_id == effect_id))
-    return any(row.role in by.roles for row in rows)
+    """Return whether any approval of a run, or of one of its effects, is opened by one of the user's roles."""
+    query = select(approvals.c.id).where(approvals.c.run_id == run_id, opened_by_roles(by)).limit(1)
+    return tx.first(query if effect_id is None else query.where(approvals.c.effect_id == effect_id)) is not None
 
 
 def paths_of_calls(tx: Tx, thread_id: int) -> list[str]:

@@ -23,12 +23,16 @@ _GENERATED_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[0-9
 # What JSON stores as it is, and both databases compare without regard to case: ASCII but for controls, " and \.
 _PLAIN = re.compile(r"[ !#-\[\]-~]+")
 # By kind of record: the columns that match by their start, and those that match by any part.
-_IDS = {"run": ("id",), "effect": ("id", "run_id", "idempotency_key")}
-_TEXTS = {"run": ("thread", "requester", "request_id"), "effect": ("thread", "name", "key", "arguments", "approved_by")}
+_IDS = {"run": ("id",), "effect": ("id", "run_id", "idempotency_key"), "approval": ("id", "run_id", "effect_id")}
+_TEXTS = {
+    "run": ("thread", "requester", "request_id"),
+    "effect": ("thread", "name", "summary", "key", "arguments", "approved_by"),
+    "approval": ("thread", "name", "summary", "arguments", "requester", "approved_by", "decided_by"),
+}
 
 
 def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int) -> list[str]:
-    """Return the ids of the first `limit` rows of a listing of runs or effects that have `text`."""
+    """Return the ids of the first `limit` rows of a listing that have `text`."""
     wanted = _folded(text)
     is_long = len(wanted) >= _ID_PREFIX
     ids = _IDS[kind] if is_long else ()
@@ -52,8 +56,9 @@ def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int) -> 
 
 
 def _may_have(tx: Tx, name: str, column: ColumnElement[Any], plain: str) -> ColumnElement[bool]:
-    if name == "approved_by":  # One pass over the approvals, in place of a look-up for each effect.
-        approved = select(approvals.c.effect_id).where(_may_have(tx, "", approvals.c.approved_by, plain))
+    if name == "approved_by" and column is not approvals.c.approved_by:
+        # One pass over the approvals, in place of a look-up for each effect.
+        approved = select(approvals.c.effect_id).where(_may_have(tx, name, approvals.c.approved_by, plain))
         return effects.c.id.in_(approved)
     stored = type_coerce(column, Text)
     is_sqlite = tx.connection.dialect.name == "sqlite"  # Its LIKE ignores case, and `lower` would triple the time.

@@ -1,7 +1,7 @@
 """The tables of approvals and questions, and of all that runs wait for."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from sqlalchemy import CheckConstraint, Index
 
@@ -15,6 +15,7 @@ from counterfoil.store.schema.columns import (
     EncryptedBytes,
     Key,
     RunId,
+    Stored,
     ThreadId,
     among,
     partial_index,
@@ -52,6 +53,7 @@ class ApprovalRecord:
     editable: AsJson[list[str]] | None
     tools: AsJson[list[str]] | None  # Of an editable one: the tools that made the call, which a policy's rule may name.
     former_arguments: Encrypted[dict[str, Any]] | None  # What it showed, if its effect has been edited since.
+    decisions: Encrypted[list[dict[str, Any]]] | None  # The fields of each `ApprovalDecision`.
     void_reason: Encrypted[str] | None
     void_cause: OutcomeStatus | None  # Set where the end of its run made it void. A retry changes the run's own status.
 
@@ -69,6 +71,19 @@ approvals = table(
     Index("cf_approvals_thread", "thread_id"),
     Index("cf_approvals_recent", "tenant", "created_at"),
 )
+
+
+@dataclass(frozen=True)
+class DeciderRecord:
+    """An entry in the list of what one person has decided."""
+
+    approval_id: Key[Annotated[str, Stored(references="cf_approvals.id")]]
+    person: Key[str]  # Folded, so that every spelling of their name has one list.
+    tenant: str
+    decided_at: float
+
+
+deciders = table("cf_deciders", DeciderRecord, Index("cf_deciders_recent", "tenant", "person", "decided_at"))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from alembic import op
 from counterfoil.store.admin import sessions
 from counterfoil.store.effects.history import loose_digest
 from counterfoil.store.effects.ledger import reference_digest
-from counterfoil.store.migrations import schedules_0002
+from counterfoil.store.migrations import decisions_0002, schedules_0002
 from counterfoil.store.schema.columns import EncryptedBinary, EncryptedJson
 
 revision = "0002"
@@ -50,6 +50,7 @@ def upgrade() -> None:
     _undo_runs()
     _callbacks()
     _timers_and_signals()
+    decisions_0002.upgrade()
 
 
 def _undo_runs() -> None:
