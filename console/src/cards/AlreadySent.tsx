@@ -1,10 +1,18 @@
 import type { Schemas } from "@counterfoil/client";
 import { Comparison } from "../ui/Comparison";
-import { EffectLink, Status } from "../ui/parts";
 import { Brief, Value } from "../ui/text";
+import { LinkIfOpen } from "./links";
 
 type Approval = Schemas["Approval"];
 export type Sent = { id: string; status: string; arguments: Record<string, unknown> | null };
+
+const FATES: Record<string, string> = {
+  started: "is being sent",
+  accepted: "is with the service",
+  committed: "was done",
+  undone: "has been undone",
+  unknown: "was sent, and it is not known whether it happened",
+};
 
 export const sentBefore = (approval: Approval) => approval.already_sent as Sent[];
 
@@ -22,15 +30,20 @@ export function AlreadySent({ of, shown, onShow }: { of: Approval; shown: Sent; 
   const all = sentBefore(of);
   return (
     <>
-      {all.length > 1 && (
+      {all.length > 1 && of.status === "pending" && (
         <fieldset className="candidates">
           <legend>Compare it with one that was sent (most alike first)</legend>
           <div>
             {all.map((it) => (
               <label key={it.id} className="choice">
                 <input type="radio" name={`sent-${of.id}`} checked={it === shown} onChange={() => onShow(it.id)} />
-                <span className="id">{it.id.slice(0, 8)}</span>
-                {isItself(of, it) ? "One that the ledger never saw" : it.arguments && <Brief of={it.arguments} />}
+                {isItself(of, it) ? (
+                  "One that the ledger never saw"
+                ) : it.arguments ? (
+                  <Brief of={it.arguments} />
+                ) : (
+                  "One whose arguments are not shown to you"
+                )}
               </label>
             ))}
           </div>
@@ -45,8 +58,10 @@ export function AlreadySent({ of, shown, onShow }: { of: Approval; shown: Sent; 
         <p className="quiet">The ledger has no record of it to compare with. Check the service's own records.</p>
       ) : (
         <p className="quiet">
-          It may repeat effect <EffectLink id={shown.id} /> <Status of={shown.status} />
-          {!shown.arguments && " Its arguments are not shown to you."}
+          <LinkIfOpen kind="effects" id={shown.id}>
+            The earlier one
+          </LinkIfOpen>{" "}
+          {FATES[shown.status] ?? "did not happen"}.{!shown.arguments && " Its arguments are not shown to you."}
         </p>
       )}
     </>

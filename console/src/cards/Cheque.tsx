@@ -1,20 +1,45 @@
-import type { ReactNode } from "react";
+import { useEffect, useRef, type ReactNode } from "react";
 import { Facts } from "../ui/parts";
-import { Text } from "../ui/text";
+import { Exact, Text } from "../ui/text";
 
-/** What every card in the inbox looks like: a stub of facts, beside what there is to decide. */
+export interface CardProps {
+  id: string;
+  isInline?: boolean;
+  /** True from when a decision is sent until it is known to be recorded. Till then the card has to stay on show. */
+  onHold?: (isHeld: boolean) => void;
+  /** Called once the card's own decision is recorded. */
+  onDecided?: () => void;
+}
+
+/** What every card in the inbox looks like: what there is to decide, and a stub of facts beside or below it. */
 export const Cheque = (props: { label: string; stub: Record<string, ReactNode>; children: ReactNode }) => (
   <article className="card cheque" aria-label={props.label}>
+    <div className="stack face">{props.children}</div>
     <div className="stub">
       <Facts of={props.stub} />
     </div>
-    <div className="stack">{props.children}</div>
   </article>
 );
 
-export const Summary = ({ of }: { of: string | null }) =>
-  of && (
-    <p className="summary">
-      <Text>{of}</Text>
+/** The summary leads. An action that has none goes by its name. */
+export const Heading = ({ kind, name, summary }: { kind: string; name?: string; summary: string | null }) => (
+  <header>
+    <p className="label">
+      {kind}
+      {summary && name && (
+        <>
+          {" · "}
+          <Exact>{name}</Exact>
+        </>
+      )}
     </p>
-  );
+    <h2>{summary ? <Text>{summary}</Text> : <Exact>{name ?? ""}</Exact>}</h2>
+  </header>
+);
+
+/** Returns a ref whose element is brought into view whenever `news` is new, since a card's buttons may be far from it. */
+export function useShown<T extends HTMLElement>(news: unknown) {
+  const element = useRef<T>(null);
+  useEffect(() => void (news && element.current?.scrollIntoView({ block: "nearest" })), [news]);
+  return element;
+}

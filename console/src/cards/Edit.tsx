@@ -1,97 +1,68 @@
 // Changing an approval's arguments, and showing a change that was made.
-import { parseExactly, type Schemas } from "@counterfoil/client";
-import { Link } from "wouter";
-import { useRead } from "../session";
+import type { Schemas } from "@counterfoil/client";
+import { Fragment, useEffect, useRef } from "react";
 import { Changes } from "../ui/Changes";
-import { Failure, Loading } from "../ui/states";
-import { Exact, isSame } from "../ui/text";
+import { SchemaForm, schemaLike } from "../ui/SchemaForm";
+import { inWords, isUnread } from "../ui/form/shape";
+import { isSame } from "../ui/text";
+import { Refusal } from "./Refusal";
 
 type Approval = Schemas["Approval"];
-type Values = Record<string, unknown>;
+export type Values = Record<string, unknown>;
 
-/** What has been typed, by argument. A field that nobody has touched is not here, and so is never sent. */
-export type Drafts = Record<string, string>;
+/** Returns the values that differ from the approval's. The others are never sent. */
+export const changesIn = (of: Approval, values: Values) =>
+  Object.fromEntries(Object.entries(values).filter(([name, it]) => !isSame(it, of.arguments[name])));
 
-const isText = (value: unknown) => typeof value === "string";
-
-/** Returns the values that differ from the approval's, and the fields that cannot be read. */
-export function readDrafts(of: Approval, drafts: Drafts) {
-  const changed: Values = {};
-  const unread: string[] = [];
-  for (const [name, text] of Object.entries(drafts)) {
-    try {
-      const value = isText(of.arguments[name]) ? text : parseExactly(text);
-      if (!isSame(value, of.arguments[name])) changed[name] = value;
-    } catch {
-      unread.push(name);
-    }
-  }
-  return { changed, unread };
+interface Props {
+  of: Approval;
+  values: Values;
+  schemas: Schemas["Background"]["schemas"];
+  refusal: Error | null;
+  onChange: (name: string, value: unknown) => void;
 }
 
-export function EditFields({ of, drafts, onChange }: { of: Approval; drafts: Drafts; onChange: (it: Drafts) => void }) {
-  const { changed, unread } = readDrafts(of, drafts);
+export function EditFields({ of, values, schemas, refusal, onChange }: Props) {
+  const fields = useRef<HTMLFieldSetElement>(null);
+  useEffect(() => fields.current?.querySelector<HTMLElement>("input, select, textarea")?.focus(), []);
+  const changed = changesIn(of, values);
+  const names = Object.keys(changed);
+  // The server names a value that is not valid. A policy's refusal is about all that were changed.
+  const words = refusal?.message.split(/\W+/) ?? [];
+  const refused = names.find((it) => words.includes(it)) ?? names.at(-1);
+  const read = Object.entries(changed).filter(([, it]) => it !== undefined && !isUnread(it));
   return (
-    <fieldset className="editing">
+    <fieldset className="editing" ref={fields}>
       <legend>New values</legend>
-      {of.editable.map((name, at) => {
-        const value = of.arguments[name] ?? null;
-        return (
-          <label key={name}>
-            <Exact>{name}</Exact>
-            <textarea
-              rows={1}
-              className="exact"
-              spellCheck={false}
-              autoFocus={at === 0}
-              aria-invalid={unread.includes(name)}
-              value={drafts[name] ?? (isText(value) ? value : JSON.stringify(value, null, 2))}
-              onChange={(event) => onChange({ ...drafts, [name]: event.target.value })}
-            />
-            {unread.includes(name) && <small className="bad">Write it as JSON, such as 90, true or "text".</small>}
-          </label>
-        );
-      })}
+      {of.editable.map((name) => (
+        <Fragment key={name}>
+          <SchemaForm
+            label={inWords(name)}
+            schema={schemas[name] ?? schemaLike(of.arguments[name])}
+            value={values[name]}
+            onChange={(it) => onChange(name, it)}
+          />
+          {name === refused && <Refusal error={refusal} words={{ edit_refused: withoutPreamble(refusal) }} />}
+        </Fragment>
+      ))}
       <section aria-label="Your change">
-        <Changes before={of.arguments} after={{ ...of.arguments, ...changed }} otherwise="Nothing is changed yet." />
+        <Changes
+          before={of.arguments}
+          after={{ ...of.arguments, ...Object.fromEntries(read) }}
+          otherwise="Nothing is changed yet."
+        />
       </section>
       {of.approved_by.length > 0 && <p className="quiet">The approvals given so far will not count for new values.</p>}
     </fieldset>
   );
 }
 
+const withoutPreamble = (refusal: Error | null) => refusal?.message.replace(/^The change was refused[^.]*\. /, "");
+
 export const Edited = ({ of }: { of: { asked: Values | null; arguments: Values } }) =>
   of.asked && (
-    <section className="notice warn stack" aria-label="What an approver changed">
+    <section className="notice stack" aria-label="What an approver changed">
       <span>An approver changed what was asked for.</span>
       <Changes before={of.asked} after={of.arguments} otherwise="The arguments are the same." />
     </section>
   );
-
-const FATES: Record<Approval["status"], string> = {
-  pending: "waits for approval",
-  approved: "has been approved",
-  used: "was approved and sent",
-  rejected: "was rejected",
-  same: "was found to be done already",
-  expired: "has expired",
-  void: "has been withdrawn too",
-};
-
-/** What became of a void approval, if it was asked for again in a form that this person may see. */
-export function Successor({ of }: { of: Approval }) {
-  const others = useRead(["approvals of", of.thread], (api) =>
-    api.GET("/v1/approvals", { params: { query: { thread: of.thread } } }),
-  );
-  if (!others.data) return others.error ? <Failure error={others.error} retry={others.refetch} /> : <Loading />;
-  const next = others.data.items.find((it) => it.replaces === of.id);
-  if (!next) return <p className="notice">It was withdrawn, and nothing was sent under it.</p>;
-  return (
-    <div className="notice stack">
-      <span>
-        <Link to={`/inbox/approval/${next.id}`}>A new request</Link> replaces it, which {FATES[next.status]}.
-      </span>
-      <Changes before={of.arguments} after={next.arguments} otherwise="The arguments are the same." />
-    </div>
-  );
-}

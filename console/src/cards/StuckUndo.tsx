@@ -1,38 +1,51 @@
 import type { Schemas } from "@counterfoil/client";
-import { useEvents } from "../runs/Timeline";
+import { useId, type ReactNode } from "react";
 import { byId, hasRole, useMove, useSession } from "../session";
-import { RunLink, submitting } from "../ui/parts";
-import { Failure } from "../ui/states";
-import { Text } from "../ui/text";
+import { submitting } from "../ui/parts";
+import { Verdict } from "./Outcome";
+import { Refusal } from "./Refusal";
+import { LinkIfOpen } from "./links";
 
-export function WhyStuck({ of }: { of: Schemas["Wait"] }) {
-  const events = useEvents(of.thread, of.run_id).data;
-  const why = events?.findLast((it) => it.kind === "undo.stuck" && it.data.effect === of.id)?.data.message;
-  return (
-    <p className="notice bad">
-      <strong>It should have been undone, and still stands.</strong> Run <RunLink id={of.run_id} /> tried.{" "}
-      {typeof why === "string" && <Text>{why}</Text>}
+export const WhyStuck = ({ of }: { of: Schemas["StuckUndo"] }) => (
+  <Verdict tone="bad" title="It should have been undone, and still stands" reason={of.why}>
+    <p>
+      <LinkIfOpen kind="runs" id={of.run_id}>
+        The last try
+      </LinkIfOpen>{" "}
+      did not undo it.
     </p>
-  );
-}
+  </Verdict>
+);
 
-export function DismissStuck({ id, isStuck }: { id: string; isStuck: boolean }) {
+/** An effect's buttons: `children`, which undoes it, and for a stuck undo the one that dismisses it. */
+export function StuckUndo(props: { id: string; isStuck: boolean; onDecided: () => void; children: ReactNode }) {
   const { me } = useSession();
-  const dismiss = useMove((api, form: FormData) =>
-    api.POST("/v1/effects/{id}/dismiss", { ...byId(id), body: { reason: String(form.get("reason")) } }),
+  const form = useId();
+  const dismiss = useMove((api, given: FormData) =>
+    api.POST("/v1/effects/{id}/dismiss", { ...byId(props.id), body: { reason: String(given.get("reason")) } }),
   );
-  if (!isStuck) return <Failure error={dismiss.error} />;
-  if (!hasRole(me, "operator")) return <p className="quiet">If it cannot be undone, an operator can dismiss it.</p>;
+  const mayDismiss = props.isStuck && hasRole(me, "operator");
   return (
-    <form className="stack" onSubmit={submitting(dismiss.mutate)}>
-      <label>
-        Or let it stand, and take it out of the inbox. Why?
-        <textarea name="reason" rows={1} required maxLength={2000} />
-      </label>
-      <Failure error={dismiss.error} />
-      <div className="buttons">
-        <button disabled={dismiss.isPending}>Dismiss</button>
+    <>
+      {props.isStuck && !mayDismiss && <p className="quiet">If it cannot be undone, an operator can dismiss it.</p>}
+      {mayDismiss && (
+        <form id={form} onSubmit={submitting((given) => dismiss.mutate(given, { onSuccess: props.onDecided }))}>
+          <label>
+            To let it stand, say why and dismiss it
+            <textarea name="reason" rows={1} required maxLength={2000} />
+          </label>
+        </form>
+      )}
+      <Refusal error={dismiss.error} words={{ not_stuck: "It had been dismissed or undone by then." }} />
+      {/* Outside the form, since the undo's dialog has a form of its own. */}
+      <div className={props.isStuck ? "buttons decision" : "buttons"}>
+        {props.children}
+        {mayDismiss && (
+          <button form={form} disabled={dismiss.isPending}>
+            Dismiss
+          </button>
+        )}
       </div>
-    </form>
+    </>
   );
 }

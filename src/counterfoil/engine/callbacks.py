@@ -19,6 +19,8 @@ from counterfoil.store.effects import completions
 from counterfoil.store.effects.ledger import Receipt
 from counterfoil.store.schema import EffectRecord
 
+_NO_REASON = "The service declined it."
+
 
 async def complete(
     worker: Worker[Any], reference: object, outcome: object, by: Principal, *, effect: object = None, wait: bool
@@ -52,7 +54,8 @@ async def complete(
 
 def _stored(host: Host, outcome: object) -> Receipt | Problem:
     if isinstance(outcome, Declined):
-        return Problem(checked_name(outcome.code, "A refusal's code"), str(outcome.message)[: limits.REASON_LENGTH])
+        message = str(outcome.message)[: limits.REASON_LENGTH] or _NO_REASON
+        return Problem(checked_name(outcome.code, "A refusal's code"), message)
     if not isinstance(outcome, Applied):
         raise InvalidInput(f"The outcome must be Applied(result) or Declined(message). Got {outcome!r:.80}.")
     receipt = ResultType().store(outcome.result, host.codec)

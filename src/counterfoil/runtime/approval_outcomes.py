@@ -66,6 +66,8 @@ def _of_void(tx: Tx, approval: ApprovalRecord) -> ApprovalOutcome:
 def _of_effect(tx: Tx, effect: EffectRecord) -> ApprovalOutcome:
     if effect.status == EffectStatus.UNKNOWN and effect.known_not_applied:  # It is about to be sent again.
         return ApprovalOutcome(OutcomeStatus.SENDING)
+    if effect.attempts and events.was_contradicted(tx, effect):
+        return ApprovalOutcome(OutcomeStatus.UNKNOWN, "The service has contradicted the outcome that is on record.")
     status = _BY_ENDING.get(effect.ending, _BY_STATUS[effect.status])
     reason = effect.problem.message if approver_view.may_know_why(effect) else None
     if status == OutcomeStatus.REFUSED and (operator := events.who_failed(tx, effect)):

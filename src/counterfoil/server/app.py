@@ -101,11 +101,14 @@ def routes_without_v1(http: Http) -> FastAPI:
 
 def add_v1(app: FastAPI, http: Http) -> None:
     """Add the routes under /v1. They take a tenth of a second to make, so a server does this when it needs them."""
-    from counterfoil.server.v1 import actions, callbacks, details, lists, questions, traces, undo
+    from counterfoil.server.v1 import actions, callbacks, details, effect_background, lists, questions, traces, undo
 
     _include(
         app,
-        *((it.routes, False) for it in (lists, actions, callbacks, undo, details, questions, traces)),
+        *(
+            (it.routes, False)
+            for it in (lists, actions, callbacks, undo, details, effect_background, questions, traces)
+        ),
         (callbacks.signal_routes, False),
         (lists.histories, http.disable_threads),
         (actions.starts, http.disable_runs),

@@ -21,7 +21,8 @@ _TIMED = (WaitKind.TIMER, WaitKind.SIGNAL, WaitKind.ACCEPTED_EFFECT)
 
 
 def declined() -> Declined:
-    return Declined("The service declined it.")
+    """Return a refusal that gives no reason, for which the engine has its own words."""
+    return Declined("")
 
 
 @dataclass(frozen=True)

@@ -134,6 +134,7 @@ ROWS = [
     *(Row(f"POST /v1/approvals/{{id}}/{end}", REFUSED) for end in ("approve", "reject")),
     Row("POST /v1/approvals/{id}/same", REFUSED, by="operator"),
     Row("POST /v1/questions/{id}/answer", REFUSED, {"value": "yes"}),
+    Row("GET /v1/effects/{id}/background", REFUSED),
     Row("POST /v1/effects/{id}/resolve", REFUSED, {"outcome": "never_applied"}, by="operator"),
     *(Row(f"{verb} /v1/{kind}s/{{id}}/undo", REFUSED) for verb in ("GET", "POST") for kind in ("run", "effect")),
     Row("POST /v1/effects/{id}/dismiss", REFUSED, by="operator"),

@@ -83,9 +83,7 @@ def complete(
     applied = Applied(json_input.result(result, is_applied=is_applied))
     if is_applied and message is not None:
         raise InvalidInput("--message goes only with `declined`.")
-    scope.backend().complete(
-        reference, applied if is_applied else Declined(message or "The service declined it."), effect
-    )
+    scope.backend().complete(reference, applied if is_applied else Declined(message or ""), effect)
     if as_json:
         documents.emit({"reference": reference, "outcome": ending})
     else:  # One that comes before its effect has the reference is kept, so a mistyped one is no error.

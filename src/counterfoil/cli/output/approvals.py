@@ -13,6 +13,24 @@ from counterfoil.cli.output.wording import (
     under_policy,
 )
 from counterfoil.core.approval import Approval, ApprovalStatus
+from counterfoil.core.approval_outcome import ApprovalOutcome, OutcomeStatus
+
+_OUTCOMES = {
+    OutcomeStatus.APPROVED: "It has not been sent yet.",
+    OutcomeStatus.SENDING: "It is being sent.",
+    OutcomeStatus.ACCEPTED: "The service has it, and will say how it went.",
+    OutcomeStatus.DONE: "It was done.",
+    OutcomeStatus.REFUSED: "The service refused it.",
+    OutcomeStatus.FAILED: "It did not happen.",
+    OutcomeStatus.UNKNOWN: "It is not known whether it happened.",
+    OutcomeStatus.UNDONE: "It was done, and has been undone since.",
+    OutcomeStatus.BLOCKED: "It was blocked.",
+    OutcomeStatus.EXPIRED: "It expired before anything was done.",
+    OutcomeStatus.REPLACED: "It was replaced.",
+    **dict.fromkeys(
+        (OutcomeStatus.CANCELLED, OutcomeStatus.RUN_FAILED, OutcomeStatus.WITHDRAWN), "Nothing was done under it."
+    ),
+}
 
 
 def listing(rows: Sequence[Approval], suggest: Suggest) -> None:
@@ -24,7 +42,13 @@ def listing(rows: Sequence[Approval], suggest: Suggest) -> None:
 
 def show(it: Approval, suggest: Suggest) -> None:
     doubt = [("  (doubtful: it may already have been sent)", "yellow")] if it.doubtful else []
-    line((f"Approval {short(it.id)} ", "bold"), status(it.status), "  ", (it.effect, "bold"), *doubt)
+    line(
+        (f"Approval {short(it.id)} ", "bold"),
+        status(it.outcome.status if it.outcome and it.status != ApprovalStatus.PENDING else it.status),
+        "  ",
+        (it.effect, "bold"),
+        *doubt,
+    )
     if it.summary:
         quote(it.summary)
     for name, value in it.arguments.items():
@@ -50,6 +74,8 @@ def show(it: Approval, suggest: Suggest) -> None:
         line(f"  It had been done already, so it was not sent. Effect {short(it.same_as)} stands for it.")
     elif it.same_as:
         line(f"  It is the same as effect {short(it.same_as)}, so it was not sent.")
+    if it.outcome:
+        _outcome(it.outcome, is_budget=it.effect_id is None)
     if it.rest_of_node:
         line(f"  The answer covers the rest of the node {it.node}.")
     if it.status == ApprovalStatus.PENDING:
@@ -69,6 +95,16 @@ def show(it: Approval, suggest: Suggest) -> None:
         hint(no, suggest("reject", short(it.id), "--reason", "TEXT"))
         if it.doubtful:
             line(f"  With --rest-of-node, the answer covers the rest of the node {it.node}.")
+
+
+def _outcome(it: ApprovalOutcome, *, is_budget: bool) -> None:
+    if it.status not in _OUTCOMES:  # The lines about its decision have said it.
+        return
+    words = "The limit was raised." if is_budget and it.status == OutcomeStatus.DONE else _OUTCOMES[it.status]
+    successor = it.replaced_by and f"See approval {short(it.replaced_by)}."
+    settler = it.settled_by and f"{it.settled_by} found so."
+    result = None if it.result is None else f"Result: {exact(it.result)}"
+    line("  ", " ".join(filter(None, (words, settler, it.reason, successor, result))))
 
 
 def _already_sent(earlier: Mapping[str, Any], arguments: Mapping[str, Any]) -> None:

@@ -20,9 +20,9 @@ Part = str | tuple[str, str]
 """Text, or text and its style."""
 
 _COLOURS = {
-    "green": ("succeeded", "committed", "approved", "used", "same", "active"),
-    "yellow": ("waiting", "queued", "running", "pending", "proposed", "started", "accepted"),
-    "red": ("failed", "unknown", "rejected"),
+    "green": ("succeeded", "committed", "done", "active"),
+    "yellow": ("waiting", "queued", "running", "pending", "proposed", "started", "accepted", "approved", "sending"),
+    "red": ("failed", "unknown", "rejected", "refused", "blocked", "run_failed"),
 }
 # In a pipe, a row stays on one line for grep.
 _PIPE_WIDTH = 1_000_000

@@ -3,6 +3,7 @@
 import inspect
 import json
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from inspect import Parameter
@@ -135,6 +136,16 @@ class Parameters:
     def restore(self, stored: dict[str, Any]) -> dict[str, Any]:
         """Convert the ledger's JSON back into typed arguments."""
         return self._validate(stored, stored=True)
+
+    def json_schemas(self, names: Collection[str]) -> dict[str, dict[str, Any]]:
+        """Return a JSON Schema for each of the named arguments whose type has one."""
+        found = {}
+        for name in filter(self._fields.__contains__, names):
+            field = self._model.model_fields[self._fields[name]]
+            with suppress(PydanticUserError):
+                schema = TypeAdapter(field.rebuild_annotation()).json_schema(by_alias=False)
+                found[name] = schema | ({"description": field.description} if field.description else {})
+        return found
 
     def add_schema(self, schema: object) -> None:
         """Note the model with which a tool validates its calls. An approver's values do not come through the tool."""

@@ -30,7 +30,8 @@ class Codec(Protocol):
 class ResultType:
     def __init__(self, hint: Any = Any) -> None:
         self._adapter: TypeAdapter[Any] = TypeAdapter(Any)
-        if hint is not type(None):  # Nobody uses what such a function returns, so nothing can be wrong with it.
+        self._is_none = hint is type(None)
+        if not self._is_none:  # Nobody uses what such a function returns, so nothing can be wrong with it.
             with suppress(PydanticUserError):  # A type that Pydantic cannot check is stored unchecked.
                 self._adapter = TypeAdapter(hint)
 
@@ -42,6 +43,13 @@ class ResultType:
 
     def schema(self) -> dict[str, Any]:
         return self._adapter.json_schema(by_alias=False)
+
+    def schema_for_people(self) -> dict[str, Any] | None:
+        """Return the schema of what an operator has to give as the result, or None if its type has no JSON form."""
+        try:
+            return {"type": "null"} if self._is_none else self.schema()
+        except PydanticUserError:
+            return None
 
     def _from_json(self, data: Any) -> Any:
         return self._adapter.validate_json(json.dumps(data), by_alias=False, by_name=True)

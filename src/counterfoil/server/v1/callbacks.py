@@ -20,8 +20,6 @@ from counterfoil.store.db.database import off_loop
 signal_routes = router("v1", "/v1", body_bytes=8 * limits.SIGNAL_BYTES)
 routes = router("v1", "/v1")
 
-_DECLINED = "The service declined it."
-
 
 class Signal(Move):
     value: Any = None
@@ -71,5 +69,5 @@ async def complete_effect(service: ServiceDep, caller: CallerDep, body: Completi
 
 async def complete(service: Service, caller: Caller, body: Callback, *, wait: bool = False) -> None:
     check_outcome(body.outcome, body.result, body.message)
-    outcome = Applied(body.result) if body.outcome == "applied" else Declined(body.message or _DECLINED)
+    outcome = Applied(body.result) if body.outcome == "applied" else Declined(body.message or "")
     await callbacks.complete(service.worker, body.reference, outcome, caller.by, effect=body.effect, wait=wait)

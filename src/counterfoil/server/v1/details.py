@@ -18,12 +18,13 @@ from counterfoil.runtime.telemetry import reliability
 from counterfoil.server.http.routing import CallerDep, Name, PlainJson, ServiceDep, router
 from counterfoil.server.service import Service
 from counterfoil.server.v1 import permissions
+from counterfoil.server.v1.effect_background import definition_of
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import budgets
+from counterfoil.store.effects import budgets, ledger
 from counterfoil.store.runs import policies, queries
 from counterfoil.store.runs.queries import ApprovalDetails, RunDetails
-from counterfoil.store.schema import RunRecord
+from counterfoil.store.schema import RunRecord, filled
 from counterfoil.store.streams import events
 
 routes = router("v1", "/v1")
@@ -65,6 +66,7 @@ class Background(BaseModel):
     messages: list[Said] = Field(description="The last request in the state's `messages`, and the latest since then.")
     steps: list[str]
     replaced: Approval | None
+    schemas: dict[str, dict[str, Any]] = Field(description="For each editable argument whose type this server knows.")
 
 
 @routes.get("/graphs")
@@ -143,7 +145,16 @@ async def get_background(service: ServiceDep, caller: CallerDep, id: Name) -> Pl
         state = await off_loop(
             state_history.output_at, loaded, service.db, run.thread_id, run.thread, approval.shown_at
         )
-    return PlainJson(Background(messages=_said_in(state), steps=steps, replaced=replaced))
+    schemas = await _editable_schemas(service, approval)
+    return PlainJson(Background(messages=_said_in(state), steps=steps, replaced=replaced, schemas=schemas))
+
+
+async def _editable_schemas(service: Service, approval: ApprovalDetails) -> dict[str, dict[str, Any]]:
+    if not approval.editable:
+        return {}
+    effect = await service.read(lambda tx: ledger.get(tx, filled(approval.effect_id)))
+    definition = await definition_of(service, effect)
+    return definition.parameters.json_schemas(approval.editable) if definition else {}
 
 
 def _said_in(state: Any) -> list[Said]:

@@ -47,11 +47,11 @@ def of_kinds(tx: Tx, thread_id: int, run_id: str, kinds: Collection[str]) -> lis
 
 def was_cleared_by_person(tx: Tx, effect: EffectRecord) -> bool:
     """Return whether a person has said of any attempt of this effect that it was never applied."""
-    return any("by" in data for data in _findings(tx, effect, "effect.not_applied"))
+    return any("by" in it.data for it in findings(tx, effect, "effect.not_applied"))
 
 
 def was_contradicted(tx: Tx, effect: EffectRecord) -> bool:
-    return bool(_findings(tx, effect, "effect.contradicted"))
+    return bool(findings(tx, effect, "effect.contradicted"))
 
 
 def who_failed(tx: Tx, effect: EffectRecord) -> str | None:
@@ -61,12 +61,19 @@ def who_failed(tx: Tx, effect: EffectRecord) -> str | None:
     latest_first = select(events).where(*ours, events.c.at <= effect.updated_at).order_by(events.c.at.desc())
     with closing(tx.scan(EventRecord, latest_first, rows=4)) as failures:
         said = next((it.data for it in failures if it.data["effect"] == effect.id), {})
-    return None if "evidence" in said else said.get("by")
+    return said["by"] if is_by_operator(said) else None
 
 
-def _findings(tx: Tx, effect: EffectRecord, kind: str) -> list[dict[str, Any]]:
-    query = select(events.c.data).where(text(FINDINGS), events.c.run_id == effect.run_id, events.c.kind == kind)
-    return [row.data for row in tx.all(query) if row.data["effect"] == effect.id]
+def is_by_operator(finding: dict[str, Any]) -> bool:
+    """Return whether an event's data is a person's word. A service's callback names its sender too."""
+    return "by" in finding and "evidence" not in finding
+
+
+def findings(tx: Tx, effect: EffectRecord, *kinds: str) -> list[Event]:
+    """Return an effect's events of these kinds, which must be among `FINDINGS`, oldest first."""
+    query = select(events).where(text(FINDINGS), events.c.run_id == effect.run_id, events.c.kind.in_(kinds))
+    ours = sorted((row for row in tx.all(query) if row.data["effect"] == effect.id), key=lambda row: row.seq)
+    return [Event(e.seq, e.kind, e.data, e.run_id, moment(e.at)) for e in ours]
 
 
 def mark_followed(tx: Tx, thread_id: int) -> int:

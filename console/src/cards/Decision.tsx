@@ -1,0 +1,153 @@
+import type { Schemas } from "@counterfoil/client";
+import { useState, type MouseEvent } from "react";
+import { byId, useMove, useSession } from "../session";
+import { submitting } from "../ui/parts";
+import { Loaded } from "../ui/states";
+import { Exact, Text } from "../ui/text";
+import { isItself, type Sent } from "./AlreadySent";
+import type { CardProps } from "./Cheque";
+import { EditFields, changesIn, type Values } from "./Edit";
+import { Refusal, codeOf } from "./Refusal";
+import { missingRoles } from "./useApproval";
+
+type Approval = Schemas["Approval"];
+type Verb = "approve" | "edit" | "reject" | "same";
+
+interface Props extends Pick<CardProps, "onHold" | "onDecided"> {
+  of: Approval;
+  shown?: Sent;
+  background: { data: Schemas["Background"] | undefined; error: Error | null; refetch: () => unknown };
+}
+
+export function Decision({ of, shown, background, onHold, onDecided }: Props) {
+  const { me } = useSession();
+  // A change is to the values that were on show, and goes when they do.
+  const [edit, setEdit] = useState<{ id: string; values: Values }>();
+  const values = edit?.id === of.id && of.status === "pending" ? edit.values : undefined;
+  const changed = changesIn(of, values ?? {});
+  const decide = useMove((api, form: FormData) => {
+    const verb = form.get("verb") as Verb;
+    const body = { reason: String(form.get("reason")).trim() || null, rest_of_node: form.has("rest_of_node") };
+    if (verb === "same")
+      return api.POST("/v1/approvals/{id}/same", { ...byId(of.id), body: { ...body, effect: shown!.id } });
+    if (verb === "edit")
+      return api.POST("/v1/approvals/{id}/approve", { ...byId(of.id), body: { ...body, arguments: changed } });
+    return api.POST(`/v1/approvals/{id}/${verb}`, { ...byId(of.id), body });
+  });
+  // What is on show is older than a decision that has just been recorded, and must not invite another.
+  const [decidedOn, setDecidedOn] = useState<Approval>();
+  const isBusy = decide.isPending || decidedOn === of;
+  function send(form: FormData) {
+    onHold?.(true);
+    decide.mutate(form, { onSuccess: () => (setDecidedOn(of), onHold?.(false), onDecided?.()) });
+  }
+  function toggleEdit({ detail }: MouseEvent) {
+    if (detail > 1) return;
+    decide.reset();
+    setEdit(values ? undefined : { id: of.id, values: of.arguments });
+  }
+
+  const editRefusal = values && codeOf(decide.error) === "edit_refused" ? decide.error : null;
+  const refusal = !editRefusal && <Refusal error={decide.error} words={whyRefused(of, me.id)} />;
+  const missing = missingRoles(me, of);
+  if (of.status !== "pending") return refusal;
+  if (missing.length)
+    return (
+      <>
+        {refusal}
+        <p className="notice">
+          Someone with the role <Text>{missing.join(" and ")}</Text>
+          {of.doubtful && of.roles.length > 0 && ", or an operator,"} has to decide this.
+        </p>
+      </>
+    );
+
+  const hasSigned = of.approved_by.includes(me.id);
+  const isOwn = of.requester === me.id && !of.self_approval;
+  const submit = (verb: Verb) => ({ name: "verb", value: verb, disabled: isBusy });
+  return (
+    <form className="stack" onSubmit={submitting(send)}>
+      {hasSigned && <p className="quiet">You have approved this. It waits for someone else.</p>}
+      {isOwn && <p className="notice">You asked for this, so someone else has to approve it.</p>}
+      {values && (
+        <Loaded query={background}>
+          {({ schemas }) => (
+            <EditFields
+              {...{ of, values, schemas }}
+              refusal={editRefusal}
+              onChange={(name, value) => setEdit((it) => it && { ...it, values: { ...it.values, [name]: value } })}
+            />
+          )}
+        </Loaded>
+      )}
+      <label>
+        Reason (optional)
+        {/* Not an input, in which Enter would press the first button. */}
+        <textarea name="reason" rows={1} maxLength={2000} />
+      </label>
+      {of.doubtful && <DoubtfulTerms of={of} shown={shown} />}
+      {refusal}
+      {/* The second press of a double click may have been meant for a card that has just gone. */}
+      <div className="buttons decision" onClick={(event) => event.detail > 1 && event.preventDefault()}>
+        {values ? (
+          <button
+            {...submit("edit")}
+            data-action="approve"
+            className="primary"
+            disabled={isBusy || !Object.keys(changed).length}
+          >
+            Approve with this change
+          </button>
+        ) : (
+          <button
+            {...submit("approve")}
+            data-action="approve"
+            className={of.doubtful ? undefined : "primary"}
+            disabled={isBusy || hasSigned || isOwn}
+          >
+            {of.doubtful ? "It is new: send it" : "Approve"}
+          </button>
+        )}
+        {of.editable.length > 0 && !isOwn && (
+          <button type="button" data-action="edit" disabled={isBusy} onClick={toggleEdit}>
+            {values ? "Discard the change" : "Change it"}
+          </button>
+        )}
+        {of.doubtful && shown && (
+          <button {...submit("same")}>{isItself(of, shown) ? "It was already done" : "It is the same"}</button>
+        )}
+        <button {...submit("reject")} data-action="reject" className="danger" formNoValidate>
+          Reject
+        </button>
+      </div>
+    </form>
+  );
+}
+
+const DoubtfulTerms = ({ of, shown }: Pick<Props, "of" | "shown">) => (
+  <>
+    <label className="check">
+      <input type="checkbox" name="rest_of_node" />
+      <span>
+        Give the same answer for the others like it in this step (<Exact>{of.node}</Exact>)
+      </span>
+    </label>
+    {shown && (
+      <p className="quiet">
+        {isItself(of, shown)
+          ? "If it was already done, nothing is sent, and an operator is asked for its result."
+          : "If it is the same, nothing is sent, and it gets the outcome of the one that it is compared with."}
+      </p>
+    )}
+  </>
+);
+
+function whyRefused({ decided_by }: Approval, me: string) {
+  const inAnotherTab = "You had already decided this, perhaps in another tab.";
+  return {
+    already_decided: decided_by === me ? inAnotherTab : `${decided_by ?? "Someone"} had already decided this.`,
+    already_approved: inAnotherTab,
+    approval_void: "The request had changed or ended by then.",
+    expired: "Its time had run out.",
+  };
+}
