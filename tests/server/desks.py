@@ -3,7 +3,7 @@
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 
 import httpx
 import pytest
@@ -113,8 +113,11 @@ class Desk:
 on_both_databases = pytest.mark.parametrize("shared", ["sqlite", "postgres"], indirect=True)
 
 
-def desks(build):
-    """The fixtures `shared` and `desk`. `build` takes the stand-in service and returns graphs by name."""
+def desks(build, policy=None):
+    """The fixtures `shared` and `desk`. `build` takes the stand-in service and returns graphs by name.
+
+    `policy` is the YAML of the one that the server follows.
+    """
 
     @pytest.fixture(scope="module")
     def shared(request, tmp_path_factory, service_port):
@@ -125,7 +128,11 @@ def desks(build):
                 postgres = request.getfixturevalue("postgres")
                 stack.callback(postgres.drop, name := postgres.create(postgres.template))
                 db = postgres.url(name)
-            yield stack.enter_context(Server(folder / "project", db, lambda: build(_OfTheTenant(service_port))))
+            if policy:
+                (folder / "policy.yaml").write_text(f"policies: {{main: {policy}}}")
+            manifest = policy and {"counterfoil": {"policy": str(folder / "policy.yaml")}}
+            graphs = partial(build, _OfTheTenant(service_port))
+            yield stack.enter_context(Server(folder / "project", db, graphs, manifest=manifest))
 
     @pytest.fixture
     def desk(shared, service):

@@ -1,7 +1,7 @@
 import type { Schemas } from "@counterfoil/client";
 import { useState } from "react";
 import { Link } from "wouter";
-import { byId, useRead } from "../session";
+import { byId, useRead, useSession } from "../session";
 import { Changes } from "../ui/Changes";
 import { When, duration, useNow } from "../ui/parts";
 import { Loaded } from "../ui/states";
@@ -25,7 +25,11 @@ export function ApprovalCard({ id, ...props }: CardProps) {
 }
 
 function Card({ of, next, isInline, onHold, onDecided }: { of: Approval; next?: Approval } & Omit<CardProps, "id">) {
-  const background = useRead(["background", of.id], (api) => api.GET("/v1/approvals/{id}/background", byId(of.id)));
+  const { me } = useSession();
+  // It has part of the conversation, which is not for an auditor.
+  const background = useRead(["background", of.id], (api) => api.GET("/v1/approvals/{id}/background", byId(of.id)), {
+    enabled: !me.read_only,
+  });
   const replaced = background.data?.replaced;
   const [chosen, setChosen] = useState<string>();
   const [decisions, setDecisions] = useState(0);
@@ -73,7 +77,7 @@ function Card({ of, next, isInline, onHold, onDecided }: { of: Approval; next?: 
           <Changes before={replaced.arguments} after={of.arguments} otherwise="The arguments are the same." />
         </section>
       )}
-      <Signatures of={of} />
+      <Signatures of={of} replaced={replaced} />
       <Decision
         of={of}
         shown={shown}
@@ -81,7 +85,7 @@ function Card({ of, next, isInline, onHold, onDecided }: { of: Approval; next?: 
         onHold={onHold}
         onDecided={() => (setDecisions(decisions + 1), onDecided?.())}
       />
-      {!isInline && (
+      {!isInline && !me.read_only && (
         <section className="stack led">
           <h3>What led to it</h3>
           <Loaded query={background}>{(found) => <LedToIt of={found} />}</Loaded>

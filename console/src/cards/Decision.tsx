@@ -50,7 +50,7 @@ export function Decision({ of, shown, background, onHold, onDecided }: Props) {
   const editRefusal = values && codeOf(decide.error) === "edit_refused" ? decide.error : null;
   const refusal = !editRefusal && <Refusal error={decide.error} words={whyRefused(of, me.id)} />;
   const missing = missingRoles(me, of);
-  if (of.status !== "pending") return refusal;
+  if (of.status !== "pending" || me.read_only) return refusal;
   if (missing.length)
     return (
       <>

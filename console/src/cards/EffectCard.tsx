@@ -39,6 +39,7 @@ function Card({ effect, background, onDecided }: Known & Omit<CardProps, "id">) 
   const [decisions, setDecisions] = useState(0);
   const outcome = useShown<HTMLDivElement>(decisions);
   const decided = () => (setDecisions(decisions + 1), onDecided?.());
+  const { me } = useSession();
   const stuck = background.stuck_undo;
   return (
     <Cheque
@@ -46,7 +47,7 @@ function Card({ effect, background, onDecided }: Known & Omit<CardProps, "id">) 
       stub={{
         Proposed: <When at={effect.created_at} />,
         Attempts: String(effect.attempts),
-        "Approved by": effect.approved_by.length > 0 && <Text>{effect.approved_by.join(", ")}</Text>,
+        "Approved by": effect.approved_by.length > 0 && <Text>{approversOf(effect)}</Text>,
         Key: effect.key !== null && <Exact>{effect.key}</Exact>,
         Amount: effect.amount !== null && <Value of={effect.amount} />,
         Undoes: effect.undoes && (
@@ -74,12 +75,15 @@ function Card({ effect, background, onDecided }: Known & Omit<CardProps, "id">) 
       <Settlements of={background.settlements} />
       <Settle {...{ effect, background }} onDecided={decided} />
       <StuckUndo id={effect.id} isStuck={!!stuck} onDecided={decided}>
-        <Undo kind="effects" id={effect.id} isOffered={background.may_undo && stands(effect)} />
+        <Undo kind="effects" id={effect.id} isOffered={background.may_undo && !me.read_only && stands(effect)} />
       </StuckUndo>
-      <History effect={effect} />
+      {!me.read_only && <History effect={effect} />}
     </Cheque>
   );
 }
+
+const approversOf = ({ approved_by, approved_via }: Schemas["Effect"]) =>
+  approved_by.map((by) => (Object.hasOwn(approved_via, by) ? `${by}, through ${approved_via[by]}` : by)).join("; ");
 
 /** The thread's events, which an approver may not read. */
 function History({ effect }: { effect: Schemas["Effect"] }) {
