@@ -85,6 +85,16 @@ class Problem:
         return self.message
 
 
+@dataclass(frozen=True)
+class RunProblem(Problem):
+    """Why a run failed, and where."""
+
+    node: str | None = None
+    """The path of the innermost node or `@task`, such as `billing/charge`. None if the run failed in none."""
+    task: str | None = field(default=None, repr=False)
+    """That task's namespace, which tells apart the branches of a `Send`."""
+
+
 def describe(error: BaseException) -> str:
     """Return an error as one bounded line for the record. A service's error can hold a whole web page."""
     text = error.message if isinstance(error, CounterfoilError) else f"{type(error).__name__}: {error}"

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 from enum import StrEnum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from counterfoil.core.approval import Approval
 from counterfoil.core.effect import Effect
-from counterfoil.core.errors import Problem
+from counterfoil.core.errors import RunProblem
 
 
 class Pinned(NamedTuple):
@@ -114,6 +114,16 @@ class Usage:
 
 
 @dataclass(frozen=True)
+class Parent:
+    """The run that another was forked from, whose unfinished step it took over, or whose effects it undoes."""
+
+    run_id: str
+    kind: Literal["fork", "continuation", "undo"]
+    checkpoint: str | None
+    """Where a fork set out."""
+
+
+@dataclass(frozen=True)
 class Run:
     """A request, from its acceptance to its end, as it stood when it was read."""
 
@@ -122,7 +132,7 @@ class Run:
     status: RunStatus
     output: Any
     """The graph's state. None before the run has any, or where the app does not have its graph."""
-    error: Problem | None
+    error: RunProblem | None
     approvals: list[Approval]
     """Those that are pending."""
     questions: list[Question]
@@ -130,6 +140,7 @@ class Run:
     waits: list[Wait]
     """All that it waits for, oldest first. Approvals and questions are here too."""
     effects: list[Effect]
+    """Those that it asked for. One with another `run_id` answered its call from the ledger, and was not sent again."""
     undoes: tuple[str, ...]
     """The ids of the effects that it was made to undo. Only a run that has no graph has any."""
     usage: Usage
@@ -143,6 +154,13 @@ class Run:
     trace_id: str
     created_at: datetime
     updated_at: datetime
+    request: str | None
+    """The start of the last user message in its input, or else of that input as JSON. A fork has its parent's."""
+    parent: Parent | None
+    attempts: int
+    """One, and one more for each retry."""
+    undo_on: tuple[RunStatus, ...]
+    """The endings at which its policy has its effects undone."""
     limited: bool
     """Whether this is an approver's view, which has only what their roles open."""
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from counterfoil.core.approval import Approval
 from counterfoil.core.effect import FATAL, Effect
-from counterfoil.core.errors import Problem
+from counterfoil.core.errors import Problem, RunProblem
 from counterfoil.core.principal import Principal, may_act_for
 from counterfoil.core.run import Run
 from counterfoil.core.vouching import may_vouch_on
@@ -72,13 +72,14 @@ def of_run(tx: Tx, run: Run, by: Principal, codec: Codec) -> Run:
     return replace(
         run,
         output=None,
-        error=run.error and Problem(run.error.code, HIDDEN_ERROR),
+        error=run.error and RunProblem(run.error.code, HIDDEN_ERROR),
         approvals=approvals,
         questions=[],
         waits=[wait for wait in run.waits if wait.id in shown],
         effects=[of_effect(tx, effect, codec) for effect in run.effects if effect.id in theirs],
         models={},
         request_id=None,
+        request=None,
         limited=True,
     )
 

@@ -1,4 +1,4 @@
-"""What people tell a run: approve, reject, answer, resolve, cancel, retry. Each is stored before it is acted on."""
+"""What people tell a run: approve, reject, answer, resolve, retry. Each is stored before it is acted on."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +16,6 @@ from counterfoil.core.values import moment
 from counterfoil.core.vouching import caller_of
 from counterfoil.engine import approver_view, edits
 from counterfoil.engine.host import Host
-from counterfoil.engine.undoing.survey import require_may_undo
 from counterfoil.engine.worker import Worker
 from counterfoil.gate.call import disabled_effects
 from counterfoil.gate.declare.results import ResultType
@@ -24,11 +23,10 @@ from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import approvals, ledger, questions, receipts
 from counterfoil.store.effects.edits import record_if_pending
-from counterfoil.store.runs import queries, runs, stops
+from counterfoil.store.runs import queries, runs
 from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, QuestionDetails, RunDetails
-from counterfoil.store.schema import ApprovalRecord, EffectRecord, QuestionRecord, RunRecord
+from counterfoil.store.schema import ApprovalRecord, EffectRecord, QuestionRecord
 from counterfoil.store.streams import events
-from counterfoil.store.undoing import undo_runs
 
 T = TypeVar("T")
 
@@ -212,28 +210,14 @@ def _require_latest_attempt(tx: Tx, effect: EffectRecord, outcome: object, attem
     )
 
 
-async def cancel(worker: Worker[Any], run_id: str, by: Principal, *, undo: bool = False, wait: bool = False) -> Run:
-    """End a run, and queue the undoing of its effects if the caller or its policy asks. `wait` is for that undo."""
-    if not isinstance(undo, bool):
-        raise InvalidInput(f"`undo` must be True or False. Got {undo!r:.80}.")
+async def retry(worker: Worker[Any], run_id: str, by: Principal, *, attempt: int | None = None, wait: bool) -> Run:
+    if attempt is not None and (type(attempt) is not int or attempt < 1):
+        raise InvalidInput(f"`attempt` must be the run's `attempts`, as you saw it. Got {attempt!r:.80}.")
 
-    def record(tx: Tx) -> RunRecord | None:
-        seen = queries.find_own(tx, RunDetails, run_id, by)
-        if undo:
-            require_may_undo(by, seen)
-        return undo_runs.follow(tx, stops.cancel_if_live(tx, seen, by), by if undo else None)
-
-    if undo_run := await off_loop(worker.db.write, record):
-        faults.reach("undo.requested")
-        await worker.outcome(undo_run.id, wait=wait)
-    return await worker.outcome(run_id, wait=False)
-
-
-async def retry(worker: Worker[Any], run_id: str, by: Principal, *, wait: bool) -> Run:
     def record() -> None:
         seen = worker.db.read(lambda tx: queries.find_own(tx, RunDetails, run_id, by))
         worker.require_can_go_on(run_id)
-        worker.db.write(lambda tx: runs.retry_if_failed(tx, seen, by))
+        worker.db.write(lambda tx: runs.retry_if_failed(tx, seen, by, attempt))
 
     await off_loop(record)
     return await worker.outcome(run_id, wait=wait)

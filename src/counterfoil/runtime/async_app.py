@@ -295,10 +295,15 @@ class AsyncApp:
         by = _principal(by, SERVICE)
         await worker.spawn(callbacks.complete(worker, reference, outcome, by, effect=effect, wait=wait))
 
-    async def cancel(self, run_id: str, *, by: Principal = LOCAL, undo: bool = False, wait: bool = True) -> Run:
-        """End a run. A send in flight is still recorded. Nothing is undone, unless `undo` or the policy asks for it."""
+    async def cancel(
+        self, run_id: str, *, by: Principal = LOCAL, undo: bool = False, plan: str | None = None, wait: bool = True
+    ) -> Run:
+        """End a run. A send in flight is still recorded. Nothing is undone, unless `undo` or the policy asks for it.
+
+        `plan` is the `id` of the `undo_plan` that you saw. If it has changed, a `Conflict` leaves the run as it is.
+        """
         worker = await self._opened()
-        return await worker.spawn(decisions.cancel(worker, run_id, _principal(by), undo=undo, wait=wait))
+        return await worker.spawn(undoing.cancel(worker, run_id, _principal(by), undo=undo, plan=plan, wait=wait))
 
     async def undo_plan(self, id: str, *, by: Principal = LOCAL) -> UndoPlan:
         """Say what `undo` would do with a run or an effect, and change nothing."""
@@ -318,10 +323,13 @@ class AsyncApp:
         """Take a stuck undo out of the inbox, and leave its effect standing. Only an operator may."""
         await undoing.dismiss(await self._opened(), effect_id, _principal(by), reason=reason)
 
-    async def retry(self, run_id: str, *, by: Principal = LOCAL, wait: bool = True) -> Run:
-        """Carry a failed run on from its last checkpoint. An effect that failed gets a new attempt."""
+    async def retry(self, run_id: str, *, attempt: int | None = None, by: Principal = LOCAL, wait: bool = True) -> Run:
+        """Carry a failed run on from its last checkpoint. An effect that failed gets a new attempt.
+
+        `attempt` is the `run.attempts` that you saw. If the run has been retried since, this is a `Conflict`.
+        """
         worker = await self._opened()
-        return await worker.spawn(decisions.retry(worker, run_id, _principal(by), wait=wait))
+        return await worker.spawn(decisions.retry(worker, run_id, _principal(by), attempt=attempt, wait=wait))
 
     async def recover(self) -> list[Run]:
         """In every tenant: fire timers, expire approvals, look up effects, and drive queued and orphaned runs."""

@@ -7,7 +7,7 @@ from typing import Any
 from langgraph.types import Command
 
 from counterfoil.core import limits
-from counterfoil.core.errors import InvalidInput, describe
+from counterfoil.core.errors import Conflict, InvalidInput, describe
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import Pinned, Run
 from counterfoil.core.sdk_run import NewSdkRun
@@ -21,6 +21,7 @@ from counterfoil.graph.loading.loaded_graph import LoadedGraph
 from counterfoil.graph.loading.run_config import Origin, Settings
 from counterfoil.graph.state import graph_migration, state_edit
 from counterfoil.graph.state.state_edit import Update
+from counterfoil.runtime import request_text
 from counterfoil.runtime.graph_host import GraphWorker
 from counterfoil.runtime.project.registry import GraphSource
 from counterfoil.store.db.database import off_loop
@@ -60,6 +61,7 @@ def request_for(
         traceparent=span_recorder.inherited(),
         continues=isinstance(input, Command),
         jumps=graph_commands.jumps(input),
+        text=request_text.of(input),
     )
     content = [input, settings.context, settings.config.get("configurable", {})]
     return replace(request, **identity(request_id, by, thread, source.name, content))
@@ -116,6 +118,7 @@ async def fork(
     by: Principal,
     *,
     wait: bool,
+    last_run: str | None = None,
     origin: Origin | None = None,
     sdk_run: NewSdkRun | None = None,
 ) -> Run:
@@ -126,6 +129,11 @@ async def fork(
 
     def read(tx: Tx) -> tuple[ThreadRecord, CheckpointRecord, RunRecord, Pinned]:
         thread = queries.thread(tx, name, by)
+        if last_run not in (None, thread.last_run_id):
+            raise Conflict(
+                f"Thread {name!r} has had another run since {last_run}, so it was not forked. Look at that one first.",
+                code="thread_moved",
+            )
         base = checkpoints.required(tx, thread, "", checkpoint_id)
         if base.run_id is None:
             raise InvalidInput(f"No run had begun by checkpoint {base.id!r}, so there is none to fork. Start one.")

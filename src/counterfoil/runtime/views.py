@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from counterfoil.core.approval import Approval, ApprovalDecision, ApprovalStatus, DecisionKind
 from counterfoil.core.effect import HAPPENED, Effect, EffectStatus
-from counterfoil.core.errors import InvalidInput, Problem, Unavailable, describe
+from counterfoil.core.errors import InvalidInput, RunProblem, Unavailable, describe
 from counterfoil.core.principal import Principal, reads_whole_ledger
 from counterfoil.core.run import LIVE, Question, QuestionStatus, Run, RunStatus, Wait
 from counterfoil.core.trace import trace_id_of
@@ -24,6 +24,7 @@ from counterfoil.runtime.project.registry import Graphs
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import approvals, budgets, decisions, ledger
+from counterfoil.store.runs import relatives
 from counterfoil.store.runs.queries import (
     ApprovalDetails,
     EffectDetails,
@@ -33,7 +34,6 @@ from counterfoil.store.runs.queries import (
     RunRows,
 )
 from counterfoil.store.runs.waits import WaitDetails
-from counterfoil.store.schema import EffectRecord, RunRecord
 
 log = logging.getLogger("counterfoil")
 
@@ -58,7 +58,10 @@ def run_of(rows: RunRows, graphs: Graphs, db: Database, output: Any = UNREAD) ->
         run,
         status=RunStatus(run.status),
         output=output,
-        error=_problem(run),
+        error=RunProblem(**run.error) if run.error else None,
+        parent=relatives.parent_of(run),
+        attempts=1 + (run.retries or 0),
+        undo_on=tuple(map(RunStatus, run.undo_on or ())),
         approvals=[approval_of(row) for row in rows.approvals],
         questions=[question_of(row) for row in rows.questions],
         waits=[wait_of(row) for row in rows.waits],
@@ -108,7 +111,7 @@ def effect_of(row: EffectDetails, catalog: Catalog) -> Effect:
         row,
         status=EffectStatus(row.status),
         result=result,
-        error=_problem(row),
+        error=row.problem if row.error else None,
         approved_by=tuple(row.approved_by or ()),
         approved_via=decisions.vias(row.decisions),
         asked=_asked(row),
@@ -171,7 +174,3 @@ def _public(kind: type[P], row: object, /, **given: Any) -> P:
     copied = {field.name: getattr(row, field.name) for field in fields(kind) if field.name not in given}
     copied |= {name: moment(at) for name, at in copied.items() if name.endswith("_at") and at is not None}
     return kind(**copied, **given)
-
-
-def _problem(row: RunRecord | EffectRecord) -> Problem | None:
-    return Problem(**row.error) if row.error else None

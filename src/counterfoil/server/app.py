@@ -101,16 +101,26 @@ def routes_without_v1(http: Http) -> FastAPI:
 
 def add_v1(app: FastAPI, http: Http) -> None:
     """Add the routes under /v1. They take a tenth of a second to make, so a server does this when it needs them."""
-    from counterfoil.server.v1 import actions, callbacks, details, effect_background, lists, questions, traces, undo
+    from counterfoil.server.v1 import (
+        actions,
+        callbacks,
+        debugging,
+        details,
+        effect_background,
+        lists,
+        questions,
+        traces,
+        undo,
+    )
 
     _include(
         app,
         *(
             (it.routes, False)
-            for it in (lists, actions, callbacks, undo, details, effect_background, questions, traces)
+            for it in (lists, actions, callbacks, undo, details, debugging, effect_background, questions, traces)
         ),
         (callbacks.signal_routes, False),
-        (lists.histories, http.disable_threads),
+        *((it.histories, http.disable_threads) for it in (lists, debugging)),
         (actions.starts, http.disable_runs),
         (actions.forks, http.disable_runs or http.disable_threads),
     )

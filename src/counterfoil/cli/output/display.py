@@ -11,6 +11,7 @@ from counterfoil.cli.output.wording import counted, hint, policy_name, short, sh
 from counterfoil.core import budget
 from counterfoil.core.approval import Approval
 from counterfoil.core.effect import EffectStatus
+from counterfoil.core.errors import RunProblem
 from counterfoil.core.run import MCP_PREFIX, MOVING, Checkpoint, Event, Question, Run, RunStatus
 
 _SUMMARY_LENGTH = 100
@@ -39,8 +40,13 @@ def outcome(run: Run, suggest: Suggest) -> None:
 
 def heading(run: Run) -> None:
     what = f"undo of {counted(len(run.undoes), 'effect')}" if run.undoes else f"graph {run.graph}"
+    what += "".join(f", {it}" for it in _descent(run))
     where = f"  {what}, thread {run.thread}{under_policy(run.policy_hash)}"
     line((f"Run {short(run.id)} ", "bold"), status(run.status), (where, "dim"))
+
+
+def _descent(run: Run) -> list[str]:
+    return [f"{run.parent.kind} of {short(run.parent.run_id)}"] if run.parent and not run.undoes else []
 
 
 def usage(run: Run) -> None:
@@ -58,6 +64,8 @@ def details(run: Run, suggest: Suggest) -> None:
         line()
         for effect in sent:
             effects.show(effect, suggest)
+            if effect.run_id != run.id:
+                line((f"  Answered from the ledger. It belongs to run {short(effect.run_id)}.", "dim"))
     for pending in run.approvals:
         line()
         approvals.show(pending, suggest)
@@ -69,7 +77,7 @@ def details(run: Run, suggest: Suggest) -> None:
         effects.standing(run, suggest)
     if run.error:
         line()
-        line((f"Error ({run.error.code}):", "red"))
+        line((f"Error ({run.error.code}){_place(run.error)}:", "red"))
         quote(run.error.message)
     is_stored_refusal = any(effect.error and effect.error.message == str(run.error) for effect in run.effects)
     if run.graph.startswith(MCP_PREFIX):
@@ -153,7 +161,12 @@ def _note(run: Run) -> str:
     notes += [f"unknown effect {short(it.id)}" for it in run.effects if it.status == EffectStatus.UNKNOWN]
     notes += [f"undo of {counted(len(run.undoes), 'effect')}"] if run.undoes else []
     notes += map(waits.brief, waits.others(run.waits))
-    return ", ".join([*notes, run.error.code] if run.error else notes)
+    notes += _descent(run)
+    return ", ".join([*notes, run.error.code + _place(run.error)] if run.error else notes)
+
+
+def _place(error: RunProblem) -> str:
+    return f" in {error.node}" if error.node else ""
 
 
 def timeline(events: Sequence[Event]) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 from counterfoil.core.approval import Approval, ApprovalDecision
 from counterfoil.core.approval_outcome import ApprovalOutcome
 from counterfoil.core.effect import Effect
-from counterfoil.core.errors import Problem
-from counterfoil.core.run import Checkpoint, Event, Question, Run, Usage, Wait
+from counterfoil.core.errors import Problem, RunProblem
+from counterfoil.core.run import Checkpoint, Event, Parent, Question, Run, Usage, Wait
 from counterfoil.core.undo import UndoPlan, UndoStep
 
 _FIELDS: dict[type, str] = {
     Run: "id thread graph tenant status requester request_id error approvals questions effects usage models "
-    "policy_hash trace_id created_at updated_at waits undoes limited",
+    "policy_hash trace_id created_at updated_at waits undoes request parent attempts undo_on limited",
     Approval: "id status effect arguments role roles approvers approved_by self_approval requester why "
     "doubtful already_sent same_as rest_of_node replaces effect_id run_id thread node policy_hash created_at "
     "expires_at decided_by decided_at reason summary editable asked outcome decisions",
@@ -28,6 +28,8 @@ _FIELDS: dict[type, str] = {
     Event: "seq kind data run_id at",
     Checkpoint: "id parent_id step next values created_at",
     Problem: "code message traceback",
+    RunProblem: "code message traceback node task",
+    Parent: "run_id kind checkpoint",
     Usage: "model_calls tool_calls input_tokens output_tokens steps cost active_time",
 }
 

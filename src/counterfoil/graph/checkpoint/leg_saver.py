@@ -23,6 +23,7 @@ from counterfoil.gate.waiting.call import NO_RACE
 from counterfoil.graph import asyncio_internals, langgraph_internals
 from counterfoil.graph.checkpoint.codec import CODEC, Codec
 from counterfoil.graph.checkpoint.saver import Saver
+from counterfoil.graph.execution import failures
 from counterfoil.graph.loading.loaded_graph import Graph, address
 from counterfoil.graph.replay import child_calls, waiting_tasks
 from counterfoil.graph.replay.child_calls import ChildCalls
@@ -64,6 +65,8 @@ class Trail:
     """The interrupts that reached the root, in order."""
     failed_on_answer: list[tuple[QuestionRecord, BaseException]] = field(default_factory=list)
     """Each question whose task failed on first being given its answer, with the error."""
+    errors: list[tuple[BaseException, str]] = field(default_factory=list)
+    """The errors that were saved, each with its task's namespace. No callback is told of a node's timeout."""
     awaits_input: bool = False
     with_breakpoints: dict[str, Graph] = field(default_factory=dict)
     """By namespace, the subgraphs that have begun with breakpoints."""
@@ -85,6 +88,8 @@ class LegSaver(Saver):
         super().__init__(lambda _: leg.journal, codec=codec, version=leg.run.version, wait_for_commit=wait_for_commit)
         self._leg, self._replies, self._is_new_thread = leg, replies, is_new_thread
         self._calls, self._waiting = calls, waiting
+        self._namespaces: dict[str, str] = {}
+        """By id, those of the tasks that have begun."""
         self._given: dict[str, int] = {}
         """By task, how many answers it has."""
         self._answered = sorted((q for q in answered if q.task_id is not None), key=lambda q: q.position)
@@ -139,6 +144,7 @@ class LegSaver(Saver):
             super().queue_writes(checkpoint, writes, id)
 
     def begin_task(self, task_id: str, ns: str) -> GraphInterrupt | None:
+        self._namespaces[task_id] = ns
         if not (interrupts := self._waiting.begin(task_id, ns, self.save_note)):
             return None
         self._calls.note_skipped_task(task_id, pause := GraphInterrupt(interrupts))
@@ -195,12 +201,12 @@ class LegSaver(Saver):
             self.trail.arrival.notify_all()
         return stored
 
-    def _or_fail(self, save: Callable[..., T], *arguments: Any) -> T:
+    def _or_fail(self, save: Callable[..., T], *arguments: Any, task: str | None = None) -> T:
         """Save, or close the leg at once. LangGraph saves in the background, and would first begin the next step."""
         try:
             return save(*arguments)
         except InvalidInput as error:
-            self._leg.close(Problem(error.code, error.message))
+            self._leg.close(failures.at(Problem(error.code, error.message), task))
             raise
 
     def _holds_input(self, ns: str, source: str | None) -> bool:
@@ -221,6 +227,7 @@ class LegSaver(Saver):
             return
         if ERROR in written:
             question, error = self._untried.get(task_id), written[ERROR]
+            self.trail.errors.append((error, self._namespaces.get(task_id, "")))
             if question and (len(written.get(RESUME, ())) > question.position or is_invalid_resume(error)):
                 self.trail.failed_on_answer.append((question, error))
             # An answer that was taken back must not be left behind.
@@ -236,7 +243,7 @@ class LegSaver(Saver):
         elif park := next((p for p in list(self._leg.paused_calls.values()) if task_id in p.site.path), None):
             self._leg.close(swallowed(park))
             return
-        self._or_fail(super().queue_writes, config, writes, task_id, task_path)
+        self._or_fail(super().queue_writes, config, writes, task_id, task_path, task=self._namespaces.get(task_id))
         if written.keys() - {RESUME} and written.keys().isdisjoint((ERROR, INTERRUPT)):
             self._replies.release(task_id)
 
@@ -254,9 +261,10 @@ def swallowed(park: PausedCall) -> Problem | Halt:
     if park.is_lost:  # A timeout around the call, most likely. The replay gets the true outcome.
         return Halt.AGAIN
     what = park.name if park.wait_id else f"The effect {park.name!r}"
-    return Problem(
+    problem = Problem(
         "pause_swallowed",
         f"{what} had to wait, but code in the node {park.site.node!r} caught the pause and "
         "went on. Let langgraph.errors.GraphInterrupt through any `except Exception`, then retry the run."
         + (f" {NO_RACE}" if park.wait_id else ""),
     )
+    return failures.at(problem, park.site.path)

@@ -34,7 +34,7 @@ from counterfoil.gate.leg import BUDGET_PAUSE, Closure, Halt, Leg, activated, ac
 from counterfoil.gate.usage.model_replies import Replies
 from counterfoil.graph import asyncio_internals, langchain_internals, langgraph_internals
 from counterfoil.graph.checkpoint.leg_saver import LegSaver, swallowed
-from counterfoil.graph.execution import dangling_tool_calls, graph_commands, graph_questions, node_cache
+from counterfoil.graph.execution import dangling_tool_calls, failures, graph_commands, graph_questions, node_cache
 from counterfoil.graph.execution.gate_adapter import MARKER, LangGraphHost
 from counterfoil.graph.execution.observer import Observer
 from counterfoil.graph.execution.refusal import UNCAUGHT, UNCAUGHT_TIMEOUT
@@ -144,6 +144,8 @@ class Driver:
         self._saver.is_held = lambda ns: bool(self._find_breakpoints(ns))
         self._graph = self._loaded_graph.bound_to(self._saver, store)
         self._output: Any = UNREAD
+        self._closed_in: str | None = None
+        """The task whose code closed the leg."""
         leg.host = LangGraphHost(leg, self.observer, self._saver.trail, calls)
 
     async def drive(self) -> StopReason | BaseException:
@@ -157,10 +159,12 @@ class Driver:
             return self._out_of_budget(stop, None)
         if leg.spent and leg.closure in (Halt.OVER, Halt.PARKED):
             return self._out_of_budget(leg.spent, stop if isinstance(stop, Pause) else None)
-        return stop
+        return failures.at(stop, self._closed_in) if isinstance(stop, Problem) else stop
 
     def _out_of_budget(self, spent: Spent, pause: Pause | None) -> Pause | Problem:
-        return self._leg.failure_for(spent) or replace(pause or self._parked(), complete=False, spent=spent)
+        if failure := self._leg.failure_for(spent):
+            return failures.at(failure, next(iter(self._leg.vetoed_paths()), self._closed_in))
+        return replace(pause or self._parked(), complete=False, spent=spent)
 
     def _parked(self) -> Pause:
         paused_calls = list(self._leg.paused_calls.values())
@@ -196,7 +200,14 @@ class Driver:
         if is_nested:  # Its node's callbacks would count this run as that one's too, and stop it when that one ends.
             context.run(var_child_runnable_config.set, None)
         task = asyncio.create_task(self._run(), context=context)
-        leg.on_close = lambda: leg.loop.is_closed() or leg.loop.call_soon_threadsafe(task.cancel)
+
+        def on_close() -> None:
+            ns = langgraph_internals.running_namespace()
+            self._closed_in = ns if ns in self.observer.tasks else None
+            if not leg.loop.is_closed():
+                leg.loop.call_soon_threadsafe(task.cancel)
+
+        leg.on_close = on_close
         if leg.closure is not None:
             task.cancel()
         stop: Stop = Halt.HANDED_BACK
@@ -349,8 +360,9 @@ class Driver:
 
         if misfits and isinstance(error, _MISFITS) and (refused := await off_loop(self._leg.journal.db.read, refusals)):
             return Pause(refused=refused, complete=False)
+        origin = failures.origin_of(error, [*self._saver.trail.errors, *self.observer.errors])
         if asyncio_internals.pause_in(error):
-            return Problem("pause_swallowed", _GROUPED)
+            return failures.at(Problem("pause_swallowed", _GROUPED), origin)
         if isinstance(error.__cause__, PromptTooLarge):  # Summarising did not make it fit.
             error = error.__cause__
         if not isinstance(error, CounterfoilError):
@@ -360,7 +372,7 @@ class Driver:
         trace = "".join(traceback.format_exception(error))[-20_000:]
         cure = UNCAUGHT if isinstance(error, Declined) else UNCAUGHT_TIMEOUT if isinstance(error, TimedOut) else None
         message = " ".join(filter(None, (describe(error), cure)))
-        return Problem(error.code if isinstance(error, CounterfoilError) else code, message, trace)
+        return failures.at(Problem(error.code if isinstance(error, CounterfoilError) else code, message, trace), origin)
 
 
 def _leave_run() -> None:

@@ -150,6 +150,8 @@ class Observer(BaseCallbackHandler):
         """Tasks in which something failed or ran twice, each with the effects reached since."""
         self.failed_calls: set[str] = set()
         """Each `@task` that failed. It runs again on a replay, and if it then succeeds, later ones are renumbered."""
+        self.errors: list[tuple[BaseException, str]] = []
+        """What tasks have raised, each with its task's namespace."""
         self.breakpoint_in: str | None = None
         """The node whose subgraph stopped at `interrupt_before` or `interrupt_after`."""
 
@@ -283,6 +285,8 @@ class Observer(BaseCallbackHandler):
                 self.breakpoint_in = ns
         elif ns and not isinstance(error, GraphBubbleUp):
             self._disturb(ns)
+            if task:
+                self.errors.append((error, ns))
             if task and task.is_functional:
                 self.failed_calls.add(ns)
 

@@ -14,6 +14,7 @@ from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import Run
 from counterfoil.engine import approver_view, decisions
+from counterfoil.engine.undoing import requests as undoing
 from counterfoil.graph.loading.run_config import Settings
 from counterfoil.runtime import run_requests
 from counterfoil.runtime.state import thread_state
@@ -65,6 +66,13 @@ class Fork(Move):
     checkpoint: Name
     update: Any = None
     as_node: Name | None = None
+    last_run: Name | None = Field(None, description="The thread's last run, as you saw it. If it has a newer, a 409.")
+
+
+class Retry(Move):
+    attempt: int | None = Field(
+        default=None, ge=1, strict=True, description="The run's `attempts`, as you saw it. If it has more now, a 409."
+    )
 
 
 class Person(BaseModel):
@@ -104,6 +112,7 @@ class SameDecision(SameAs, Move):
 
 class CancelTerms(BaseModel):
     undo: bool = Field(default=False, description="Also undo its effects.")
+    plan: Name | None = Field(default=None, description="The `id` of the undo's plan. If it has changed, a 409.")
 
 
 class Cancellation(CancelTerms, Move):
@@ -193,7 +202,7 @@ async def fork_thread(service: ServiceDep, caller: CallerDep, body: Fork) -> Pla
     permit.grant.require(thread)
     intent, _ = await service.read(lambda tx: run_request.look_up(tx, service, permit))
     await service.read(lambda tx: run_request.require_room(tx, service, caller.by.tenant))
-    ours: dict[str, Any] = {"origin": intent.settings.origin, "sdk_run": intent.new_sdk_run}
+    ours: dict[str, Any] = {"origin": intent.settings.origin, "sdk_run": intent.new_sdk_run, "last_run": body.last_run}
     update = body.update, body.as_node
     run = await service.loops.run(
         lambda: run_requests.fork(service.worker, thread.name, body.checkpoint, update, caller.by, wait=False, **ours)
@@ -216,14 +225,15 @@ async def cancel(service: Service, caller: Caller, id: str, body: CancelTerms, *
     await permissions.record(service, caller, "update", RunDetails, id, action="interrupt")
     if body.undo:
         await permissions.may_carry_on(service, caller, RunDetails, id)
-    return await decisions.cancel(service.worker, id, caller.by, undo=body.undo, wait=wait)
+    cancelling = partial(undoing.cancel, service.worker, id, caller.by, undo=body.undo, plan=body.plan, wait=wait)
+    return await (service.loops.run(cancelling) if body.plan else cancelling())  # A plan may call the graph's factory.
 
 
 @starts.post("/runs/{id}/retry", response_model=Run)
-async def retry_run(service: ServiceDep, caller: CallerDep, id: Name, body: Move = Move()) -> PlainJson:  # noqa: B008
+async def retry_run(service: ServiceDep, caller: CallerDep, id: Name, body: Retry = Retry()) -> PlainJson:  # noqa: B008
     """Carry a failed run on from its last checkpoint."""
     await permissions.may_carry_on(service, caller, RunDetails, id)
-    return shown(caller, await decisions.retry(service.worker, id, caller.by, wait=body.wait))
+    return shown(caller, await decisions.retry(service.worker, id, caller.by, attempt=body.attempt, wait=body.wait))
 
 
 async def decide(

@@ -1,16 +1,20 @@
 """What a person wants to see around a run or an approval: its graph, its budget, and what led to it."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langgraph.pregel import Pregel
 from pydantic import BaseModel, Field
 
 from counterfoil.core.approval import Approval
+from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.core.principal import require_operator
-from counterfoil.graph.loading.loaded_graph import LoadedGraph
+from counterfoil.core.run import Usage
+from counterfoil.graph.loading.loaded_graph import Graph, LoadedGraph
 from counterfoil.graph.state import state_history
 from counterfoil.policy.source import restored
 from counterfoil.runtime import views
@@ -46,11 +50,13 @@ class Edge(BaseModel):
 class Drawing(BaseModel):
     nodes: list[str]
     edges: list[Edge]
+    subgraphs: dict[str, "Drawing"] = Field(description="By node, those that are known before the graph runs.")
 
 
 class Allowance(BaseModel):
     name: str = Field(description="Its key under `budget` in the policy.")
-    used: Decimal = Field(description="By this run and those that it was forked from.")
+    used: Decimal = Field(description="What counts against the limit, which a run shares with its forks and parents.")
+    own: Decimal = Field(description="By this run alone.")
     limit: Decimal | None
 
 
@@ -81,7 +87,7 @@ async def get_reliability(service: ServiceDep, caller: CallerDep, graph: Name) -
     return await service.read(lambda tx: reliability.of_graph(tx, caller.by.tenant, graph))
 
 
-async def _graph_of(service: Service, run: RunRecord) -> LoadedGraph | None:
+async def graph_of(service: Service, run: RunRecord) -> LoadedGraph | None:
     await service.make_graph_of(run.id)
     return service.graphs.of(run)
 
@@ -90,14 +96,22 @@ async def _graph_of(service: Service, run: RunRecord) -> LoadedGraph | None:
 async def get_run_graph(service: ServiceDep, caller: CallerDep, id: Name) -> Drawing:
     """As this server's code has it."""
     run = await permissions.record(service, caller, "read", RunDetails, id)
-    if (loaded := await _graph_of(service, run)) is None:
+    if (loaded := await graph_of(service, run)) is None:
         raise InvalidInput(f"This server does not have the graph {run.graph!r}.", code="not_drawable")
     try:
-        drawn = await off_loop(loaded.graph.get_graph)
+        return await off_loop(_drawing_of, loaded.graph)
     except Exception as error:
         raise InvalidInput(f"This graph cannot be drawn: {describe(error)}", code="not_drawable") from error
+
+
+def _drawing_of(graph: Graph) -> Drawing:
+    drawn, subgraphs = graph.get_graph(), {}
+    for name, subgraph in graph.get_subgraphs():
+        if isinstance(subgraph, Pregel):  # A `RemoteGraph` would ask its server.
+            with suppress(Exception):  # The rest is still worth seeing.
+                subgraphs[name] = _drawing_of(subgraph)
     edges = [Edge(source=it.source, target=it.target, is_conditional=it.conditional) for it in drawn.edges]
-    return Drawing(nodes=list(drawn.nodes), edges=edges)
+    return Drawing(nodes=list(drawn.nodes), edges=edges, subgraphs=subgraphs)
 
 
 @routes.get("/runs/{id}/budget")
@@ -107,18 +121,24 @@ async def get_run_budget(service: ServiceDep, caller: CallerDep, id: Name) -> li
     def read(tx: Tx) -> list[Allowance]:
         stated = restored(policies.of_run(tx, run))._ours.budget
         account = budgets.Account(tx, run.tenant, run.lineage, lock=False)
-        usages = budgets.usage_in(run.usage), budgets.usage_in(run.carried)
-        counted = ("cost", "model_calls", "tool_calls", "steps", "active_time")
-        used = {
-            **{name: account.used(name) for name in ("amount", "effects")},
-            "tokens": Decimal(sum(it.input_tokens + it.output_tokens for it in usages)),
-            **{name: sum((Decimal(str(getattr(it, name))) for it in usages), Decimal(0)) for name in counted},
-        }
+        own, carried = _counts(budgets.usage_in(run.usage)), _counts(budgets.usage_in(run.carried))
+        used = {name: account.used(name) for name in ("amount", "effects")}
+        used |= {name: own[name] + carried[name] for name in own}
+        sent = [it for it in queries.effects_of(tx, run.id) if it.run_id == run.id and it.attempts]
+        charged = (Decimal(it.charge[2]) for it in sent if it.charge and it.status != EffectStatus.FAILED)
+        own |= {"amount": sum(charged, Decimal(0)), "effects": Decimal(len(sent))}
         return [
-            Allowance(name=name, used=it, limit=account.limit(name, getattr(stated, name))) for name, it in used.items()
+            Allowance(name=name, used=it, own=own[name], limit=account.limit(name, getattr(stated, name)))
+            for name, it in used.items()
         ]
 
     return await service.read(read)
+
+
+def _counts(usage: Usage) -> dict[str, Decimal]:
+    counted = ("cost", "model_calls", "tool_calls", "steps", "active_time")
+    tokens = Decimal(usage.input_tokens + usage.output_tokens)
+    return {"tokens": tokens, **{name: Decimal(str(getattr(usage, name))) for name in counted}}
 
 
 @routes.get("/approvals/{id}/background", response_model=Background)
@@ -140,7 +160,7 @@ async def get_background(service: ServiceDep, caller: CallerDep, id: Name) -> Pl
         )
 
     run, steps, replaced = await service.read(read)
-    state, loaded = None, await _graph_of(service, run)
+    state, loaded = None, await graph_of(service, run)
     if loaded is not None and (approval.shown_at or approval.status == "pending"):
         state = await off_loop(
             state_history.output_at, loaded, service.db, run.thread_id, run.thread, approval.shown_at

@@ -137,7 +137,7 @@ def _run(tx: Tx, run: Row, terms: Terms) -> dict[str, Any]:
     made_it = run.request_digest is not None  # Then its request, should it come again, has to be recognised.
     request_id = run.request_id if run.request_digest == ERASED else None
     return {
-        **dict.fromkeys(("input", "base_id", "leg_id", "checkpoint_id", "traceparent", "models")),
+        **dict.fromkeys(("input", "request", "base_id", "leg_id", "checkpoint_id", "traceparent", "models")),
         "settings": terms.no_settings,
         "requester": terms.person(tx, run.requester),
         "request_id": request_id or (run_store.erased_request(tx, run.tenant, run.request_id) if made_it else None),

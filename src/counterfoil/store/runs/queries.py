@@ -139,6 +139,11 @@ AWAITING: dict[type[InThread], str] = {
 }
 
 
+def selection(kind: type[InThread]) -> Select[Any]:
+    """Return the query for every record of a kind, in all tenants."""
+    return _SELECTS[kind.noun]
+
+
 def get(tx: Tx, kind: type[R], id: str) -> R:
     """Return a record without checking its tenant. Use this only for ids that came from the database."""
     return tx.records(kind, _BY_ID[kind.noun], id=id)[0]
@@ -267,12 +272,9 @@ def _pending(kind: str, status: str) -> Select[Any]:
 
 _PENDING_APPROVALS = _pending("approval", ApprovalStatus.PENDING)
 _PENDING_QUESTIONS = _pending("question", QuestionStatus.PENDING)
-_ASKED_FOR = exists().where(
-    calls.c.run_id == bindparam("id"),
-    calls.c.effect_id == effects.c.id,
-    ~calls.c.conflict,
-    or_(calls.c.reworded.is_not(True), calls.c.thread_id == effects.c.thread_id),
-)
+ASKS_FOR_IT = and_(~calls.c.conflict, or_(calls.c.reworded.is_not(True), calls.c.thread_id == effects.c.thread_id))
+"""Whether a call asked for its effect, and did not only meet its key."""
+_ASKED_FOR = exists().where(calls.c.run_id == bindparam("id"), calls.c.effect_id == effects.c.id, ASKS_FOR_IT)
 _EFFECTS = Prepared(
     _SELECTS["effect"]
     .add_columns(or_(effects.c.run_id == bindparam("id"), _ASKED_FOR).label("is_asked_for"))

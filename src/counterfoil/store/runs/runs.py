@@ -17,7 +17,17 @@ from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import budgets
 from counterfoil.store.runs import policies, sdk_runs
-from counterfoil.store.schema import RunRecord, ThreadRecord, calls, effects, runs, status_in, threads
+from counterfoil.store.schema import (
+    CheckpointRecord,
+    Descent,
+    RunRecord,
+    ThreadRecord,
+    calls,
+    effects,
+    runs,
+    status_in,
+    threads,
+)
 from counterfoil.store.state import checkpoints
 from counterfoil.store.undoing import reliance
 
@@ -57,6 +67,8 @@ class Request:
     jumps: bool = False
     """Whether the run goes to a node of the caller's choosing, which may have done its work at any earlier time."""
     traceparent: str | None = None
+    text: str | None = None
+    """What lists show of the input."""
 
 
 @dataclass(frozen=True)
@@ -199,8 +211,14 @@ def _inheritance(tx: Tx, thread: Thread, request: Request) -> dict[str, Any]:
             inherited |= {"lineage": parent.lineage, "carried": budgets.carried(tx, thread, parent.lineage)}
             parted = checkpoints.parting_seq(tx, base) if base else thread.checkpoint_seq + 1
             inherited["forked_from"] = {**(parent.forked_from or {}), parent.id: parted}
+            inherited |= {
+                "parent": Descent(run=parent.id, checkpoint=base.id if base else None),
+                "request": parent.request,
+            }
         if request.continues and request.request_id is None:
             inherited["request_id"] = parent.request_id
+    if not request.continues and (departure := _departure(tx, thread, base)):
+        inherited["parent"] = departure
     redone = [thread.redo_from, base.seq if base else None, EVER if request.jumps else None]
     if (request.continues or base) and (start := base or checkpoints.find(tx, thread.id, "")):
         # An edit or a goto leaves its mark on the first run after it, and the state can be run from again.
@@ -208,6 +226,17 @@ def _inheritance(tx: Tx, thread: Thread, request: Request) -> dict[str, Any]:
     if any(seq is not None for seq in redone):
         inherited |= redo(thread, *redone, inherited.get("redo_from"))
     return inherited
+
+
+def _departure(tx: Tx, thread: Thread, base: CheckpointRecord | None) -> Descent | None:
+    """Return where new input leaves the thread's line: at an earlier checkpoint, or at an edit of an earlier run's."""
+    if base is None and (thread.redo_from is None or thread.last_run_id is None):
+        return None
+    head = checkpoints.find(tx, thread.id, "")
+    if head is None or (start := base or head).run_id is None:
+        return None
+    is_edit = thread.redo_from is not None and thread.last_run_id not in (None, start.run_id)
+    return Descent(run=start.run_id, checkpoint=start.id) if start.id != head.id or is_edit else None
 
 
 def redo(thread: Thread, *since: int | None) -> dict[str, int]:
@@ -222,7 +251,8 @@ def note_redo(tx: Tx, run: RunRecord, since: int) -> None:
 def accept(tx: Tx, thread: Thread, request: Request, sdk_run: NewSdkRun | None = None) -> RunRecord:
     """Queue a run on a thread that has no live one."""
     run_id, by = new_id(), request.by
-    inherited = {"lineage": run_id, "request_id": request.request_id, **_inheritance(tx, thread, request)}
+    inherited = {"lineage": run_id, "request_id": request.request_id, "request": request.text}
+    inherited |= _inheritance(tx, thread, request)
     run = tx.insert(
         runs,
         id=run_id,
@@ -321,10 +351,17 @@ def wake_if_waiting(tx: Tx, thread_id: int, run_id: str) -> None:
         tx.emit(thread_id, run_id, "run.queued")
 
 
-def retry_if_failed(tx: Tx, run: RunRecord, by: Principal) -> None:
+def retry_if_failed(tx: Tx, run: RunRecord, by: Principal, attempt: int | None = None) -> None:
     run, thread = locked(tx, run)
     if run.status != RunStatus.FAILED:
         raise Conflict(f"Run {run.id} is {run.status}. Only a failed run can be retried.", code="not_failed")
+    attempts = 1 + (run.retries or 0)
+    if attempt not in (None, attempts):
+        raise Conflict(
+            f"Run {run.id} has failed at attempt {attempts}, and this retry is of attempt {attempt}. Read its error "
+            "before you retry it again.",
+            code="stale_attempt",
+        )
     if run.undoing is not None:
         raise Conflict(f"Run {run.id} was an undo, which is not retried. Ask for the undo again.", code="undo_run")
     require_not_undoing(live_run(tx, thread), thread)
@@ -337,7 +374,8 @@ def retry_if_failed(tx: Tx, run: RunRecord, by: Principal) -> None:
     # With its binding gone, a call whose effect failed is a new call.
     fatal = select(effects.c.id).where(effects.c.run_id == run.id, effects.c.ending.in_(FATAL))
     tx.execute(calls.delete().where(calls.c.effect_id.in_(fatal)))
-    tx.update(runs, run.id, status=RunStatus.QUEUED, error=None, leg_id=sdk_runs.carry_on(tx, run), updated_at=tx.now)
+    leg_id = sdk_runs.carry_on(tx, run)
+    tx.update(runs, run.id, status=RunStatus.QUEUED, error=None, retries=attempts, leg_id=leg_id, updated_at=tx.now)
     tx.emit(thread.id, run.id, "run.retried", by=by.id)
 
 

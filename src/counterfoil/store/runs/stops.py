@@ -9,7 +9,7 @@ from counterfoil.core.approval import ApprovalStatus
 from counterfoil.core.approval_outcome import OutcomeStatus
 from counterfoil.core.budget import Spent, is_code
 from counterfoil.core.effect import EffectStatus, Ending
-from counterfoil.core.errors import Conflict, Problem
+from counterfoil.core.errors import Conflict, Problem, RunProblem
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import LIVE, NO_POLICY, QuestionStatus, RunStatus, WaitKind
 from counterfoil.store import schema
@@ -162,6 +162,8 @@ def end(
     replies.delete_all(tx, run.thread_id)
     if error is not None:
         data.update(code=error.code, message=error.message)
+    if isinstance(error, RunProblem):
+        data.update(node=error.node)
     tx.emit(run.thread_id, run.id, f"run.{status}", **data)
     run = _leave(tx, run, status, error=error and asdict(error))
     outbox.announce(tx, "run.ended", run.thread_id, run.id, status=status, code=error and error.code)

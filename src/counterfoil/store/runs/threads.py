@@ -143,4 +143,5 @@ def delete(tx: Tx, thread_id: int, by: Principal) -> None:
     withdraw(tx, thread_id, by)
     for table in DISPOSABLE:
         tx.execute(table.delete().where(table.c.thread_id == thread_id))
-    tx.execute(schema.runs.update().where(schema.runs.c.thread_id == thread_id).values(input=None, leg_id=None))
+    its_runs = schema.runs.update().where(schema.runs.c.thread_id == thread_id)
+    tx.execute(its_runs.values(input=None, request=None, leg_id=None))

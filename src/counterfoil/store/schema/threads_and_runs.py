@@ -84,6 +84,13 @@ class UndoRequest(TypedDict):
     plan: str | None  # The id of the plan that was carried out.
 
 
+class Descent(TypedDict):
+    """The run from which another set out, where that is not simply the thread's next turn."""
+
+    run: str
+    checkpoint: str | None  # None if it only took over the step at which that run had stopped.
+
+
 @dataclass(frozen=True)
 class RunRecord:
     id: Key[str]
@@ -129,6 +136,9 @@ class RunRecord:
     begun_elsewhere: Encrypted[dict[str, Any]] | None
     undo_on: AsJson[list[str]] | None  # Its policy's, so that ending a run need not read that.
     undoing: AsJson[UndoRequest] | None  # Set on a run that has no graph, and undoes another's effects.
+    request: Encrypted[str] | None  # A line of its input, which outlasts `input` but not its thread.
+    parent: AsJson[Descent] | None
+    retries: int | None
 
 
 runs = table(

@@ -50,7 +50,24 @@ def upgrade() -> None:
     _undo_runs()
     _callbacks()
     _timers_and_signals()
+    _run_descent()
     decisions_0002.upgrade()
+
+
+def _run_descent() -> None:
+    """Add what lists show of a run, and link each fork to its parent by the event that it began with."""
+    for name, kind in (("request", sa.Text()), ("parent", sa.Text()), ("retries", sa.Integer())):
+        op.add_column("cf_runs", sa.Column(name, kind))
+    events = sa.table("cf_events", sa.column("run_id"), sa.column("kind"), sa.column("data", EncryptedJson))
+    runs = sa.table("cf_runs", *map(sa.column, ("id", "parent", "retries")))
+    with sessions.decrypting(op.get_bind()) as tx:
+        for event in tx.all(sa.select(events).where(events.c.kind.in_(["run.forked", "run.retried"]))):
+            its_run = runs.update().where(runs.c.id == event.run_id)
+            if event.kind == "run.retried":
+                tx.execute(its_run.values(retries=sa.func.coalesce(runs.c.retries, 0) + 1))
+            elif event.data.get("parent"):
+                parent = {"run": event.data["parent"], "checkpoint": event.data["checkpoint"]}
+                tx.execute(its_run.values(parent=json.dumps(parent)))
 
 
 def _undo_runs() -> None:
