@@ -1,102 +1,111 @@
-import { useState } from "react";
+import { useRef } from "react";
 import { byId, useMove, useRead } from "../session";
-import { JsonField, RunLink, When, jsonIn, submitting } from "../ui/parts";
+import "../styles/question.css";
+import { RunLink, When } from "../ui/parts";
+import { inPlainWords, whyNotTaken } from "../ui/refusals";
 import { Failure, Loaded } from "../ui/states";
-import { Exact, Text, Value, isRecord } from "../ui/text";
-import { Cheque } from "./Cheque";
+import { Exact, Text, Value, isRecord, isSame } from "../ui/text";
+import { Cheque, useShown, type CardProps } from "./Cheque";
+import { AnswerForm } from "./question/AnswerForm";
+import { Answer, Closed } from "./question/Closed";
+import { asksAgain, leadOf, repairIn, restOf, type Question } from "./question/reading";
+import { ReviewForm, Reviewed } from "./question/ReviewForm";
+import { reviewOf } from "./question/reviews";
 
-export function QuestionCard({ id }: { id: string }) {
-  const query = useRead(["question", id], (api) => api.GET("/v1/questions/{id}", byId(id)));
-  const pending = useRead(["pending", id], (api) => api.GET("/v1/questions", { params: { query: { id_prefix: id } } }));
+export function QuestionCard({ id, ...props }: CardProps) {
+  // Until its run has stopped, the graph may still refuse the answer, or ask again.
+  const query = useRead(["question", id], (api) => api.GET("/v1/questions/{id}", byId(id)), {
+    isMoving: (it) => it.status !== "pending" && it.is_run_moving && !it.later,
+  });
+  return <Loaded query={query}>{(it) => <Card key={id} of={it} {...props} />}</Loaded>;
+}
+
+function Card({ of, isInline, onHold, onDecided }: Omit<CardProps, "id"> & { of: Question }) {
   const answer = useMove((api, value: unknown) =>
-    api.POST("/v1/questions/{id}/answer", { ...byId(id), body: { value } }),
+    api.POST("/v1/questions/{id}/answer", { ...byId(of.id), body: { value } }),
   );
-  const isOver = pending.data?.items.length === 0;
+  const isSending = useRef(false);
+
+  function give(value: unknown) {
+    if (isSending.current) return;
+    isSending.current = true;
+    onHold?.(true);
+    answer.mutate(value, {
+      onSuccess: () => (onHold?.(false), onDecided?.()),
+      onSettled: () => (isSending.current = false),
+    });
+  }
+
+  const review = of.is_breakpoint ? undefined : reviewOf(of);
+  const isOpen = of.status === "pending";
+  const lead = of.is_breakpoint ? `It has paused at ${of.node || "a step"}. May it carry on?` : leadOf(of.value);
+  const answering = { of, give, isBusy: answer.isPending };
+  // A reply that was lost, or another tab's press, is no failure if the answer on record is hers.
+  const error = !isOpen && isSame(of.answer, answer.variables) ? null : answer.error;
+  const failure = error
+    ? `${isOpen ? "" : "Your answer was not recorded. "}${inPlainWords(error)}`
+    : isOpen && of.refusal && !answer.isPending && whyNotTaken(of.refusal);
+  const alert = useShown<HTMLDivElement>(failure);
   return (
-    <Loaded query={query}>
-      {(it) => (
-        <Cheque
-          label={`Question from ${it.node}`}
-          stub={{
-            Asked: <When at={it.created_at} />,
-            Thread: <Text>{it.thread}</Text>,
-            Run: <RunLink id={it.run_id} />,
-          }}
-        >
-          <h2>
-            A question from <Exact>{it.node}</Exact>
-          </h2>
-          <section className="arguments" aria-label="The question">
-            {typeof it.value === "string" ? <Text>{it.value}</Text> : <Value of={it.value} />}
-          </section>
-          <Failure error={answer.error} />
-          {!isOver && answer.isSuccess && !pending.isFetching && (
-            <p className="notice warn">The graph did not take that answer, and asks again.</p>
-          )}
-          <div role="status">{isOver && <p className="notice good">This question is no longer open.</p>}</div>
-          {!isOver && (
-            <Answer value={it.value} schema={it.response_schema} give={answer.mutate} isBusy={answer.isPending} />
-          )}
-        </Cheque>
-      )}
-    </Loaded>
-  );
-}
-
-interface AnswerProps {
-  value: unknown;
-  schema: Record<string, unknown> | null;
-  give: (value: unknown) => void;
-  isBusy: boolean;
-}
-
-/** The answers that can be given with one press, such as those to LangChain's approval middleware. */
-function choicesFor({ value, schema }: AnswerProps): [string, unknown][] {
-  const calls = isRecord(value) && Array.isArray(value.action_requests) ? value.action_requests : undefined;
-  const decided = (type: string) => ({ decisions: calls?.map(() => ({ type })) });
-  if (calls) return Object.entries({ Approve: decided("approve"), Reject: decided("reject") });
-  if (schema?.type === "boolean") return Object.entries({ Yes: true, No: false });
-  return Array.isArray(schema?.enum) ? schema.enum.map((it) => [String(it), it]) : [];
-}
-
-function Answer(props: AnswerProps) {
-  const { schema, give, isBusy } = props;
-  const [isJson, setJson] = useState(!!schema && schema.type !== "string");
-  const choices = choicesFor(props);
-  if (choices.length)
-    return (
-      <div className="buttons">
-        {choices.map(([label, value]) => (
-          <button key={label} disabled={isBusy} onClick={() => give(value)}>
-            <Text>{label}</Text>
-          </button>
-        ))}
+    <Cheque
+      label={`Question: ${lead.slice(0, 200)}`}
+      stub={{
+        Asked: <When at={of.created_at} />,
+        Step: of.node && <Exact>{of.node}</Exact>,
+        Conversation: !isInline && <Text>{of.thread}</Text>,
+        Run: !isInline && <RunLink id={of.run_id} />,
+      }}
+    >
+      <header>
+        <p className="label">Question</p>
+        <h2 className={lead.length > 160 ? "asking long" : "asking"}>
+          <Text>{lead}</Text>
+        </h2>
+      </header>
+      {review
+        ? !isOpen && <Reviewed review={review} answer={of.answer} />
+        : !of.is_breakpoint && <Particulars of={of} />}
+      <div ref={alert}>
+        <Failure error={failure ? new Error(failure) : null} />
       </div>
-    );
+      <div role="status" className="stack">
+        {!isOpen && <Closed of={of} isAnswerShown={!!review?.read(of.answer).length} />}
+      </div>
+      {isOpen && (review ? <ReviewForm review={review} {...answering} /> : <AnswerForm {...answering} />)}
+    </Cheque>
+  );
+}
+
+function Particulars({ of }: { of: Question }) {
+  const [repair, rest] = [repairIn(of.value), restOf(of.value)];
+  const { earlier } = of;
   return (
-    <form className="stack" onSubmit={submitting((form) => give(isJson ? jsonIn(form.get("it")) : form.get("it")))}>
-      {schema && (
-        <details>
-          <summary>What the answer has to fit</summary>
-          <Value of={schema} />
-        </details>
-      )}
-      {isJson ? (
-        <JsonField label="Answer" name="it" />
+    <>
+      {repair ? (
+        <ul className="notice warn" aria-label="What is wrong">
+          {repair.errors.filter(isRecord).map((it, at) => (
+            <li key={at}>
+              <Text>{[it.path, it.message].filter(Boolean).join(": ")}</Text>
+            </li>
+          ))}
+        </ul>
       ) : (
-        <label>
-          Answer
-          <textarea name="it" rows={2} />
-        </label>
+        rest !== undefined && (
+          <section className="arguments" aria-label="The rest of the question">
+            <Value of={rest} />
+          </section>
+        )
       )}
-      <div className="buttons">
-        <button className="primary" disabled={isBusy}>
-          Send the answer
-        </button>
-        <label className="check">
-          <input type="checkbox" checked={isJson} onChange={(event) => setJson(event.target.checked)} /> As JSON
-        </label>
-      </div>
-    </form>
+      {of.status === "pending" && earlier?.answered_by && !repair && (
+        <div className={asksAgain(of) ? "notice warn stack" : "notice stack"}>
+          <Text>
+            {asksAgain(of)
+              ? `It asks again, after this answer from ${earlier.answered_by}:`
+              : `It last asked “${leadOf(earlier.value)}”, and ${earlier.answered_by} answered:`}
+          </Text>
+          <Answer of={earlier.answer} />
+        </div>
+      )}
+    </>
   );
 }

@@ -1,4 +1,5 @@
 import { Refused } from "@counterfoil/client";
+import { inPlainWords } from "../ui/refusals";
 import { Text } from "../ui/text";
 import { useShown } from "./Cheque";
 
@@ -14,7 +15,7 @@ export function Refusal({ error, words = {} }: { error: Error | null; words?: Re
   const verdict = isRefused ? "Your decision was not recorded." : "Your decision may not have arrived.";
   return (
     <div className="notice bad" role="alert" ref={element}>
-      <Text>{`${verdict} ${words[codeOf(error) ?? ""] ?? error.message}`}</Text>
+      <Text>{`${verdict} ${words[codeOf(error) ?? ""] ?? inPlainWords(error)}`}</Text>
     </div>
   );
 }

@@ -1,6 +1,6 @@
-import { useEffect } from "react";
+import { useEffect, useRef } from "react";
 import "../styles/form.css";
-import { Field, RootSchema } from "./form/Field";
+import { Field, Whole } from "./form/Field";
 import { completed } from "./form/shape";
 import { isSame } from "./text";
 
@@ -15,27 +15,36 @@ interface Props {
   label: string;
   /** Whether the whole may be left empty. */
   isOptional?: boolean;
+  autoFocus?: boolean;
+  /** What the server found wrong, by the field's path, such as "items.0.cents". The whole is "". */
+  errors?: Record<string, string>;
 }
 
 /**
  * Typed fields for a JSON value. They keep the `<form>` that they are in from being submitted while one is invalid.
  * An optional field that is left alone is left out, so its default stays the server's to apply.
  */
-export function SchemaForm({ schema, value, onChange, label, isOptional = false }: Props) {
+export function SchemaForm({ schema, value, onChange, label, isOptional = false, autoFocus, errors }: Props) {
   const whole = completed(schema, schema, value, !isOptional);
   useEffect(() => void (isSame(whole, value) || onChange(whole)));
+  const fields = useRef<HTMLDivElement>(null);
+  useEffect(
+    () => void (autoFocus && fields.current?.querySelector<HTMLElement>("input, select, textarea")?.focus()),
+    [autoFocus],
+  );
   return (
-    <RootSchema value={schema}>
-      <div className="schema-form">
+    <Whole value={{ root: schema, errors }}>
+      <div className="schema-form" ref={fields}>
         <Field
           key={JSON.stringify(schema)}
           schema={schema}
           label={label}
+          path=""
           isRequired={!isOptional}
           value={whole}
           onChange={(it) => onChange(completed(schema, schema, it, !isOptional))}
         />
       </div>
-    </RootSchema>
+    </Whole>
   );
 }

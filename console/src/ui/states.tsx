@@ -1,5 +1,6 @@
 import { Component, type ReactNode } from "react";
 import type { Pages } from "../session";
+import { inPlainWords } from "./refusals";
 import { Text } from "./text";
 
 export const Loading = () => (
@@ -20,7 +21,7 @@ export const Empty = ({ title, children }: { title: string; children?: ReactNode
 export const Failure = ({ error, retry }: { error: Error | null; retry?: () => unknown }) =>
   error && (
     <div className="notice bad" role="alert">
-      <Text>{error.message}</Text>
+      <Text>{inPlainWords(error)}</Text>
       {retry && <button onClick={() => retry()}>Try again</button>}
     </div>
   );

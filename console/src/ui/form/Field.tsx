@@ -4,13 +4,17 @@ import { Input, hintFor, useValidity, type FieldProps } from "./Input";
 import { blank, inWords, member, shapeOf, type Schema } from "./shape";
 import { canShow } from "./typing";
 
-/** The whole schema, in which references are looked up. */
-export const RootSchema = createContext<unknown>(undefined);
+/** `root` is the whole schema, in which references are looked up. */
+export const Whole = createContext<{ root: unknown; errors?: Record<string, string> }>({ root: undefined });
+
+const below = ({ path }: FieldProps, name: string | number) => (path ? `${path}.${name}` : String(name));
 
 type Values = Record<string, unknown>;
 
 export function Field({ schema, ...props }: Omit<FieldProps, "shape"> & { schema: unknown }) {
-  const own = shapeOf(schema, use(RootSchema));
+  const { root, errors = {} } = use(Whole);
+  const own = shapeOf(schema, root);
+  const error = member(errors, props.path) as string | undefined;
   // Once it is JSON it stays so, or the control would be replaced in the middle of typing.
   const [isJson, setJson] = useState(false);
   if (!isJson && !canShow(own, props.value)) setJson(true);
@@ -19,7 +23,7 @@ export function Field({ schema, ...props }: Omit<FieldProps, "shape"> & { schema
   const Parts = { object: Properties, list: Items, mapping: Entries }[shape.kind as string];
   return (
     <>
-      {Parts ? <Parts {...props} shape={shape} /> : <Input {...props} shape={shape} />}
+      {Parts ? <Parts {...props} {...{ shape, error }} /> : <Input {...props} {...{ shape, error }} />}
       {shape.isNullable && shape.default !== undefined && shape.default !== null && (
         <label className="check">
           <input
@@ -34,7 +38,7 @@ export function Field({ schema, ...props }: Omit<FieldProps, "shape"> & { schema
   );
 }
 
-function Group({ shape, label, isRequired, children }: FieldProps & { children: ReactNode }) {
+function Group({ shape, label, isRequired, error, children }: FieldProps & { children: ReactNode }) {
   const hint = hintFor(shape);
   return (
     <fieldset>
@@ -48,6 +52,7 @@ function Group({ shape, label, isRequired, children }: FieldProps & { children: 
         </small>
       )}
       {children}
+      <small className="bad">{error && <Text>{error}</Text>}</small>
     </fieldset>
   );
 }
@@ -85,6 +90,7 @@ function Properties(props: FieldProps) {
           <Field
             key={name}
             schema={schema}
+            path={below(props, name)}
             label={labelFor(name, schema ?? {})}
             isRequired={!!shape.required?.includes(name)}
             value={member(values, name)}
@@ -102,7 +108,7 @@ function Properties(props: FieldProps) {
 function Items(props: FieldProps) {
   const { shape, label, onChange, isRequired } = props;
   const items = (props.value ?? []) as unknown[];
-  const item = shapeOf(shape.items, use(RootSchema));
+  const item = shapeOf(shape.items, use(Whole).root);
   const change = (next: unknown[]) => onChange(next.length || isRequired ? next : undefined);
   const isTooFew = Array.isArray(props.value) && items.length < (shape.minItems ?? 0);
   const isRepeated = shape.uniqueItems && items.some((it, at) => items.findIndex((other) => isSame(it, other)) < at);
@@ -112,6 +118,7 @@ function Items(props: FieldProps) {
         <div key={at} className="entry">
           <Field
             schema={shape.items}
+            path={below(props, at)}
             label={`${label} ${at + 1}`}
             isRequired
             value={it}
@@ -147,7 +154,7 @@ export function Obstacle({ problem }: { problem: string }) {
 function Entries(props: FieldProps) {
   const { shape, label, onChange, isRequired } = props;
   const values = (props.value ?? {}) as Values;
-  const entry = shapeOf(shape.additionalProperties, use(RootSchema));
+  const entry = shapeOf(shape.additionalProperties, use(Whole).root);
   const [name, setName] = useState("");
   const isTaken = Object.hasOwn(values, name);
   const control = useValidity<HTMLInputElement>(
@@ -161,6 +168,7 @@ function Entries(props: FieldProps) {
         <div key={key} className="entry">
           <Field
             schema={shape.additionalProperties}
+            path={below(props, key)}
             label={key}
             isRequired
             value={it}

@@ -9,6 +9,9 @@ export interface FieldProps {
   value: unknown;
   onChange: (value: unknown) => void;
   isRequired: boolean;
+  path: string;
+  /** The server's, which does not keep the form from being sent again. */
+  error?: string;
 }
 
 export function wordsFor(value: unknown) {
@@ -24,7 +27,7 @@ export function useValidity<T extends { setCustomValidity(problem: string): void
 }
 
 /** One control, with its label, its hint and what is wrong with it. */
-export function Input({ shape, label, value, onChange, isRequired }: FieldProps) {
+export function Input({ shape, label, value, onChange, isRequired, error }: FieldProps) {
   const id = useId();
   const [isJudged, setJudged] = useState(false);
   // "1.50" and "1.5" are one value, so the text is kept for as long as it says what the value is.
@@ -34,14 +37,14 @@ export function Input({ shape, label, value, onChange, isRequired }: FieldProps)
   const isTyped = typed !== undefined && (isSame(read, value) || (read === undefined && value === null));
   const isNeeded = isRequired && !shape.isNullable;
   const missing = shape.kind === "choice" ? "Choose one." : "Fill this in.";
-  const isBlank = isEmpty || (isTyped && read === undefined);
+  const isBlank = isEmpty || (isTyped && (read === undefined || (isNeeded && !typed.trim())));
   const problem = isBlank ? (isNeeded ? missing : "") : problemWith(shape, value);
   const hint = hintFor(shape);
   const control = {
     id,
     ref: useValidity<HTMLInputElement & HTMLSelectElement & HTMLTextAreaElement>(problem),
     "aria-required": isNeeded,
-    "aria-invalid": isJudged && !!problem,
+    "aria-invalid": (isJudged && !!problem) || !!error,
     "aria-describedby": `${id}-hint ${id}-problem`,
     onInvalid: () => setJudged(true),
   };
@@ -84,7 +87,7 @@ export function Input({ shape, label, value, onChange, isRequired }: FieldProps)
         <textarea {...typing} rows={1} />
       )}
       <small id={`${id}-problem`} className="bad">
-        {isJudged && problem}
+        {(isJudged && problem) || (error && <Text>{error}</Text>)}
       </small>
     </div>
   );

@@ -96,6 +96,8 @@ export function schemaLike(value: unknown): Schema {
 export type Unread = { $unread: string };
 export const isUnread = (value: unknown): value is Unread => isRecord(value) && typeof value.$unread === "string";
 
+export const hasUnread = (value: unknown) => !!JSON.stringify(value)?.includes('{"$unread":');
+
 export const member = (of: Record<string, unknown>, name: string) => (Object.hasOwn(of, name) ? of[name] : undefined);
 
 /** Returns `value` with the required parts that need no typing: `null`, an empty list, the only choice. */
