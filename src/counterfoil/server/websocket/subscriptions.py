@@ -26,12 +26,9 @@ from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import queries
 from counterfoil.store.runs.queries import ApprovalDetails, QuestionDetails
 from counterfoil.store.schema import ThreadRecord
+from counterfoil.store.waiting import inbox
 
 _INBOX_SECONDS = 1.0
-# A change further down a longer inbox goes unannounced.
-_INBOX_ROWS = 100
-# What can change in an item while it stays in the inbox.
-_PROGRESS = {"approval": "approved_by", "question": "status", "effect": "attempts"}
 _STATUS_AFTER = {
     **dict.fromkeys(("run.accepted", "run.queued", "run.retried"), "queued"),
     **dict.fromkeys(("run.started", "run.recovered"), "running"),
@@ -91,12 +88,7 @@ async def of_inbox(service: Service, caller: Caller) -> AsyncIterator[BaseMessag
 
     def read(tx: Tx) -> list[Any]:
         caller.require_key(tx)
-        stuck = queries.list_waits(tx, caller.by, kind=WaitKind.STUCK_UNDO, thread=None, limit=_INBOX_ROWS)
-        return [row.id for row in stuck] + [
-            (row.id, getattr(row, _PROGRESS[kind.noun]))
-            for kind, status in queries.AWAITING.items()
-            for row in queries.listing(tx, kind, caller.by, status=status, thread=None, limit=_INBOX_ROWS)
-        ]
+        return inbox.fingerprint(tx, caller.by)
 
     before, recheck = None, Recheck(caller)
     while True:

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, astuple
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from counterfoil.core import budget
 from counterfoil.core.action import Action
@@ -19,6 +19,21 @@ from counterfoil.store.effects import after_restore, budgets, decisions, ledger
 from counterfoil.store.runs import queries, runs, stops, waits
 from counterfoil.store.schema import ApprovalRecord, EffectRecord, RunRecord, approvals, filled
 from counterfoil.store.streams import outbox
+
+
+class Terms(Protocol):
+    """The fields of an approval that say who decides it."""
+
+    @property
+    def roles(self) -> list[str]: ...
+    @property
+    def requester(self) -> str: ...
+    @property
+    def self_approval(self) -> bool: ...
+    @property
+    def approved_by(self) -> list[str]: ...
+    @property
+    def doubt(self) -> Doubt | None: ...
 
 
 def fingerprint(run: RunRecord, action: Action, node: str) -> str:
@@ -113,7 +128,7 @@ def _ask(
     return approval
 
 
-def is_decider(by: Principal, approval: ApprovalRecord) -> bool:
+def is_decider(by: Principal, approval: Terms) -> bool:
     """Return whether this person may give any answer to the approval."""
     if confining_roles(by):
         return False
@@ -122,11 +137,20 @@ def is_decider(by: Principal, approval: ApprovalRecord) -> bool:
     return OPERATOR in by.roles or _has_roles(by, approval)
 
 
-def may_sign(by: Principal, approval: ApprovalRecord) -> bool:
+def may_sign(by: Principal, approval: Terms) -> bool:
     return is_decider(by, approval) and (approval.self_approval or not is_same_person(by.id, approval.requester))
 
 
-def _has_roles(by: Principal, approval: ApprovalRecord) -> bool:
+def awaits(by: Principal, approval: Terms) -> bool:
+    """Return whether this person can still give a pending approval an answer other than a rejection."""
+    return (is_decider if approval.doubt else may_sign)(by, approval) and not _has_signed(by, approval)
+
+
+def _has_signed(by: Principal, approval: Terms) -> bool:
+    return any(is_same_person(by.id, signer) for signer in approval.approved_by)
+
+
+def _has_roles(by: Principal, approval: Terms) -> bool:
     return bool(approval.roles) and all(role in by.roles for role in approval.roles)
 
 
@@ -180,7 +204,7 @@ def require_not_requester(by: Principal, approval: ApprovalRecord) -> None:
 
 def _require_another_person(by: Principal, approval: ApprovalRecord) -> None:
     require_not_requester(by, approval)
-    if any(is_same_person(by.id, signer) for signer in approval.approved_by):
+    if _has_signed(by, approval):
         raise Conflict(
             f"{by.id} has already approved {approval.id}, which needs {approval.approvers} different people. "
             "Ask someone else.",

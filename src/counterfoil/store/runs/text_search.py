@@ -23,15 +23,21 @@ _GENERATED_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[0-9
 # What JSON stores as it is, and both databases compare without regard to case: ASCII but for controls, " and \.
 _PLAIN = re.compile(r"[ !#-\[\]-~]+")
 # By kind of record: the columns that match by their start, and those that match by any part.
-_IDS = {"run": ("id",), "effect": ("id", "run_id", "idempotency_key"), "approval": ("id", "run_id", "effect_id")}
+_IDS = {
+    "run": ("id",),
+    "effect": ("id", "run_id", "idempotency_key"),
+    "approval": ("id", "run_id", "effect_id"),
+    "wait": ("id", "run_id"),
+}
 _TEXTS = {
     "run": ("thread", "requester", "request_id"),
     "effect": ("thread", "name", "summary", "key", "arguments", "approved_by"),
     "approval": ("thread", "name", "summary", "arguments", "requester", "approved_by", "decided_by"),
+    "wait": ("thread", "name", "summary", "arguments", "requester"),
 }
 
 
-def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int) -> list[str]:
+def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int | None) -> list[str]:
     """Return the ids of the first `limit` rows of a listing that have `text`."""
     wanted = _folded(text)
     is_long = len(wanted) >= _ID_PREFIX
@@ -46,13 +52,22 @@ def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int) -> 
         query = query.where(or_(*(_may_have(tx, name, column, plain) for name, column in columns.items())))
 
     def matches(row: dict[str, Any]) -> bool:
-        texts = (_folded(it) for name in _TEXTS[kind] for it in _texts_in(row[name]))
         return any(_folded(row[name] or "").startswith(wanted) for name in ids) or any(
-            wanted in it and (is_long or any(wanted in part for part in _GENERATED_ID.split(it))) for it in texts
+            _has(row[name], wanted) for name in _TEXTS[kind]
         )
 
     with closing(tx.scan(dict[str, Any], query)) as rows:
         return [row["id"] for row in islice(filter(matches, rows), limit)]
+
+
+def is_in(text: str, value: Any) -> bool:
+    """Return whether a search for `text` finds JSON data that SQL cannot read."""
+    return _has(value, _folded(text))
+
+
+def _has(value: Any, wanted: str) -> bool:
+    found = (it for it in map(_folded, _texts_in(value)) if wanted in it)
+    return any(len(wanted) >= _ID_PREFIX or any(wanted in part for part in _GENERATED_ID.split(it)) for it in found)
 
 
 def _may_have(tx: Tx, name: str, column: ColumnElement[Any], plain: str) -> ColumnElement[bool]:
