@@ -35,12 +35,13 @@ def open_page(browser):
     """Each is another person's browser. No page may throw, break its CSP or ask anything of another address."""
     contexts, faults = [], []
 
-    def open_page(server, key=None, at="", **options):
+    def open_page(server, key=None, at="", provider=None, **options):
+        allowed = tuple(f"{it.url}/" for it in (server, provider) if it)
         contexts.append(browser.new_context(**options))
         page = contexts[-1].new_page()
         page.on("pageerror", faults.append)
         page.on("console", lambda it: "Content Security Policy" in it.text and faults.append(it.text))
-        page.on("request", lambda it: it.url.startswith(f"{server.url}/") or faults.append(it.url))
+        page.on("request", lambda it: it.url.startswith(allowed) or faults.append(it.url))
         page.goto(f"{server.url}/console#{at}")
         if key:
             page.get_by_label("API key or token").fill(key)

@@ -19,6 +19,7 @@ from counterfoil.cli.commands import (
     run_actions,
     run_queries,
     serve,
+    sessions,
     status,
     trace,
     undo,
@@ -111,6 +112,11 @@ _group(
     "keys",
     "Make, list, revoke and reinstate a server's API keys.",
     {"create": keys.create, "list": keys.list_keys, "revoke": keys.revoke, "reinstate": keys.reinstate},
+)
+_group(
+    "sessions",
+    "List and end the sessions of people who signed in to the console.",
+    {"list": sessions.list_sessions, "end": sessions.end},
 )
 _group(
     "db",

@@ -103,9 +103,8 @@ def _record_held(tx: Tx, sdk_run_id: str) -> None:
     if run.status != RunStatus.WAITING:
         raise Conflict("The run that this would have resumed has ended.", code="not_paused")
     require_unmoved(run, resume.seen_at)
-    key = api_keys.get(tx, resume.key_id) if resume.key_id else None
-    if key is not None and (key.revoked_at is not None or api_keys.is_suspended(key)):
-        raise Forbidden("The API key that sent this resume has been revoked or suspended, so it decides nothing.")
+    if (status := api_keys.status_of(tx, resume.key_id)) != "active":
+        raise Forbidden(f"The API key that sent this resume is now {status}, so it decides nothing.")
     if run.updated_at > held.created_at:  # It may have proposed an effect since, whose key may use its config.
         resume.amendments.pop("settings", None)
     record(tx, run, resume, NewSdkRun(held.opener, held.options, held.id))

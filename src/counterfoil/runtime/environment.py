@@ -43,6 +43,9 @@ def _with_unit(value: Any) -> Any:
     return value
 
 
+SecondsWithUnit = Annotated[Seconds, BeforeValidator(_with_unit)]
+
+
 class Retention(Environment):
-    keep_threads: Annotated[Seconds, BeforeValidator(_with_unit)] | None = None
+    keep_threads: SecondsWithUnit | None = None
     keep_checkpoints: Annotated[int, Field(ge=1, le=10**9)] | None = None

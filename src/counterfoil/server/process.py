@@ -63,6 +63,8 @@ def serve(
         _require_postgres(url, "--no-worker")
     with _opened(project, url, policy, Options.from_environment(), drives=drives) as (service, custom):
         kind = "the project's auth" if service.auth else "API keys" if service.db.read(api_keys.are_in_use) else None
+        if service.sso:
+            kind = f"single sign-on and {kind or 'API keys'}"
         listener = _listen(host, port, is_open=kind is None)
         where = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         listening = partial(announce, where, kind or "none, so this machine only")
@@ -109,7 +111,7 @@ def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
     if is_open and not is_loopback(host):
         raise InvalidInput(
             f"With no authentication, anyone who reached {host or 'this machine'} could approve anything. Make an "
-            "API key first with `counterfoil keys create`, or give langgraph.json an `auth`.",
+            "API key first with `counterfoil keys create`, set up single sign-on, or give langgraph.json an `auth`.",
             code="no_authentication",
         )
     try:
@@ -125,7 +127,8 @@ def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
 
 class _Server(uvicorn.Server):
     def __init__(self, service: Service, custom: Starlette | None, announce: Callable[[], None]) -> None:
-        self._app = OuterMiddleware(Admitter(service), custom)
+        self._admitter = Admitter(service)
+        self._app = OuterMiddleware(self._admitter, custom)
         super().__init__(
             uvicorn.Config(
                 self._app,
@@ -167,6 +170,8 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)  # The custom app's lifespan may open what the graphs need.
         self._tasks += await service.dispatcher.start()
         work = [service.loops.watch(), sender.send(), cron_scheduler.keep(service)]
+        if self._admitter.sessions:
+            work.append(self._admitter.sessions.sweep())
         self._tasks += map(asyncio.create_task, work)
         self._announce()
 

@@ -26,6 +26,7 @@ from counterfoil.runtime.project.registry import Graphs
 from counterfoil.runtime.state import thread_state
 from counterfoil.server.manifest import ServerManifest
 from counterfoil.server.options import Options
+from counterfoil.server.sso.settings import SsoSettings
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.engines import URL
 from counterfoil.store.db.transaction import Tx
@@ -61,6 +62,7 @@ class Service:
         drives: bool,
     ) -> None:
         self.graphs, self.options, self.server_manifest, self.auth = graphs, options, server_manifest, auth
+        self.sso = SsoSettings.if_set(options.public_url)
         self.worker: DispatchedWorker[GraphHost] = open_worker(DispatchedWorker, url, options.lease, graphs, policy)
         self.db, self.host, self.notifier = self.worker.db, self.worker.host, self.worker.notifier
         self.peek, self.loops = self.db.peek, GraphLoop()

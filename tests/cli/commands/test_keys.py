@@ -4,6 +4,8 @@ from counterfoil import Principal
 from counterfoil.store.resources import api_keys
 from tests.support.agents import agent
 
+TIMES = ("created_at", "revoked_at", "suspended_at", "expires_at")
+
 
 def test_the_life_of_a_key_on_a_running_server(serve, empty):
     server = serve(lambda: agent([]))
@@ -16,13 +18,14 @@ def test_the_life_of_a_key_on_a_running_server(serve, empty):
     assert "first key" in first.err
     assert secret not in first.err
     assert server.http().get("/v1/me").status_code == 401
-    assert server.http(key).get("/v1/me").json() == {"id": "ann", "tenant": "acme", "roles": ["finance", "operator"]}
+    me = server.http(key).get("/v1/me").json()
+    assert me == {"id": "ann", "tenant": "acme", "roles": ["finance", "operator"], "read_only": False}
 
     second = empty("keys", "create", "bo", "--json")
     bo = second.json()
     assert (second.err, server.http(bo.pop("key")).get("/v1/me").json()["roles"]) == ("", [])
     assert empty("keys", "list", "--tenant", "default", "--json").json() == [bo]
-    assert bo.keys() == {"id", "user", "tenant", "roles", "created_at", "revoked_at", "suspended_at"}
+    assert bo.keys() == {"id", "user", "tenant", "roles", "status", *TIMES}
 
     server.sdk(key).crons.create("agent", schedule="0 0 1 1 *", input={"messages": []})
     colleague = server.sdk(server.key("olga", "operator", tenant="acme"))

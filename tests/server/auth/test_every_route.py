@@ -41,6 +41,7 @@ OPERATORS = "as OWN, but it needs an operator"
 TOLD = "200, with a refusal as the tool's error"
 MOVED = "307, even for nobody"
 PUBLIC = "200, even for nobody"
+SSO = "404 for everyone, since this server has no single sign-on. tests/server/sso has one that does"
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,9 @@ ROWS = [
     *(Row(f"GET {path}", PUBLIC) for path in ("/", "/ok", "/ready", "/info", "/openapi.json", "/asyncapi.json")),
     Row("GET /console", MOVED),
     Row("GET /console/{path}", PUBLIC),
+    Row("GET /console/sso", PUBLIC),
+    *(Row(f"GET /console/sso/{it}", SSO) for it in ("sign-in", "callback")),
+    *(Row(f"POST /console/sso/{it}", SSO) for it in ("sign-out", "back-channel-logout")),
     Row("GET /metrics", OPERATORS, by="operator"),
     Row("POST /assistants", OWN, {"graph_id": "quiet"}),
     Row("POST /assistants/search", NOTHING, {"metadata": MARKED}),
@@ -321,8 +325,8 @@ def owners_lists(site, requests):
 def expected(row, who, has_keys):
     """Return the status, where 200 stands for any success."""
     is_keyed_colleague = has_keys and who == "colleague"
-    if row.others in (PUBLIC, MOVED):
-        return 200 if row.others == PUBLIC else 307
+    if row.others in (PUBLIC, MOVED, SSO):
+        return {PUBLIC: 200, MOVED: 307, SSO: 404}[row.others]
     if who in ("nobody", "guesser"):
         return 401
     if who == "service":
@@ -392,7 +396,7 @@ def test_each_request_works_for_the_owner(site):
         client = site.clients[site.store_keeper if row.others == STORE else row.by]
         status, text = send(client, row, things.request(row))
         is_list = row.others in (NOTHING, TOLD) or (row.others == STORE and only_reads(row))
-        if (status >= 300 and row.others != MOVED) or (is_list and not shows_owners(row, text, things)):
+        if (status >= 300 and row.others not in (MOVED, SSO)) or (is_list and not shows_owners(row, text, things)):
             wrong.append((row.route, status, text[:300]))
 
     assert wrong == []

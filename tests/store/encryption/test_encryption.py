@@ -72,7 +72,7 @@ def test_every_column_that_could_hold_a_payload_is_sealed_or_known_not_to():
         *("runs.undo_on", "runs.undoing", "runs.forked_from", "undo_lists.effect_ids"),
         *("approvals.editable", "approvals.tools"),
         "wait_calls.callers",  # Names of functions, line numbers and digests of code.
-        *("keys.roles", "workers.graphs", "vault.in_use", "vault.retired"),
+        *("keys.roles", "sessions.roles", "workers.graphs", "vault.in_use", "vault.retired"),
         "memories.floats",  # Empty wherever there is a key: see tests/store/state/test_vectors.py.
     }
 

@@ -1,6 +1,9 @@
 """`counterfoil keys`. These always work on a database: no route of a server makes or revokes a key."""
 
 import sys
+import time
+from contextlib import suppress
+from datetime import MAXYEAR, UTC, datetime
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -24,6 +27,9 @@ def create(
         Option("--role", metavar="NAME", help="Such as operator, or one that an approval needs. May be repeated."),
     ] = None,
     tenant: Annotated[str, Option(metavar="NAME", help="The tenant that it acts in.")] = "default",
+    expires: Annotated[
+        str | None, Option(metavar="WHEN", help="Such as 90d, or 2030-06-30, which is as that day begins in UTC.")
+    ] = None,
     *,
     scope: OnDatabase,
     as_json: Json = False,
@@ -34,17 +40,20 @@ def create(
 
     holder, key, space = Principal(user, tenant, roles or ()), api_keys.NewKey(), _workspace(scope)
     space.require_named_or_project()
+    _expiry(expires, time.time())  # Before a database is made for it.
 
     def add(tx: "Tx") -> tuple[bool, "KeyRecord"]:
-        return not api_keys.are_in_use(tx), api_keys.create(tx, key, holder)
+        return not api_keys.are_in_use(tx), api_keys.create(tx, key, holder, _expiry(expires, tx.now))
 
     with space.database(create=True) as database:
         is_first, row = database.write(add)
     if as_json:
-        documents.emit({**_document(row), "key": key.text})
+        documents.emit({**_document(row, "active"), "key": key.text})
     else:
         print(key.text)
         _say(f"Made key {_described(row)} in {space.address}.")
+        if row.expires_at is not None:
+            _say(f"It expires at {_when(row.expires_at)}.")
         _say(f"It cannot be shown again. Send it as X-Api-Key, or export it as ${KEY} for --url.")
     if not _warn_if_unused(space) and is_first:
         _say("This is the first key. From now on every server on this database needs one, even if it is running.")
@@ -57,22 +66,19 @@ def list_keys(
     as_json: Json = False,
 ) -> None:
     """List keys, without their secrets."""
-    from counterfoil.core.values import checked_name, moment
-    from counterfoil.store.resources import api_keys
+    from counterfoil.core.values import checked_name
 
     space, name = _workspace(scope), None if tenant is None else checked_name(tenant, "A tenant")
-    rows = [] if space.is_new_project else space.read(lambda tx: api_keys.listing(tx, name))
+    rows = [] if space.is_new_project else space.read(lambda tx: _with_statuses(tx, name))
 
-    def cells(row: "KeyRecord") -> list[terminal.Part]:
-        status = terminal.status(
-            "revoked" if row.revoked_at else "suspended" if api_keys.is_suspended(row) else "active"
-        )
-        return [row.id, status, terminal.when(moment(row.created_at)), row.tenant, row.user, ", ".join(row.roles)]
+    def cells(row: "KeyRecord", status: str) -> list[terminal.Part]:
+        times = _when(row.created_at), "never" if row.expires_at is None else _when(row.expires_at)
+        return [row.id, terminal.status(status), *times, row.tenant, row.user, ", ".join(row.roles)]
 
     if as_json:
-        documents.emit([_document(row) for row in rows])
+        documents.emit([_document(*it) for it in rows])
     elif rows:
-        terminal.table(("ID", "STATUS", "TIME", "TENANT", "USER", "ROLES"), map(cells, rows))
+        terminal.table(("ID", "STATUS", "TIME", "EXPIRES", "TENANT", "USER", "ROLES"), (cells(*it) for it in rows))
     else:
         terminal.line(f"No keys{'' if name is None else f' of the tenant {name}'} in {space.address}.")
     if rows:
@@ -91,9 +97,9 @@ def revoke(
     with space.database() as database:
         seen = database.read(lambda tx: api_keys.starting_with(tx, id))
         row = database.write(lambda tx: api_keys.revoke(tx, seen.id))
-        is_last = all(it.revoked_at is not None for it in database.read(lambda tx: api_keys.listing(tx, None)))
+        is_last = all(status in api_keys.ENDED for _, status in database.read(lambda tx: _with_statuses(tx, None)))
     if as_json:
-        documents.emit(_document(row))
+        documents.emit(_document(row, "revoked"))
     elif seen.revoked_at is None:
         terminal.line(f"Revoked key {_described(row)} in {space.address}.")
         terminal.line("Servers refuse it from now on, and crons that were made with it have stopped.")
@@ -123,7 +129,7 @@ def reinstate(
             lambda tx: api_keys.reinstate(tx, None if id is None else api_keys.starting_with(tx, id).id)
         )
     if as_json:
-        documents.emit([_document(row) for row in rows])
+        documents.emit([_document(row, "active") for row in rows])
         return
     for row in rows:
         terminal.line(f"Reinstated key {_described(row)} in {space.address}.")
@@ -138,12 +144,39 @@ def _workspace(scope: Scope) -> "Workspace":
     return space
 
 
-def _document(row: "KeyRecord") -> dict[str, Any]:
+def _expiry(given: str | None, now: float) -> float | None:
+    from counterfoil.core.values import seconds
+
+    if given is None:
+        return None
+    with suppress(InvalidInput):
+        return now + seconds(given, "--expires")
+    with suppress(ValueError, OverflowError):
+        named = datetime.fromisoformat(given)
+        if (at := named.replace(tzinfo=named.tzinfo or UTC).timestamp()) > now and named.year < MAXYEAR:
+            return at
+    raise InvalidInput(
+        f"--expires must be a duration with its unit, such as 90d, or a time to come, such as 2030-06-30 or "
+        f"2030-06-30T17:00+01:00. Got {given!r:.80}."
+    )
+
+
+def _with_statuses(tx: "Tx", tenant: str | None) -> list[tuple["KeyRecord", str]]:
+    from counterfoil.store.resources import api_keys
+
+    return [(row, api_keys.status(tx, row)) for row in api_keys.listing(tx, tenant)]
+
+
+def _when(epoch: float) -> str:
+    return terminal.when(datetime.fromtimestamp(epoch, UTC))
+
+
+def _document(row: "KeyRecord", status: str) -> dict[str, Any]:
     from counterfoil.core.values import moment
 
-    times = {"created_at": moment(row.created_at), "revoked_at": row.revoked_at and moment(row.revoked_at)}
-    times["suspended_at"] = row.suspended_at and moment(row.suspended_at)
-    return {"id": row.id, "user": row.user, "tenant": row.tenant, "roles": row.roles, **documents.plain(times)}
+    times = {name: at and moment(at) for name, at in vars(row).items() if name.endswith("_at")}
+    holder = {"user": row.user, "tenant": row.tenant, "roles": row.roles}
+    return {"id": row.id, **holder, "status": status, **documents.plain(times)}
 
 
 def _described(row: "KeyRecord") -> str:

@@ -1,7 +1,7 @@
 """Authentication: finding out who is calling. Nothing in a request's body has a say in that.
 
-There are three ways, and a server has one: the project's own `Auth`; else API keys, from the moment the
-database has ever held one; else none, where whoever reaches the loopback address is the OS user with every role.
+A token is put to the project's own `Auth`, or else is an API key. With single sign-on, a request that has no token
+may have a session. With none of the three, whoever reaches the loopback address is the OS user with every role.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any, Self, TypeVar
+from urllib.parse import unquote
 
 from langgraph_sdk import Auth
 from limits import parse
@@ -26,7 +27,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import Receive, Scope
 
-from counterfoil.core.errors import CounterfoilError, InvalidInput
+from counterfoil.core.errors import CounterfoilError, Forbidden, InvalidInput
 from counterfoil.core.principal import Principal, restored, stored_roles, superuser
 from counterfoil.core.values import checked_id
 from counterfoil.gate.concurrency import setting
@@ -38,8 +39,10 @@ from counterfoil.server.auth import confinement
 from counterfoil.server.http.problems import Refused, too_many
 from counterfoil.server.http.request_body import CheckedRequest
 from counterfoil.server.service import Service
+from counterfoil.server.sso.sessions import Sessions
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.resources import api_keys
+from counterfoil.store.schema import KeyRecord
 
 log = logging.getLogger("counterfoil")
 
@@ -58,6 +61,8 @@ _PARAMETERS: dict[str, Callable[[HTTPConnection], Any]] = {
 }
 _USER_FIELDS = ("identity", "display_name", "is_authenticated", "permissions", "tenant")
 _CREDENTIALS = ("authorization", "x-api-key", "cookie")
+# A field of a session's user. It is stored with their runs, so it also marks what those ask of the server.
+_BY_SESSION = "single_sign_on"
 
 FOREIGN_COOKIES = "counterfoil.foreign_cookies"
 """True in the scope of a request that another site's page made with the user's cookies."""
@@ -82,7 +87,7 @@ class Caller:
     headers: Mapping[str, str] = field(default_factory=dict)
     """The request headers that the project wants in a run's `configurable`."""
     authenticate_again: Callable[[], Awaitable["Caller"]] | None = field(default=None, compare=False, repr=False)
-    """Shows the same request again to a project's `Auth`, which alone knows when a token ends."""
+    """Authenticates the same request again, to learn if its session, or an `Auth`'s token, has ended."""
     planned: tuple[Planned, ...] = ()
     """One for each thing that the request makes, if it comes from a run."""
 
@@ -99,12 +104,20 @@ class Caller:
         return None if self.user is None else dict(plain_json.plain(dict(self.user)))
 
     def is_locked_out(self, tx: Tx) -> bool:
-        """Return whether the caller's key has since been revoked, which matters to whatever outlasts a request."""
-        return self.key_id is not None and api_keys.is_revoked(tx, self.key_id)
+        """Return whether the caller's key has since ended, which matters to whatever outlasts a request."""
+        return api_keys.status_of(tx, self.key_id) in api_keys.ENDED
 
     def require_key(self, tx: Tx) -> None:
-        if self.is_locked_out(tx):
+        if (status := api_keys.status_of(tx, self.key_id)) == "expired":
+            raise _expired()
+        if status == "revoked":
             raise Refused(401, "unauthenticated", "That API key has been revoked. Connect again with another.")
+
+    def refuse_session(self, what: str) -> None:
+        """Refuse a signed-in person something that acts in their name later, when the provider cannot be asked."""
+        if self.user is not None and self.user.get(_BY_SESSION) is True:
+            why = f"{what} would keep your rights after your session has ended. Use an API key or a token for it."
+            raise Forbidden(why, code="outlives_session")
 
     def stored(self) -> dict[str, Any]:
         return {"by": [self.by.id, self.by.tenant, stored_roles(self.by)], "user": self.user_fields}
@@ -141,6 +154,7 @@ class Admitter:
         # Known from the start, so that a health check by the server's public name never waits on the database.
         self.service, self._has_keys = service, service.db.read(api_keys.are_in_use)
         self._wanted = [name for name in _wanted(service.auth) if name in _PARAMETERS] if service.auth else []
+        self.sessions = Sessions(service, service.sso) if service.sso else None
         self._rate = parse(service.options.rate)
         self._limiter = strategies.FixedWindowRateLimiter(storage.MemoryStorage())
 
@@ -166,12 +180,14 @@ class Admitter:
         return any(name in self._wanted for name in parameters)
 
     async def is_open(self) -> bool:
-        if self.service.auth is None and not self._has_keys:
-            self._has_keys |= await self.service.peek(api_keys.are_in_use)
-        return self.service.auth is None and not self._has_keys
+        if self.service.auth or self.sessions or self._has_keys:
+            return False
+        self._has_keys |= await self.service.peek(api_keys.are_in_use)
+        return not self._has_keys
 
     async def authenticate(self, request: HTTPConnection) -> Caller:
         caller = await self._identify(request)
+        require_expected(request, caller.by.id, caller.by.tenant)
         confinement.confine(caller.by, request.scope)
         return caller
 
@@ -179,6 +195,23 @@ class Admitter:
         known: Caller | None = request.scope.get(KNOWN_CALLER)
         if known is not None:
             return replace(known, headers=self._configurable(request))
+        try:
+            caller = await self._by_session(request)
+        except Refused as refusal:
+            if self.service.auth is not None:  # It may know the caller by a cookie of its own.
+                with suppress(Refused):
+                    return await self._by_token(request)
+            raise refusal
+        return caller or await self._by_token(request)
+
+    async def _by_session(self, request: HTTPConnection) -> Caller | None:
+        if self.sessions is None or any(_tokens_in(request)) or (session := await self.sessions.of(request)) is None:
+            return None
+        by = Principal(session.user, session.tenant, session.roles)
+        user = User({"identity": by.id, "permissions": session.roles, "tenant": by.tenant, _BY_SESSION: True})
+        return Caller(by, user, None, self._configurable(request), partial(self.authenticate, request))
+
+    async def _by_token(self, request: HTTPConnection) -> Caller:
         if self.service.auth is not None:
             if request.scope.get(FOREIGN_COOKIES):
                 raise Refused(
@@ -189,20 +222,16 @@ class Admitter:
                 )
             by, user = await self._ask_project(self.service.auth, request)
             return Caller(by, user, None, self._configurable(request), partial(self.authenticate, request))
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        offered = request.headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""
         # The SDK sends any LangSmith key that it finds in the environment, so other text is as good as none.
-        text = next((it for it in offered if it.startswith(api_keys.PREFIX)), None)
+        text = next((it for it in _tokens_in(request) if it.startswith(api_keys.PREFIX)), None)
         if text is None and await self.is_open():
             return Caller(superuser(os_user()), headers=self._configurable(request))
-        key = await self.service.peek(lambda tx: api_keys.find_valid(tx, text)) if text else None
-        if key is None:
+        if text is None:
             raise _unknown(
-                "That API key is not valid, or has been revoked, or suspended by a restore."
-                if text
-                else "This server needs an API key, as `X-Api-Key` or as a bearer token. "
+                "This server needs an API key, as `X-Api-Key` or as a bearer token. "
                 "`counterfoil keys create` makes one."
             )
+        key = await self.service.peek(partial(_active_key, text=text))
         user = User({"identity": key.user, "permissions": key.roles, "tenant": key.tenant})
         return Caller(Principal(key.user, key.tenant, key.roles), user, key.id, self._configurable(request))
 
@@ -238,6 +267,28 @@ class Admitter:
         }
 
 
+def _tokens_in(request: HTTPConnection) -> tuple[str, str]:
+    scheme, _, token = request.headers.get("authorization", "").partition(" ")
+    return request.headers.get("x-api-key", ""), token.strip() if scheme.lower() == "bearer" else ""
+
+
+def _active_key(tx: Tx, text: str) -> KeyRecord:
+    key = api_keys.find(tx, text)
+    status = key and api_keys.status(tx, key)
+    if status == "expired":
+        raise _expired()
+    if key is None or status != "active":
+        raise _unknown("That API key is not valid, or has been revoked, or suspended by a restore.")
+    return key
+
+
+def require_expected(request: HTTPConnection, user: str, tenant: str) -> None:
+    """Refuse a page that shows one person's name, once another tab has given the browser someone else's cookie."""
+    expected = request.headers.get("counterfoil-expected-user")
+    if expected is not None and [*map(unquote, expected.split("/"))] != [tenant, user]:
+        raise Forbidden("Someone else has signed in on this browser, so nothing was done.", code="other_user")
+
+
 async def call_project(service: Service, function: Callable[[], Awaitable[T]], otherwise: CounterfoilError) -> T:
     """Call the project's auth. Any unexpected error raises `otherwise`, since bad credentials are often the cause."""
     try:
@@ -267,6 +318,11 @@ def _user_from(given: Any) -> User:
         own = {name: value for name, value in getattr(given, "__dict__", {}).items() if not name.startswith("_")}
         fields, original = own | {name: getattr(given, name) for name in _USER_FIELDS if hasattr(given, name)}, given
     return User({**fields, "permissions": fields.get("permissions") or []}, original)
+
+
+def _expired() -> Refused:
+    message = "That API key has expired. An operator can make another with `counterfoil keys create`."
+    return Refused(401, "key_expired", message, {"WWW-Authenticate": "Bearer"})
 
 
 def _unknown(message: str) -> Refused:

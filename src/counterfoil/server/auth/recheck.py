@@ -1,4 +1,4 @@
-"""Asking the project's `Auth` again about a caller whose stream is still open."""
+"""Authenticating again a caller whose stream is still open, by their session or by the project's `Auth`."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ class Recheck:
 
     `authorize` repeats the check of the stream's route, for the caller as they are now. Without it they must
     keep their roles. API keys need none of this: their roles never change, and each reading looks
-    for a revocation in its own transaction.
+    at the key in its own transaction.
     """
 
     def __init__(self, caller: Caller, authorize: Callable[[Caller], Awaitable[object]] | None = None) -> None:

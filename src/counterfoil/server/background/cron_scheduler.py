@@ -72,12 +72,16 @@ async def _fire(service: Service, cron: CronDetails) -> None:
     """Start a due cron's run, and set its next time. Times that passed while no server ran come to one run."""
 
     def advance(tx: Tx) -> bool:
-        is_revoked = cron.key_id is not None and api_keys.is_revoked(tx, cron.key_id)
+        key = api_keys.status_of(tx, cron.key_id)
+        if key in api_keys.ENDED:
+            if crons.advance_if_unchanged(tx, cron, None):
+                crons.change(tx, cron.id, enabled=False)
+                log.warning("Cron %s has stopped, since the API key that made it is %s.", cron.id, key)
+            return False
         after = max(tx.now, filled(cron.next_at))
-        following = None if is_revoked else next_time(cron.schedule, cron.timezone, after, cron.end_at)
+        following = next_time(cron.schedule, cron.timezone, after, cron.end_at)
         is_over = cron.end_at is not None and tx.now > cron.end_at + 60
-        is_suspended = cron.key_id is not None and api_keys.is_suspended(api_keys.get(tx, cron.key_id))
-        return crons.advance_if_unchanged(tx, cron, following) and not (is_revoked or is_over or is_suspended)
+        return crons.advance_if_unchanged(tx, cron, following) and key == "active" and not is_over
 
     try:
         body = run_for(cron.assistant_id, payload_of(cron))

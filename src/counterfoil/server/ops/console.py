@@ -8,8 +8,10 @@ from starlette.exceptions import HTTPException
 from starlette.staticfiles import StaticFiles
 
 from counterfoil.core.errors import NotFound
+from counterfoil.server.sso import routes as sso
 
 routes = APIRouter(include_in_schema=False)
+routes.include_router(sso.routes)  # First, since the files' route takes any path.
 
 _FILES = StaticFiles(directory=Path(__file__).parents[1] / "static", html=True, check_dir=False)
 _POLICY = (

@@ -227,6 +227,7 @@ def _record(intent: Intent, reply: _Reply, steer: Command[Any] | None, revision:
     answers = {question.id: CODEC.dump(None, "The answer") for question in passed} | reply.answers
     resume = Resume(by, [] if revision else reply.decisions, answers, amendments, graph_commands.jumps(steer), seen_at)
     if delay := intent.permit.asked.after_seconds:
+        intent.caller.refuse_session("A resume with after_seconds")
         held = resumption.hold(tx, run, replace(resume, key_id=intent.caller.key_id), intent.new_sdk_run, delay)
         return Intake(None, sdk_runs.find(tx, held))
     try:

@@ -10,6 +10,7 @@ from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.http import problems
 from counterfoil.server.http.problems import Refused
 from counterfoil.server.http.routing import Json
+from counterfoil.server.sso.cookies import origin_of
 
 PATH = "/v1/ws"
 
@@ -38,6 +39,8 @@ async def _may_connect(admitter: Admitter, socket: WebSocket) -> bool:
     cors, is_own = admitter.service.server_manifest.http.cors, False
     with suppress(ValueError):
         is_own = urlsplit(origin).netloc == socket.headers.get("host")
+    if public_url := admitter.service.options.public_url:  # A proxy may have rewritten `Host`.
+        is_own |= origin == origin_of(public_url)
     return is_own or (cors is not None and cors.names(origin))
 
 

@@ -16,7 +16,16 @@ from counterfoil.store.db.transaction import Row, Tx
 from counterfoil.store.resources import api_keys, assistants
 from counterfoil.store.runs import threads as thread_store
 from counterfoil.store.runs.runs import new_id
-from counterfoil.store.schema import ErasureRecord, crons, early_completions, erasures, keys, memories, threads
+from counterfoil.store.schema import (
+    ErasureRecord,
+    console_sessions,
+    crons,
+    early_completions,
+    erasures,
+    keys,
+    memories,
+    threads,
+)
 
 _SHOWN = 10
 _THREADS = select(*threads.c["id", "starter", "erased_at"])
@@ -111,7 +120,7 @@ def _work_off(db: Database, pieces: list[Piece], thread_id: int | None = None) -
 
 
 def _access_of(tenant: str, user: str | None, terms: Terms) -> list[Piece]:
-    """Return the work that removes a user's API keys, crons and assistants, or with no user all of the tenant's."""
+    """Return the work that removes a user's keys, sessions, crons and assistants, or with no user the tenant's."""
 
     def revoke_keys(tx: Tx) -> int:
         """Revoke the keys without deleting them, since a server whose database has no keys asks for none."""
@@ -128,4 +137,6 @@ def _access_of(tenant: str, user: str | None, terms: Terms) -> list[Piece]:
         return len(theirs)
 
     made_by = [] if user is None else [crons.c.creator == user]
-    return [revoke_keys, Sweep(crons, crons.c.tenant == tenant, *made_by), delete_assistants]
+    held_by = [] if user is None else [console_sessions.c.user == user]
+    sessions = Sweep(console_sessions, console_sessions.c.tenant == tenant, *held_by)
+    return [revoke_keys, sessions, Sweep(crons, crons.c.tenant == tenant, *made_by), delete_assistants]

@@ -12,14 +12,14 @@ from sqlalchemy import URL, ColumnElement, Connection, exists, func, or_, select
 from counterfoil.core.effect import OPEN, EffectStatus
 from counterfoil.core.run import LIVE, RunStatus
 from counterfoil.core.sdk_run import SdkRunStatus
-from counterfoil.store import migrations, schema
+from counterfoil.store import migrations
 from counterfoil.store.admin import backups, copy_rows, sessions
 from counterfoil.store.admin.copy_rows import Report
 from counterfoil.store.db import dump_detection, engines, sqlite_file
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import after_restore, gaps, ledger
 from counterfoil.store.migrations import Mark
-from counterfoil.store.resources import api_keys
+from counterfoil.store.resources import api_keys, console_sessions
 from counterfoil.store.runs import runs as run_store
 from counterfoil.store.schema import CronRecord, RunRecord, crons, effects, filled, legs, runs, status_in, threads
 
@@ -86,6 +86,7 @@ def _put_in_doubt(target: Connection, as_of: float, next_time: NextTime, report:
         dump_detection.accept_as_current(first)
         gaps.open_gap(first, gaps.Gap(as_of, now))
         api_keys.suspend_all(first)
+        console_sessions.end_all(first)
         target.execute(threads.update().values(epoch=threads.c.epoch + _EPOCHS))
         is_held = status_in(legs, [SdkRunStatus.HELD])
         for table, where in ((runs, _IS_UNFINISHED), (legs, is_held)):
@@ -110,7 +111,7 @@ def _put_in_doubt(target: Connection, as_of: float, next_time: NextTime, report:
             held_requests=count(is_held),
             unknown_effects=count(status_in(effects, [EffectStatus.UNKNOWN])),
             skipped_crons=len(missed),
-            active_keys=count(schema.keys.c.revoked_at.is_(None)),
+            active_keys=sum(api_keys.status(first, it) == "suspended" for it in api_keys.listing(first, None)),
         )
 
 

@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from sqlalchemy import bindparam, select
 
@@ -18,9 +19,10 @@ PREFIX = "cfk_"
 _ID_LENGTH = 12
 
 _ANY = Prepared(select(keys.c.id).limit(1))
-_VALID = Prepared(
-    select(keys).where(keys.c.digest == bindparam("digest"), keys.c.revoked_at.is_(None), keys.c.suspended_at.is_(None))
-)
+_BY_DIGEST = Prepared(select(keys).where(keys.c.digest == bindparam("digest")))
+
+Status = Literal["active", "revoked", "expired", "suspended"]
+ENDED: tuple[Status, ...] = ("revoked", "expired")
 
 
 @dataclass(frozen=True)
@@ -37,9 +39,10 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def create(tx: Tx, key: NewKey, holder: Principal) -> KeyRecord:
+def create(tx: Tx, key: NewKey, holder: Principal, expires_at: float | None = None) -> KeyRecord:
     who = {"tenant": holder.tenant, "user": holder.id, "roles": sorted(holder.roles)}
-    tx.upsert(keys, [{"id": key.id, "digest": _digest(key.text), **who, "created_at": tx.now, "revoked_at": None}])
+    times = {"created_at": tx.now, "revoked_at": None, "expires_at": expires_at}
+    tx.upsert(keys, [{"id": key.id, "digest": _digest(key.text), **who, **times}])
     return tx.get(keys, key.id)
 
 
@@ -48,16 +51,21 @@ def are_in_use(tx: Tx) -> bool:
     return tx.first(_ANY) is not None
 
 
-def find_valid(tx: Tx, text: str) -> KeyRecord | None:
-    return tx.record(KeyRecord, _VALID, digest=_digest(text))
+def find(tx: Tx, text: str) -> KeyRecord | None:
+    return tx.record(KeyRecord, _BY_DIGEST, digest=_digest(text))
 
 
-def is_revoked(tx: Tx, id: str) -> bool:
-    return tx.get(keys, id).revoked_at is not None
+def status(tx: Tx, key: KeyRecord) -> Status:
+    if key.revoked_at is not None:
+        return "revoked"
+    if key.expires_at is not None and key.expires_at <= tx.now:
+        return "expired"
+    return "active" if key.suspended_at is None else "suspended"
 
 
-def is_suspended(key: KeyRecord) -> bool:
-    return key.suspended_at is not None and key.revoked_at is None
+def status_of(tx: Tx, id: str | None) -> Status:
+    """Return the status of the key with which something was begun. What was begun with none stays active."""
+    return "active" if id is None else status(tx, tx.get(keys, id))
 
 
 def suspend_all(tx: Tx) -> None:
@@ -67,12 +75,8 @@ def suspend_all(tx: Tx) -> None:
 
 def reinstate(tx: Tx, id: str | None) -> list[KeyRecord]:
     """End the suspension of the key `id`, or of all keys. Return the keys that work again."""
-    chosen = (key for key in listing(tx, None) if id in (None, key.id) and is_suspended(key))
+    chosen = (key for key in listing(tx, None) if id in (None, key.id) and status(tx, key) == "suspended")
     return [tx.update(keys, key.id, suspended_at=None) for key in chosen]
-
-
-def get(tx: Tx, id: str) -> KeyRecord:
-    return tx.get(keys, id)
 
 
 def listing(tx: Tx, tenant: str | None) -> Sequence[KeyRecord]:

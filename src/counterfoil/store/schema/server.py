@@ -133,9 +133,30 @@ class KeyRecord:
     created_at: float
     revoked_at: float | None
     suspended_at: float | None  # By a restore, which may have forgotten that it was revoked.
+    expires_at: float | None
 
 
 keys = table("cf_keys", KeyRecord)
+
+
+@dataclass(frozen=True)
+class SessionRecord:
+    """A person who signed in to the console through an identity provider."""
+
+    id: Key[str]  # A digest of the cookie.
+    sign_in: Annotated[str, Stored(unique=True)]  # A digest of the `state` that led to it.
+    tenant: str
+    user: str
+    roles: AsJson[list[str]]
+    # Digests of the provider's ids for the person, and for its own session.
+    subject: str
+    provider_session: str | None
+    id_token: Encrypted[str]  # To show to the provider at sign-out.
+    created_at: float
+    ends_at: float  # 0 once it has been ended.
+
+
+console_sessions = table("cf_sessions", SessionRecord)
 
 
 @dataclass(frozen=True)

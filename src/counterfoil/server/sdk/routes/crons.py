@@ -113,6 +113,7 @@ def _after_handler(value: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any
 
 
 async def _create(service: Service, caller: Caller, thread: str | None, body: CronCreate) -> Json:
+    caller.refuse_session("A cron")
     id, by, end = caller.new_id(), caller.by, body.end_time.timestamp() if body.end_time else None
     ids = {"cron_id": authorization.as_uuid(id), "thread_id": authorization.as_uuid(thread), "user_id": by.id}
     value = {**ids, **body.model_dump(include={"schedule", "end_time"}), "payload": body.payload, "metadata": {}}
@@ -203,6 +204,7 @@ async def update_cron(service: ServiceDep, caller: CallerDep, cron_id: Name, bod
     if body.model_fields_set != {"enabled"} or body.enabled:
         if cron.creator != caller.by.id:
             raise Forbidden(f"Cron {cron_id} runs as {cron.creator}, so others can only disable or delete it.")
+        caller.refuse_session("A cron")
         payload, metadata = _after_handler(value)
         changes["payload"] = {**cron.payload, **payload}
         changes["metadata"] = authorization.checked_metadata(cron.metadata | metadata)

@@ -50,6 +50,7 @@ def upgrade() -> None:
     _undo_runs()
     _callbacks()
     _timers_and_signals()
+    _sessions_and_key_expiry()
     _run_descent()
     decisions_0002.upgrade()
 
@@ -68,6 +69,19 @@ def _run_descent() -> None:
             elif event.data.get("parent"):
                 parent = {"run": event.data["parent"], "checkpoint": event.data["checkpoint"]}
                 tx.execute(its_run.values(parent=json.dumps(parent)))
+
+
+def _sessions_and_key_expiry() -> None:
+    op.add_column("cf_keys", sa.Column("expires_at", sa.Double()))
+    op.create_table(
+        "cf_sessions",
+        sa.Column("id", sa.Text(), primary_key=True),
+        sa.Column("sign_in", sa.Text(), nullable=False, unique=True),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("tenant", "user", "roles", "subject")),
+        sa.Column("provider_session", sa.Text()),
+        sa.Column("id_token", sa.Text(), nullable=False),
+        *(sa.Column(name, sa.Double(), nullable=False) for name in ("created_at", "ends_at")),
+    )
 
 
 def _undo_runs() -> None:

@@ -1,0 +1,1 @@
+"""Single sign-on for the console, by OpenID Connect."""
