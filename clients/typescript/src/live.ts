@@ -10,6 +10,7 @@ import type {
   Resolved,
   Sameness,
   Undone,
+  Welcome,
 } from "./generated/live.js";
 import { Refused } from "./http.js";
 import { parseExactly } from "./json.js";
@@ -19,6 +20,8 @@ export type LiveState = "connecting" | "open" | "unauthenticated" | "closed";
 export interface LiveOptions {
   /** A function is called for each connection and each heartbeat, so it can renew a token that expires. */
   token?: string | (() => string | Promise<string>);
+  /** With cookies, whom the page shows. The connection is `unauthenticated` if they have come to be someone else's. */
+  user?: { id: string; tenant: string };
   onState?: (state: LiveState) => void;
   /** For Node before version 22. */
   WebSocket?: typeof WebSocket;
@@ -198,9 +201,12 @@ export class Live<Push extends { action: string } = LivePush> {
   async #greet(socket: WebSocket): Promise<void> {
     this.#after(HEARTBEAT_MS, () => this.#drop("connecting"));
     try {
-      const { token } = this.options;
+      const { token, user } = this.options;
       const payload = { token: typeof token === "function" ? await token() : token };
-      if (socket === this.#socket) await this.#send({ action: "hello", payload });
+      if (socket !== this.#socket) return;
+      const me = ((await this.#send({ action: "hello", payload })) as Welcome).payload;
+      if (user && (user.id !== me.id || user.tenant !== me.tenant))
+        throw new Refused(403, "other_user", "Someone else has signed in.");
     } catch (error) {
       const status = error instanceof Refused ? error.status : 0;
       const isAlive = status === 429 && this.state === "open";

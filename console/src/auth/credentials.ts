@@ -31,7 +31,7 @@ export function watchKey(onChange: () => void) {
   return () => listening.abort();
 }
 
-export function signIn(key: string, isRemembered: boolean) {
+export function keepKey(key: string, isRemembered: boolean) {
   const session = localStorage.getItem(SESSION) ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
   localStorage.setItem(SESSION, session);
   entry = `${session} ${key}`;
@@ -40,7 +40,15 @@ export function signIn(key: string, isRemembered: boolean) {
   dispatchEvent(new Event(CHANGED));
 }
 
-export function signOut() {
+/** Forgets this tab's key, wherever it is stored. */
+export function forgetKey() {
+  for (const storage of STORAGES) if (storage.getItem(KEY) === entry) storage.removeItem(KEY);
+  entry = null;
+  dispatchEvent(new Event(CHANGED));
+}
+
+/** Forgets the key of every tab. */
+export function forgetKeys() {
   localStorage.removeItem(SESSION);
   dispatchEvent(new Event(CHANGED));
 }
