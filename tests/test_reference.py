@@ -18,6 +18,7 @@ from counterfoil.gate.declare.business_key import UNSTABLE
 from counterfoil.gate.undo.steps import UNAVAILABLE
 from counterfoil.runtime.environment import PREFIX, Retention, Tracing
 from counterfoil.server.options import Options
+from counterfoil.server.sso.settings import SsoSettings
 from tests.manual import shell
 from tests.manual.pages import rows_of, spans, text_of
 from tests.support import surface
@@ -26,6 +27,7 @@ SHARED = {"--db", "--url", "--config", "--tenant", "--policy", "--mode", "--json
 # Codes that are put together, or come from a table.
 BUILT = {
     *("budget_KEY", "http_STATUS", "foreign_host", "is_backup", "copy_unfinished", "erased"),
+    *("no_user", "no_tenant", "provider_denied", "provider_misconfigured"),
     *(UNSTABLE, UNDONE, UNAVAILABLE),
     *(f"contract_{it}" for it in counterfoil.Outcome if it != "passed"),
     *(it.value for it in Ending),
@@ -91,7 +93,7 @@ def test_variables_their_defaults_and_extras(monkeypatch):
     defaults = {spans(row[0])[0]: spans(row[1]) for row in rows_of("settings") if PREFIX in row[0]}
     assert sorted(defaults) == offered("Environment variables")
     assert set(shell.extras()) <= set(subjects("settings"))
-    for kind in (Options, Tracing, Retention):
+    for kind in (Options, SsoSettings, Tracing, Retention):
         for name, field in kind.model_fields.items():
             if stated := "".join(defaults[f"{PREFIX}{name.upper()}"]):
                 monkeypatch.setenv(f"{PREFIX}{name.upper()}", stated)
