@@ -59,6 +59,12 @@ Reason = Annotated[str | None, Option("--reason", metavar="TEXT", help="Why. It 
 RestOfNode = Annotated[
     bool, Option("--rest-of-node", help="For a doubtful call: give the same answer for the rest of its node.")
 ]
+OnBehalfOf = Annotated[
+    str | None, Option("--on-behalf-of", metavar="USER", help="The person who decided, if you only pass it on.")
+]
+TheirRoles = Annotated[
+    list[str] | None, Option("--role", metavar="NAME", help="A role of that person's. May be repeated.")
+]
 Limit = Annotated[int, Option("--limit", metavar="N", min=1, max=limits.PAGE, help="At most this many, newest first.")]
 
 RunId = Annotated[str, Argument(metavar="RUN", help="The run's id, or the start of it.")]

@@ -79,6 +79,16 @@ def refuse_confined(principal: Principal, open_to: Collection[str] = ()) -> None
             )
 
 
+def require_deciding_role(role: str | None, what: str, code: str | None = None) -> None:
+    """Refuse to give approvals to a role whose holders could never decide them."""
+    if role in _CONFINED_TO:
+        raise InvalidInput(
+            f"{what} is {role!r}, whose holders can only {_CONFINED_TO[role]}. Name another role, such as 'reviewer', "
+            "and give that to the people who approve.",
+            code=code,
+        )
+
+
 def reads_whole_ledger(principal: Principal) -> bool:
     return OPERATOR in principal.roles or AUDITOR in principal.roles
 

@@ -17,7 +17,7 @@ from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger
 from counterfoil.store.runs import queries
 from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, InThread, RunDetails
-from counterfoil.store.schema import ApprovalRecord, EffectRecord
+from counterfoil.store.schema import ApprovalRecord, EffectRecord, filled
 
 # An exception's text often quotes the state.
 HIDDEN_ERROR = "The run failed. Its thread's starter or an operator can read why."
@@ -58,8 +58,13 @@ def may_know_why(effect: EffectRecord) -> bool:
 
 def of_effect(tx: Tx, effect: Effect, codec: Codec) -> Effect:
     """Return the effect without what it may have of the conversation, in its result or its error."""
+    return of_listed_effect(effect, ledger.get(tx, effect.id) if effect.error else None, codec)
+
+
+def of_listed_effect(effect: Effect, row: EffectRecord | None, codec: Codec) -> Effect:
+    """Do what `of_effect` does, with the effect's row at hand. That is needed only if it has an error."""
     error = effect.error
-    if error is not None and not may_know_why(ledger.get(tx, effect.id)):
+    if error is not None and not may_know_why(filled(row)):
         error = Problem(error.code, _HIDDEN_TROUBLE)
     return replace(effect, result=codec.for_repeat(effect.result, None, is_own_thread=False), error=error)
 

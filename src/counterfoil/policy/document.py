@@ -47,9 +47,11 @@ class Policy(Section):
     def _parse(cls, path: Path, content: bytes, mode: str | None) -> Self:
         mode, data = files.resolved(path, content, mode)
         try:
-            return cls(data, mode)
+            policy = cls(data, mode)
+            sections.require_deciding_roles(policy._ours)
         except InvalidInput as error:
             raise files.unusable(path, f"has a problem in the mode {mode!r}. {error}") from None
+        return policy
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Policy, (dict(self), self.mode)

@@ -19,7 +19,7 @@ from pydantic_core import ErrorDetails
 
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput
-from counterfoil.core.principal import OPERATOR
+from counterfoil.core.principal import OPERATOR, require_deciding_role
 from counterfoil.core.values import checked_name, typed_seconds
 from counterfoil.policy.conditions import compiled
 
@@ -161,6 +161,14 @@ def checked(policy: Mapping[str, Any]) -> Sections:
     if problems:
         raise InvalidInput(" ".join(problems), code="bad_policy")
     return sections
+
+
+def require_deciding_roles(sections: Sections) -> None:
+    """Refuse a policy for new runs that gives approvals to a role which cannot decide. A run keeps the one it has."""
+    named = {"budget": sections.budget.role, "approvals": sections.approvals.role}
+    rules = ((f"effects.{name}", rule.role) for name, its in sections.effects.items() for rule in its)
+    for where, role in (*named.items(), *rules):
+        require_deciding_role(role, f"`{where}.role`", code="bad_policy")
 
 
 def _strays(policy: Mapping[str, Any]) -> Iterable[str]:

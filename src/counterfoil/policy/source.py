@@ -9,7 +9,7 @@ from pathlib import Path
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Pinned
-from counterfoil.policy import files
+from counterfoil.policy import files, sections
 from counterfoil.policy.document import EMPTY, Policy
 
 log = logging.getLogger("counterfoil")
@@ -59,6 +59,8 @@ class Source:
     def __init__(self, given: Given) -> None:
         if not isinstance(given, Policy | PolicyFile | str | os.PathLike | None):
             raise InvalidInput(f"policy must be a path or a Policy, such as Policy({{...}}). Got {given!r:.80}.")
+        if isinstance(given, Policy):
+            sections.require_deciding_roles(given._ours)
         self._given = PolicyFile(given) if isinstance(given, str | os.PathLike) else given
 
     def current(self) -> Policy | None:

@@ -5,11 +5,8 @@ from counterfoil.core.approval_outcome import ApprovalOutcome, OutcomeStatus
 from counterfoil.core.effect import EffectStatus, Ending
 from counterfoil.engine import approver_view
 from counterfoil.graph.execution import repeated_results
-from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger
-from counterfoil.store.runs import queries
+from counterfoil.store.effects.aftermath import Aftermath
 from counterfoil.store.schema import ApprovalRecord, EffectRecord
-from counterfoil.store.streams import events
 
 _BY_STATUS = {
     EffectStatus.PROPOSED: OutcomeStatus.APPROVED,
@@ -34,7 +31,7 @@ def so_far(approval: ApprovalRecord) -> ApprovalOutcome | None:
     return ApprovalOutcome(OutcomeStatus.SIGNED) if approval.approved_by else None
 
 
-def of(tx: Tx, approval: ApprovalRecord) -> ApprovalOutcome | None:
+def of(after: Aftermath, approval: ApprovalRecord) -> ApprovalOutcome | None:
     match approval.status:
         case ApprovalStatus.PENDING:
             return so_far(approval)
@@ -43,33 +40,33 @@ def of(tx: Tx, approval: ApprovalRecord) -> ApprovalOutcome | None:
         case ApprovalStatus.EXPIRED:
             return ApprovalOutcome(OutcomeStatus.EXPIRED)
         case ApprovalStatus.VOID:
-            return _of_void(tx, approval)
+            return _of_void(after, approval)
         case ApprovalStatus.APPROVED:
-            is_held = queries.awaits_budget(tx, approval.run_id)
+            is_held = approval.run_id in after.runs_awaiting_budget
             return ApprovalOutcome(OutcomeStatus.APPROVED, "Its run waits for a higher budget." if is_held else None)
     if approval.effect_id is None:  # The limit is raised in the transaction that approves it.
         return ApprovalOutcome(OutcomeStatus.DONE)
-    return _of_effect(tx, ledger.get(tx, approval.effect_id))
+    return _of_effect(after, after.effects[approval.effect_id])
 
 
-def _of_void(tx: Tx, approval: ApprovalRecord) -> ApprovalOutcome:
-    if successor := queries.successor_of(tx, approval):
+def _of_void(after: Aftermath, approval: ApprovalRecord) -> ApprovalOutcome:
+    if successor := after.successors.get(approval.id):
         return ApprovalOutcome(OutcomeStatus.REPLACED, approval.void_reason, replaced_by=successor)
     # An effect that is no proposal any more tells the rest. After a restore it may even have been sent.
     if approval.void_cause is None and approval.effect_id is not None:
-        effect = ledger.get(tx, approval.effect_id)
+        effect = after.effects[approval.effect_id]
         if effect.status != EffectStatus.PROPOSED:
-            return _of_effect(tx, effect)
+            return _of_effect(after, effect)
     return ApprovalOutcome(OutcomeStatus(approval.void_cause or OutcomeStatus.WITHDRAWN), approval.void_reason)
 
 
-def _of_effect(tx: Tx, effect: EffectRecord) -> ApprovalOutcome:
+def _of_effect(after: Aftermath, effect: EffectRecord) -> ApprovalOutcome:
     if effect.status == EffectStatus.UNKNOWN and effect.known_not_applied:  # It is about to be sent again.
         return ApprovalOutcome(OutcomeStatus.SENDING)
-    if effect.attempts and events.was_contradicted(tx, effect):
+    if effect.attempts and effect.id in after.contradicted:
         return ApprovalOutcome(OutcomeStatus.UNKNOWN, "The service has contradicted the outcome that is on record.")
     status = _BY_ENDING.get(effect.ending, _BY_STATUS[effect.status])
     reason = effect.problem.message if approver_view.may_know_why(effect) else None
-    if status == OutcomeStatus.REFUSED and (operator := events.who_failed(tx, effect)):
+    if status == OutcomeStatus.REFUSED and (operator := after.failed_by.get(effect.id)):
         return ApprovalOutcome(OutcomeStatus.FAILED, reason, settled_by=operator)
     return ApprovalOutcome(status, reason, repeated_results.for_an_approver(effect.result))

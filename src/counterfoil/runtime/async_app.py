@@ -397,14 +397,14 @@ class AsyncApp:
     ) -> list[Approval]:
         """Those of the caller's threads and those that need one of the caller's roles. Newest first."""
         rows = await self._list(ApprovalDetails, by, _status(status, ApprovalStatus), thread, limit)
-        return await self._read(lambda tx: [views.approval_for(tx, row, by) for row in rows])
+        return await self._read(lambda tx: views.approvals_for(tx, rows, by))
 
     async def effects(
         self, *, by: Principal = LOCAL, status: str | None = None, thread: str | None = None, limit: int = 100
     ) -> list[Effect]:
-        """The ledger of the caller's threads, or the tenant's for an operator. Newest first."""
+        """The effects of the caller's threads and those that their roles open, or the tenant's. Newest first."""
         rows = await self._list(EffectDetails, by, _status(status, EffectStatus), thread, limit)
-        return [views.effect_of(row, self._graphs.catalog) for row in rows]
+        return await self._read(lambda tx: views.effects_for(tx, rows, by, self._graphs.catalog))
 
     async def waits(
         self, *, by: Principal = LOCAL, kind: str | None = None, thread: str | None = None, limit: int = 100

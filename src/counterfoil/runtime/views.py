@@ -1,6 +1,7 @@
 """Converting the store's records to the public ones that callers get."""
 
 import logging
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from counterfoil.core.run import LIVE, Question, QuestionStatus, Run, RunStatus,
 from counterfoil.core.trace import trace_id_of
 from counterfoil.core.values import moment
 from counterfoil.core.vouching import may_vouch_on
+from counterfoil.engine import approver_view
 from counterfoil.engine.host import UNREAD
 from counterfoil.gate.declare.catalog import Catalog
 from counterfoil.gate.declare.results import ResultType
@@ -23,8 +25,9 @@ from counterfoil.runtime import approval_outcomes
 from counterfoil.runtime.project.registry import Graphs
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import approvals, budgets, decisions, ledger
-from counterfoil.store.runs import relatives
+from counterfoil.store.effects import approvals, budgets, decisions
+from counterfoil.store.effects.aftermath import Aftermath
+from counterfoil.store.runs import queries, relatives
 from counterfoil.store.runs.queries import (
     ApprovalDetails,
     EffectDetails,
@@ -118,6 +121,23 @@ def effect_of(row: EffectDetails, catalog: Catalog) -> Effect:
     )
 
 
+def effects_for(
+    tx: Tx,
+    rows: Sequence[EffectDetails],
+    by: Principal,
+    catalog: Catalog,
+    fits: Callable[[EffectDetails], bool] = lambda _: True,
+) -> list[Effect]:
+    """Return effects as this person sees them: whole if they are in their own thread, and else as an approver does.
+
+    `fits` can keep their own threads from them, as a project's handler does.
+    """
+    others = {row.id for row in rows if not (reads_whole_ledger(by) or (row.starter == by.id and fits(row)))}
+    closed = others - queries.opened_effects(tx, by, others) if others else set()
+    seen = ((row, effect_of(row, catalog)) for row in rows if row.id not in closed)
+    return [approver_view.of_listed_effect(it, row, CODEC) if row.id in others else it for row, it in seen]
+
+
 def approval_of(row: ApprovalDetails) -> Approval:
     """Return a pending approval. Any other needs `approval_for`, which reads its outcome."""
     return _public(
@@ -146,13 +166,22 @@ def _asked(row: EffectDetails | ApprovalDetails) -> dict[str, Any] | None:
 
 
 def approval_for(tx: Tx, row: ApprovalDetails, by: Principal) -> Approval:
-    """Return an approval as this person sees it. Anyone who may decide a doubtful call sees what any thread sent."""
-    approval = replace(approval_of(row), outcome=approval_outcomes.of(tx, row))
-    if not (approval.doubtful and _may_compare(by, row)):
-        return approval
-    sent = (ledger.get(tx, it["id"]) for it in approval.already_sent)
-    shown = ({"id": it.id, "status": it.status, "arguments": None if it.erased_at else it.arguments} for it in sent)
-    return replace(approval, already_sent=tuple(shown))
+    return approvals_for(tx, [row], by)[0]
+
+
+def approvals_for(tx: Tx, rows: Sequence[ApprovalDetails], by: Principal) -> list[Approval]:
+    """Return approvals as this person sees them. Anyone who may decide a doubtful call sees what any thread sent."""
+    after = Aftermath(tx, rows)
+
+    def seen(row: ApprovalDetails) -> Approval:
+        approval = replace(approval_of(row), outcome=approval_outcomes.of(after, row))
+        if not (approval.doubtful and _may_compare(by, row)):
+            return approval
+        sent = (after.effects[it["id"]] for it in approval.already_sent)
+        shown = ({"id": it.id, "status": it.status, "arguments": None if it.erased_at else it.arguments} for it in sent)
+        return replace(approval, already_sent=tuple(shown))
+
+    return list(map(seen, rows))
 
 
 def _may_compare(by: Principal, row: ApprovalDetails) -> bool:

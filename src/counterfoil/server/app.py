@@ -103,10 +103,12 @@ def add_v1(app: FastAPI, http: Http) -> None:
     """Add the routes under /v1. They take a tenth of a second to make, so a server does this when it needs them."""
     from counterfoil.server.v1 import (
         actions,
+        audit,
         callbacks,
         debugging,
         details,
         effect_background,
+        ledger,
         lists,
         questions,
         traces,
@@ -115,10 +117,8 @@ def add_v1(app: FastAPI, http: Http) -> None:
 
     _include(
         app,
-        *(
-            (it.routes, False)
-            for it in (lists, actions, callbacks, undo, details, debugging, effect_background, questions, traces)
-        ),
+        *((it.routes, False) for it in (lists, ledger, audit, actions, callbacks, undo)),
+        *((it.routes, False) for it in (details, debugging, effect_background, questions, traces)),
         (callbacks.signal_routes, False),
         *((it.histories, http.disable_threads) for it in (lists, debugging)),
         (actions.starts, http.disable_runs),

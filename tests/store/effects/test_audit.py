@@ -137,6 +137,7 @@ def test_every_ending_is_told_as_it_was(make_app, command, store):
         "doubtful": False,
         "same_as": None,
         **dict.fromkeys(("summary", "asked", "reference", "completed_by", "signalled_by")),
+        "decided_via": {},
         **dict.fromkeys(("undoes", "undone_by", "undo_requested_by")),
         "edited_by": [],
         "contradicted": False,

@@ -1,11 +1,14 @@
 """The `Backend` interface, through which a command acts on a database or on a server."""
 
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, Literal, Protocol
 
 from counterfoil.core.effect import Applied, Declined, NeverApplied
+from counterfoil.core.errors import InvalidInput
 from counterfoil.core.run import Checkpoint, Event, Pinned, Run, Wait
 from counterfoil.core.trace import Trace
 from counterfoil.core.undo import UndoPlan
@@ -45,6 +48,21 @@ class Start:
     context: Any
     config: dict[str, Any] | None
     supersede: bool
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What goes with any answer to an approval."""
+
+    reason: str | None
+    rest_of_node: bool
+    person: str | None = None
+    """Who decided, if the caller only passes it on."""
+    roles: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.roles and self.person is None:
+            raise InvalidInput("--role says which roles a person has, so it needs --on-behalf-of.")
 
 
 @dataclass(frozen=True)
@@ -101,15 +119,18 @@ class Backend(Protocol):
     def policy(self, prefix: str) -> Pinned:
         """Return a policy that a run has had, by the start of its hash."""
 
+    def audit(
+        self, format: Literal["jsonl", "csv"], since: datetime | None, until: datetime | None
+    ) -> AbstractContextManager[tuple[str, Iterator[bytes]]]:
+        """Open the audit export. Give the tenant's name, and the export in pieces."""
+
     def start(self, request: Start) -> Run: ...
 
-    def approve(
-        self, approval: Found, arguments: dict[str, Any] | None, reason: str | None, *, rest_of_node: bool
-    ) -> Run: ...
+    def approve(self, approval: Found, arguments: dict[str, Any] | None, terms: Terms) -> Run: ...
 
-    def reject(self, approval: Found, reason: str | None, *, rest_of_node: bool) -> Run: ...
+    def reject(self, approval: Found, terms: Terms) -> Run: ...
 
-    def same(self, approval: Found, effect: str | None, reason: str | None, *, rest_of_node: bool) -> Run: ...
+    def same(self, approval: Found, effect: str | None, terms: Terms) -> Run: ...
 
     def answer(self, question: Found, value: Any) -> Run: ...
 

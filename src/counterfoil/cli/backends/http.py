@@ -4,7 +4,8 @@ import json
 import os
 import re
 import socket
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import httpx
@@ -62,18 +63,35 @@ class Connection:
         headers = _given({"Content-Type": "application/json", "Idempotency-Key": key})
         return self._request(shape, "POST", path, doubt, content=json.dumps(body), headers=headers)
 
-    def _request(self, shape: type[T], method: str, path: str, doubt: str | None, **options: Any) -> T:
+    @contextmanager
+    def download(self, path: str, **query: Any) -> Iterator[Iterator[bytes]]:
+        """Get a reply of any size, in pieces. One that is cut short raises."""
+        with self._opened("GET", path, None, params=_given(query)) as reply:
+            if not reply.headers.get("content-disposition", "").startswith("attachment"):
+                raise self._not_ours(f"its answer to GET {path} is no file")
+            yield reply.iter_bytes()
+
+    @contextmanager
+    def _opened(self, method: str, path: str, doubt: str | None, **options: Any) -> Iterator[httpx.Response]:
         timeout = httpx.Timeout(_REPLY_SECONDS, connect=_CONNECT_SECONDS, read=None if doubt else _REPLY_SECONDS)
         try:
-            reply = self._client.request(method, path, timeout=timeout, extensions={"trace": _keep_alive}, **options)
+            with self._client.stream(
+                method, path, timeout=timeout, extensions={"trace": _keep_alive}, **options
+            ) as reply:
+                if not reply.is_success:
+                    reply.read()
+                    raise self._error_for(reply, doubt)
+                yield reply
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             message = f"Cannot reach {self.address}: {self._said(error)}. Check {self._source}, and that it is running."
             raise Unavailable(message, code="unreachable") from None
         except httpx.RequestError as error:
             message = f"The connection to {self.address} was cut: {self._said(error)}. {doubt or 'Try again.'}"
             raise Unavailable(message, code="connection_cut") from None
-        if not reply.is_success:
-            raise self._error_for(reply, doubt)
+
+    def _request(self, shape: type[T], method: str, path: str, doubt: str | None, **options: Any) -> T:
+        with self._opened(method, path, doubt, **options) as reply:
+            reply.read()
         try:
             return TypeAdapter(shape).validate_python(None if reply.status_code == 204 else reply.json())
         except (ValueError, RecursionError):

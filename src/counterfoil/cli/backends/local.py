@@ -2,22 +2,27 @@
 
 import asyncio
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from counterfoil.cli.backends.base import Found, Kind, Outcome, Start, Suggest
+from counterfoil.cli.backends.base import Found, Kind, Outcome, Start, Suggest, Terms
 from counterfoil.cli.backends.workspace import Workspace
 from counterfoil.cli.exits import if_interrupted
 from counterfoil.cli.output import display, spinner
 from counterfoil.core.effect import Applied, Declined
+from counterfoil.core.errors import NotFound
+from counterfoil.core.principal import Principal
 from counterfoil.core.run import Checkpoint, Event, Pinned, Run, Wait
 from counterfoil.core.trace import Trace
 from counterfoil.core.undo import UndoPlan
 from counterfoil.runtime import id_prefixes
+from counterfoil.runtime.admin import audit_export
 from counterfoil.runtime.telemetry import traces
 from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import audit
 from counterfoil.store.runs import policies, queries
 from counterfoil.store.runs.queries import RunDetails
 from counterfoil.store.streams import events
@@ -91,29 +96,34 @@ class Local:
     def policy(self, prefix: str) -> Pinned:
         return self.space.read(lambda tx: policies.find_by_prefix(tx, self._by.tenant, prefix))
 
+    @contextmanager
+    def audit(
+        self, format: audit_export.Format, since: datetime | None, until: datetime | None
+    ) -> Iterator[tuple[str, Iterator[bytes]]]:
+        tenant, first, last = self._by.tenant, *(it.timestamp() if it else None for it in (since, until))
+        with self.space.database() as db:
+            if not db.read(lambda tx: audit.has_tenant(tx, tenant)):  # An empty audit must not come of a typing error.
+                where = self.space.address
+                raise NotFound(f"The tenant {tenant!r} has never had a thread in {where}. Check --tenant and --db.")
+            yield tenant, audit_export.lines(audit.entries(db, tenant, first, last), format)
+
     def start(self, request: Start) -> Run:
         options = {**vars(request), "graph": self.space.required_project().graph_name(request.graph)}
         return self._drive(request.thread, lambda app: app.start(by=self._by, **options), create=True)
 
-    def approve(
-        self, approval: Found, arguments: dict[str, Any] | None, reason: str | None, *, rest_of_node: bool
-    ) -> Run:
-        def approve(app: "App") -> Run:
-            return app.approve(approval.id, arguments=arguments, by=self._by, reason=reason, rest_of_node=rest_of_node)
+    def approve(self, approval: Found, arguments: dict[str, Any] | None, terms: Terms) -> Run:
+        options = self._options_of(terms)
+        return self._drive(approval.thread, lambda app: app.approve(approval.id, arguments=arguments, **options))
 
-        return self._drive(approval.thread, approve)
+    def reject(self, approval: Found, terms: Terms) -> Run:
+        return self._drive(approval.thread, lambda app: app.reject(approval.id, **self._options_of(terms)))
 
-    def reject(self, approval: Found, reason: str | None, *, rest_of_node: bool) -> Run:
-        def reject(app: "App") -> Run:
-            return app.reject(approval.id, by=self._by, reason=reason, rest_of_node=rest_of_node)
+    def same(self, approval: Found, effect: str | None, terms: Terms) -> Run:
+        return self._drive(approval.thread, lambda app: app.same(approval.id, effect, **self._options_of(terms)))
 
-        return self._drive(approval.thread, reject)
-
-    def same(self, approval: Found, effect: str | None, reason: str | None, *, rest_of_node: bool) -> Run:
-        def same(app: "App") -> Run:
-            return app.same(approval.id, effect, by=self._by, reason=reason, rest_of_node=rest_of_node)
-
-        return self._drive(approval.thread, same)
+    def _options_of(self, terms: Terms) -> dict[str, Any]:
+        person = None if terms.person is None else Principal(terms.person, self._by.tenant, terms.roles)
+        return {"by": self._by, "on_behalf_of": person, "reason": terms.reason, "rest_of_node": terms.rest_of_node}
 
     def answer(self, question: Found, value: Any) -> Run:
         return self._drive(question.thread, lambda app: app.answer(question.id, value, by=self._by))

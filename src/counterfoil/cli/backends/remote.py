@@ -5,7 +5,9 @@ import os
 import re
 import shlex
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from itertools import islice
 from types import NoneType
 from typing import Any, Generic, NoReturn, TypeVar
@@ -13,7 +15,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from counterfoil.cli.backends.base import URL, Found, Kind, Outcome, Start, Suggest
+from counterfoil.cli.backends.base import URL, Found, Kind, Outcome, Start, Suggest, Terms
 from counterfoil.cli.backends.http import Connection
 from counterfoil.cli.exits import if_interrupted
 from counterfoil.cli.output import display, spinner
@@ -41,6 +43,11 @@ class _Page(BaseModel, Generic[T]):
 class _Ids:
     thread: str
     checkpoint: str | None
+
+
+@dataclass
+class _Me:
+    tenant: str
 
 
 @dataclass
@@ -177,6 +184,15 @@ class Remote:
         start = quote(ids.checked_prefix(prefix, "policy"), safe="")
         return Pinned(**vars(self._server.get(_Policy, f"/v1/policies/{start}")))
 
+    @contextmanager
+    def audit(
+        self, format: str, since: datetime | None, until: datetime | None
+    ) -> Iterator[tuple[str, Iterator[bytes]]]:
+        tenant = self._server.get(_Me, "/v1/me").tenant
+        first, last = (it and it.isoformat() for it in (since, until))
+        with self._server.download("/v1/audit", format=format, since=first, until=last) as pieces:
+            yield tenant, pieces
+
     def start(self, request: Start) -> Run:
         body = {name: value for name, value in vars(request).items() if value is not None or name == "input"}
         if request.thread is not None:
@@ -187,18 +203,19 @@ class Remote:
             doubt = "The run may have started. With the same --request-id, it is safe to repeat this command."
         return self._move("/v1/runs", body, request.thread, doubt, key)
 
-    def approve(
-        self, approval: Found, arguments: dict[str, Any] | None, reason: str | None, *, rest_of_node: bool
-    ) -> Run:
-        return self._decide(approval, "approve", arguments=arguments, reason=reason, rest_of_node=rest_of_node)
+    def approve(self, approval: Found, arguments: dict[str, Any] | None, terms: Terms) -> Run:
+        return self._decide(approval, "approve", terms, arguments=arguments)
 
-    def reject(self, approval: Found, reason: str | None, *, rest_of_node: bool) -> Run:
-        return self._decide(approval, "reject", reason=reason, rest_of_node=rest_of_node)
+    def reject(self, approval: Found, terms: Terms) -> Run:
+        return self._decide(approval, "reject", terms)
 
-    def same(self, approval: Found, effect: str | None, reason: str | None, *, rest_of_node: bool) -> Run:
-        return self._decide(approval, "same", effect=effect, reason=reason, rest_of_node=rest_of_node)
+    def same(self, approval: Found, effect: str | None, terms: Terms) -> Run:
+        return self._decide(approval, "same", terms, effect=effect)
 
-    def _decide(self, approval: Found, verb: str, **body: Any) -> Run:
+    def _decide(self, approval: Found, verb: str, terms: Terms, **body: Any) -> Run:
+        body |= {"reason": terms.reason, "rest_of_node": terms.rest_of_node}
+        if terms.person is not None:
+            body["on_behalf_of"] = {"id": terms.person, "roles": terms.roles}
         # An approver may not be able to read the run.
         look = self.suggest("approvals", "--status", "all", "--thread", shlex.quote(approval.thread))
         doubt = f"The decision may be on record. To see: {look}"

@@ -9,7 +9,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from counterfoil.cli import json_input
-from counterfoil.cli.backends.base import Backend, Found, Outcome, Start
+from counterfoil.cli.backends.base import Backend, Found, Outcome, Start, Terms
 from counterfoil.cli.exits import Code, of_run
 from counterfoil.cli.options import (
     AllTenants,
@@ -18,9 +18,11 @@ from counterfoil.cli.options import (
     EffectId,
     Graph,
     Json,
+    OnBehalfOf,
     Reason,
     RestOfNode,
     RunId,
+    TheirRoles,
     Thread,
     json_option,
 )
@@ -86,24 +88,35 @@ def approve(
     ] = None,
     reason: Reason = None,
     rest_of_node: RestOfNode = False,
+    person: OnBehalfOf = None,
+    roles: TheirRoles = None,
     *,
     scope: Driving,
     as_json: Json = False,
 ) -> Code:
     """Let an effect go ahead with the arguments shown, or raise a budget."""
+    terms = Terms(reason, rest_of_node, person, tuple(roles or ()))
     backend = scope.backend()
     approval = backend.find("approval", id)
     arguments = json_input.assignments(changes, approval.arguments) if changes else None
-    return report(backend, backend.approve(approval, arguments, reason, rest_of_node=rest_of_node), as_json)
+    return report(backend, backend.approve(approval, arguments, terms), as_json)
 
 
 def reject(
-    id: ApprovalId, reason: Reason = None, rest_of_node: RestOfNode = False, *, scope: Driving, as_json: Json = False
+    id: ApprovalId,
+    reason: Reason = None,
+    rest_of_node: RestOfNode = False,
+    person: OnBehalfOf = None,
+    roles: TheirRoles = None,
+    *,
+    scope: Driving,
+    as_json: Json = False,
 ) -> Code:
     """Refuse an effect. The model is told the reason."""
+    terms = Terms(reason, rest_of_node, person, tuple(roles or ()))
     backend = scope.backend()
     approval = backend.find("approval", id)
-    return report(backend, backend.reject(approval, reason, rest_of_node=rest_of_node), as_json)
+    return report(backend, backend.reject(approval, terms), as_json)
 
 
 def same(
@@ -114,15 +127,17 @@ def same(
     ] = None,
     reason: Reason = None,
     rest_of_node: RestOfNode = False,
+    person: OnBehalfOf = None,
+    roles: TheirRoles = None,
     *,
     scope: Driving,
     as_json: Json = False,
 ) -> Code:
     """Say that a doubtful call was already sent. It gets the stored result."""
+    terms = Terms(reason, rest_of_node, person, tuple(roles or ()))
     backend = scope.backend()
     approval = backend.find("approval", id)
-    moved = backend.same(approval, _sent_as(approval, effect), reason, rest_of_node=rest_of_node)
-    return report(backend, moved, as_json)
+    return report(backend, backend.same(approval, _sent_as(approval, effect), terms), as_json)
 
 
 def _sent_as(approval: Found, prefix: str | None) -> str | None:

@@ -14,6 +14,7 @@ _SHOWN = {
     "counterfoil.outcome": "{}",
     "counterfoil.changed": "changed {}",
     "user.id": "by {}",
+    "counterfoil.via": "through {}",
     "counterfoil.evidence": "from a {}",
     "counterfoil.until": "due {:.19}Z",
     "counterfoil.effect.edited": "as edited",

@@ -66,10 +66,13 @@ def show(it: Approval, suggest: Suggest) -> None:
     deciders = [*([named_roles(it.roles)] if it.roles else []), *(["an operator"] if it.doubtful else [])]
     roles = f" Needs {', or '.join(deciders)}." if deciders else ""
     line(f"  Asked by {it.requester} in run {short(it.run_id)}{under_policy(it.policy_hash)}.{roles}")
+    names = {each.by: f"{each.by} through {each.via}" if each.via else each.by for each in it.decisions}
     if it.approvers > 1:
-        line(f"  It has {tally(it)}" + (f", from {', '.join(it.approved_by)}." if it.approved_by else "."))
+        signers = ", ".join(names.get(name, name) for name in it.approved_by)
+        line(f"  It has {tally(it)}" + (f", from {signers}." if signers else "."))
     if it.decided_by and it.decided_at:
-        line(f"  Decided by {it.decided_by} at {when(it.decided_at)}" + (f": {exact(it.reason)}" if it.reason else "."))
+        decider = names.get(it.decided_by, it.decided_by)
+        line(f"  Decided by {decider} at {when(it.decided_at)}" + (f": {exact(it.reason)}" if it.reason else "."))
     if it.same_as and it.same_as == it.effect_id:
         line(f"  It had been done already, so it was not sent. Effect {short(it.same_as)} stands for it.")
     elif it.same_as:

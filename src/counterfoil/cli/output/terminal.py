@@ -5,12 +5,13 @@ move the cursor, reorder a line or hide.
 """
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from functools import cache
 from typing import TYPE_CHECKING, Any, TextIO
+
+from counterfoil.core.escapes import visible as visible
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -26,26 +27,11 @@ _COLOURS = {
 }
 # In a pipe, a row stays on one line for grep.
 _PIPE_WIDTH = 1_000_000
-_BEYOND_ASCII = re.compile(r"[^ -~]")
-# Python calls these printable, but they draw nothing: joiners, fillers, variation selectors, the blank Braille cell.
-_BLANK = re.compile(
-    r"[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u2800\u3164\ufe00-\ufe0f\uffa0\ufffc\U0001d159\U000e0100-\U000e01ef]"
-)
-
-
-def visible(text: str) -> str:
-    """Replace unprintable characters with JSON's escapes, so that JSON stays JSON and keeps its value."""
-    return _BEYOND_ASCII.sub(_shown, text)
 
 
 def exact(value: Any) -> str:
     """Return plain data as one line of JSON, in which `"5"` is not `5` and `"\\n"` is not a line break."""
     return visible(json.dumps(value, ensure_ascii=False))
-
-
-def _shown(match: re.Match[str]) -> str:
-    character = match[0]
-    return character if character.isprintable() and not _BLANK.match(character) else json.dumps(character)[1:-1]
 
 
 def status(name: str) -> Part:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from counterfoil.core import limits
 from counterfoil.core.errors import InvalidInput, describe
 from counterfoil.core.keys import Key
-from counterfoil.core.principal import Principal
+from counterfoil.core.principal import Principal, require_deciding_role
 from counterfoil.core.values import as_json, checked_name, seconds
 from counterfoil.gate.concurrency import outcome_of
 from counterfoil.gate.current import is_in_run, run_id_here
@@ -78,6 +78,7 @@ class Definition:
         self._summary = self._summary_writer(options)
         self.lookup = self._rule(options, "lookup")
         self.role = None if options.role is None else checked_name(options.role, "`role`")
+        require_deciding_role(self.role, f"The `role` of {self.name}")
         self.version = None if options.version is None else checked_name(str(options.version), "`version`")
         self.expires = seconds(options.expires, "`expires`")
         self.settle = _optional_seconds(options, "settle")

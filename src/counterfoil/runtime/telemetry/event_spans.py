@@ -88,9 +88,11 @@ class _Waits:
     def _ending(self, id: str, change: str, event: Event) -> dict[str, Any]:
         if edit := self._edits.get(id):
             changed = ", ".join(edit.get("changed") or ())
-            return {"counterfoil.outcome": "edited", "counterfoil.changed": changed or None, "user.id": edit.get("by")}
+            who = {"user.id": edit.get("by"), "counterfoil.via": edit.get("via")}
+            return {"counterfoil.outcome": "edited", "counterfoil.changed": changed or None, **who}
         by = event.data.get("by") or self._senders.get(event.data.get("signal_id"))
-        return {"counterfoil.outcome": change, "counterfoil.evidence": event.data.get("evidence"), "user.id": by}
+        who = {"user.id": by, "counterfoil.via": event.data.get("via")}
+        return {"counterfoil.outcome": change, "counterfoil.evidence": event.data.get("evidence"), **who}
 
 
 def _id_at(id: str, event: Event) -> str:

@@ -6,16 +6,15 @@ from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from operator import attrgetter
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 from fastapi import Header, Query, Response
 from pydantic import BaseModel, Field, TypeAdapter
 
 from counterfoil.core import ids
-from counterfoil.core.approval import Approval, ApprovalStatus
-from counterfoil.core.effect import Effect, EffectStatus
-from counterfoil.core.errors import Forbidden, InvalidInput
+from counterfoil.core.approval import Approval
+from counterfoil.core.effect import Effect
+from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import AUDITOR, confining_roles, require_operator, stored_roles
 from counterfoil.core.run import Checkpoint, Event, Question, QuestionStatus, Run, RunStatus, Wait, WaitKind
 from counterfoil.engine import approver_view, follower
@@ -26,14 +25,12 @@ from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.authorization import Grant
 from counterfoil.server.auth.recheck import Recheck
-from counterfoil.server.http.problems import Refused
 from counterfoil.server.http.routing import CallerDep, Limit, Name, PlainJson, ServiceDep, router
 from counterfoil.server.sdk import frames, sse
 from counterfoil.server.service import Service
 from counterfoil.server.v1 import permissions
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import decisions
 from counterfoil.store.runs import policies, queries
 from counterfoil.store.runs.queries import (
     ApprovalDetails,
@@ -53,7 +50,6 @@ T = TypeVar("T")
 
 Seq = Annotated[int, Field(ge=0, lt=2**63)]
 
-_CREATED_AT: Callable[[Any], float] = attrgetter("created_at")
 _POSITION = TypeAdapter(tuple[Annotated[float, Field(allow_inf_nan=False)], Name])
 
 
@@ -78,19 +74,8 @@ class RunListing(Listing):
     search: Name | None = Field(None, description="Part of a thread, a requester or a request id, or an id's start.")
 
 
-class ApprovalListing(Listing):
-    status: ApprovalStatus | None = None
-    search: Name | None = Field(None, description="Part of a summary, an argument or a name, or an id's start.")
-    decided_by: Literal["me"] | None = Field(None, description="Only what the caller decided, newest decision first.")
-
-
 class QuestionListing(Listing):
     status: QuestionStatus = QuestionStatus.PENDING
-
-
-class EffectListing(Listing):
-    status: EffectStatus | None = None
-    search: Name | None = Field(None, description="Part of a thread, a name or either key, or an id's start.")
 
 
 class WaitListing(Paging):
@@ -116,7 +101,7 @@ class Ids(BaseModel):
     checkpoint: str | None
 
 
-def _position(cursor: str | None) -> tuple[float, str] | None:
+def position(cursor: str | None) -> tuple[float, str] | None:
     try:
         return _POSITION.validate_json(urlsafe_b64decode(cursor)) if cursor else None
     except ValueError:
@@ -127,45 +112,38 @@ async def page(
     service: Service,
     caller: Caller,
     kind: type[R],
-    query: RunListing | ApprovalListing | QuestionListing | EffectListing,
+    query: RunListing | QuestionListing,
     show: Callable[[Tx, R], Any],
     **options: Any,
 ) -> PlainJson:
     """Return a page of records. A handler's filter can leave it short, or empty, with more to come."""
-    granted: Grant | None = None
-    try:
-        granted = await _grant_to_search(service, caller, query)
-    except (Forbidden, Refused):
-        if kind is not ApprovalDetails:
-            raise
+    granted = await grant_to_search(service, caller, query)
     options |= {"status": query.status, "thread": query.thread, "prefix": query.id_prefix}
 
-    def is_shown(row: R) -> bool:
-        return permissions.is_theirs_to_decide(caller, row) or bool(granted and granted.fits(row.thread_metadata))
-
     def read(tx: Tx) -> tuple[Sequence[R], list[Any]]:
-        rows = queries.listing(tx, kind, caller.by, limit=query.limit + 1, after=_position(query.cursor), **options)
-        return rows, [show(tx, row) for row in rows[: query.limit] if is_shown(row)]
+        rows = queries.listing(tx, kind, caller.by, limit=query.limit + 1, after=position(query.cursor), **options)
+        return rows, [show(tx, row) for row in rows[: query.limit] if granted.fits(row.thread_metadata)]
 
-    time_of = partial(decisions.last_decided_at, person=caller.by.id) if options.get("decided_by") else _CREATED_AT
-    return _page(*await service.read(read), query, time_of)
+    return _page(*await service.read(read), query)
 
 
-async def _grant_to_search(service: Service, caller: Caller, query: Paging) -> Grant:
+async def grant_to_search(service: Service, caller: Caller, query: Paging) -> Grant:
     thread = authorization.as_uuid(query.thread)
     return await permissions.grant(service, caller, "search", limit=query.limit, offset=0, thread_id=thread)
 
 
-def _page(
-    rows: Sequence[InThread | ListedWait],
-    items: list[Any],
-    query: Paging,
-    time_of: Callable[[Any], float] = _CREATED_AT,
-) -> PlainJson:
-    """Return `items` with a cursor if there are more `rows` than the page takes."""
-    last = rows[query.limit - 1] if len(rows) > query.limit else None
-    cursor = last and urlsafe_b64encode(json.dumps([time_of(last), last.id]).encode()).decode()
-    return PlainJson({"items": items, "next": cursor})
+def _page(rows: Sequence[InThread | ListedWait], items: list[Any], query: Paging) -> PlainJson:
+    return PlainJson({"items": items, "next": next_cursor(rows, query)})
+
+
+def next_cursor(
+    rows: Sequence[InThread | ListedWait], query: Paging, time_of: Callable[[Any], float] | None = None
+) -> str | None:
+    """Return a cursor if there are more `rows` than the page takes. `time_of` is their order, if not `created_at`."""
+    if len(rows) <= query.limit:
+        return None
+    last = rows[query.limit - 1]
+    return urlsafe_b64encode(json.dumps([time_of(last) if time_of else last.created_at, last.id]).encode()).decode()
 
 
 @routes.get("/me")
@@ -217,15 +195,6 @@ async def require_readable(service: Service, caller: Caller, run_id: str) -> Non
     await service.make_graph_of(run_id)
 
 
-@routes.get("/approvals", response_model=Page[Approval])
-async def list_approvals(
-    service: ServiceDep, caller: CallerDep, query: Annotated[ApprovalListing, Query()]
-) -> PlainJson:
-    """Those of the caller's threads, and those that need one of the caller's roles."""
-    show, person = partial(views.approval_for, by=caller.by), query.decided_by and caller.by.id
-    return await page(service, caller, ApprovalDetails, query, show, search=query.search, decided_by=person)
-
-
 @routes.get("/approvals/{id}", response_model=Approval)
 async def get_approval(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJson:
     row, _ = await permissions.readable(service, caller, ApprovalDetails, id)
@@ -237,14 +206,6 @@ async def list_questions(
     service: ServiceDep, caller: CallerDep, query: Annotated[QuestionListing, Query()]
 ) -> PlainJson:
     return await page(service, caller, QuestionDetails, query, lambda _, row: views.question_of(row))
-
-
-@routes.get("/effects", response_model=Page[Effect])
-async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[EffectListing, Query()]) -> PlainJson:
-    def show(_: Tx, row: EffectDetails) -> Effect:
-        return views.effect_of(row, service.graphs.catalog)
-
-    return await page(service, caller, EffectDetails, query, show, search=query.search)
 
 
 @routes.get("/effects/{id}", response_model=Effect)
@@ -260,8 +221,8 @@ async def get_effect(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJ
 @routes.get("/waits", response_model=Page[Wait])
 async def list_waits(service: ServiceDep, caller: CallerDep, query: Annotated[WaitListing, Query()]) -> PlainJson:
     """What the runs of the caller's threads wait for, and what is left for a person from those that have ended."""
-    granted = await _grant_to_search(service, caller, query)
-    wanted: dict[str, Any] = {"kind": query.kind, "thread": query.thread, "after": _position(query.cursor)}
+    granted = await grant_to_search(service, caller, query)
+    wanted: dict[str, Any] = {"kind": query.kind, "thread": query.thread, "after": position(query.cursor)}
     rows = await service.read(lambda tx: queries.list_waits(tx, caller.by, limit=query.limit + 1, **wanted))
     return _page(rows, [views.wait_of(it) for it in rows[: query.limit] if granted.fits(it.thread_metadata)], query)
 

@@ -6,7 +6,7 @@ It is read in short transactions, so it holds up no writer and keeps no old vers
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -36,6 +36,7 @@ class AuditStep:
     evidence: str | None
     approval_id: str | None
     rest_of_node: bool
+    via: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,6 +81,7 @@ class Entry:
     undone_by: str | None = None
     undo_requested_by: str | None = None
     signalled_by: str | None = None
+    decided_via: dict[str, str] = field(default_factory=dict)
 
 
 _ASKER = (
@@ -204,6 +206,7 @@ def _decided(found: Sequence[Row]) -> dict[str, Any]:
             evidence=event.data.get("evidence"),
             approval_id=event.data.get("approval"),
             rest_of_node=bool(event.data.get("rest_of_node")),
+            via=event.data.get("via"),
         )
         for event in found
     ]
@@ -223,6 +226,7 @@ def _decided(found: Sequence[Row]) -> dict[str, Any]:
         "undo_requested_by": last_by("undo.requested"),
         "reason": by_people[0].data.get("reason") if by_people else None,
         "steps": steps,
+        "decided_via": {step.by: step.via for step in steps if step.via},
     }
 
 

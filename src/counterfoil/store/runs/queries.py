@@ -250,7 +250,19 @@ def _visible(kind: str, by: Principal) -> ColumnElement[bool]:
     if OPERATOR in by.roles or (kind in ("approval", "effect") and reads_whole_ledger(by)):
         return true()
     own = threads.c.starter == by.id
+    if kind == "effect" and by.roles:
+        return or_(own, _has_opened_approval(by))
     return or_(own, opened_by_roles(by)) if kind == "approval" else own
+
+
+def _has_opened_approval(by: Principal) -> ColumnElement[bool]:
+    its_own = approvals.c.run_id == effects.c.run_id, approvals.c.effect_id == effects.c.id
+    return exists().where(*its_own, opened_by_roles(by))
+
+
+def opened_effects(tx: Tx, by: Principal, ids: Collection[str]) -> set[str]:
+    """Return those of these effects that the user's roles open in anyone's thread."""
+    return {row.id for row in tx.all(select(effects.c.id).where(effects.c.id.in_(ids), _has_opened_approval(by)))}
 
 
 def opened_by_roles(by: Principal) -> ColumnElement[bool]:
@@ -296,21 +308,6 @@ def pending_approvals(tx: Tx, run_id: str) -> Sequence[ApprovalDetails]:
 def approvals_of(tx: Tx, run_id: str) -> Sequence[ApprovalRecord]:
     """Return every approval that a run has asked for."""
     return tx.records(ApprovalRecord, select(approvals).where(approvals.c.run_id == run_id))
-
-
-def successor_of(tx: Tx, void: ApprovalRecord) -> str | None:
-    """Return the id of the approval that replaces a void one, or else of the next that was asked for its effect."""
-    is_next = and_(approvals.c.effect_id == (void.effect_id or ""), approvals.c.created_at > void.created_at)
-    query = select(approvals.c.id).where(
-        approvals.c.run_id == void.run_id, or_(approvals.c.replaces == void.id, is_next)
-    )
-    row = tx.first(query.order_by(approvals.c.replaces.is_distinct_from(void.id), approvals.c.created_at))
-    return None if row is None else str(row.id)
-
-
-def awaits_budget(tx: Tx, run_id: str) -> bool:
-    is_pending = approvals.c.run_id == run_id, approvals.c.status == ApprovalStatus.PENDING
-    return tx.first(select(approvals.c.id).where(*is_pending, approvals.c.effect_id.is_(None))) is not None
 
 
 def needs_role_of(tx: Tx, by: Principal, run_id: str, effect_id: str | None = None) -> bool:

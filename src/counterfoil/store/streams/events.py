@@ -1,7 +1,7 @@
 """Reading a thread's events, and the short-lived tokens that go between them."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -54,14 +54,28 @@ def was_contradicted(tx: Tx, effect: EffectRecord) -> bool:
     return bool(findings(tx, effect, "effect.contradicted"))
 
 
+def contradicted_in(tx: Tx, run_ids: Collection[str]) -> set[str]:
+    """Return the ids of these runs' effects that were contradicted."""
+    ours = text(FINDINGS), events.c.run_id.in_(run_ids), events.c.kind == "effect.contradicted"
+    return {row.data["effect"] for row in tx.all(select(events.c.data).where(*ours))}
+
+
 def who_failed(tx: Tx, effect: EffectRecord) -> str | None:
     """Return the operator who resolved an effect as not done, or None if its service said so."""
-    ours = text(FINDINGS), events.c.run_id == effect.run_id, events.c.kind == "effect.failed"
-    # It is nearly always the first of these, so a run's other failures are not all decrypted.
-    latest_first = select(events).where(*ours, events.c.at <= effect.updated_at).order_by(events.c.at.desc())
-    with closing(tx.scan(EventRecord, latest_first, rows=4)) as failures:
-        said = next((it.data for it in failures if it.data["effect"] == effect.id), {})
-    return said["by"] if is_by_operator(said) else None
+    return who_failed_each(tx, [effect]).get(effect.id)
+
+
+def who_failed_each(tx: Tx, effects: Sequence[EffectRecord]) -> dict[str, str]:
+    ours = text(FINDINGS), events.c.run_id.in_({it.run_id for it in effects}), events.c.kind == "effect.failed"
+    # Theirs are nearly always the first of these, so a run's other failures are not all decrypted.
+    latest_first = select(events).where(*ours, events.c.at <= max(it.updated_at for it in effects))
+    unseen, found = {it.id for it in effects}, {}
+    with closing(tx.scan(EventRecord, latest_first.order_by(events.c.at.desc()), rows=4 * len(effects))) as failures:
+        while unseen and (failure := next(failures, None)):
+            if (id := failure.data["effect"]) in unseen and is_by_operator(failure.data):
+                found[id] = failure.data["by"]
+            unseen.discard(id)
+    return found
 
 
 def is_by_operator(finding: dict[str, Any]) -> bool:

@@ -1,0 +1,109 @@
+"""The lists of approvals and effects. A role opens some of each in anyone's thread, whatever a handler says."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import partial
+from typing import Annotated, Any, Literal
+
+from fastapi import Query
+from pydantic import BaseModel, Field
+
+from counterfoil.core.approval import Approval, ApprovalStatus
+from counterfoil.core.effect import Effect, EffectStatus
+from counterfoil.core.errors import Forbidden, InvalidInput
+from counterfoil.core.principal import reads_whole_ledger
+from counterfoil.runtime import views
+from counterfoil.server.auth.authentication import Caller
+from counterfoil.server.auth.authorization import Grant
+from counterfoil.server.http.problems import Refused
+from counterfoil.server.http.routing import CallerDep, Name, PlainJson, ServiceDep, router
+from counterfoil.server.service import Service
+from counterfoil.server.v1 import permissions
+from counterfoil.server.v1.lists import Listing, Page, grant_to_search, next_cursor, position
+from counterfoil.store.db.transaction import Tx
+from counterfoil.store.effects import decisions
+from counterfoil.store.runs import queries
+from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, InThread, R
+
+routes = router("v1", "/v1")
+
+
+def _seconds(time: datetime | None) -> float | None:
+    return None if time is None else time.replace(tzinfo=time.tzinfo or UTC).timestamp()
+
+
+class Period(BaseModel):
+    since: datetime | None = Field(None, description="Asked for at this time or later. In UTC, unless it has a zone.")
+    until: datetime | None = Field(None, description="Asked for before this time.")
+
+    def bounds(self) -> tuple[float | None, float | None]:
+        since, until = _seconds(self.since), _seconds(self.until)
+        if since is not None and until is not None and since >= until:
+            raise InvalidInput("until: It must be later than `since`. For one whole day, give the next day.")
+        return since, until
+
+
+class ApprovalListing(Listing, Period):
+    status: ApprovalStatus | None = None
+    search: Name | None = Field(None, description="Part of a summary, an argument or a name, or an id's start.")
+    decided_by: Literal["me"] | None = Field(None, description="Only what the caller decided, newest decision first.")
+
+
+class EffectListing(Listing, Period):
+    status: EffectStatus | None = None
+    search: Name | None = Field(None, description="Part of a summary, a thread, a name or a key, or an id's start.")
+
+
+class Ledger(Page[Effect]):
+    scope: Literal["tenant", "own_and_roles", "roles"] = Field(
+        description="Whose effects are listed: all, or those of the caller's threads and those that their roles open."
+    )
+
+
+@routes.get("/approvals", response_model=Page[Approval])
+async def list_approvals(
+    service: ServiceDep, caller: CallerDep, query: Annotated[ApprovalListing, Query()]
+) -> PlainJson:
+    """Those of the caller's threads, and those that need one of the caller's roles."""
+    granted, by = await _grant_if_any(service, caller, query), caller.by
+
+    def read(tx: Tx) -> dict[str, Any]:
+        rows = _rows(tx, ApprovalDetails, caller, query, decided_by=query.decided_by and by.id)
+        shown = [it for it in rows[: query.limit] if permissions.is_theirs_to_decide(caller, it) or _fits(granted, it)]
+        time_of = partial(decisions.last_decided_at, person=by.id) if query.decided_by else None
+        return {"items": views.approvals_for(tx, shown, by), "next": next_cursor(rows, query, time_of)}
+
+    return PlainJson(await service.read(read))
+
+
+@routes.get("/effects", response_model=Ledger)
+async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[EffectListing, Query()]) -> PlainJson:
+    """Those of the caller's threads, and those whose approval needed one of the caller's roles."""
+    by = caller.by
+    granted = await (_grant_if_any if by.roles else grant_to_search)(service, caller, query)
+    scope = "tenant" if reads_whole_ledger(by) else "own_and_roles" if granted else "roles"
+
+    def read(tx: Tx) -> dict[str, Any]:
+        rows = _rows(tx, EffectDetails, caller, query)
+        items = views.effects_for(tx, rows[: query.limit], by, service.graphs.catalog, partial(_fits, granted))
+        return {"items": items, "next": next_cursor(rows, query), "scope": scope}
+
+    return PlainJson(await service.read(read))
+
+
+async def _grant_if_any(service: Service, caller: Caller, query: Listing) -> Grant | None:
+    with suppress(Forbidden, Refused):
+        return await grant_to_search(service, caller, query)
+    return None
+
+
+def _fits(granted: Grant | None, row: InThread) -> bool:
+    return granted is not None and granted.fits(row.thread_metadata)
+
+
+def _rows(tx: Tx, kind: type[R], caller: Caller, query: ApprovalListing | EffectListing, **options: Any) -> Sequence[R]:
+    """Return a page's rows, and one more if there is another page."""
+    options |= {"status": query.status, "thread": query.thread, "prefix": query.id_prefix, "search": query.search}
+    options |= dict(zip(("created_from", "created_before"), query.bounds(), strict=True))
+    return queries.listing(tx, kind, caller.by, limit=query.limit + 1, after=position(query.cursor), **options)
