@@ -194,7 +194,7 @@ def listing(
     With `decided_by`, a row's time is that of this person's decision.
     """
     table = _TABLES[kind.noun]
-    query, index = _SELECTS[kind.noun].where(_visible(kind.noun, by)), table
+    query, index = _SELECTS[kind.noun].where(visible(kind.noun, by)), table
     if status is not None and status == AWAITING.get(kind):
         query, index = query.join(waits, waits.c.subject_id == table.c.id).where(waits.c.kind == kind.noun), waits
     elif status is not None:
@@ -232,7 +232,7 @@ def list_waits(
     """Return the waits of the caller's threads, newest first. `after` is a row's time and id."""
     key, id = waits.c["subject_id", "run_id"], waits.c.subject_id.concat(waits.c.run_id)
     order = waits.c.created_at.desc(), id
-    page = select(*key).join_from(waits, threads).where(_visible("wait", by))
+    page = select(*key).join_from(waits, threads).where(visible("wait", by))
     if kind is not None:
         page = page.where(waits.c.kind == kind)
     if thread is not None and (live := run_store.find_thread(tx, by.tenant, thread)):
@@ -246,7 +246,7 @@ def list_waits(
     return tx.records(ListedWait, query.add_columns(id.label("id"), threads.c.metadata.label("thread_metadata")))
 
 
-def _visible(kind: str, by: Principal) -> ColumnElement[bool]:
+def visible(kind: str, by: Principal) -> ColumnElement[bool]:
     if OPERATOR in by.roles or (kind in ("approval", "effect") and reads_whole_ledger(by)):
         return true()
     own = threads.c.starter == by.id

@@ -55,7 +55,6 @@ class Entry:
 class Content:
     id: str
     requester: str
-    node: str | None
     summary: str | None
     arguments: dict[str, Any] | None
     asked: dict[str, Any] | None
@@ -80,7 +79,7 @@ _ID = waits.c.subject_id.label("id")
 _NAME = case((approvals.c.budget.is_not(None), RAISE_BUDGET), else_=effects.c.name).label("name")
 _TERMS = approvals.c["roles", "requester", "self_approval", "approved_by", "doubt", "expires_at"]
 _CONTENTS = (
-    select(_ID, runs.c.requester, func.coalesce(effects.c.node, questions.c.node).label("node"), effects.c.summary)
+    select(_ID, runs.c.requester, effects.c.summary)
     .add_columns(func.coalesce(effects.c.arguments, approvals.c.budget).label("arguments"), effects.c.asked)
     .add_columns(approvals.c.why, questions.c.value.label("question"))
     .select_from(_SUBJECTS)
@@ -90,7 +89,7 @@ _CONTENTS = (
 
 
 def _seen_by(by: Principal) -> ColumnElement[bool]:
-    each = (and_(waits.c.kind == kind, queries._visible(record, by)) for kind, record in _RECORDS.items())
+    each = (and_(waits.c.kind == kind, queries.visible(record, by)) for kind, record in _RECORDS.items())
     return and_(waits.c.tenant == by.tenant, waits.c.kind.in_(_KINDS), or_(*each))
 
 
