@@ -15,6 +15,7 @@ from counterfoil.cli.commands import (
     first_steps,
     keys,
     mcp,
+    notices,
     prune,
     run_actions,
     run_queries,
@@ -141,6 +142,7 @@ _group(
     "Erase a thread, a user or a tenant.",
     {"thread": erase.thread, "user": erase.user, "tenant": erase.tenant, "list": erase.list_erasures},
 )
+_group("notices", "Check and try the channels for notices.", {"check": notices.check, "test": notices.send_test})
 _group("mcp", "List, pin and check MCP servers' tools.", {"list": mcp.list_tools, "pin": mcp.pin, "check": mcp.check})
 _group(
     "policy",

@@ -3,6 +3,7 @@
 import binascii
 import re
 from base64 import b64decode
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import limits
@@ -45,6 +46,9 @@ class Options(Environment):
     webhook_urls: Annotated[list[HttpUrl] | None, NoDecode, BeforeValidator(_urls)] = None
     webhook_hosts: Annotated[list[str], NoDecode, BeforeValidator(_split)] = Field([])
     webhook_secret: SecretStr | None = None
+    # With neither, the database's channels are left as they are.
+    notice_urls: SecretStr | None = None
+    notice_file: Path | None = None
 
     @field_validator("rate")
     @classmethod

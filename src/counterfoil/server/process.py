@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from types import FrameType
+from typing import TYPE_CHECKING
 
 import uvicorn
 from sse_starlette.sse import AppStatus
@@ -34,6 +36,9 @@ from counterfoil.server.service import Service
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.engines import URL
 from counterfoil.store.resources import api_keys
+
+if TYPE_CHECKING:
+    from counterfoil.server.notices.sender import NoticeSender
 
 log = logging.getLogger("counterfoil")
 
@@ -68,14 +73,14 @@ def serve(
         listener = _listen(host, port, is_open=kind is None)
         where = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         listening = partial(announce, where, kind or "none, so this machine only")
-        asyncio.run(_Server(service, custom, listening).serve([listener]))
+        asyncio.run(_Server(service, custom, listening, project.root).serve([listener]))
 
 
 def work(project: Project, url: URL, policy: Given, options: Options, announce: Callable[[], None]) -> None:
     """Run a worker. It is a server with no sockets, since the custom app's lifespan may open what graphs need."""
     _require_postgres(url, "A worker")
     with _opened(project, url, policy, options, drives=True) as (service, custom):
-        asyncio.run(_Server(service, custom, announce).serve([]))
+        asyncio.run(_Server(service, custom, announce, project.root).serve([]))
 
 
 def _require_postgres(url: URL, what: str) -> None:
@@ -107,6 +112,15 @@ def _opened(
         futures.wait([in_thread(service.worker.release)], _RELEASE_SECONDS)
 
 
+def _notice_sender(service: Service, root: Path) -> "NoticeSender | None":
+    options = service.options
+    if not (options.notice_urls or options.notice_file):
+        return None
+    from counterfoil.server.notices import channels, sender  # Apprise takes a second to load.
+
+    return sender.NoticeSender(service.db, channels.load(options, root), options.public_url)
+
+
 def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
     if is_open and not is_loopback(host):
         raise InvalidInput(
@@ -126,7 +140,8 @@ def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, custom: Starlette | None, announce: Callable[[], None]) -> None:
+    def __init__(self, service: Service, custom: Starlette | None, announce: Callable[[], None], root: Path) -> None:
+        self._notices = _notice_sender(service, root)
         self._admitter = Admitter(service)
         self._app = OuterMiddleware(self._admitter, custom)
         super().__init__(
@@ -166,12 +181,16 @@ class _Server(uvicorn.Server):
         service = self._service
         sender = Sender(service)
         await off_loop(sender.subscribe)
+        if self._notices is not None:
+            await off_loop(self._notices.subscribe)
         local_client.server = LocalRequests(service, self._app, self.lifespan.state)
         await super().startup(sockets)  # The custom app's lifespan may open what the graphs need.
         self._tasks += await service.dispatcher.start()
         work = [service.loops.watch(), sender.send(), cron_scheduler.keep(service)]
         if self._admitter.sessions:
             work.append(self._admitter.sessions.sweep())
+        if self._notices is not None:
+            work.append(self._notices.send())
         self._tasks += map(asyncio.create_task, work)
         self._announce()
 

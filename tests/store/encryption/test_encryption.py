@@ -73,6 +73,7 @@ def test_every_column_that_could_hold_a_payload_is_sealed_or_known_not_to():
         *("approvals.editable", "approvals.tools"),
         "wait_calls.callers",  # Names of functions, line numbers and digests of code.
         *("keys.roles", "sessions.roles", "workers.graphs", "vault.in_use", "vault.retired"),
+        "channels.route",  # The operator's names of tenants and roles.
         "memories.floats",  # Empty wherever there is a key: see tests/store/state/test_vectors.py.
     }
 
@@ -86,6 +87,7 @@ def test_every_plain_text_column_is_of_a_kind_that_the_docs_call_readable():
     ours = "status kind ending holder sender ticket lineage replaces shown_at stamp current hash policy_hash identity"
     ours += " digest id state doubt folded same_as rest_of_node embedder asked key_digest content"
     ours += " undoes undone_by"
+    ours += " problem"
     from_code += " call"
     names = {
         it.name for table in schema.metadata.tables.values() for it in table.c if isinstance(it.type, Text | Enumerated)

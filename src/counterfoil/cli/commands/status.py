@@ -42,6 +42,7 @@ def status(scope: OnDatabase, as_json: Json = False) -> None:
     rows = {_queue(name, served): it for name, it in found["queued"].items()}
     rows = (rows or {"Queued": {"count": 0, "oldest": None}}) | {label: found[key] for key, label in _LABELS.items()}
     terminal.table(("", "COUNT", "OLDEST"), ([what, str(it["count"]), _age(it["oldest"])] for what, it in rows.items()))
+    _notices(**found["notices"])
     if gap := found["gap"]:
         terminal.line()
         terminal.line(
@@ -49,6 +50,27 @@ def status(scope: OnDatabase, as_json: Json = False) -> None:
             f"{terminal.when(gap['until'])}. Until you run `counterfoil db reconciled`, a key that the ledger lacks is "
             "looked up first, or needs an operator."
         )
+
+
+def _notices(channels: list[dict[str, Any]], untold_tenants: list[str]) -> None:
+    def cells(it: dict[str, Any]) -> list[terminal.Part]:
+        return [
+            it["name"],
+            str(it["count"]),
+            _age(it["oldest"]),
+            "never" if it["sent"] is None else f"{_age(it['sent'])} ago",
+        ]
+
+    if channels:
+        terminal.line()
+        terminal.table(("NOTICES TO", "UNSENT", "OLDEST", "LAST SENT"), map(cells, channels))
+    for it in (it for it in channels if it["problem"]):
+        how = (
+            "do not reach everyone" if it["failing_for"] is None else f"have been failing for {_age(it['failing_for'])}"
+        )
+        terminal.line((f"Notices to {it['name']} {how}. {it['problem']}", "red"))
+    if untold_tenants:
+        terminal.line(f"No channel is told of what waits in these tenants: {', '.join(untold_tenants)}.")
 
 
 def _queue(graph: str, served: set[str]) -> str:

@@ -134,6 +134,9 @@ class Sender:
 
     async def _deliver(self, row: WebhookRecord) -> None:
         write = self._service.write
+        if row.subject_id is not None:  # A notice comes here only when nobody has sent it for a week.
+            await write(partial(outbox.remove, id=row.id))
+            return
         if (refusal := self._refusal(row)) is not None:
             await self._leave(row, refusal)
             return

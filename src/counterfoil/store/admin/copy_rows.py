@@ -38,7 +38,7 @@ Sums = dict[str, list[int]]
 _FETCHED = 32
 _BATCH_BYTES, _BATCH_ROWS = 2 << 20, 2000
 # What merely opening a database, or serving it, leaves there.
-_NO_DATA = (schema.vault, schema.workers, schema.endpoints, schema.settings, schema.embedders)
+_NO_DATA = (schema.vault, schema.workers, schema.endpoints, schema.channels, schema.settings, schema.embedders)
 
 
 def _as_stored(of: Table) -> TableClause:

@@ -128,6 +128,8 @@ def _people(tx: Tx, data: dict[str, Any], terms: Terms) -> dict[str, Any]:
 
 def _webhook(tx: Tx, row: Row, terms: Terms) -> dict[str, Any]:
     """Redact a webhook. It is still sent, since the operator may be waiting to hear that a run has ended."""
+    if row.subject_id is not None:  # A notice holds only that id.
+        return {"data": {}}
     name = pseudonym(tx, terms.by.tenant, "thread", row.data["thread"])
     return {"data": _data(tx, row.data, terms) | {"thread": name}}
 

@@ -10,6 +10,7 @@ from counterfoil.core.approval import Answer, ApprovalStatus, Deciders, Decision
 from counterfoil.core.budget import RAISE_BUDGET, Spent
 from counterfoil.core.effect import HOLDS_KEY, Ending
 from counterfoil.core.errors import Conflict, Forbidden, InvalidInput, Problem
+from counterfoil.core.notice import Notice, NoticeKind
 from counterfoil.core.principal import OPERATOR, Principal, confining_roles, may_decide
 from counterfoil.core.run import RunStatus, WaitKind
 from counterfoil.core.values import digest
@@ -124,7 +125,9 @@ def _ask(
     data |= {"role": approval.role, "why": approval.why} | ({"doubtful": True} if approval.doubt else {})
     tx.emit(run.thread_id, run.id, "approval.requested", **data)
     if signer is None or approval.approvers > 1 or not may_sign(signer, approval):
-        outbox.announce(tx, "approval.needed", run.thread_id, run.id, **data)
+        kind = NoticeKind.DOUBTFUL if approval.doubt else NoticeKind.APPROVAL
+        notice = Notice(kind, approval.id, run.tenant, approval.role, approval.expires_at)
+        outbox.announce(tx, "approval.needed", run.thread_id, run.id, notice, **data)
     return approval
 
 

@@ -15,6 +15,7 @@ from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.approval_outcome import OutcomeStatus
 from counterfoil.core.effect import OPEN, EffectStatus, Ending, lookup_delay
 from counterfoil.core.effect_state import TRANSITIONS, Change, State
+from counterfoil.core.notice import Notice, NoticeKind
 from counterfoil.core.run import LIVE, WaitKind
 from counterfoil.core.values import digest, moment
 from counterfoil.store.db.prepared import Prepared
@@ -307,7 +308,10 @@ def presume_sent(
 def _to_unknown(tx: Tx, effect: EffectRecord, change: Change, why: str, **columns: Any) -> EffectRecord:
     attempt = columns.get("attempts", effect.attempts)
     which = {"effect": effect.id, "name": effect.name, "attempt": attempt}
-    outbox.announce(tx, outbox.UNKNOWN, effect.thread_id, effect.run_id, **which)
+    # Within its service's window it is sent again in rounds, perhaps for a day. People hear only of the first.
+    is_later_round = effect.state == State.STARTED and effect.lookups > 0 and may_resend(effect, tx.now)
+    notice = None if is_later_round else Notice(NoticeKind.UNKNOWN, effect.id, effect.tenant)
+    outbox.announce(tx, outbox.UNKNOWN, effect.thread_id, effect.run_id, notice, **which)
     waits.add(tx, WaitKind.UNKNOWN_EFFECT, effect, tx.now)
     error = {"code": "unknown", "message": why}
     return _move(tx, effect, change, {"attempt": attempt, "message": why}, error=error, **columns)

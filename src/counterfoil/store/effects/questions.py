@@ -7,12 +7,14 @@ from typing import Any
 from sqlalchemy import bindparam, or_, select
 
 from counterfoil.core.errors import Conflict
+from counterfoil.core.notice import Notice, NoticeKind
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import QuestionStatus, WaitKind
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import runs, waits
 from counterfoil.store.schema import QuestionRecord, RunRecord, questions
+from counterfoil.store.streams import outbox
 
 
 @dataclass(frozen=True)
@@ -80,8 +82,13 @@ def insert(tx: Tx, run: RunRecord, asked: Asked, answer: bytes | None = None) ->
 
 def ask(tx: Tx, run: RunRecord, asked: Asked) -> None:
     question = insert(tx, run, asked)
-    waits.add(tx, WaitKind.QUESTION, question)
+    _await_answer(tx, question)
     tx.emit(run.thread_id, run.id, "question.asked", question=question.id, node=asked.node)
+
+
+def _await_answer(tx: Tx, question: QuestionRecord) -> None:
+    waits.add(tx, WaitKind.QUESTION, question)
+    outbox.add_notice(tx, question.thread_id, Notice(NoticeKind.QUESTION, question.id, question.tenant))
 
 
 def void(tx: Tx, question: QuestionRecord) -> None:
@@ -111,5 +118,5 @@ def answer_if_pending(tx: Tx, seen: QuestionRecord, answer: bytes, by: Principal
 
 def reopen(tx: Tx, question: QuestionRecord, why: str) -> None:
     tx.update(questions, question.id, status=QuestionStatus.PENDING, answer=None, answered_by=None, refusal=why)
-    waits.add(tx, WaitKind.QUESTION, question)
+    _await_answer(tx, question)
     tx.emit(question.thread_id, question.run_id, "question.reopened", question=question.id, why=why)

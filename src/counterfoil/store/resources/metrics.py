@@ -11,8 +11,9 @@ from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import budgets, gaps
 from counterfoil.store.runs import workers
-from counterfoil.store.schema import WorkerRecord, approvals, effects, legs, runs, status_in, waits
+from counterfoil.store.schema import WorkerRecord, approvals, channels, effects, legs, runs, status_in, waits
 from counterfoil.store.schema import spending as accounts
+from counterfoil.store.streams import notices
 
 
 class Figure(NamedTuple):
@@ -86,6 +87,7 @@ def status(tx: Tx) -> dict[str, Any]:
         "signals": total(_SIGNALS),
         "timers": total(_TIMERS),
         "overdue": total(_overdue(tx)),
+        "notices": notices.status(tx),
         "gap": (gap := gaps.current(tx)) and gap.document(),
     }
 
@@ -109,6 +111,11 @@ def read(tx: Tx, tenant: str | None) -> Iterator[Figure]:
             yield Figure(name, labels, count)
             if name_of_age:
                 yield Figure(name_of_age, labels, age)
+    for count, age, whose, name, since in notices.backlog(tx, waits.c.tenant, *channels.c["name", "failing_since"]):
+        if tenant in (None, whose):
+            yield Figure("notices_waiting", (whose, name), count)
+            yield Figure("notices_waiting_age_seconds", (whose, name), age)
+            yield Figure("notices_failing", (whose, name), 0 if since is None else count)
     wanted = select(accounts).where(accounts.c.account.in_([budgets.day(tx), budgets.GATE_FAILURES]))
     for row in tx.all(wanted if tenant is None else wanted.where(accounts.c.tenant == tenant)):
         if row.account == budgets.GATE_FAILURES:

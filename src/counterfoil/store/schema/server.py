@@ -199,6 +199,23 @@ endpoints = table("cf_endpoints", EndpointRecord)
 
 
 @dataclass(frozen=True)
+class ChannelRecord:
+    """Where notices go, and how that has fared. Its address holds a secret, and is only in servers' settings."""
+
+    id: Key[str]
+    name: str
+    route: AsJson[dict[str, Any]]
+    next_at: float  # Until then it rests, or a server is sending to it.
+    rest: float  # The seconds for which it last rested.
+    sent_at: float | None
+    failing_since: float | None
+    problem: str | None  # Of the last attempt, in our own words.
+
+
+channels = table("cf_channels", ChannelRecord)
+
+
+@dataclass(frozen=True)
 class SettingRecord:
     name: Key[str]
     value: float
@@ -211,12 +228,13 @@ settings = table("cf_settings", SettingRecord)
 class WebhookRecord:
     id: Key[str]
     thread_id: Serial
-    url: str
+    url: str  # For a notice, its channel's id.
     kind: str
     data: Encrypted[dict[str, Any]]
     attempts: int
     due_at: float
     created_at: float
+    subject_id: str | None  # Only a notice has one, and it has no data.
 
 
 outbox = table(

@@ -1,14 +1,15 @@
-"""Webhooks to be sent. Each is written in the transaction of what it tells of, so a crash loses none."""
+"""Webhooks and notices to be sent. Each is written in the transaction of what it tells of, so a crash loses none."""
 
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, and_, false, or_, select
+from sqlalchemy import ColumnElement, and_, false, null, or_, select
 
+from counterfoil.core.notice import Notice, Route
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.schema import WebhookRecord, endpoints, outbox
+from counterfoil.store.schema import WebhookRecord, channels, endpoints, outbox
 
 DUE = "mail"  # The subject that is notified when there is a webhook to send.
 SDK_RUN_CLOSED = "leg.closed"  # To the address that the SDK run's own request gave.
@@ -18,6 +19,8 @@ _DELAYS = {UNKNOWN: 2.0}
 LEFT_TO_OTHERS = 7 * 86400
 """How long a webhook that a process may not send waits for one that may."""
 _ENDPOINTS = Prepared(select(endpoints.c.url))
+# An endpoint has no route.
+_RECEIVERS = Prepared(select(channels.c.id, channels.c.route).union_all(select(endpoints.c.url, null())))
 
 
 def subscribed(tx: Tx) -> set[str]:
@@ -35,12 +38,29 @@ def subscribe(tx: Tx, urls: Collection[str]) -> set[str]:
     return dropped
 
 
-def announce(tx: Tx, kind: str, thread_id: int, run_id: str, /, **data: Any) -> None:
-    """Queue a webhook to each of the operator's endpoints."""
-    for endpoint in tx.all(_ENDPOINTS):
+def announce(tx: Tx, kind: str, thread_id: int, run_id: str, notice: Notice | None = None, /, **data: Any) -> None:
+    """Queue a webhook to each of the operator's endpoints, and the notice to each channel that takes it."""
+    urls, routes = _receivers(tx)
+    for url in urls:
         thread = tx.lock(thread_id)
         about = {"tenant": thread.tenant, "thread": thread.name, "run_id": run_id}
-        add(tx, thread_id, endpoint.url, kind, about | data)
+        add(tx, thread_id, url, kind, about | data)
+    if notice is not None:
+        add_notice(tx, thread_id, notice, routes)
+
+
+def _receivers(tx: Tx) -> tuple[list[str], dict[str, Route]]:
+    """Return the endpoints' URLs, and the channels' routes by their ids."""
+    rows = tx.all(_RECEIVERS)
+    return [it.id for it in rows if it.route is None], {it.id: Route(**it.route) for it in rows if it.route}
+
+
+def add_notice(tx: Tx, thread_id: int, notice: Notice, routes: Mapping[str, Route] | None = None) -> None:
+    """Queue a notice, and any reminder, to each channel that takes it: of these, or else of all."""
+    row = {"thread_id": thread_id, "subject_id": notice.subject_id, "data": {}, "attempts": 0, "created_at": tx.now}
+    for id, route in (_receivers(tx)[1] if routes is None else routes).items():
+        for kind, due_at in route.schedule(notice, tx.now).items():
+            tx.append(outbox, [row | {"id": uuid.uuid4().hex, "url": id, "kind": kind, "due_at": due_at}])
 
 
 def add(tx: Tx, thread_id: int, url: str, kind: str, data: dict[str, Any]) -> None:

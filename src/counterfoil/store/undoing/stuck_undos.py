@@ -4,6 +4,7 @@ Each is a wait for the original, under the run that last tried. It holds up no r
 """
 
 from counterfoil.core.errors import Problem
+from counterfoil.core.notice import Notice, NoticeKind
 from counterfoil.core.run import WaitKind
 from counterfoil.store import schema
 from counterfoil.store.db.transaction import Tx
@@ -20,7 +21,8 @@ def add(tx: Tx, original_id: str, run_id: str, why: Problem) -> None:
         tx.change(schema.runs, run.id, has_undone=True)
         about = {"effect": original.id, "name": original.name, "code": why.code}
         tx.emit(run.thread_id, run.id, "undo.stuck", **about, message=why.message)
-        outbox.announce(tx, "undo.stuck", run.thread_id, run.id, **about)
+        notice = Notice(NoticeKind.STUCK, original.id, run.tenant)
+        outbox.announce(tx, "undo.stuck", run.thread_id, run.id, notice, **about)
 
 
 def remove(tx: Tx, original_id: str) -> bool:

@@ -50,6 +50,7 @@ def upgrade() -> None:
     _undo_runs()
     _callbacks()
     _timers_and_signals()
+    _notices()
     _sessions_and_key_expiry()
     _run_descent()
     decisions_0002.upgrade()
@@ -375,6 +376,18 @@ def _timers_and_signals() -> None:
     op.drop_index("cf_threads_mortal", "cf_threads")
     mortal = "ttl IS NOT NULL AND (kept IS NOT NULL OR pruned_at != updated_at)"
     _partial_index("cf_threads_mortal", "cf_threads", ["ttl", "updated_at"], mortal)
+
+
+def _notices() -> None:
+    op.add_column("cf_outbox", sa.Column("subject_id", sa.Text()))
+    op.create_table(
+        "cf_channels",
+        sa.Column("id", sa.Text(), primary_key=True),
+        *(sa.Column(name, sa.Text(), nullable=False) for name in ("name", "route")),
+        *(sa.Column(name, sa.Double(), nullable=False) for name in ("next_at", "rest")),
+        *(sa.Column(name, sa.Double()) for name in ("sent_at", "failing_since")),
+        sa.Column("problem", sa.Text()),
+    )
 
 
 def _undos() -> None:
