@@ -251,18 +251,19 @@ def visible(kind: str, by: Principal) -> ColumnElement[bool]:
         return true()
     own = threads.c.starter == by.id
     if kind == "effect" and by.roles:
-        return or_(own, _has_opened_approval(by))
+        return or_(own, has_opened_approval(by))
     return or_(own, opened_by_roles(by)) if kind == "approval" else own
 
 
-def _has_opened_approval(by: Principal) -> ColumnElement[bool]:
+def has_opened_approval(by: Principal) -> ColumnElement[bool]:
+    """Match the effects that the user's roles open in anyone's thread."""
     its_own = approvals.c.run_id == effects.c.run_id, approvals.c.effect_id == effects.c.id
-    return exists().where(*its_own, opened_by_roles(by))
+    return exists().where(*its_own, opened_by_roles(by)).correlate(effects)
 
 
 def opened_effects(tx: Tx, by: Principal, ids: Collection[str]) -> set[str]:
     """Return those of these effects that the user's roles open in anyone's thread."""
-    return {row.id for row in tx.all(select(effects.c.id).where(effects.c.id.in_(ids), _has_opened_approval(by)))}
+    return {row.id for row in tx.all(select(effects.c.id).where(effects.c.id.in_(ids), has_opened_approval(by)))}
 
 
 def opened_by_roles(by: Principal) -> ColumnElement[bool]:

@@ -96,7 +96,7 @@ def _seen_by(by: Principal) -> ColumnElement[bool]:
 def entries(tx: Tx, by: Principal, *, with_metadata: bool) -> list[Entry]:
     """Return all that the caller sees, in no order. A thread's metadata is large, so it is read only if asked for."""
     metadata = threads.c.metadata if with_metadata else null()
-    is_opened = and_(approvals.c.id.is_not(None), queries.opened_by_roles(by))
+    is_opened = case((approvals.c.id.is_(None), queries.has_opened_approval(by)), else_=queries.opened_by_roles(by))
     query = select(_ID, waits.c.kind, _NAME, waits.c.run_id, waits.c.created_at, metadata, is_opened, *_TERMS)
     return [Entry(*row) for row in tx.all(query.select_from(_SUBJECTS).where(_seen_by(by)))]
 
