@@ -16,7 +16,7 @@ def link(page, name):
     return page.get_by_role("link", name=name, exact=True)
 
 
-def press_at_once(*buttons, each=1):
+def press_at_once(*buttons, url="**/v1/**", each=1):
     """Double-click a button in each of several tabs, and let no request reach the server until every tab has sent one.
 
     Returns the statuses of the replies, one for each request that the tabs sent. `each` is how many one press sends.
@@ -30,7 +30,7 @@ def press_at_once(*buttons, each=1):
         return sum(it.request.frame.page == page for it in held)
 
     for page in pages:
-        page.route("**/v1/**", hold)
+        page.route(url, hold)
     for it in buttons:
         it.dblclick()
     eventually(lambda: pages[0].wait_for_timeout(1) or all(sent_by(page) >= each for page in pages))
@@ -38,5 +38,5 @@ def press_at_once(*buttons, each=1):
         route.continue_()
     statuses = [route.request.response().status for route in held]
     for page in pages:
-        page.unroute("**/v1/**", hold)
+        page.unroute(url, hold)
     return statuses

@@ -34,7 +34,7 @@ class Recheck:
         except (Forbidden, NotFound):
             raise _lost_access() from None
         except TimeoutError:
-            raise Refused(503, "refused", "The project's auth did not answer in time. Join again.") from None
+            raise Refused(503, "refused", "Authentication did not answer in time. Join again.") from None
         self._asked_at = now
 
     async def _require_admitted(self, present: Caller) -> None:

@@ -57,6 +57,8 @@ async def prepare_for_client(
     service: Service, caller: Caller, name: str | None, body: RunCreate, idempotency_key: str | None
 ) -> Commit:
     """Return the transaction that records a client's request, or finds the SDK run that it has already made."""
+    if body.after_seconds and caller.authenticate_again:  # A graph may still put off a run of its own.
+        caller.refuse_session("A request with after_seconds")
     identity = await retries.identify(caller, name, body, idempotency_key)
     permit = await run_request.authorize(service, caller, body.on(name), identity.sdk_run_id if identity else None)
     if identity is None:
