@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 from itertools import pairwise
+from unittest import mock
 
 import pytest
 import yaml
@@ -15,6 +16,8 @@ from counterfoil import ApprovalStatus, EffectStatus, Policy, RunStatus
 from counterfoil.evals import case_files
 from counterfoil.mcp.files import config as mcp_config
 from counterfoil.runtime.project.manifest import Project
+from counterfoil.server.notices import channels
+from counterfoil.server.options import Options
 from counterfoil.server.websocket import messages
 from tests.manual import shell
 from tests.manual.pages import BLOCKS, PAGES, ROOT, blocks_in, text_of
@@ -46,6 +49,11 @@ def policy(file):
     data = yaml.safe_load(file.read_text())
     for mode in data.get("policies", [None]):
         assert Policy.load(file, mode) if mode else Policy(data)
+
+
+def notice_file(file):
+    with mock.patch.dict(os.environ, MAIL_PASSWORD="password", SLACK_ADDRESS="slack://T0/B0/x"):
+        assert channels.load(Options(notice_file=file, public_url="https://desk.example"), file.parent)
 
 
 def live_request(file):
@@ -83,6 +91,7 @@ CHECKS = {
     "json mcp": mcp_config.read,
     "json live": live_request,
     "yaml policy": policy,
+    "yaml notices": notice_file,
     "yaml cases": case_files.read,
 }
 
