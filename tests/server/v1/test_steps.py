@@ -11,6 +11,7 @@ from langgraph.types import Command
 from tests.server.desks import desks, on_both_databases
 from tests.support import nested
 from tests.support.agents import Log, pipeline
+from tests.support.journeys import start
 from tests.support.nested import charge, note
 
 
@@ -55,11 +56,6 @@ shared, desk = desks(build)
 @pytest.fixture
 def http(desk):
     return desk.server.http(desk.key)
-
-
-def start(http, graph, *log, **more):
-    input = {"messages": ["Where is L7?"]} if graph == "subagent" else {"log": list(log)}
-    return http.post("/v1/runs", json={"graph": graph, "input": input, "wait": True, **more}).raise_for_status().json()
 
 
 def steps_of(http, run):

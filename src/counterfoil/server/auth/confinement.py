@@ -9,7 +9,7 @@ from counterfoil.core.principal import AUDITOR, SERVICE, Principal, confining_ro
 # `GET /v1/ws` is a WebSocket's `hello`. Each other message is checked as the request that it stands for.
 _REQUESTS = {
     SERVICE: re.compile(r"POST /v1/threads/.+/signals/.+|POST /v1/completions|GET /v1/ws"),
-    AUDITOR: re.compile(r"GET /v1/(me|audit|ws|(approvals|effects)(/[^/]+)?|effects/[^/]+/background)"),
+    AUDITOR: re.compile(r"GET /v1/(me|audit|ws|ids/[^/]+|(approvals|effects)(/[^/]+)?|effects/[^/]+/background)"),
 }
 
 

@@ -31,7 +31,7 @@ from counterfoil.server.service import Service
 from counterfoil.server.v1 import permissions
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.runs import policies, queries
+from counterfoil.store.runs import policies, queries, run_lists
 from counterfoil.store.runs.queries import (
     ApprovalDetails,
     EffectDetails,
@@ -71,7 +71,7 @@ class Listing(Paging):
 class RunListing(Listing):
     status: RunStatus | None = None
     graph: Name | None = None
-    search: Name | None = Field(None, description="Part of a thread, a requester or a request id, or an id's start.")
+    search: Name | None = Field(None, description="Part of a request, error, node, graph, thread or requester.")
 
 
 class QuestionListing(Listing):
@@ -113,16 +113,22 @@ async def page(
     caller: Caller,
     kind: type[R],
     query: RunListing | QuestionListing,
-    show: Callable[[Tx, R], Any],
+    show: Callable[[Tx, Any], Any],
+    gather: Callable[[Tx, list[R]], Sequence[Any]] = lambda _, rows: rows,
     **options: Any,
 ) -> PlainJson:
-    """Return a page of records. A handler's filter can leave it short, or empty, with more to come."""
+    """Return a page of records. A handler's filter can leave it short, or empty, with more to come.
+
+    `gather` reads for the whole page whatever `show` needs of each record.
+    """
     granted = await grant_to_search(service, caller, query)
     options |= {"status": query.status, "thread": query.thread, "prefix": query.id_prefix}
 
     def read(tx: Tx) -> tuple[Sequence[R], list[Any]]:
         rows = queries.listing(tx, kind, caller.by, limit=query.limit + 1, after=position(query.cursor), **options)
-        return rows, [show(tx, row) for row in rows[: query.limit] if granted.fits(row.thread_metadata)]
+        return rows, [
+            show(tx, it) for it in gather(tx, [row for row in rows[: query.limit] if granted.fits(row.thread_metadata)])
+        ]
 
     return _page(*await service.read(read), query)
 
@@ -173,10 +179,11 @@ async def expand_ids(service: ServiceDep, caller: CallerDep, thread: Name, check
 async def list_v1_runs(service: ServiceDep, caller: CallerDep, query: Annotated[RunListing, Query()]) -> PlainJson:
     """Here `output` is always null."""
 
-    def show(tx: Tx, row: RunDetails) -> Run:
-        return permissions.as_shown(caller, views.run_of(RunRows.read(tx, row.id), service.graphs, service.db, None))
+    def show(_: Tx, rows: RunRows) -> Run:
+        return permissions.as_shown(caller, views.run_of(rows, service.graphs, service.db, None))
 
-    return await page(service, caller, RunDetails, query, show, search=query.search, graph=query.graph)
+    wanted = {"search": query.search, "graph": query.graph}
+    return await page(service, caller, RunDetails, query, show, run_lists.with_rows, **wanted)
 
 
 @routes.get("/runs/{id}", response_model=Run)

@@ -11,10 +11,11 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, Text, or_, select, type_coerce
+from sqlalchemy import ColumnElement, Select, Text, false, or_, select, type_coerce
 
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.schema import approvals, effects
+from counterfoil.store.runs.waits import DETAILS
+from counterfoil.store.schema import approvals, effects, runs, waits
 from counterfoil.store.schema.columns import EncryptedJson
 
 # As much of an id as the console and the command show. Less would match other rows by chance.
@@ -30,7 +31,7 @@ _IDS = {
     "wait": ("id", "run_id"),
 }
 _TEXTS = {
-    "run": ("thread", "requester", "request_id"),
+    "run": ("thread", "requester", "request_id", "graph", "request", "error"),
     "effect": ("thread", "name", "summary", "key", "arguments", "approved_by"),
     "approval": ("thread", "name", "summary", "arguments", "requester", "approved_by", "decided_by"),
     "wait": ("thread", "name", "summary", "arguments", "requester"),
@@ -47,11 +48,19 @@ def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int | No
     is_encrypted = any(tx.encryption.keys.values()) and any(
         isinstance(it.type, EncryptedJson) for it in columns.values()
     )
+    found_otherwise = _waits_at(text) if kind == "run" else false()
+    query = query.add_columns(found_otherwise.label("is_found"))
     plain = max(_PLAIN.findall(unicodedata.normalize("NFC", text)), key=len, default="")
     if plain and not is_encrypted:
-        query = query.where(or_(*(_may_have(tx, name, column, plain) for name, column in columns.items())))
+        query = query.where(
+            or_(found_otherwise, *(_may_have(tx, name, column, plain) for name, column in columns.items()))
+        )
 
     def matches(row: dict[str, Any]) -> bool:
+        if row["is_found"]:
+            return True
+        if error := row.get("error"):  # Not its traceback, which only an operator may read.
+            row["error"] = [error["code"], error["message"], error.get("node")]
         return any(_folded(row[name] or "").startswith(wanted) for name in ids) or any(
             _has(row[name], wanted) for name in _TEXTS[kind]
         )
@@ -68,6 +77,12 @@ def is_in(text: str, value: Any) -> bool:
 def _has(value: Any, wanted: str) -> bool:
     found = (it for it in map(_folded, _texts_in(value)) if wanted in it)
     return any(len(wanted) >= _ID_PREFIX or any(wanted in part for part in _GENERATED_ID.split(it)) for it in found)
+
+
+def _waits_at(text: str) -> ColumnElement[bool]:
+    """Match the runs that wait in a node whose path has `text`."""
+    is_there = DETAILS.selected_columns["node"].icontains(text, autoescape=True)
+    return runs.c.id.in_(DETAILS.with_only_columns(waits.c.run_id).where(is_there).correlate(None))
 
 
 def _may_have(tx: Tx, name: str, column: ColumnElement[Any], plain: str) -> ColumnElement[bool]:
