@@ -1,5 +1,6 @@
 import type { Schemas } from "@counterfoil/client";
-import { useFilters, useTitle } from "./address";
+import { Link } from "wouter";
+import { useFilters, useTitle, withQuery } from "./address";
 import { useRead } from "./session";
 import { Facts, Table } from "./ui/parts";
 import { Empty, Loaded } from "./ui/states";
@@ -51,6 +52,9 @@ function Figures({ graph }: { graph: string }) {
               <Facts
                 of={{
                   "Of its latest runs, these succeeded": <Rate of={observed} />,
+                  "What went wrong": observed.value < 1 && (
+                    <Link to={withQuery("/runs", { graph, status: "failed" })}>Its failed runs</Link>
+                  ),
                   "Its gates predict": predicted !== null && <strong>{percent(predicted)}</strong>,
                   "Improving this would help most": gates[0]?.gain > 0 && <Exact>{gates[0].contract}</Exact>,
                 }}

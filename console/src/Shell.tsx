@@ -6,6 +6,7 @@ import { Playground } from "./playground/Playground";
 import { Reliability } from "./Reliability";
 import { RunPage } from "./runs/RunPage";
 import { Runs } from "./runs/Runs";
+import { WholeId } from "./runs/WholeId";
 import { hasRole, useSession } from "./session";
 import { Boundary, Empty } from "./ui/states";
 import { Text } from "./ui/text";
@@ -58,7 +59,13 @@ export function Shell() {
             <Route path="/runs" component={Runs} />
             <Route path="/runs/:id/:tab?">{({ id, tab }) => <RunPage key={id} id={id} tab={tab} />}</Route>
             <Route path="/ledger" component={Ledger} />
-            <Route path="/ledger/:id">{({ id }) => <EffectPage id={id} />}</Route>
+            <Route path="/ledger/:id">
+              {({ id }) => (
+                <WholeId of={id}>
+                  <EffectPage id={id} />
+                </WholeId>
+              )}
+            </Route>
             <Route path="/playground" component={Playground} />
             <Route path="/reliability" component={Reliability} />
             <Route path="/">

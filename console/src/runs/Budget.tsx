@@ -1,3 +1,4 @@
+import type { Schemas } from "@counterfoil/client";
 import { byId, useRead } from "../session";
 import { duration } from "../ui/parts";
 import { Loaded } from "../ui/states";
@@ -7,9 +8,9 @@ function shown(name: string, text: string) {
   return (name === "cost" ? "$" : "") + Number(text).toLocaleString(undefined, { maximumFractionDigits: 6 });
 }
 
-export function Budget({ id, isRunning }: { id: string; isRunning: boolean }) {
+export function Budget({ run: { id, status } }: { run: Schemas["Run"] }) {
   const query = useRead(["budget", id], (api) => api.GET("/v1/runs/{id}/budget", byId(id)), {
-    refetchInterval: isRunning && 1000, // Active time grows with no event to say so.
+    refetchInterval: status === "running" && 1000, // Active time grows with no event to say so.
   });
   return (
     <section className="card stack">
@@ -17,7 +18,7 @@ export function Budget({ id, isRunning }: { id: string; isRunning: boolean }) {
       <Loaded query={query}>
         {(lines) => (
           <ul className="budget">
-            {lines.map(({ name, used, limit }) => (
+            {lines.map(({ name, used, own, limit }) => (
               <li key={name}>
                 <span className="line">
                   <span className="name">{name.replace("_", " ")}</span>
@@ -26,6 +27,11 @@ export function Budget({ id, isRunning }: { id: string; isRunning: boolean }) {
                     <span className="quiet">{limit ? `of ${shown(name, limit)}` : "(no limit)"}</span>
                   </span>
                 </span>
+                {Number(own) !== Number(used) && (
+                  <span className="quiet shared">
+                    {shown(name, own)} by this run, {shown(name, String(Number(used) - Number(own)))} by its relatives
+                  </span>
+                )}
                 {limit && (
                   <progress
                     aria-label={name}
@@ -39,6 +45,9 @@ export function Budget({ id, isRunning }: { id: string; isRunning: boolean }) {
           </ul>
         )}
       </Loaded>
+      {query.data?.some((it) => Number(it.own) !== Number(it.used)) && (
+        <p className="quiet remark">A run and its forks share one budget.</p>
+      )}
     </section>
   );
 }

@@ -1,91 +1,111 @@
 import type { Schemas } from "@counterfoil/client";
-import { Graph, layout } from "@dagrejs/dagre";
+import { useFilters } from "../address";
 import { byId, useRead } from "../session";
 import { Loaded } from "../ui/states";
 import { Text } from "../ui/text";
+import { headingOf, labelOf, pathOf, pictureOf, type Box, type Picture } from "./layout";
+import { useSteps } from "./reading";
+import { NotWhole } from "./Steps";
 
-const [START, END] = ["__start__", "__end__"];
-const labelOf = (node: string) => ({ [START]: "start", [END]: "end" })[node] ?? node;
-
-/** The root graph's nodes that ran, in groups that ran side by side. */
-function pathOf(run: Schemas["Run"], events: Schemas["Event"][]) {
-  const steps = new Map<unknown, string[]>();
-  for (const { kind, data } of events)
-    if (kind === "step" && !String(data.node).includes("/"))
-      steps.set(data.step, [...(steps.get(data.step) ?? []), String(data.node)]);
-  const waiting = run.status === "waiting" ? run.waits.filter((it) => it.kind !== "stuck_undo") : [];
-  const here = waiting.map((it) => it.node.split("/")[0]);
-  const isFork = events.some((it) => it.kind === "run.forked");
-  const groups = [isFork ? [] : [START], ...steps.values(), run.status === "succeeded" ? [END] : here];
-  return { groups: groups.filter((it) => it.length), here };
+export function Drawing({ run }: { run: Schemas["Run"] }) {
+  const drawing = useRead(["drawing", run.id], (api) => api.GET("/v1/runs/{id}/graph", byId(run.id)), {
+    staleTime: "static",
+  });
+  const steps = useSteps(run.id);
+  return (
+    <Loaded query={drawing}>{(it) => <Loaded query={steps}>{(call) => <Whole of={it} call={call} />}</Loaded>}</Loaded>
+  );
 }
 
-export function Drawing({ run, events }: { run: Schemas["Run"]; events: Schemas["Event"][] }) {
-  const query = useRead(["drawing", run.id], (api) => api.GET("/v1/runs/{id}/graph", byId(run.id)));
-  const { groups, here } = pathOf(run, events);
-  const words = groups.map((group) => group.map(labelOf).join(" + ")).join(" → ");
+/** The subgraphs in which the run stopped are open at first. The address lists those that were opened or closed. */
+function Whole({ of, call }: { of: Schemas["Drawing"]; call: Schemas["RunSteps"] }) {
+  const [filters, change] = useFilters();
+  const [open, closed] = [filters.open, filters.closed].map((it) => it?.split("|") ?? []);
+  const picture = pictureOf([call], [], of, (key, hasStop) => open.includes(key) || (hasStop && !closed.includes(key)));
+  function toggle({ key, isOpen }: Box) {
+    const listed = (keys: string[], has?: boolean) => [...keys.filter((it) => it !== key), ...(has ? [key] : [])];
+    change({ open: listed(open, !isOpen).join("|"), closed: listed(closed, isOpen).join("|") });
+  }
+  const { width, height } = picture;
+  const words = pathOf(call).map((group) => group.map(labelOf).join(" + "));
   return (
-    <Loaded query={query}>
-      {({ nodes, edges }) => {
-        const graph = new Graph().setGraph({ ranksep: 56, nodesep: 40, marginx: 12, marginy: 12 });
-        nodes.forEach((it) => graph.setNode(it, { width: 8.5 * labelOf(it).length + 64, height: 40 }));
-        edges.forEach((it) => graph.setEdge(it.source, it.target, {}));
-        layout(graph);
-        const { width, height } = graph.graph();
+    <>
+      {!call.is_whole && <NotWhole />}
+      <div className="canvas" tabIndex={0} role="group" aria-label="The graph">
+        <svg className="drawing" viewBox={`0 0 ${width} ${height}`} width={width} style={{ minWidth: 0.7 * width }}>
+          {["idle", "taken"].map((name) => (
+            <marker
+              key={name}
+              id={name}
+              viewBox="0 0 8 8"
+              refX="8"
+              refY="4"
+              orient="auto"
+              markerWidth="9"
+              markerHeight="9"
+              markerUnits="userSpaceOnUse"
+            >
+              <path d="M0 0L8 4L0 8z" />
+            </marker>
+          ))}
+          <Level of={picture} toggle={toggle} />
+        </svg>
+      </div>
+      <p className="quiet">
+        <Text>{`Path taken: ${words.join(" → ") || "none"}`}</Text>
+      </p>
+      {picture.isPartial && <p className="quiet">A subgraph that is made at run time shows only the nodes that ran.</p>}
+    </>
+  );
+}
+
+function Level({ of, toggle }: { of: Picture; toggle: (box: Box) => void }) {
+  return (
+    <>
+      {of.edges.map(({ points, isTaken, isConditional }, at) => (
+        <path
+          key={at}
+          className={`edge ${isTaken ? "taken" : "idle"}`}
+          d={curve(points)}
+          strokeDasharray={isConditional && !isTaken ? "4 4" : undefined}
+          markerEnd={`url(#${isTaken ? "taken" : "idle"})`}
+        />
+      ))}
+      {of.boxes.map((box) => {
+        const { key, label, mark, status, isOpen, inner, x, y, width, height } = box;
+        const asButton = isOpen !== undefined && {
+          role: "button",
+          tabIndex: 0,
+          "aria-expanded": isOpen,
+          "aria-label": `${label} ${mark}`.trim(),
+          onClick: () => toggle(box),
+          onKeyDown: (event: React.KeyboardEvent) =>
+            [" ", "Enter"].includes(event.key) && (event.preventDefault(), toggle(box)),
+        };
+        const corner = /(^|:)__(start|end)__$/.test(key) ? 20 : 8;
         return (
-          <>
-            <svg className="drawing" viewBox={`0 0 ${width} ${height}`} width={width} role="img" aria-label="The graph">
-              {["idle", "taken"].map((name) => (
-                <marker
-                  key={name}
-                  id={name}
-                  viewBox="0 0 8 8"
-                  refX="8"
-                  refY="4"
-                  orient="auto"
-                  markerWidth="9"
-                  markerHeight="9"
-                  markerUnits="userSpaceOnUse"
-                >
-                  <path d="M0 0L8 4L0 8z" />
-                </marker>
-              ))}
-              {edges.map(({ source, target, is_conditional }, at) => {
-                const isTaken = groups.some((it, step) => it.includes(source) && groups[step + 1]?.includes(target));
-                const state = isTaken ? "taken" : "idle";
-                return (
-                  <path
-                    key={at}
-                    className={`edge ${state}`}
-                    d={curve(graph.edge(source, target).points)}
-                    strokeDasharray={is_conditional && !isTaken ? "4 4" : undefined}
-                    markerEnd={`url(#${state})`}
-                  />
-                );
-              })}
-              {nodes.map((name) => {
-                const { x, y, width, height } = graph.node(name);
-                const times = groups.flat().filter((it) => it === name).length;
-                return (
-                  <g key={name} className={here.includes(name) ? "here" : times ? "taken" : "idle"}>
-                    <rect
-                      x={x - width / 2}
-                      y={y - height / 2}
-                      {...{ width, height }}
-                      rx={name.startsWith("__") ? 20 : 8}
-                    />
-                    <text {...{ x, y }}>{labelOf(name) + (times > 1 ? ` ×${times}` : "")}</text>
-                  </g>
-                );
-              })}
-            </svg>
-            <p className="quiet">
-              <Text>{`Path taken: ${words}`}</Text>
-            </p>
-          </>
+          <g key={key} className={`node ${status}`} transform={`translate(${x - width / 2} ${y - height / 2})`}>
+            <rect className={inner && "is-open"} {...{ width, height }} rx={corner} />
+            <g className="title" {...asButton}>
+              <rect width={width} height={headingOf(box)} rx={corner} />
+              <text x={width / 2} y={20}>
+                {isOpen === undefined ? label : `${isOpen ? "▾" : "▸"} ${label}`}
+              </text>
+              {mark && (
+                <text className="mark" x={width / 2} y={40}>
+                  {mark}
+                </text>
+              )}
+            </g>
+            {inner && (
+              <g transform={`translate(${(width - inner.width) / 2} ${headingOf(box) - 2})`}>
+                <Level of={inner} toggle={toggle} />
+              </g>
+            )}
+          </g>
         );
-      }}
-    </Loaded>
+      })}
+    </>
   );
 }
 

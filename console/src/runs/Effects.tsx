@@ -1,15 +1,24 @@
 import type { Schemas } from "@counterfoil/client";
 import { Link } from "wouter";
-import { EffectLink, Status } from "../ui/parts";
+import { EffectLink, RunLink, Status } from "../ui/parts";
 import { Brief, Exact, Text } from "../ui/text";
 
+type Effect = Schemas["Effect"];
+
+/** Another user's effect, which only answered a call, has no thread here and cannot be opened. */
+const canOpen = (it: Effect) => !!it.thread;
+
 /** An effect in a list: its name and status, and what it was for. */
-export const EffectLine = ({ of }: { of: Schemas["Effect"] }) => (
+export const EffectLine = ({ of }: { of: Effect }) => (
   <>
     <span className="line">
-      <Link to={`/ledger/${of.id}`}>
+      {canOpen(of) ? (
+        <Link to={`/ledger/${of.id}`}>
+          <Exact>{of.name}</Exact>
+        </Link>
+      ) : (
         <Exact>{of.name}</Exact>
-      </Link>
+      )}
       <Status of={of.status} />
     </span>
     {of.summary && <Text>{of.summary}</Text>}
@@ -17,32 +26,61 @@ export const EffectLine = ({ of }: { of: Schemas["Effect"] }) => (
   </>
 );
 
-const SHOWN = 50;
+interface Props {
+  run: string;
+  of: Effect[];
+  inherited?: Effect[];
+  shown?: number;
+}
 
-export function Effects({ of }: { of: Schemas["Effect"][] }) {
-  if (!of.length) return;
-  const names = new Map(of.map((it) => [it.id, it.name]));
-  return (
-    <section className="card stack" aria-labelledby="effects">
-      <h2 id="effects">Effects</h2>
-      <ol className="effects">
-        {of.slice(-SHOWN).map((it) => (
-          <li key={it.id}>
-            <EffectLine of={it} />
-            {it.undone_by && (
-              <span className="quiet">
-                Undone by <Exact>{names.get(it.undone_by) ?? ""}</Exact> <EffectLink id={it.undone_by} />
-              </span>
-            )}
-            {it.undoes && (
-              <span className="quiet">
-                Undoes <Exact>{names.get(it.undoes) ?? ""}</Exact> <EffectLink id={it.undoes} />
-              </span>
-            )}
-          </li>
-        ))}
-      </ol>
-      {of.length > SHOWN && <p className="quiet">The ledger has {of.length - SHOWN} earlier ones.</p>}
-    </section>
+/** A run's own effects, and apart from them those that other runs sent. */
+export function Effects({ run, of, inherited = [], shown = 50 }: Props) {
+  const names = new Map([...inherited, ...of].map((it) => [it.id, it.name]));
+  const given = of.filter((it) => it.run_id !== run);
+  const groups: [string, Effect[], string?][] = [
+    ["Effects", of.filter((it) => it.run_id === run)],
+    ["Answered from the ledger", given, "It asked for these, and sent nothing, because another run had."],
+    ["Inherited", inherited.filter((it) => !given.some(({ id }) => id === it.id)), "These were sent before it began."],
+  ];
+  return groups.map(
+    ([title, effects, remark]) =>
+      effects.length > 0 && (
+        <section key={title} className="card stack" aria-label={title}>
+          <div>
+            <h2>{title}</h2>
+            {remark && <p className="quiet remark">{remark}</p>}
+          </div>
+          <ol className="effects">
+            {effects.slice(-shown).map((it) => (
+              <li key={it.id}>
+                <EffectLine of={it} />
+                {remark && (
+                  <span className="quiet">
+                    From{" "}
+                    {canOpen(it) ? (
+                      <>
+                        run <RunLink id={it.run_id} />
+                      </>
+                    ) : (
+                      "another user's run"
+                    )}
+                  </span>
+                )}
+                {it.undone_by && (
+                  <span className="quiet">
+                    Undone by <Exact>{names.get(it.undone_by) ?? ""}</Exact> <EffectLink id={it.undone_by} />
+                  </span>
+                )}
+                {it.undoes && (
+                  <span className="quiet">
+                    Undoes <Exact>{names.get(it.undoes) ?? ""}</Exact> <EffectLink id={it.undoes} />
+                  </span>
+                )}
+              </li>
+            ))}
+          </ol>
+          {effects.length > shown && <p className="quiet">The ledger has {effects.length - shown} earlier ones.</p>}
+        </section>
+      ),
   );
 }

@@ -1,80 +1,148 @@
 import type { Schemas } from "@counterfoil/client";
-import { useState } from "react";
-import { usePages } from "../session";
-import { Changes } from "../ui/Changes";
-import { When } from "../ui/parts";
-import { Empty, Loaded, More } from "../ui/states";
-import { Exact, Value, isRecord } from "../ui/text";
-import { ForkRun } from "./actions";
+import { useEffect, useRef, useState } from "react";
+import { useFilters } from "../address";
+import { RunLink, When, toneOf } from "../ui/parts";
+import { Empty, Loaded } from "../ui/states";
+import { Exact, Text } from "../ui/text";
+import { ForkRun } from "./Fork";
+import { START, isStop, markOf, useFamily, useSteps, type Call, type Task } from "./reading";
+import { StepState } from "./StepState";
 
-type Checkpoint = Schemas["Checkpoint"];
+type Step = Schemas["Step"];
+
+/** Where a task ran. */
+interface Place {
+  run: Schemas["Run"];
+  ns: string;
+  step: Step;
+}
+
+export const NotWhole = () => (
+  <p className="notice">Earlier steps have been pruned, or are too many to show. The timeline names them all.</p>
+);
 
 export function Steps({ run }: { run: Schemas["Run"] }) {
-  const checkpoints = usePages(["checkpoints", run.id], (api, cursor) =>
-    api.GET("/v1/checkpoints", { params: { query: { thread: run.thread, run: run.id, cursor, limit: 25 } } }),
-  );
   return (
-    <Loaded query={checkpoints}>
-      {(newestFirst) => (
-        <div className="steps">
-          {!newestFirst.length && <Empty title="This run has no state" />}
-          <More of={checkpoints} label="Earlier steps" />
-          {newestFirst
-            .filter((it) => it.next.length)
-            .toReversed()
-            .map((it) => (
-              <Step
-                key={it.id}
-                thread={run.thread}
-                before={it}
-                after={newestFirst.find((next) => next.parent_id === it.id)}
-              />
-            ))}
-        </div>
+    <Loaded query={useSteps(run.id)}>
+      {(call) => (
+        <>
+          {!call.is_whole && <NotWhole />}
+          {call.is_whole && !call.steps.length && <Empty title="This run has taken no step" />}
+          <StepsOf run={run} call={call} />
+        </>
       )}
     </Loaded>
   );
 }
 
-/** A message has a dozen fields, most of them empty. */
-function withoutBlanks(value: unknown): unknown {
-  if (Array.isArray(value)) return value.map(withoutBlanks);
-  if (!isRecord(value)) return value;
-  const isMessage = "content" in value && "additional_kwargs" in value;
-  const isBlank = (it: unknown) => ["null", "{}", "[]", '""'].includes(JSON.stringify(it));
-  const kept = Object.entries(value).filter(([, it]) => !(isMessage && isBlank(it)));
-  return Object.fromEntries(kept.map(([name, it]) => [name, withoutBlanks(it)]));
+const StepsOf = ({ run, call }: { run: Schemas["Run"]; call: Call }) => (
+  <div className="steps">
+    {call.steps.map((step) => (
+      <Tasks key={step.checkpoint} of={step.tasks} place={{ run, ns: call.ns, step }} />
+    ))}
+  </div>
+);
+
+const SHOWN = 20;
+
+/** Of many, the first few are shown, and the first few that stopped the run. */
+function Tasks({ of, place, areCalled = false }: { of: Task[]; place: Place; areCalled?: boolean }) {
+  const [isAll, setAll] = useState(false);
+  const stops = [...of.filter((it) => it.status === "failed"), ...of.filter((it) => it.status === "waiting")];
+  const shown = new Set(isAll ? of : [...of.slice(0, SHOWN), ...stops.slice(0, SHOWN)]);
+  const namesakes = Map.groupBy(of, (it) => it.node);
+  return (
+    <>
+      {of.map((task, at) => {
+        if (!shown.has(task)) return;
+        const alike = namesakes.get(task.node)!;
+        return (
+          <TaskRow
+            key={alike.length > 1 ? task.id : task.node}
+            {...{ task, place }}
+            isCalled={areCalled}
+            isFirst={at === 0}
+            turn={alike.length > 1 ? `${alike.indexOf(task) + 1} of ${alike.length}` : undefined}
+            opens={task === stops[0]}
+          />
+        );
+      })}
+      {shown.size < of.length && (
+        <button className="more" onClick={() => setAll(true)}>
+          Show all {of.length}
+        </button>
+      )}
+    </>
+  );
 }
 
-function Step({ thread, before, after }: { thread: string; before: Checkpoint; after?: Checkpoint }) {
-  const [isOpen, setOpen] = useState(false);
-  const [old, now] = isOpen ? [before.values, after?.values].map(withoutBlanks) : [];
+interface RowProps {
+  task: Task;
+  place: Place;
+  isCalled: boolean;
+  isFirst: boolean;
+  turn?: string;
+  /** Whether it is open until someone closes it. */
+  opens: boolean;
+}
+
+function TaskRow({ task, place, isCalled, isFirst, turn, opens }: RowProps) {
+  const { run, ns, step } = place;
+  const [{ at }] = useFilters();
+  const isNamed = isFirst && !isCalled && at === step.checkpoint;
+  const [chosen, choose] = useState<boolean>();
+  const isOpen = chosen ?? (isNamed || (opens && isStop(task)));
+  const row = useRef<HTMLDetailsElement>(null);
+  useEffect(() => void (isNamed && row.current?.scrollIntoView({ block: "nearest" })), [isNamed]);
+  const family = useFamily(run.id).data;
+  const isForkable = !ns && !isCalled;
+  const forks = family?.runs.filter((it) => isForkable && it.parent?.checkpoint === step.checkpoint) ?? [];
+  const isInput = task.node === START;
+  const inside = task.subgraphs.length + task.tasks.length;
   return (
-    <details onToggle={(event) => event.target === event.currentTarget && setOpen(event.currentTarget.open)}>
+    <details
+      ref={row}
+      open={isOpen}
+      className={task.status}
+      onToggle={({ target, currentTarget }) => target === currentTarget && choose(currentTarget.open)}
+    >
       <summary>
-        <span className="label">{before.step < 0 ? "Input" : `Step ${before.step + 1}`}</span>
-        <Exact>{before.next.join(", ")}</Exact>
-        <When at={before.created_at} isBrief />
+        <span className="label">{isCalled ? "Task" : isInput ? "Input" : `Step ${step.number}`}</span>
+        {!isInput && <Exact>{task.node}</Exact>} {turn && <span className="quiet">{turn}</span>}{" "}
+        {task.status !== "done" && <span className={`status ${toneOf(task.status)}`}>{markOf(task)}</span>}{" "}
+        {inside > 0 && task.status === "done" && <span className="quiet">has steps inside</span>}{" "}
+        {isFirst && forks.length > 0 && <span className="status plain">forked here</span>}
+        {isFirst && !isCalled && <When at={step.created_at} isBrief />}
       </summary>
       {isOpen && (
         <div className="stack">
-          {after ? (
-            <Changes before={old} after={now} otherwise="It changed nothing." />
-          ) : (
-            <p className="quiet">It has not finished.</p>
+          {task.error && !markOf(task).endsWith("inside") && (
+            <p className="notice bad">
+              <Text>{task.error}</Text>
+            </p>
           )}
-          {Object.entries({ before: old, after: now }).map(
-            ([when, state]) =>
-              state !== undefined && (
-                <details key={when}>
-                  <summary>The whole state {when}</summary>
-                  <Value of={state} />
-                </details>
-              ),
+          {task.subgraphs.map((call, number) => (
+            <section key={call.ns} className="inside">
+              <p className="label">Subgraph{task.subgraphs.length > 1 && `, call ${number + 1}`}</p>
+              <StepsOf run={run} call={call} />
+            </section>
+          ))}
+          {task.tasks.length > 0 && (
+            <section className="inside steps">
+              <Tasks of={task.tasks} place={place} areCalled />
+            </section>
           )}
-          <div className="buttons">
-            <ForkRun thread={thread} checkpoint={before.id} />
-          </div>
+          <StepState run={run.id} {...{ ns, step, task, isCalled }} />
+          {forks.map((it) => (
+            <p key={it.id}>
+              Run <RunLink id={it.id} /> was forked from before this step.
+            </p>
+          ))}
+          {isForkable && family?.last_run && (
+            <div className="buttons">
+              <ForkRun run={run} step={step} />
+            </div>
+          )}
         </div>
       )}
     </details>

@@ -1,7 +1,7 @@
 import type { Schemas } from "@counterfoil/client";
 import { Link } from "wouter";
 import { usePages } from "../session";
-import { When, toneOf } from "../ui/parts";
+import { RunLink, When, toneOf } from "../ui/parts";
 import { Brief, Exact, Text } from "../ui/text";
 
 type Event = Schemas["Event"];
@@ -68,7 +68,13 @@ export const Events = ({ of }: { of: Event[] }) => (
         <li key={event.seq} className={tone}>
           <When at={event.at} isBrief />
           <div>
-            {wordsFor(event)} <Subject of={event} />
+            {wordsFor(event)} {kind === "run.failed" && !!data.node && "in "}
+            <Subject of={event} />
+            {kind === "run.forked" && typeof data.parent === "string" && (
+              <>
+                from <RunLink id={data.parent} />
+              </>
+            )}
             {Number(data.attempt) > 1 && kind.startsWith("effect.") && `, attempt ${data.attempt}`}
             {typeof data.until === "string" && (
               <>

@@ -3,9 +3,10 @@ import { Fragment, useState } from "react";
 import { go } from "../address";
 import { byId, useMove, useRead } from "../session";
 import { Dialog, Dismiss, RunLink, submitting } from "../ui/parts";
-import { Failure, Loaded } from "../ui/states";
+import { Loaded } from "../ui/states";
 import { Exact, Text, Value } from "../ui/text";
 import { EffectLine } from "./Effects";
+import { Outdated, isRefusedAs } from "./Outdated";
 
 interface Subject {
   kind: "runs" | "effects";
@@ -35,14 +36,17 @@ export function Undo({ isOffered, ...subject }: Subject & { isOffered: boolean }
 }
 
 /** The plan is read once and never changes by itself. The server does exactly that plan, or nothing. */
+export const usePlan = (kind: Subject["kind"], id: string) =>
+  useRead(["undo plan", id], (api) => api.GET(`/v1/${kind}/{id}/undo`, byId(id)), { staleTime: "static", gcTime: 0 });
+
 function Confirmation({ kind, id }: Subject) {
   const path = `/v1/${kind}/{id}/undo` as const;
-  const plan = useRead(["undo plan", id], (api) => api.GET(path, byId(id)), { staleTime: "static", gcTime: 0 });
+  const plan = usePlan(kind, id);
   const undo = useMove((api, form: FormData) =>
     api.POST(path, { ...byId(id), body: { plan: plan.data!.id, reason: String(form.get("reason")).trim() || null } }),
   );
   const isPossible = !!plan.data?.steps.length && !plan.data.obstacle;
-  const isStale = !!undo.error && "code" in undo.error && undo.error.code === "plan_changed";
+  const isStale = isRefusedAs(undo.error, "plan_changed");
   return (
     <form
       className="stack"
@@ -55,16 +59,9 @@ function Confirmation({ kind, id }: Subject) {
           <textarea name="reason" rows={1} maxLength={2000} />
         </label>
       )}
-      {isStale ? (
-        <div className="notice bad" role="alert">
-          Things have changed since this was shown, so nothing was undone.
-          <button type="button" onClick={() => plan.refetch().then(undo.reset)}>
-            Look again
-          </button>
-        </div>
-      ) : (
-        <Failure error={undo.error} />
-      )}
+      <Outdated error={undo.error} isStale={isStale} lookAgain={() => plan.refetch().then(undo.reset)}>
+        Things have changed since this was shown, so nothing was undone.
+      </Outdated>
       <div className="buttons">
         <Dismiss>{isPossible ? "Not now" : "Close"}</Dismiss>
         {isPossible && (
@@ -77,7 +74,10 @@ function Confirmation({ kind, id }: Subject) {
   );
 }
 
-function Plan({ of: { steps, without_undo, ends, obstacle } }: { of: Schemas["UndoPlan"] }) {
+/** `except` is a run that is being cancelled, and so is not among those that will fail. */
+export function Plan({ of, except }: { of: Schemas["UndoPlan"]; except?: string }) {
+  const { steps, without_undo, obstacle } = of;
+  const ends = of.ends.filter((it) => it !== except);
   return (
     <>
       {steps.length > 0 && (

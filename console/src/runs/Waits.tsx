@@ -1,7 +1,7 @@
 import type { Schemas } from "@counterfoil/client";
 import { Link } from "wouter";
 import { When, duration, useNow } from "../ui/parts";
-import { Text } from "../ui/text";
+import { Exact, Text } from "../ui/text";
 
 type Wait = Schemas["Wait"];
 
@@ -33,24 +33,30 @@ export function Deadline({ of: { kind, until } }: { of: Wait }) {
   );
 }
 
-function Notice({ of }: { of: Wait }) {
+function Notice({ of, showsNode }: { of: Wait; showsNode: boolean }) {
+  const hasPlace = showsNode && of.node && !["question", "timer"].includes(of.kind); // Their words name it.
   const { page } = KINDS[of.kind];
   const words = <Text>{wordsFor(of)}</Text>;
   const isStuck = of.kind === "stuck_undo";
   return (
     <p className={`notice ${isStuck ? "bad" : isUnattended(of) ? "busy" : "warn"}`}>
-      {isStuck ? "It left" : "Waiting for"} {page ? <Link to={`${page}/${of.id}`}>{words}</Link> : words}.{" "}
-      <Deadline of={of} />
+      {isStuck ? "It left" : "Waiting for"} {page ? <Link to={`${page}/${of.id}`}>{words}</Link> : words}
+      {hasPlace && (
+        <>
+          , in <Exact>{of.node}</Exact>
+        </>
+      )}
+      . <Deadline of={of} />
     </p>
   );
 }
 
 const SHOWN = 10;
 
-export const Waits = ({ of }: { of: Wait[] }) => (
+export const Waits = ({ of, showsNodes = false }: { of: Wait[]; showsNodes?: boolean }) => (
   <>
     {of.slice(0, SHOWN).map((it) => (
-      <Notice key={`${it.kind}/${it.id}`} of={it} />
+      <Notice key={`${it.kind}/${it.id}`} of={it} showsNode={showsNodes} />
     ))}
     {of.length > SHOWN && <p className="quiet">It waits for {of.length - SHOWN} more.</p>}
   </>

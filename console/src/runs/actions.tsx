@@ -1,75 +1,110 @@
 import type { Schemas } from "@counterfoil/client";
 import { useState } from "react";
-import { go } from "../address";
 import { byId, useMove } from "../session";
-import { Dialog, Dismiss, JsonField, jsonIn, submitting } from "../ui/parts";
-import { Failure } from "../ui/states";
+import { guard } from "../ui/guard";
+import { Dialog, Dismiss, submitting } from "../ui/parts";
+import { Failure, Loaded } from "../ui/states";
+import { Outdated, isRefusedAs } from "./Outdated";
+import { useRun } from "./reading";
+import { Plan, usePlan } from "./Undo";
 
 export const isLive = ({ status }: Schemas["Run"]) => ["queued", "running", "waiting"].includes(status);
 
-export function CancelRun({ id }: { id: string }) {
+/** An open dialog stays though the run ends, so that whoever pressed second is told so. */
+export function CancelRun({ id, isOffered = true }: { id: string; isOffered?: boolean }) {
   const [isAsking, setAsking] = useState(false);
-  const cancel = useMove((api, _: void) => api.POST("/v1/runs/{id}/cancel", { ...byId(id), body: {} as never }));
   return (
     <>
-      <button onClick={() => setAsking(true)}>Cancel the run</button>
+      {isOffered && <button onClick={() => setAsking(true)}>Cancel the run</button>}
       {isAsking && (
         <Dialog title="Cancel this run?" onClose={() => setAsking(false)}>
-          <p>It sends nothing more, and what it waits for is withdrawn. What it has already done is not undone.</p>
-          <Failure error={cancel.error} />
-          <div className="buttons">
-            <Dismiss>Keep it</Dismiss>
-            <button className="danger" disabled={cancel.isPending} onClick={() => cancel.mutate()}>
-              Cancel it
-            </button>
-          </div>
+          <Cancellation id={id} onDone={() => setAsking(false)} />
         </Dialog>
       )}
     </>
   );
 }
 
-export function RetryRun({ id }: { id: string }) {
-  const retry = useMove((api, _: void) => api.POST("/v1/runs/{id}/retry", { ...byId(id), body: {} }));
-  return (
-    <>
-      <button className="primary" disabled={retry.isPending} onClick={() => retry.mutate()}>
-        Retry
-      </button>
-      <Failure error={retry.error} />
-    </>
+function Cancellation({ id, onDone }: { id: string; onDone: () => void }) {
+  const [run, plan] = [useRun(id), usePlan("runs", id)];
+  const [isUndoing, setUndoing] = useState(false);
+  const cancel = useMove((api, _: void) =>
+    api.POST("/v1/runs/{id}/cancel", {
+      ...byId(id),
+      body: { undo: isUndoing, plan: isUndoing ? plan.data!.id : null },
+    }),
   );
-}
-
-export function ForkRun({ thread, checkpoint }: { thread: string; checkpoint: string }) {
-  const [isAsking, setAsking] = useState(false);
-  const fork = useMove((api, form: FormData) =>
-    api.POST("/v1/forks", { body: { thread, checkpoint, update: jsonIn(form.get("update")) } }),
-  );
+  const isStale = isRefusedAs(cancel.error, "plan_changed");
+  const isUndo = !!run.data?.undoes.length;
+  const isByPolicy = !!run.data?.undo_on.includes("cancelled");
+  const hasSteps = !isUndo && !!plan.data?.steps.length;
+  const isBarred = isUndoing && (!hasSteps || !!plan.data?.obstacle);
   return (
-    <>
-      <button onClick={() => setAsking(true)}>Fork from before this step</button>
-      {isAsking && (
-        <Dialog title="Run the thread again from here?" onClose={() => setAsking(false)}>
-          <form
-            className="stack"
-            onSubmit={submitting((form) => fork.mutate(form, { onSuccess: (run) => go(`/runs/${run.id}`) }))}
+    <form className="stack" onSubmit={submitting(() => cancel.mutate(undefined, { onSuccess: onDone }))}>
+      <Loaded query={run}>
+        {() => (
+          <p>
+            It sends nothing more, and what it waits for is withdrawn.{" "}
+            {isUndo
+              ? "What it has yet to undo goes to the inbox, for an operator."
+              : isByPolicy
+                ? "Its policy then has its effects undone."
+                : !isUndoing && "What it has already done is not undone."}
+          </p>
+        )}
+      </Loaded>
+      {(hasSteps || isUndoing) && !isByPolicy && (
+        <label className="choice">
+          <input type="checkbox" checked={isUndoing} onChange={({ target }) => setUndoing(target.checked)} />
+          Also undo what it has done
+        </label>
+      )}
+      {(isUndoing || (isByPolicy && hasSteps)) && (
+        <Plan of={isByPolicy ? { ...plan.data!, obstacle: null } : plan.data!} except={id} />
+      )}
+      <Outdated error={cancel.error} isStale={isStale} lookAgain={() => plan.refetch().then(cancel.reset)}>
+        Things have changed since this was shown, so the run was not cancelled.
+      </Outdated>
+      <div className="buttons">
+        <Dismiss>{run.data && !isLive(run.data) ? "Close" : "Keep it"}</Dismiss>
+        {run.data && !plan.isPending && (
+          <button
+            key={String(isUndoing)}
+            className="danger"
+            disabled={cancel.isPending || isBarred || (isStale && isUndoing)}
           >
-            <p>
-              This begins a new run, and cancels one that is waiting. An effect with a key is neither undone nor sent
-              again. For one without a key, an operator is asked first whether it is new.
-            </p>
-            <JsonField label="A change to the state, as JSON (optional)" name="update" />
-            <Failure error={fork.error} />
-            <div className="buttons">
-              <Dismiss>Not now</Dismiss>
-              <button className="primary" disabled={fork.isPending}>
-                Fork
-              </button>
-            </div>
-          </form>
-        </Dialog>
+            {isUndoing ? "Cancel and undo" : "Cancel it"}
+          </button>
+        )}
+      </div>
+    </form>
+  );
+}
+
+/** The request names the attempt on show, and each attempt has a new button, which is locked for a moment. */
+export function RetryRun({ run, isOffered }: { run: Schemas["Run"]; isOffered: boolean }) {
+  const retry = useMove((api, attempt: number) =>
+    api.POST("/v1/runs/{id}/retry", { ...byId(run.id), body: { attempt } }),
+  );
+  return (
+    <div className="buttons" ref={guard}>
+      {isRefusedAs(retry.error, "stale_attempt", "not_failed") ? (
+        <p className="notice" role="alert">
+          It had just been retried, so this did not retry it again.
+        </p>
+      ) : (
+        <Failure error={retry.error} />
       )}
-    </>
+      {isOffered && (
+        <button
+          key={run.attempts}
+          className="primary"
+          disabled={retry.isPending}
+          onClick={() => retry.mutate(run.attempts)}
+        >
+          Retry
+        </button>
+      )}
+    </div>
   );
 }
