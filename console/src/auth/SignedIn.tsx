@@ -3,6 +3,7 @@ import { useMutation, useQuery, useQueryClient } from "@tanstack/react-query";
 import { Activity, useEffect, useLayoutEffect, useMemo, useState, useSyncExternalStore, type ReactNode } from "react";
 import { useAddress } from "../address";
 import { SessionContext, useRefresh } from "../session";
+import { keepDraftsOf } from "../ui/drafts";
 import { Failure, Loading } from "../ui/states";
 import { SERVER, currentKey, forgetKey, forgetKeys, watchKey } from "./credentials";
 import { leaveOthersPlace, useOwnPlace } from "./place";
@@ -43,7 +44,9 @@ export function SignedIn({ children }: { children: ReactNode }) {
     () => queries.removeQueries({ predicate: ({ queryKey }) => queryKey[0] !== "me" }),
     [queries, token, person],
   );
-  useLayoutEffect(() => void (data && !isExpired && leaveOthersPlace(person)), [data, isExpired, person]);
+  useLayoutEffect(() => {
+    if (data && !isExpired) (leaveOthersPlace(person), keepDraftsOf(data.me));
+  }, [data, isExpired, person]);
   useEffect(() => {
     if (data?.me) setLastRefusal(null);
     if (data?.me && data.sso.has_cookie && !token) noteSignIn();

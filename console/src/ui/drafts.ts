@@ -19,7 +19,7 @@ function write(key: string, draft: unknown) {
   drafts.set(key, draft);
   sessionStorage.removeItem(key);
   try {
-    if (draft !== undefined) sessionStorage.setItem(key, JSON.stringify(draft));
+    sessionStorage.setItem(key, JSON.stringify(draft));
   } catch {
     // It is too large for the browser to store, and lasts until a reload.
   }
@@ -28,11 +28,12 @@ function write(key: string, draft: unknown) {
 
 const subscribe = (notify: () => void) => (listeners.add(notify), () => listeners.delete(notify));
 
-/** State that outlasts a change of page and a reload. `change` merges into it, and forgets it if given nothing. */
+/** State that outlasts a change of page and a reload. `change` merges into it, or into the draft of another name. */
 export function useDraft<T extends object>(name: string, initial: T) {
-  const key = prefixOf(useSession().me) + name;
-  const draft = useSyncExternalStore(subscribe, () => read(key)) as T | undefined;
-  const change = (more?: Partial<T>) => write(key, more && { ...initial, ...(read(key) as T), ...more });
+  const prefix = prefixOf(useSession().me);
+  const draft = useSyncExternalStore(subscribe, () => read(prefix + name)) as T | undefined;
+  const change = (more: Partial<T>, of = name) =>
+    write(prefix + of, { ...initial, ...(read(prefix + of) as T), ...more });
   return [draft ?? initial, change] as const;
 }
 

@@ -42,6 +42,8 @@ class Start:
     drops_questions: bool = False
     """Whether new input replaces a run that waits for nothing but the graph's own questions, as in LangGraph."""
     fork: Fork | None = None
+    last_run: str | None = None
+    """The thread's last run as the caller saw it. The request is refused if the thread has had another since."""
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,14 @@ def accept(tx: Tx, start: Start, open_thread: Callable[[Tx], Thread] | None = No
         return Intake(earlier)
     thread = open_thread(tx) if open_thread else runs.open_thread(tx, request.by, request.thread)
     live = runs.live_run(tx, thread)
-    if live is not None and (earlier := runs.find_request(tx, request)):  # A twin got the lock first.
+    has_moved = start.last_run not in (None, thread.last_run_id)
+    if (live is not None or has_moved) and (earlier := runs.find_request(tx, request)):  # A twin got the lock first.
         return Intake(earlier)
+    if has_moved:
+        raise Conflict(
+            f"Thread {thread.name!r} has had another run since {start.last_run}, so none was started. Read it again.",
+            code="thread_moved",
+        )
     run = None
     if start.fork is not None:
         run = _accept_fork(tx, start, start.fork, thread, live)

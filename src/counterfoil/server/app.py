@@ -110,6 +110,7 @@ def add_v1(app: FastAPI, http: Http) -> None:
         effect_background,
         ledger,
         lists,
+        playground,
         questions,
         traces,
         undo,
@@ -118,7 +119,7 @@ def add_v1(app: FastAPI, http: Http) -> None:
     _include(
         app,
         *((it.routes, False) for it in (lists, ledger, audit, actions, callbacks, undo)),
-        *((it.routes, False) for it in (details, debugging, effect_background, questions, traces)),
+        *((it.routes, False) for it in (details, debugging, effect_background, playground, questions, traces)),
         (callbacks.signal_routes, False),
         *((it.histories, http.disable_threads) for it in (lists, debugging)),
         (actions.starts, http.disable_runs),

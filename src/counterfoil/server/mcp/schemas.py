@@ -27,11 +27,17 @@ def _by_field(graph: Graph) -> dict[str, Any]:
     Pydantic refuses a whole state for one field with no JSON form and, on Python 3.11, for a `typing.TypedDict`.
     """
     try:
-        hints = get_type_hints(graph.builder.input_schema)  # type: ignore[attr-defined]
-    except (AttributeError, NameError, TypeError):
+        hints = get_type_hints(input_type(graph))
+    except (NameError, TypeError):
         return ANY_OBJECT
     fields = {name: _or_any(hint) for name, hint in hints.items()}
-    return TypeAdapter(TypedDict("Input", fields, total=False)).json_schema()  # type: ignore[operator]
+    return TypeAdapter(TypedDict("Input", fields, total=False)).json_schema() if fields else ANY_OBJECT  # type: ignore[operator]
+
+
+def input_type(graph: Graph) -> Any:
+    """Return a StateGraph's input schema, or the type of an entrypoint's parameter."""
+    channel = graph.channels[graph.input_channels] if isinstance(graph.input_channels, str) else None
+    return getattr(channel, "UpdateType", None)
 
 
 def _or_any(hint: Any) -> Any:

@@ -54,11 +54,12 @@ class RunRequest(BaseModel):
     context: dict[str, Any] | None = None
     config: StartConfig = StartConfig()
     supersede: bool = False
+    last_run: Name | None = Field(default=None, description="The thread's last run, as you saw it. A newer is a 409.")
     durability: Literal["async", "sync"] = "async"
 
 
 class Start(RunRequest, Move):
-    pass
+    follow: bool = Field(default=False, description="Keep its first tokens, for a client that will follow its thread.")
 
 
 class Fork(Move):
@@ -151,7 +152,7 @@ async def start_run(
     service: ServiceDep, caller: CallerDep, body: Start, idempotency_key: Annotated[Name | None, Header()] = None
 ) -> PlainJson:
     """The same `Idempotency-Key` returns the same run. With another body it is a 409."""
-    run_id = await start(service, caller, body, idempotency_key)
+    run_id = await start(service, caller, body, idempotency_key, is_followed=body.follow)
     return shown(caller, await service.worker.outcome(run_id, wait=body.wait))
 
 
@@ -180,6 +181,7 @@ async def start(
             permit,
             lambda intent: replace(intent.request(input, packed), **identity),
             "supersede" if body.supersede else "refuse",
+            last_run=body.last_run,
         )
         run = filled(accepted.run)
         if accepted.policy is None:  # The request had made it before.

@@ -76,6 +76,24 @@ def get(tx: Tx, thread_id: int) -> ThreadRecord:
     return tx.get(threads, thread_id)
 
 
+@dataclass(frozen=True)
+class Ends:
+    """What a thread's first run was asked, and how its last one stands."""
+
+    thread_id: int
+    request: str | None
+    last_run: str
+    graph: str
+    status: RunStatus
+
+
+def first_and_last_runs(tx: Tx, thread_ids: Sequence[int]) -> dict[int, Ends]:
+    first = select(_OTHER.c.request).where(_OTHER.c.thread_id == threads.c.id).order_by(_OTHER.c.created_at).limit(1)
+    query = select(runs.c.thread_id, first.label("request"), runs.c.id.label("last_run"), runs.c.graph, runs.c.status)
+    query = query.join_from(threads, runs, runs.c.id == threads.c.last_run_id).where(threads.c.id.in_(thread_ids))
+    return {it.thread_id: it for it in tx.records(Ends, query)}
+
+
 def _labels(tx: Tx, tenant: str, metadata: Mapping[str, Any] | None) -> set[int]:
     def label(key: str, value: Any) -> int:
         same = int(value) if isinstance(value, float) and value.is_integer() else value
