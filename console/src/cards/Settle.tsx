@@ -86,7 +86,7 @@ export function Settle({ effect, background, onDecided }: Known & { onDecided: (
       {isAboutResult && refusal}
       <label>
         How do you know?
-        <textarea key={effect.attempts} name="reason" rows={1} required maxLength={2000} />
+        <textarea name="reason" rows={1} required maxLength={2000} />
       </label>
       {!isAboutResult && refusal}
       <div className="buttons decision">
