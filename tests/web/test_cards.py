@@ -45,7 +45,7 @@ class Tabs:
     def see(self, words):
         for page in self.both:
             expect(card(page).locator(".outcome")).to_contain_text(words)
-            expect(card(page).locator(".good")).to_have_count(int(words == "Done"))
+            expect(card(page).locator(".notice.good, .status.good")).to_have_count(int(words == "Done"))
 
 
 def card(page):

@@ -35,6 +35,7 @@ def test_chat_approve_reject_answer_and_fork(serve_on, sqlite_db, service, open_
     log = page.get_by_role("log")
 
     say(page, "Refund L1")
+    expect(button(page, "Approve")).to_be_enabled()
     page.get_by_label("Reason").press("Tab")
     page.keyboard.press("Enter")  # On Approve.
     expect(log).to_contain_text("Refunded")
@@ -94,7 +95,7 @@ def test_of_two_tabs_that_approve_at_once_one_is_told_that_it_lost(serve_on, sql
     for page in pages:
         arguments = page.get_by_label("The exact arguments")
         expect(arguments).to_have_text("orderA1U+202E21U+200B<img src=x onerror=alert(1)>cents9007199254740993")
-        expect(page.get_by_role("article")).to_contain_text(re.compile("alice.*2[34] h.*Please refund my lamp"))
+        expect(page.get_by_role("article")).to_contain_text(re.compile("Please refund my lamp.*alice.*2[34] h"))
         button(page, "Approve").click()
     eventually(lambda: pages[0].wait_for_timeout(1) or len(held) == 2)
     for route in held:
@@ -199,11 +200,11 @@ def test_the_demos_pages_pass_axe_and_its_unknown_mail_is_settled(demo, open_pag
     assert {page: found for page, found in faults.items() if found} == {}
 
     phone.get_by_label("It happened").check()
-    phone.get_by_label("Its result").fill('"sent"')
+    phone.get_by_label("Its result").fill("sent")
     phone.get_by_label("How do you know?").fill("It is in the outbox")
     button(phone, "Settle").click()
 
-    expect(wide.get_by_role("article")).to_contain_text(re.compile("committed.*It is in the outbox"))
+    expect(wide.get_by_role("article")).to_contain_text(re.compile("Done.*It is in the outbox"))
     expect(wide.locator(".count")).to_have_text("1")
 
 

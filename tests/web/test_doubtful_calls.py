@@ -64,14 +64,14 @@ def test_the_card_compares_and_takes_each_answer(server, service, open_page, ser
     expect(phone.locator(".is-different")).to_contain_text("white space only")
     assert serious_faults(phone) == []
     button(phone, "It is the same").click()
-    expect(phone.get_by_text("Found to be the same as effect")).to_be_visible()
+    expect(phone.get_by_text("It is a repeat, so it was not sent again")).to_be_visible()
     page.get_by_role("link", name=re.compile('Doubtful call.*"b1"')).click()
-    page.get_by_label("rest of the node").check()
+    page.get_by_label("the others like it").check()
     button(page, "Reject").click()
 
-    expect(page.get_by_text("Rejected, with the rest of its node, by olga")).to_be_visible()
+    expect(page.get_by_text("Rejected, with the others like it, by olga")).to_be_visible()
     assert (receipts(alice, run), refunded(service)) == ([3, "rejected"], ["lamp A1", "B1", "lamp a1"])
-    page.get_by_role("link", name=run["id"][:8]).click()
+    page.get_by_role("link", name="Its run").click()
     story = "Asked about a doubtful call.*Found to be the same.*Already done in other words.*Differs in: order"
     expect(page.locator(".timeline")).to_contain_text(re.compile(story, re.S))
 
@@ -99,7 +99,7 @@ def test_after_a_restore_the_card_asks_whether_it_was_done(serve_on, sqlite_db, 
     expect(page.get_by_role("article")).to_contain_text("no record of it to compare with")
     expect(page.locator(".comparison")).to_have_count(0)
     button(page, "It was already done").click()
-    page.get_by_role("status").get_by_role("link").click()
+    page.get_by_role("link", name="the earlier one").click()
     page.get_by_label("It happened").check()
     page.get_by_label("Its result").fill('{"number": 7}')
     page.get_by_label("How do you know?").fill("It is on the statement")

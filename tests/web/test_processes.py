@@ -71,22 +71,18 @@ def test_of_an_editor_and_an_approver_the_second_is_shown_the_change(desk, servi
     button(bob, "Change it").click()
     field, send = bob.get_by_role("textbox", name="cents"), button(bob, "Approve with this change")
     expect(send).to_be_disabled()
-    field.fill("ninety")
-    expect(send).to_be_disabled()
     field.fill("90.5")
     send.click()
-    expect(bob.get_by_role("alert")).to_contain_text(re.compile("not recorded.*valid integer"))
+    expect(field).to_have_accessible_description(re.compile("Write a whole number"))
     expect(field).to_have_value("90.5")
     field.fill(str(2**53 + 1))
     expect(bob.get_by_label("Your change")).to_contain_text(f"Before120After{2**53 + 1}")
     assert serious_faults(bob) == []
     send.click()
-    expect(bob.get_by_text("Your change was recorded.")).to_be_visible()
+    expect(bob.get_by_text("Changed and approved by bob")).to_be_visible()
     held.pop().continue_()
 
     expect(dana.get_by_role("alert")).to_contain_text("Your decision was not recorded")
-    expect(dana.get_by_label("The exact arguments")).to_contain_text("120")
-    link(dana, "A new request").click()
     expect(dana.get_by_label("What an approver changed")).to_contain_text(f"Before120After{2**53 + 1}")
     assert eventually(lambda: paid(service)) == [2**53 + 1]
 
@@ -99,7 +95,7 @@ def test_a_run_says_what_it_waits_for_and_until_when(desk, open_page, serious_fa
 
     http.post(f"/v1/threads/{run['thread']}/signals/passport", json={})
     link(page, "the service to finish transfer").click()
-    expect(page.get_by_role("article")).to_contain_text(re.compile("It becomes unknown at .*reference.*t1"))
+    expect(page.get_by_role("article")).to_contain_text(re.compile("it becomes unknown.*reference.*t1"))
     assert serious_faults(page) == []
     page.go_back()
 
@@ -132,7 +128,7 @@ def test_undo_shows_its_plan_and_does_only_that(desk, service, open_page, seriou
     expect(page.get_by_role("main")).to_contain_text(re.compile("succeeded.*was begun to undo"))
     assert (live(service), other["id"] in page.url) == ([], False)
     page.goto(f"{desk.server.url}/console#/ledger/{run['effects'][0]['id']}")
-    expect(page.get_by_role("article")).to_contain_text(re.compile("undone.*It was undone by unbook"))
+    expect(page.get_by_role("article")).to_contain_text(re.compile("undone since.*Another action undid it"))
     expect(button(page, "Undo…")).to_have_count(0)
 
 
@@ -145,11 +141,11 @@ def test_a_stuck_undo_stays_in_the_inbox_until_it_is_undone_or_dismissed(desk, s
 
     expect(page.get_by_role("article")).to_contain_text(re.compile("still stands.*desk is closed"))
     assert serious_faults(page) == []
-    page.get_by_label("Why?").fill("The customer flies after all")
+    page.get_by_label("say why").fill("The customer flies after all")
     button(page, "Dismiss").click()
     expect(empty).to_be_visible()
     expect(page.locator(".timeline")).to_contain_text("Undo dismissed book by olga")
-    expect(page.get_by_role("article").get_by_role("status")).to_have_text("committed")
+    expect(page.locator(".outcome > strong")).to_have_text("Done")
 
     service.send("open")
     button(page, "Undo…").click()

@@ -1,4 +1,5 @@
 import { useEffect, useRef, type ReactNode } from "react";
+import { guard } from "../ui/guard";
 import { Facts } from "../ui/parts";
 import { Exact, Text } from "../ui/text";
 
@@ -13,7 +14,7 @@ export interface CardProps {
 
 /** What every card in the inbox looks like: what there is to decide, and a stub of facts beside or below it. */
 export const Cheque = (props: { label: string; stub: Record<string, ReactNode>; children: ReactNode }) => (
-  <article className="card cheque" aria-label={props.label}>
+  <article className="card cheque" aria-label={props.label} ref={guard}>
     <div className="stack face">{props.children}</div>
     <div className="stub">
       <Facts of={props.stub} />

@@ -1,6 +1,7 @@
 import type { Schemas } from "@counterfoil/client";
-import { useState, type MouseEvent } from "react";
+import { useState } from "react";
 import { byId, useMove, useSession } from "../session";
+import { useDraft } from "../ui/drafts";
 import { submitting } from "../ui/parts";
 import { Loaded } from "../ui/states";
 import { Exact, Text } from "../ui/text";
@@ -22,12 +23,12 @@ interface Props extends Pick<CardProps, "onHold" | "onDecided"> {
 export function Decision({ of, shown, background, onHold, onDecided }: Props) {
   const { me } = useSession();
   // A change is to the values that were on show, and goes when they do.
-  const [edit, setEdit] = useState<{ id: string; values: Values }>();
-  const values = edit?.id === of.id && of.status === "pending" ? edit.values : undefined;
+  const [draft, write] = useDraft<{ reason: string; values?: Values }>(`approval ${of.id}`, { reason: "" });
+  const values = of.status === "pending" ? draft.values : undefined;
   const changed = changesIn(of, values ?? {});
   const decide = useMove((api, form: FormData) => {
     const verb = form.get("verb") as Verb;
-    const body = { reason: String(form.get("reason")).trim() || null, rest_of_node: form.has("rest_of_node") };
+    const body = { reason: draft.reason.trim() || null, rest_of_node: form.has("rest_of_node") };
     if (verb === "same")
       return api.POST("/v1/approvals/{id}/same", { ...byId(of.id), body: { ...body, effect: shown!.id } });
     if (verb === "edit")
@@ -39,12 +40,11 @@ export function Decision({ of, shown, background, onHold, onDecided }: Props) {
   const isBusy = decide.isPending || decidedOn === of;
   function send(form: FormData) {
     onHold?.(true);
-    decide.mutate(form, { onSuccess: () => (setDecidedOn(of), onHold?.(false), onDecided?.()) });
+    decide.mutate(form, { onSuccess: () => (setDecidedOn(of), write(), onHold?.(false), onDecided?.()) });
   }
-  function toggleEdit({ detail }: MouseEvent) {
-    if (detail > 1) return;
+  function toggleEdit() {
     decide.reset();
-    setEdit(values ? undefined : { id: of.id, values: of.arguments });
+    write({ values: values ? undefined : of.arguments });
   }
 
   const editRefusal = values && codeOf(decide.error) === "edit_refused" ? decide.error : null;
@@ -75,7 +75,10 @@ export function Decision({ of, shown, background, onHold, onDecided }: Props) {
             <EditFields
               {...{ of, values, schemas }}
               refusal={editRefusal}
-              onChange={(name, value) => setEdit((it) => it && { ...it, values: { ...it.values, [name]: value } })}
+              onChange={(name, value) => (
+                editRefusal && decide.reset(),
+                write({ values: { ...values, [name]: value } })
+              )}
             />
           )}
         </Loaded>
@@ -83,12 +86,16 @@ export function Decision({ of, shown, background, onHold, onDecided }: Props) {
       <label>
         Reason (optional)
         {/* Not an input, in which Enter would press the first button. */}
-        <textarea name="reason" rows={1} maxLength={2000} />
+        <textarea
+          rows={1}
+          maxLength={2000}
+          value={draft.reason}
+          onChange={(it) => write({ reason: it.target.value })}
+        />
       </label>
       {of.doubtful && <DoubtfulTerms of={of} shown={shown} />}
       {refusal}
-      {/* The second press of a double click may have been meant for a card that has just gone. */}
-      <div className="buttons decision" onClick={(event) => event.detail > 1 && event.preventDefault()}>
+      <div className="buttons decision">
         {values ? (
           <button
             {...submit("edit")}

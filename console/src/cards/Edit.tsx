@@ -1,6 +1,6 @@
 // Changing an approval's arguments, and showing a change that was made.
 import type { Schemas } from "@counterfoil/client";
-import { Fragment, useEffect, useRef } from "react";
+import { Fragment } from "react";
 import { Changes } from "../ui/Changes";
 import { SchemaForm, schemaLike } from "../ui/SchemaForm";
 import { inWords, isUnread } from "../ui/form/shape";
@@ -23,8 +23,6 @@ interface Props {
 }
 
 export function EditFields({ of, values, schemas, refusal, onChange }: Props) {
-  const fields = useRef<HTMLFieldSetElement>(null);
-  useEffect(() => fields.current?.querySelector<HTMLElement>("input, select, textarea")?.focus(), []);
   const changed = changesIn(of, values);
   const names = Object.keys(changed);
   // The server names a value that is not valid. A policy's refusal is about all that were changed.
@@ -32,13 +30,14 @@ export function EditFields({ of, values, schemas, refusal, onChange }: Props) {
   const refused = names.find((it) => words.includes(it)) ?? names.at(-1);
   const read = Object.entries(changed).filter(([, it]) => it !== undefined && !isUnread(it));
   return (
-    <fieldset className="editing" ref={fields}>
+    <fieldset className="editing">
       <legend>New values</legend>
-      {of.editable.map((name) => (
+      {of.editable.map((name, at) => (
         <Fragment key={name}>
           <SchemaForm
             label={inWords(name)}
             schema={schemas[name] ?? schemaLike(of.arguments[name])}
+            autoFocus={at === 0}
             value={values[name]}
             onChange={(it) => onChange(name, it)}
           />

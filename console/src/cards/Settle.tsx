@@ -3,6 +3,7 @@ import type { Schemas } from "@counterfoil/client";
 import { useState } from "react";
 import { byId, hasRole, useMove, useSession } from "../session";
 import { SchemaForm } from "../ui/SchemaForm";
+import { useDraft } from "../ui/drafts";
 import { submitting } from "../ui/parts";
 import type { Known } from "./EffectOutcome";
 import { Refusal, codeOf } from "./Refusal";
@@ -18,20 +19,21 @@ const FINDINGS: Record<Finding, [string, string]> = {
 const WHY_REFUSED = {
   not_unknown: "It had been settled by then, or was being sent again.",
   already_decided: "Someone had already asked for it to be sent again.",
-  stale_attempt: "It has been sent again since. Check what became of the new attempt.",
 };
 
 export function Settle({ effect, background, onDecided }: Known & { onDecided: () => void }) {
   const { me } = useSession();
   // A choice is about the attempt that was on show. After a resend it has to be made again.
   const [choice, setChoice] = useState<{ attempt: number; outcome: Finding }>();
-  const [result, setResult] = useState<unknown>();
+  const [{ reason, result }, write] = useDraft<{ reason: string; result?: unknown }>(`settling ${effect.id}`, {
+    reason: "",
+  });
   const [isWanted, setWanted] = useState(false);
   const outcome = choice?.attempt === effect.attempts ? choice.outcome : undefined;
-  const settle = useMove((api, form: FormData) =>
+  const settle = useMove((api) =>
     api.POST("/v1/effects/{id}/resolve", {
       ...byId(effect.id),
-      body: { ...choice!, result: outcome === "applied" ? result : null, reason: String(form.get("reason")) },
+      body: { ...choice!, result: outcome === "applied" ? result : null, reason },
     }),
   );
   const refusal = <Refusal error={settle.error} words={WHY_REFUSED} />;
@@ -53,7 +55,9 @@ export function Settle({ effect, background, onDecided }: Known & { onDecided: (
   return (
     <form
       className="stack"
-      onSubmit={submitting((form) => settle.mutate(form, { onSuccess: () => (setChoice(undefined), onDecided()) }))}
+      onSubmit={submitting(() =>
+        settle.mutate(undefined, { onSuccess: () => (setChoice(undefined), write(), onDecided()) }),
+      )}
     >
       <fieldset>
         <legend>
@@ -80,13 +84,19 @@ export function Settle({ effect, background, onDecided }: Known & { onDecided: (
           schema={schema}
           isOptional={!schema || !Object.keys(schema).length}
           value={result}
-          onChange={setResult}
+          onChange={(it) => write({ result: it })}
         />
       )}
       {isAboutResult && refusal}
       <label>
         How do you know?
-        <textarea name="reason" rows={1} required maxLength={2000} />
+        <textarea
+          rows={1}
+          required
+          maxLength={2000}
+          value={reason}
+          onChange={(it) => write({ reason: it.target.value })}
+        />
       </label>
       {!isAboutResult && refusal}
       <div className="buttons decision">
