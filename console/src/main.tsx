@@ -11,6 +11,7 @@ import "./styles/parts.css";
 import "./styles/auth.css";
 import "./styles/inbox.css";
 import "./styles/cards.css";
+import "./styles/ledger.css";
 import "./styles/runs.css";
 import "./styles/playground.css";
 

@@ -7,6 +7,7 @@ import type {
   LiveReply,
   LiveRequest,
   NewRun,
+  Reasoned,
   Resolved,
   Sameness,
   Undone,
@@ -35,9 +36,6 @@ interface Subscription<Push> {
   onMessage: (message: Push) => void;
   onRefused?: (refusal: Refused) => void;
 }
-
-/** For a doubtful call: whether the answer also covers the rest of its node. */
-type Reach = { rest_of_node?: boolean };
 
 type Pending = { resolve: (reply: LiveReply) => void; reject: (refusal: Refused) => void };
 
@@ -97,8 +95,8 @@ export class Live<Push extends { action: string } = LivePush> {
     return this.#move({ action: "approve", payload: { ...terms, id, reason } });
   }
 
-  reject(id: string, reason?: string, reach: Reach = {}) {
-    return this.#move({ action: "reject", payload: { ...reach, id, reason } });
+  reject(id: string, reason?: string, terms: Omit<Reasoned, "id" | "reason"> = {}) {
+    return this.#move({ action: "reject", payload: { ...terms, id, reason } });
   }
 
   /** Says that a doubtful call is an effect that was already sent. `effect` is needed only if it shows several. */

@@ -1,77 +1,100 @@
-import type { Schemas } from "@counterfoil/client";
-import { Link } from "wouter";
-import { useFilters, useTitle } from "../address";
+import { Refused, type Schemas } from "@counterfoil/client";
+import { useInfiniteQuery } from "@tanstack/react-query";
+import { useRef } from "react";
+import { useTitle } from "../address";
 import { EffectCard } from "../cards/EffectCard";
-import { usePages } from "../session";
-import { Filters, RunLink, Status, Table, When } from "../ui/parts";
-import { Empty, Loaded, More } from "../ui/states";
-import { Brief, Exact, Text } from "../ui/text";
+import { WORDS } from "../cards/Outcome";
+import { useSession } from "../session";
+import { Empty } from "../ui/states";
+import { Entries, EntryPage, through, type Entry } from "./Entries";
+import { Export } from "./Export";
+import { Finder, useFinding } from "./Finder";
 
-const STATUSES: Schemas["EffectStatus"][] = [
-  "committed",
-  "accepted",
-  "unknown",
-  "undone",
-  "failed",
-  "abandoned",
-  "proposed",
-  "started",
-];
+type Badge = { tone: string; badge: string };
+
+const BADGES: Record<Schemas["EffectStatus"], Badge> = {
+  committed: WORDS.done,
+  failed: WORDS.failed,
+  unknown: WORDS.unknown,
+  accepted: WORDS.accepted,
+  started: WORDS.sending,
+  proposed: { tone: "warn", badge: "Not sent yet" },
+  abandoned: { tone: "plain", badge: "Never sent" },
+  undone: WORDS.undone,
+};
+const CONTRADICTED: Badge = { tone: "warn", badge: "Contradicted" };
+const STATUSES = Object.fromEntries(Object.entries(BADGES).map(([status, it]) => [status, it.badge]));
+
+function whose(scope: Schemas["Ledger"]["scope"], me: Schemas["Me"]) {
+  if (scope === "tenant") return "Every payment, mail or other action, from everyone's conversations.";
+  const ofRole = "those that needed approval from your role";
+  if (scope === "roles") return `Of all actions, you see only ${ofRole}.`;
+  return `You see the actions of your own conversations${me.roles?.length ? `, and ${ofRole}` : ""}. Others are hidden.`;
+}
+
+function entryOf(it: Schemas["Effect"], isContradicted: boolean): Entry {
+  const { tone, badge } = isContradicted ? CONTRADICTED : BADGES[it.status];
+  const via = new Map(Object.entries(it.approved_via));
+  const approvers = it.approved_by.map((person) => through(person, via.get(person))).join(" and ");
+  return {
+    name: it.name,
+    summary: it.summary,
+    arguments: it.arguments,
+    badge: <span className={`status ${tone}`}>{badge}</span>,
+    people: approvers && `Approved by ${approvers}${it.asked ? ", with changed values" : ""}`,
+    at: it.created_at,
+  };
+}
 
 export function Ledger() {
   useTitle("Ledger");
-  const [{ search, status }] = useFilters();
-  const query = { search: search?.trim() || undefined, status: STATUSES.find((it) => it === status), limit: 50 };
-  const effects = usePages(
-    ["effects", query],
-    (api, cursor) => api.GET("/v1/effects", { params: { query: { ...query, cursor } } }),
-    { refetchInterval: 10_000 },
-  );
+  const { api, me } = useSession();
+  const { query, period, isBackwards, isFiltered } = useFinding<Schemas["EffectStatus"]>(STATUSES);
+  const ledger = useInfiniteQuery({
+    queryKey: ["ledger", query],
+    queryFn: ({ pageParam: cursor }) =>
+      api.data(api.GET("/v1/effects", { params: { query: { ...query, limit: 50, cursor } } })),
+    initialPageParam: undefined as string | undefined,
+    getNextPageParam: (page) => page.next ?? undefined,
+    refetchInterval: 10_000,
+    enabled: !isBackwards,
+  });
+  // It stays while another search loads, so that the page does not jump under the field.
+  const scope = useRef<Schemas["Ledger"]["scope"]>(undefined);
+  scope.current = ledger.data?.pages[0].scope ?? scope.current;
+  const contradicted = new Set(ledger.data?.pages.flatMap((page) => page.contradicted));
+  const isBarred = ledger.error instanceof Refused && ledger.error.status === 403;
+  const none = scope.current === "tenant" ? "No actions yet" : "No actions that you may see";
   return (
     <div className="stack">
       <header className="heading">
-        <h1>Ledger</h1>
-        <Filters hint="Argument, key, name or approver" choices={{ status: STATUSES }} />
+        <div>
+          <h1>Ledger</h1>
+          {scope.current && !isBarred && <p className="quiet">{whose(scope.current, me)}</p>}
+        </div>
+        {scope.current === "tenant" && !isBackwards && <Export period={period} />}
       </header>
-      <Loaded query={effects}>
-        {(rows) =>
-          rows.length ? (
-            <Table
-              rows={rows}
-              columns={{
-                Effect: (it) => (
-                  <Link to={`/ledger/${it.id}`}>
-                    <Exact>{it.name}</Exact>
-                  </Link>
-                ),
-                Status: (it) => <Status of={it.status} />,
-                Arguments: (it) => <Brief of={it.arguments} />,
-                "Approved by": (it) => <Text>{it.approved_by.join(", ") || "—"}</Text>,
-                Policy: (it) => <span className="id">{it.policy_hash.slice(0, 12)}</span>,
-                Run: (it) => <RunLink id={it.run_id} />,
-                Proposed: (it) => <When at={it.created_at} />,
-              }}
-            />
-          ) : (
-            <Empty title={search || status ? "No effect fits" : "No effects yet"}>
-              Every payment, mail or other effect that an agent proposes is recorded here.
-            </Empty>
-          )
-        }
-      </Loaded>
-      <More of={effects} />
+      {!isBarred && <Finder hint="Order, amount, action or approver" statuses={STATUSES} />}
+      {isBarred ? (
+        <Empty title="You may not see the ledger">An operator or an auditor can look something up for you.</Empty>
+      ) : (
+        !isBackwards && (
+          <Entries
+            of={{ ...ledger, data: ledger.data?.pages.flatMap((page) => page.items) }}
+            entryOf={(it) => entryOf(it, contradicted.has(it.id))}
+            otherwise={<Empty title={isFiltered ? "Nothing that you may see fits" : none} />}
+          />
+        )
+      )}
     </div>
   );
 }
 
 export function EffectPage({ id }: { id: string }) {
-  useTitle("Effect");
+  useTitle("Action");
   return (
-    <div className="stack narrow">
-      <h1>
-        <Link to="/ledger">Ledger</Link> / <span className="id">{id.slice(0, 8)}</span>
-      </h1>
+    <EntryPage list="Ledger" id={id}>
       <EffectCard key={id} id={id} />
-    </div>
+    </EntryPage>
   );
 }

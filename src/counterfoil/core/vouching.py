@@ -4,10 +4,12 @@ The right to do so is held as roles, so it comes from wherever roles do: a key, 
 """
 
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from counterfoil.core.errors import Forbidden, InvalidInput
-from counterfoil.core.principal import OPERATOR, Principal, refuse_confined
+from counterfoil.core.principal import OPERATOR, Principal, refuse_confined, require_deciding_role
+from counterfoil.core.values import checked_name
 
 VOUCH = "vouch:"
 """The holder of `vouch:finance` may say that a person has the role `finance`."""
@@ -42,6 +44,15 @@ def _require_grant(person: Principal, via: Principal) -> None:
     else:
         return
     raise Forbidden(f"{via.id} cannot decide for {person.id!r}. {why}", code="cannot_vouch")
+
+
+def roles_to_vouch_for(roles: Iterable[str], *, requesters: bool) -> list[str]:
+    """Return the roles that let their holder vouch for these."""
+    granted = [VOUCH_REQUESTERS] if requesters else []
+    for role in roles:
+        require_deciding_role(checked_name(role, "A role to vouch for"), "A role to vouch for")
+        granted.append(VOUCH + role)
+    return granted
 
 
 def decider(by: Principal, on_behalf_of: object) -> Principal:

@@ -1,4 +1,4 @@
-"""Every route, tried on one user's things by a colleague, another tenant, a service and nobody."""
+"""Every route, tried on one user's things by a colleague, another tenant, a service, an auditor and nobody."""
 
 import re
 from dataclasses import dataclass, field
@@ -28,6 +28,7 @@ USERS = {
     "colleague": ("carol", "default", []),
     "stranger": ("alice", "elsewhere", ["operator"]),
     "service": ("alice", "default", ["service", "finance"]),  # Even the owner's name and another role give it nothing.
+    "auditor": ("alice", "default", ["auditor", "finance", "vouch:operator"]),
 }
 
 # What others get. With API keys, a colleague's 404 is a 403 that tells them whom to ask.
@@ -124,6 +125,7 @@ ROWS = [
     *(Row(f"GET /v1/{end}", OWN) for end in ("me", "graphs")),
     Row("GET /v1/reliability", OPERATORS, query={"graph": "quiet"}, by="operator"),
     Row("GET /v1/traces", NOTHING),
+    Row("GET /v1/audit", OPERATORS, by="operator"),
     *(Row(f"GET /v1/{end}", REFUSED) for end in ("runs/{id}/graph", "runs/{id}/budget", "approvals/{id}/background")),
     Row("GET /v1/traces/{id}", REFUSED),
     Row("GET /v1/policies/{hash}", OPERATORS, by="operator"),
@@ -150,6 +152,11 @@ ROWS = [
     Row("POST /mcp/", OWN, {**CALL, "params": {"name": "quiet", "arguments": {"log": []}}}),
     Row("POST /mcp", TOLD, {**CALL, "params": {"name": "counterfoil_get_run", "arguments": {"run_id": "{run}"}}}),
 ]
+AUDITORS = {
+    *(f"GET /v1/{end}" for end in ("me", "audit", "approvals", "approvals/{id}", "effects", "effects/{id}")),
+    "GET /v1/effects/{id}/background",
+    "GET /v1/ids/{start}",
+}
 ENDLESS = (f"GET {THREAD}/stream", "GET /v1/events/stream")
 
 
@@ -384,6 +391,21 @@ def test_others_neither_see_nor_change_what_is_the_owners(site, service):
     assert service.requests() == sent
     its_own = (it for it in requests if it[0].route in (SIGNAL, COMPLETE))
     assert [send(site.clients["service"], *it) for it in its_own] == [(204, "")] * 2
+
+
+def test_an_auditor_reads_the_ledger_and_is_refused_all_else(site, service):
+    things = Things(site)
+    requests = [(row, things.request(row)) for row in ROWS]
+    before, sent = stored(site.server), service.requests()
+
+    answers = [(row, send(site.clients["auditor"], row, request)[0]) for row, request in requests]
+
+    def wanted(row):
+        is_public = expected(row, "nobody", site.has_keys) != 401
+        return 200 if row.route in AUDITORS else expected(row, "nobody", site.has_keys) if is_public else 403
+
+    assert [(row.route, status) for row, status in answers if (200 if status < 300 else status) != wanted(row)] == []
+    assert (stored(site.server) ^ before, service.requests()) == (set(), sent)
 
 
 def test_each_request_works_for_the_owner(site):

@@ -26,6 +26,13 @@ def create(
         list[str] | None,
         Option("--role", metavar="NAME", help="Such as operator, or one that an approval needs. May be repeated."),
     ] = None,
+    vouch_for: Annotated[
+        list[str] | None,
+        Option(metavar="ROLE", help="Let it decide in the name of people with this role. May be repeated."),
+    ] = None,
+    vouch_for_requesters: Annotated[
+        bool, Option("--vouch-for-requesters", help="Let it decide approvals that name no role, for their requesters.")
+    ] = False,
     tenant: Annotated[str, Option(metavar="NAME", help="The tenant that it acts in.")] = "default",
     expires: Annotated[
         str | None, Option(metavar="WHEN", help="Such as 90d, or 2030-06-30, which is as that day begins in UTC.")
@@ -35,10 +42,12 @@ def create(
     as_json: Json = False,
 ) -> None:
     """Make a key, and print it this once."""
+    from counterfoil.core import vouching
     from counterfoil.core.principal import Principal
     from counterfoil.store.resources import api_keys
 
-    holder, key, space = Principal(user, tenant, roles or ()), api_keys.NewKey(), _workspace(scope)
+    granted = vouching.roles_to_vouch_for(vouch_for or (), requesters=vouch_for_requesters)
+    holder, key, space = Principal(user, tenant, [*(roles or ()), *granted]), api_keys.NewKey(), _workspace(scope)
     space.require_named_or_project()
     _expiry(expires, time.time())  # Before a database is made for it.
 

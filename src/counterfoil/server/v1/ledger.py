@@ -25,6 +25,7 @@ from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import decisions
 from counterfoil.store.runs import queries
 from counterfoil.store.runs.queries import ApprovalDetails, EffectDetails, InThread, R
+from counterfoil.store.streams import events
 
 routes = router("v1", "/v1")
 
@@ -34,8 +35,10 @@ def _seconds(time: datetime | None) -> float | None:
 
 
 class Period(BaseModel):
-    since: datetime | None = Field(None, description="Asked for at this time or later. In UTC, unless it has a zone.")
-    until: datetime | None = Field(None, description="Asked for before this time.")
+    """Bounds on the time by which a list is ordered."""
+
+    since: datetime | None = Field(None, description="From this time on. In UTC, unless it names a zone.")
+    until: datetime | None = Field(None, description="Up to this time, which is left out.")
 
     def bounds(self) -> tuple[float | None, float | None]:
         since, until = _seconds(self.since), _seconds(self.until)
@@ -59,6 +62,7 @@ class Ledger(Page[Effect]):
     scope: Literal["tenant", "own_and_roles", "roles"] = Field(
         description="Whose effects are listed: all, or those of the caller's threads and those that their roles open."
     )
+    contradicted: list[str] = Field(description="The ids of the items whose service has since said something else.")
 
 
 @routes.get("/approvals", response_model=Page[Approval])
@@ -87,7 +91,9 @@ async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[
     def read(tx: Tx) -> dict[str, Any]:
         rows = _rows(tx, EffectDetails, caller, query)
         items = views.effects_for(tx, rows[: query.limit], by, service.graphs.catalog, partial(_fits, granted))
-        return {"items": items, "next": next_cursor(rows, query), "scope": scope}
+        against = events.contradicted_in(tx, {it.run_id for it in items})
+        contradicted = [it.id for it in items if it.id in against]
+        return {"items": items, "next": next_cursor(rows, query), "scope": scope, "contradicted": contradicted}
 
     return PlainJson(await service.read(read))
 
@@ -105,5 +111,5 @@ def _fits(granted: Grant | None, row: InThread) -> bool:
 def _rows(tx: Tx, kind: type[R], caller: Caller, query: ApprovalListing | EffectListing, **options: Any) -> Sequence[R]:
     """Return a page's rows, and one more if there is another page."""
     options |= {"status": query.status, "thread": query.thread, "prefix": query.id_prefix, "search": query.search}
-    options |= dict(zip(("created_from", "created_before"), query.bounds(), strict=True))
+    options |= dict(zip(("time_from", "time_before"), query.bounds(), strict=True))
     return queries.listing(tx, kind, caller.by, limit=query.limit + 1, after=position(query.cursor), **options)

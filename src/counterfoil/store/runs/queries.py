@@ -185,8 +185,8 @@ def listing(
     search: str | None = None,
     graph: str | None = None,
     since: float | None = None,
-    created_from: float | None = None,
-    created_before: float | None = None,
+    time_from: float | None = None,
+    time_before: float | None = None,
     decided_by: str | None = None,
 ) -> Sequence[R]:
     """Return the records that the caller owns or may decide, newest first. `after` is a row's time and id.
@@ -211,10 +211,10 @@ def listing(
         query = query.where(runs.c.graph == graph)
     if since is not None:
         query = query.where(table.c.updated_at >= since)
-    if created_from is not None:
-        query = query.where(table.c.created_at >= created_from)
-    if created_before is not None:
-        query = query.where(table.c.created_at < created_before)
+    if time_from is not None:
+        query = query.where(time >= time_from)
+    if time_before is not None:
+        query = query.where(time < time_before)
     if after is not None:
         at, id = after
         query = query.where(time <= at, or_(time < at, table.c.id > id))
