@@ -1,23 +1,26 @@
 import { useEffect, useRef } from "react";
 import { Link, Redirect, Route, Switch, useLocation } from "wouter";
+import { Decided } from "./inbox/Decided";
 import { Inbox, useInbox } from "./inbox/Inbox";
+import { ApprovalPage } from "./ledger/Approvals";
+import { AUDITOR_PAGES, AuditorPages } from "./ledger/AuditorPages";
 import { EffectPage, Ledger } from "./ledger/Ledger";
 import { Playground } from "./playground/Playground";
 import { Reliability } from "./Reliability";
 import { RunPage } from "./runs/RunPage";
 import { Runs } from "./runs/Runs";
-import { WholeId } from "./runs/WholeId";
 import { hasRole, useSession } from "./session";
 import { Boundary, Empty } from "./ui/states";
 import { Text } from "./ui/text";
 
-const PAGES = ["Inbox", "Runs", "Ledger", "Playground", "Reliability"];
+const PAGES = ["Inbox", "Decided", "Runs", "Ledger", "Playground", "Reliability"];
 const CONNECTION = { open: "Live", connecting: "Reconnecting…", unauthenticated: "Not live", closed: "Not live" };
 
 export function Shell() {
   const { me, state, signOut } = useSession();
   const section = useLocation()[0].split("/")[1];
   const { entries, hasMore } = useInbox();
+  const pages = me.read_only ? AUDITOR_PAGES : PAGES.filter((it) => it !== "Reliability" || hasRole(me, "operator"));
   const main = useRef<HTMLElement>(null);
   useEffect(() => void scrollTo(0, 0), [section]);
   return (
@@ -30,7 +33,7 @@ export function Shell() {
           <img src="icon.svg" alt="" /> Counterfoil
         </span>
         <nav aria-label="Pages">
-          {PAGES.filter((name) => name !== "Reliability" || hasRole(me, "operator")).map((name) => (
+          {pages.map((name) => (
             <Link key={name} to={`/${name.toLowerCase()}`} aria-current={section === name.toLowerCase() && "page"}>
               {name}
               {name === "Inbox" && !!entries?.length && (
@@ -55,17 +58,15 @@ export function Shell() {
       <main ref={main} tabIndex={-1}>
         <Boundary key={section}>
           <Switch>
+            {me.read_only && <AuditorPages />}
             <Route path="/inbox/:kind?/:id?">{({ kind, id }) => <Inbox kind={kind} id={id} />}</Route>
+            <Route path="/decided" component={Decided} />
+            <Route path="/decided/:id">{({ id }) => <ApprovalPage list="Decided" id={id} />}</Route>
+            <Route path="/approvals/:id">{({ id }) => <Redirect to={`/inbox/approval/${id}`} replace />}</Route>
             <Route path="/runs" component={Runs} />
             <Route path="/runs/:id/:tab?">{({ id, tab }) => <RunPage key={id} id={id} tab={tab} />}</Route>
             <Route path="/ledger" component={Ledger} />
-            <Route path="/ledger/:id">
-              {({ id }) => (
-                <WholeId of={id}>
-                  <EffectPage id={id} />
-                </WholeId>
-              )}
-            </Route>
+            <Route path="/ledger/:id">{({ id }) => <EffectPage id={id} />}</Route>
             <Route path="/playground" component={Playground} />
             <Route path="/reliability" component={Reliability} />
             <Route path="/">

@@ -4,6 +4,7 @@ import { useRef } from "react";
 import { useTitle } from "../address";
 import { EffectCard } from "../cards/EffectCard";
 import { WORDS } from "../cards/Outcome";
+import { WholeId } from "../runs/WholeId";
 import { useSession } from "../session";
 import { Empty } from "../ui/states";
 import { Entries, EntryPage, through, type Entry } from "./Entries";
@@ -94,7 +95,9 @@ export function EffectPage({ id }: { id: string }) {
   useTitle("Action");
   return (
     <EntryPage list="Ledger" id={id}>
-      <EffectCard key={id} id={id} />
+      <WholeId of={id}>
+        <EffectCard key={id} id={id} />
+      </WholeId>
     </EntryPage>
   );
 }
