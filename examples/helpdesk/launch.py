@@ -22,6 +22,10 @@ HERE = Path(__file__).parent.resolve()
 STOP_SECONDS = 30
 
 
+class DidNotStart(SystemExit):
+    pass
+
+
 class Service:
     """A child that takes `--port`, and prints its address once it listens. It keeps its port across restarts."""
 
@@ -47,7 +51,8 @@ class Service:
                 self.port = int(found[1])
                 threading.Thread(target=shutil.copyfileobj, args=(self.process.stdout, sys.stdout), daemon=True).start()
                 return
-        raise SystemExit(f"The {self.name} did not start.")
+        self.kill()
+        raise DidNotStart(f"The {self.name} did not start.")
 
     def stop(self) -> None:
         if self.process:
@@ -71,10 +76,15 @@ class Desk:
     password: str
 
     def revive(self) -> None:
+        """Start each service that has died. One that dies again as it starts is left for the next call."""
         for service in (self.agent, self.backend):
             if service.process.poll() is not None:
-                service.start()
-                print(f"The {service.name} died, and is now process {service.process.pid}.", flush=True)
+                try:
+                    service.start()
+                except DidNotStart:
+                    print(f"The {service.name} died as it started, and will be tried again.", flush=True)
+                else:
+                    print(f"The {service.name} died, and is now process {service.process.pid}.", flush=True)
 
 
 def kept_secret(file: Path, size: int = 32) -> str:
@@ -127,7 +137,7 @@ def main() -> None:
             f"Mail       {desk.catcher.url}",
             f"Agent      {desk.agent.url}  (process {desk.agent.process.pid})",
             "Customers  alice and bob at Acme, gina at Globex",
-            "Staff      sam at Acme, tom at Globex",
+            "Staff      sam and sue at Acme, tom at Globex",
             f"Password   {desk.password}",
             "Ctrl-C stops it all.",
             sep="\n",

@@ -3,7 +3,9 @@
 import functools
 import json
 import os
+import sqlite3
 import threading
+from contextlib import closing
 
 import launch
 import pytest
@@ -77,6 +79,22 @@ def alice(desk, log_in):
 @pytest.fixture
 def sam(desk, log_in):
     return log_in("sam")
+
+
+@pytest.fixture
+def add_answered(desk, data):
+    """Adds rows to Alice's list for the length of a test. Each real ticket would be a run."""
+
+    def execute(statement, times=1):
+        with closing(sqlite3.connect(data / "django.db", timeout=PATIENCE)) as db, db:
+            db.executemany(statement, [()] * times)
+
+    yield functools.partial(
+        execute,
+        "INSERT INTO desk_ticket (customer_id, subject, state, closed_after, cursor, run_id, run_status) "
+        "SELECT id, 'Filler', 'answered', 0, 0, '', '' FROM desk_user WHERE username = 'alice'",
+    )
+    execute("DELETE FROM desk_ticket WHERE subject = 'Filler'")
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import time
 import httpx
 
 REFUND = "I would like a refund."
+AFTER_MAIL = "Handed over: The customer has written after our mail."
 PATIENCE = 60
 
 
@@ -22,7 +23,16 @@ class Person(httpx.Client):
         return response
 
     def open(self, text, subject="Order 7"):
-        return self.do("/tickets", subject=subject, text=text).json()["id"]
+        return self.do("/tickets", subject=subject, text=text, seen=max(self.listed(), default=0)).json()["id"]
+
+    def write(self, id, text):
+        self.do(f"/tickets/{id}/messages", text=text, seen=self.read(id)["revision"])
+
+    def edit(self, id, text):
+        self.do(f"/tickets/{id}/drafts", text=text, seen=self.read(id)["revision"])
+
+    def listed(self):
+        return {it["id"]: it["state"] for it in self.get("/api/tickets").raise_for_status().json()}
 
     def read(self, id):
         return self.get(f"/api/tickets/{id}").raise_for_status().json()
@@ -36,6 +46,10 @@ class Person(httpx.Client):
 
     def draft(self, id):
         return self.wait(id, "review")["replies"][-1]["id"]
+
+
+def hang_up(smtp):
+    smtp.transport.abort()
 
 
 def kinds(ticket):

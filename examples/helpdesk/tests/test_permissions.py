@@ -17,15 +17,16 @@ def listen(desk, person, origin=None):
 
 def test_a_ticket_is_for_its_customer_and_their_tenants_staff(desk, alice, sam, log_in):
     id = alice.open(REFUND)
-    draft, message = sam.draft(id), sam.read(id)["last_message"]
-    for_staff = [f"/tickets/{id}/drafts", *(f"/replies/{draft}/{it}" for it in ("approve", "reject", "settle"))]
+    draft, seen = sam.draft(id), sam.read(id)["revision"]
+    for_staff = [f"/tickets/{id}/{it}" for it in ("drafts", "close")]
+    for_staff += [f"/replies/{draft}/{it}" for it in ("approve", "reject", "settle")]
 
     def tries(person, paths):
-        return {person.say(it, text="Mine", message=message, outcome="arrived").status_code for it in paths}
+        return {person.say(it, text="Mine", seen=seen, outcome="arrived").status_code for it in paths}
 
     for stranger in map(log_in, ("bob", "gina", "tom")):
-        assert stranger.get(f"/api/tickets/{id}").status_code == 404
-        assert id not in [it["id"] for it in stranger.get("/api/tickets").json()]
+        refusal = stranger.get(f"/api/tickets/{id}")
+        assert (refusal.status_code, "no such ticket" in refusal.text, id in stranger.listed()) == (404, True, False)
     for customer in map(log_in, ("bob", "gina")):
         assert tries(customer, [f"/tickets/{id}/messages"]) == {404}
     assert (tries(log_in("tom"), for_staff), tries(alice, for_staff)) == ({404}, {403})
@@ -70,12 +71,48 @@ def test_a_socket_hears_nothing_of_others_tickets(desk, alice, log_in, listener,
             assert heard != others
 
 
+def test_a_tab_neither_hears_nor_acts_once_another_has_logged_in(desk):
+    browser = Person(desk)
+    browser.do("/session", username="sam", password=desk.password)
+    browser.headers["X-User"] = str(browser.get("/api/session").json()["id"])
+    with listen(desk, browser) as socket:
+        socket.recv(PATIENCE)
+
+        browser.do("/session", username="bob", password=desk.password)
+
+        list(socket)  # This ends when the socket is closed.
+        assert socket.close_code == 1000
+    assert browser.get("/api/tickets").status_code == 401
+    assert browser.say("/tickets", subject="Hi", text="Hi", seen=0).status_code == 401
+
+
+def test_a_socket_hears_only_of_changes_that_a_page_shows(desk, log_in):
+    bob, heard = log_in("bob"), []
+    with listen(desk, bob) as socket:
+        socket.recv(PATIENCE)
+        first = bob.open("Where is my parcel?")
+        bob.wait(first, "answered")
+        second = bob.open("Where is the other?")
+        while (change := json.loads(socket.recv(PATIENCE))["payload"])["ticket"] != second:
+            heard += [change["has_new_state"]] * (change["ticket"] == first)
+
+    # It is queued, worked on, and gets four entries. The last word, that it is answered, may follow the second's first.
+    assert heard[:6] == [True, True, False, False, False, False]
+    assert heard[6:] in ([], [True])
+
+
 @pytest.mark.parametrize(
-    "bad", [{"subject": "Hi\r\nBcc: x@example.com"}, {"text": " "}, {"text": "x" * 8001}, {"text": "\x00"}]
+    ("bad", "words"),
+    [
+        ({"subject": "Hi\r\nBcc: x@example.com"}, "The subject must be one line, with no tabs."),
+        ({"text": " "}, "The text cannot be blank."),
+        ({"text": "x" * 8001}, "The text can have 8,000 characters at most."),
+        ({"text": "\x00"}, "The text has a character that cannot be saved. Type it anew."),
+    ],
 )
-def test_bad_input_is_refused_and_the_field_is_named(alice, bad):
-    response = alice.say("/tickets", **{"subject": "Hi", "text": "Hi"} | bad)
-    assert (response.status_code, response.json()["detail"][0]["loc"][-1]) == (422, *bad)
+def test_bad_input_is_refused_in_plain_words(alice, bad, words):
+    response = alice.say("/tickets", **{"subject": "Hi", "text": "Hi", "seen": 0} | bad)
+    assert (response.status_code, response.json()["detail"][0]["msg"]) == (422, words)
 
 
 def test_a_full_ticket_refuses_another_message(alice, data):
@@ -85,7 +122,7 @@ def test_a_full_ticket_refuses_another_message(alice, data):
         insert = "INSERT INTO desk_entry (ticket_id, kind, text, quotes, at) VALUES (?, ?, ?, '[]', datetime())"
         db.executemany(insert, [(id, "customer", "Hi")] * 48)
 
-    alice.do(f"/tickets/{id}/messages", text="The fiftieth")
-    refusal = alice.say(f"/tickets/{id}/messages", text="One more")
+    alice.write(id, "The fiftieth")
+    refusal = alice.say(f"/tickets/{id}/messages", text="One more", seen=alice.read(id)["revision"])
 
     assert (refusal.status_code, refusal.json()["detail"]) == (409, "A ticket takes 50 messages. Open a new one.")

@@ -2,32 +2,45 @@
 
 import json
 import time
-import uuid
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import httpx
-from people import PATIENCE, REFUND, kinds, notes, statuses
+from people import AFTER_MAIL, PATIENCE, REFUND, kinds, notes, statuses
+
+
+def revive_with_a_second_kill(desk):
+    dead = desk.agent.process
+    with ThreadPoolExecutor() as pool:
+        reviving = pool.submit(desk.revive)
+        while desk.agent.process is dead:
+            time.sleep(0.001)
+        desk.agent.process.kill()
+        reviving.result()
+    desk.revive()
 
 
 def test_what_is_written_with_the_agent_down_outlives_django_too(desk, alice, sam):
     waiting = alice.open(REFUND)
-    sam.do(f"/tickets/{waiting}/drafts", message=sam.wait(waiting, "review")["last_message"], text="Edited")
+    sam.wait(waiting, "review")
+    sam.edit(waiting, "Edited")
     sam.do(f"/replies/{sam.draft(waiting)}/reject")
     sam.wait(waiting, "with_staff")
-    sam.do(f"/tickets/{waiting}/drafts", message=sam.read(waiting)["last_message"], text="Edited again")
+    sam.edit(waiting, "Edited again")
     draft, before = sam.draft(waiting), sam.read(waiting)
     desk.agent.kill()
 
     id = alice.open("Where is my parcel?")
-    alice.do(f"/tickets/{id}/messages", text="And the other parcel?")
-    assert (alice.read(id)["state"], sam.say(f"/replies/{draft}/approve").status_code) == ("queued", 503)
+    alice.write(id, "And the other parcel?")
+    assert (alice.read(id)["state"], sam.say(f"/replies/{draft}/reject").status_code) == ("queued", 503)
+    sam.do(f"/replies/{draft}/approve")
+    alice.write(waiting, "Any news?")  # Its run must not cancel the one that is about to send.
     desk.backend.kill()
-    desk.revive()
+    revive_with_a_second_kill(desk)
 
     assert kinds(alice.wait(id, "answered")) == ["customer"] * 2 + ["triaged", "searching", "found", "answer"] * 2
-    sam.do(f"/replies/{draft}/approve")
-    after = sam.wait(waiting, "answered")
-    assert notes(after) == [*notes(before), "Sam approved the draft."]
+    after = sam.wait(waiting, "with_staff")
+    assert notes(after) == [*notes(before), "Sam approved the draft.", AFTER_MAIL]
     assert (statuses(after), len(desk.catcher.mails())) == (["void", "rejected", "sent"], 1)
 
 
@@ -45,24 +58,25 @@ def test_what_the_agent_did_with_django_down_is_recorded_once(desk, alice, sam, 
     assert len(desk.catcher.mails()) == 1
 
 
-def test_a_second_try_is_saved_once_and_other_words_or_anothers_key_are_not_lost(alice, log_in):
-    first = {"subject": "Parcel", "text": "Where is it?", "key": str(uuid.uuid4())}
+def test_a_second_try_is_saved_once_and_other_words_or_anothers_are_not_lost(alice, log_in):
+    first = {"subject": "Parcel", "text": "Where is it?", "seen": max(alice.listed(), default=0)}
     id, again, bobs = (it.do("/tickets", **first).json()["id"] for it in (alice, alice, log_in("bob")))
     assert id == again != bobs
 
-    key = str(uuid.uuid4())
+    seen = alice.read(id)["revision"]
     for text in ("Hello?", "Hello?", "Anyone?"):
-        alice.do(f"/tickets/{id}/messages", text=text, key=key)
+        alice.do(f"/tickets/{id}/messages", text=text, seen=seen)
+    alice.write(id, "Anyone?")
 
     said = [it["text"] for it in alice.wait(id, "answered")["entries"] if it["kind"] == "customer"]
-    assert said == ["Where is it?", "Hello?", "Anyone?"]
+    assert said == ["Where is it?", "Hello?", "Anyone?", "Anyone?"]
 
 
 def test_a_message_on_which_the_agent_failed_stays_before_staff(alice, sam):
     id = alice.open("Break the model")
-    assert notes(sam.wait(id, "with_staff"))[0].startswith("The assistant failed")
+    assert notes(sam.wait(id, "with_staff")) == ["The assistant failed, so this needs a person."]
 
-    alice.do(f"/tickets/{id}/messages", text="Where is my parcel?")
+    alice.write(id, "Where is my parcel?")
 
     sam.wait(id, "with_staff", lambda it: "answer" in kinds(it))
 

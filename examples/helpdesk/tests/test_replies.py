@@ -1,21 +1,16 @@
 """What staff can do with a draft, and with a mail whose outcome is unknown."""
 
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from people import PATIENCE, REFUND, kinds, notes, statuses
-
-
-def hang_up(smtp):
-    smtp.transport.abort()
+from people import AFTER_MAIL, REFUND, hang_up, kinds, notes, statuses
 
 
 def test_an_edit_asks_again_and_only_its_text_is_mailed(desk, alice, sam):
     id = alice.open(REFUND)
-    first, message = sam.draft(id), sam.read(id)["last_message"]
+    first = sam.draft(id)
 
-    sam.do(f"/tickets/{id}/drafts", message=message, text="Grüße: it is on its way.")
+    sam.edit(id, "Grüße: it is on its way.")
 
     second = sam.draft(id)
     assert (statuses(sam.read(id)), desk.catcher.mails()) == (["void", "pending"], [])
@@ -23,7 +18,7 @@ def test_an_edit_asks_again_and_only_its_text_is_mailed(desk, alice, sam):
     sam.do(f"/replies/{second}/approve")
     assert alice.wait(id, "answered")["entries"][-1]["text"] == "Grüße: it is on its way."
     assert sam.say(f"/replies/{second}/approve").status_code == 409
-    assert sam.say(f"/tickets/{id}/drafts", message=message, text="Another").status_code == 409
+    assert sam.say(f"/tickets/{id}/drafts", seen=sam.read(id)["revision"], text="Another").status_code == 409
     assert [it.get_content() for it in desk.catcher.mails()] == ["Grüße: it is on its way."]
 
 
@@ -35,7 +30,8 @@ def test_a_rejected_draft_is_not_mailed_and_staff_can_write_their_own(desk, alic
     ticket = sam.wait(id, "with_staff", lambda it: len(notes(it)) == 2)
     assert (notes(ticket)[0], desk.catcher.mails()) == ("Sam rejected the draft: Too late for one", [])
     assert "Too late" not in str(alice.read(id))
-    sam.do(f"/tickets/{id}/drafts", message=ticket["last_message"], text="Sorry, no.")
+    assert (ticket["unsent"], alice.read(id)["unsent"]) == ([ticket["replies"][0]["body"]], [])
+    sam.edit(id, "Sorry, no.")
     sam.do(f"/replies/{sam.draft(id)}/approve")
     alice.wait(id, "answered")
     assert [it.get_content() for it in desk.catcher.mails()] == ["Sorry, no."]
@@ -43,20 +39,21 @@ def test_a_rejected_draft_is_not_mailed_and_staff_can_write_their_own(desk, alic
 
 def test_a_new_message_voids_the_draft_even_one_that_staff_wrote(desk, alice, sam):
     id = alice.open(REFUND)
-    message = sam.wait(id, "review")["last_message"]
-    sam.do(f"/tickets/{id}/drafts", message=message, text="Send it back.")
-    draft = sam.draft(id)
+    sam.draft(id)
+    sam.edit(id, "Send it back.")
+    draft, seen = sam.draft(id), sam.read(id)["revision"]
 
-    alice.do(f"/tickets/{id}/messages", text="Never mind. Where is my parcel?")
+    alice.write(id, "Never mind. Where is my parcel?")
 
     assert sam.say(f"/replies/{draft}/approve").status_code == 409
-    assert sam.say(f"/tickets/{id}/drafts", message=message, text="Late").status_code == 409
+    assert sam.say(f"/tickets/{id}/drafts", seen=seen, text="Late").status_code == 409
     ticket = sam.wait(id, "with_staff")  # The parcel has its answer, and the refund has none.
     assert (statuses(ticket), kinds(ticket)[-2:], desk.catcher.mails()) == (["void", "void"], ["answer", "note"], [])
+    assert ticket["unsent"][0] == "Send it back."
 
-    alice.do(f"/tickets/{id}/messages", text="And the other parcel?")
-    ticket = sam.wait(id, "with_staff", lambda it: kinds(it).count("answer") == 2)
-    sam.do(f"/tickets/{id}/drafts", message=ticket["last_message"], text="About the refund: yes.")
+    alice.write(id, "And the other parcel?")
+    sam.wait(id, "with_staff", lambda it: kinds(it).count("answer") == 2)
+    sam.edit(id, "About the refund: yes.")
     sam.do(f"/replies/{sam.draft(id)}/approve")
     alice.wait(id, "answered")
 
@@ -96,40 +93,81 @@ def test_a_second_click_on_send_again_mails_nothing_more(desk, alice, sam, on_ne
     assert (statuses(sam.wait(id, "answered")), len(desk.catcher.mails())) == (["sent"], 3)
 
 
-def test_a_mail_stays_unknown_and_can_be_settled_after_the_customer_writes_again(desk, alice, sam, on_next_mail):
+@pytest.mark.parametrize(
+    ("outcome", "note", "mails"),
+    [
+        ("arrived", "Sam confirmed that the mail arrived.", 1),
+        ("send_again", "Sam found that the mail did not arrive, and asked for it to be sent again.", 2),
+    ],
+)
+def test_a_message_waits_until_an_unknown_mail_is_settled(desk, alice, sam, on_next_mail, outcome, note, mails):
     id = alice.open(REFUND)
     draft = sam.draft(id)
     on_next_mail(hang_up)
     sam.do(f"/replies/{draft}/approve")
     alice.wait(id, "unknown")
+    alice.write(id, "And where is my parcel?")
+    alice.wait(alice.open("Where is it?"), "answered")  # A later message has had its turn.
 
-    alice.do(f"/tickets/{id}/messages", text="And where is my parcel?")
+    sam.do(f"/replies/{draft}/settle", outcome=outcome)
 
-    alice.wait(id, "unknown", lambda it: "answer" in kinds(it))
-    sam.do(f"/replies/{draft}/settle", outcome="arrived")
-    assert (statuses(sam.wait(id, "with_staff")), len(desk.catcher.mails())) == (["sent"], 1)
+    ticket = sam.wait(id, "with_staff")
+    assert (statuses(ticket), notes(ticket)[2:], len(desk.catcher.mails())) == (["sent"], [note, AFTER_MAIL], mails)
+
+
+def test_an_editor_must_have_read_a_colleagues_draft_to_replace_it(alice, sam, log_in):
+    id = alice.open(REFUND)
+    seen = sam.wait(id, "review")["revision"]
+    log_in("sue").edit(id, "Sue's words")
+
+    refusal = sam.say(f"/tickets/{id}/drafts", seen=seen, text="Sam's words")
+
+    assert (refusal.status_code, refusal.json()["detail"]) == (409, "Sue has written another draft. Read that first.")
+    assert sam.wait(id, "review")["replies"][-1]["body"] == "Sue's words"
+    sam.edit(id, "Sam's words")
+    assert sam.wait(id, "review")["unsent"][0] == "Sue's words"
+
+
+def test_a_reply_to_a_mail_needs_a_person_until_one_who_has_read_it_closes_the_ticket(alice, sam):
+    id = alice.open(REFUND)
+    sam.do(f"/replies/{sam.draft(id)}/approve")
+    seen = alice.wait(id, "answered")["revision"]
+
+    alice.write(id, "It is order 7.")
+
+    ticket = sam.wait(id, "with_staff")
+    assert (notes(ticket)[-1], "answer" in kinds(ticket)) == (AFTER_MAIL, False)
+    assert sam.say(f"/tickets/{id}/close", seen=seen).status_code == 409
+    sam.do(f"/tickets/{id}/close", seen=ticket["revision"])
+    assert alice.read(id)["state"] == "closed"
+    sam.edit(id, "One more thing.")
+    sam.do(f"/replies/{sam.draft(id)}/reject")
+    sam.wait(id, "with_staff")
+
+
+def test_what_needs_staff_is_listed_first_however_many_are_answered(alice, sam, add_answered):
+    ids = [alice.open("Break the model") for _ in range(2)]
+    for id in ids:
+        sam.wait(id, "with_staff")
+    add_answered(201)
+
+    listed = sam.listed()
+
+    assert [it for it in listed if it in ids] == ids
+    assert list(listed).index(ids[1]) < list(listed.values()).index("answered")
+    assert sum(it in ("answered", "closed") for it in listed.values()) == 200
 
 
 def test_two_approvals_racing_an_edit_send_one_mail_and_the_ticket_shows_it(desk, alice, sam):
     id = alice.open(REFUND)
-    draft, message = sam.draft(id), sam.read(id)["last_message"]
+    draft, seen = sam.draft(id), sam.read(id)["revision"]
     paths = [f"/replies/{draft}/approve", f"/replies/{draft}/approve", f"/tickets/{id}/drafts"]
 
     with ThreadPoolExecutor(3) as pool:
-        codes = {it.status_code for it in pool.map(lambda path: sam.say(path, message=message, text="Edited"), paths)}
+        codes = [it.status_code for it in pool.map(lambda path: sam.say(path, seen=seen, text="Edited"), paths)]
 
-    assert codes <= {202, 409}
-    deadline = time.monotonic() + PATIENCE
-    while (ticket := sam.read(id))["state"] != "answered":  # Whichever won, staff do what the ticket asks.
-        assert time.monotonic() < deadline, ticket
-        for reply in ticket["replies"]:
-            if reply["status"] == "pending":
-                sam.say(f"/replies/{reply['id']}/approve")
-            elif reply["status"] == "unknown":
-                time.sleep(1)  # A mail that was under way reaches the catcher.
-                outcome = "arrived" if desk.catcher.mails() else "send_again"
-                sam.say(f"/replies/{reply['id']}/settle", outcome=outcome)
-        time.sleep(0.05)
-    shown = [it["text"] for it in ticket["entries"] if it["kind"] == "mail"]
-    assert [it.get_content() for it in desk.catcher.mails()] == shown
-    assert len(shown) == 1
+    assert sorted(codes) == [202, 409, 409]
+    if codes[2] == 202:  # The edit came first.
+        sam.do(f"/replies/{sam.draft(id)}/approve")
+    [shown] = [it["text"] for it in sam.wait(id, "answered")["entries"] if it["kind"] == "mail"]
+    assert [it.get_content() for it in desk.catcher.mails()] == [shown]

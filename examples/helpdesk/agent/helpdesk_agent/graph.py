@@ -19,6 +19,13 @@ from helpdesk_agent.writer import Brief, Reply, reply, writer
 
 Update = dict[str, Any]
 
+# For staff, in place of Counterfoil's own messages, which are written for a model.
+NOT_SENT = {
+    "rejected": "The draft was rejected, so the customer has had no reply.",
+    "approval_expired": "The draft is too old to send. Write it again.",
+    "invalid_arguments": "The customer's address cannot be mailed.",
+}
+
 
 class Input(BaseModel):
     request: Request
@@ -43,7 +50,7 @@ def receive(state: State) -> Update:
         return fresh | {"turns": [Turn(message=request.message, kind="customer", text=request.text)]}
     if "staff" not in current().principal.roles:
         raise Forbidden("Only staff can edit a reply.")
-    return fresh | {"reply": Reply(kind="answer", text=request.text)}
+    return fresh | {"reply": Reply(kind="answer", text=request.text), "owes_mail": True}
 
 
 def after_receive(state: State) -> Literal["triage", "send"]:
@@ -62,8 +69,12 @@ async def triage(state: State) -> Update:
     except UnexpectedModelBehavior:
         return {"trouble": "The model could not sort this message."}
     await remember(ran.output.preferences)
-    progress(Triaged(message=request.message, route=ran.output.route))
-    return {"triage": ran.output, "owes_mail": state.owes_mail or isinstance(ran.output, Draft)}
+    result = ran.output
+    # A person wrote or approved that mail, so what follows it is for a person too. They see a draft anyway.
+    if isinstance(result, Answer | Search) and any(turn.kind == "mail" for turn in state.turns):
+        result = Handoff(reason="The customer has written after our mail.")
+    progress(Triaged(message=request.message, route=result.route))
+    return {"triage": result, "owes_mail": state.owes_mail or isinstance(result, Draft)}
 
 
 def after_triage(state: State) -> Literal["say", "search", "hand_over"]:
@@ -138,8 +149,8 @@ def send(state: State) -> Update:
         send_reply(request.ticket, request.message, request.email, subject, body)
     except Declined as refusal:
         if refusal.code == "key_conflict":  # An edit that came after the mail had gone. The customer has their reply.
-            return {}
-        return {"trouble": f"The reply was not sent. {refusal}"}
+            return {"owes_mail": False}
+        return {"trouble": NOT_SENT.get(refusal.code, str(refusal))}
     return {"turns": [Turn(message=request.message, kind="mail", text=body)], "owes_mail": False}
 
 

@@ -28,7 +28,9 @@ def test_the_mail_goes_once_staff_approve_and_not_before(desk, smtp, provider):
     assert (smtp.recipients, smtp.bodies) == (["alice@acme.example"], [DRAFT])
     assert (smtp.mails[0]["Subject"], smtp.mails[0]["Message-ID"]) == ("Re: Help", done.effects[0].result)
     assert len(provider.requests) == 2  # Approval did not have it written again.
-    desk.path(desk.tell("Thanks")).visited("say").never("hand_over")
+    run = desk.tell("Thanks")
+    desk.path(run).routed("triage", "hand_over").never("say")
+    assert desk.news(run, "HandedOver")[0]["reason"] == "The customer has written after our mail."
 
 
 def test_editing_asks_again(desk, smtp):
@@ -60,7 +62,7 @@ def test_an_edit_after_the_mail_sends_no_second_one(desk, smtp, text):
 def test_a_rejected_draft_goes_to_a_person_who_can_write_another(desk, smtp):
     [approval] = desk.tell("Refund me").approvals
     run = desk.app.reject(approval.id, by=SAM, reason="Too vague.")
-    assert "Too vague." in desk.news(run, "HandedOver")[0]["reason"]
+    assert "The draft was rejected" in desk.news(run, "HandedOver")[0]["reason"]
     desk.approve(desk.edit("Exactly this."))
     assert smtp.bodies == ["Exactly this."]
 
@@ -79,6 +81,13 @@ def test_thanks_while_a_draft_waits_does_not_lose_the_request(desk):
     assert desk.news(run, "Said")
     assert "withdrew a draft" in desk.news(run, "HandedOver")[0]["reason"]
     desk.path(desk.tell("Thanks")).never("hand_over")
+
+
+def test_thanks_does_not_lose_a_draft_that_staff_wrote_unasked(desk, provider):
+    provider.script(sorts("answer", text="Hello."))
+    desk.tell("Hello")
+    desk.edit("We have news for you.")
+    assert "withdrew a draft" in desk.news(desk.tell("Thanks"), "HandedOver")[0]["reason"]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -120,3 +129,4 @@ def test_a_subject_stays_text(desk, smtp, subject):
 def test_nobody_is_asked_to_approve_two_addresses_in_one(desk):
     run = desk.tell("Refund me", email="alice@acme.example, eve@else.example")
     desk.path(run).ended("succeeded").routed("send", "hand_over").never("send_reply")
+    assert desk.news(run, "HandedOver")[0]["reason"] == "The customer's address cannot be mailed."

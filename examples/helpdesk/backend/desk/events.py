@@ -1,9 +1,13 @@
 """What each of the agent's events changes in a ticket."""
 
+import logging
+
 from agent_client.live import messages as wire
 from django.db import transaction
 
-from desk.models import Entry, Job, Reply, Ticket, User
+from desk.models import Entry, Reply, Ticket, User
+
+log = logging.getLogger(__name__)
 
 Kind, Status = Entry.Kind, Reply.Status
 
@@ -23,32 +27,31 @@ AFTER_EFFECT = {
 }
 SETTLEMENTS = {
     "committed": "confirmed that the mail arrived",
-    "not_applied": "found that the mail did not arrive, and had it sent again",
-    "failed": "settled the mail as not sent",
+    "not_applied": "found that the mail did not arrive, and asked for it to be sent again",
+    "failed": "found that the mail did not arrive. It was not sent again",
 }
 
 
 @transaction.atomic
-def record(ticket_id: int, event: wire.IncomingMessage) -> None:
+def record(ticket_id: int, event: wire.IncomingMessage) -> Ticket:
     """The cursor moves in the transaction of the change, so no crash can lose an event or apply it twice."""
-    ticket = Ticket.objects.select_for_update().get(pk=ticket_id)
-    if event.payload.seq <= ticket.cursor:
-        return
-    _apply(ticket, event)
-    ticket.cursor = event.payload.seq
-    ticket.save()
+    ticket = Ticket.objects.locked().get(pk=ticket_id)
+    if event.payload.seq > ticket.cursor:
+        _apply(ticket, event)
+        ticket.cursor = event.payload.seq
+        ticket.save_state()
+    return ticket
 
 
 def note(ticket: Ticket, text: str) -> None:
     ticket.entries.create(kind=Kind.NOTE, text=text)
 
 
-def leave_to_staff(job: Job, why: str) -> None:
+def leave_to_staff(ticket: Ticket, message: int, why: str) -> None:
     """A note about the message is a hand-over, so an answer to a later one cannot hide it."""
-    about = job.ticket.entries.get(pk=job.request["message"])
-    _, is_first = job.ticket.entries.get_or_create(about=about, kind=Kind.NOTE, defaults={"text": why})
-    if not is_first:
-        note(job.ticket, why)
+    _add(ticket, message, Kind.NOTE, why)
+    if ticket.entries.filter(kind=Kind.NOTE).last().text != why:  # This message has been handed over before.
+        note(ticket, why)
 
 
 def _add(ticket: Ticket, message: int, kind: str, text: str, quotes: list[wire.Quote] | None = None) -> None:
@@ -68,7 +71,11 @@ def _apply(ticket: Ticket, event: wire.IncomingMessage) -> None:
         case wire.RunMessage(payload=run) | wire.RunEndedMessage(payload=run):
             ticket.run_id, ticket.run_status = run.run_id, run.status
             if run.status == "failed" and (job := ticket.jobs.filter(run_id=run.run_id).first()):
-                leave_to_staff(job, f"The assistant failed: {run.message}")
+                log.warning("The run of ticket %s failed: %s", ticket.pk, run.message)
+                message = job.request["message"]
+                is_mail = ticket.replies.filter(about=message, status=Status.FAILED).exists()
+                why = "The mail server could not be reached" if is_mail else "The assistant failed"
+                leave_to_staff(ticket, message, f"{why}, so this needs a person.")
         case wire.TriagedProgress(payload=wire.TriagedReport(value=it)):
             _add(ticket, it.message, Kind.TRIAGED, ROUTES[it.route])
         case wire.SearchingProgress(payload=wire.SearchingReport(value=it)):
@@ -78,7 +85,7 @@ def _apply(ticket: Ticket, event: wire.IncomingMessage) -> None:
         case wire.SaidProgress(payload=wire.SaidReport(value=it)):
             _add(ticket, it.message, it.kind, it.text, it.quotes)
         case wire.HandedOverProgress(payload=wire.HandedOverReport(value=it)):
-            _add(ticket, it.message, Kind.NOTE, f"Handed over: {it.reason}")
+            leave_to_staff(ticket, it.message, f"Handed over: {it.reason}")
         case wire.ApprovalMessage(payload=change) if change.approval.effect == "send_reply":
             _apply_approval(ticket, change)
         case wire.EffectMessage(payload=change) if change.name == "send_reply":

@@ -3,6 +3,8 @@
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from asgiref.sync import async_to_sync
+from channels.layers import get_channel_layer
 from chanx.channels.websocket import AsyncJsonWebsocketConsumer
 from chanx.core.decorators import channel
 from chanx.messages.base import BaseMessage
@@ -20,6 +22,7 @@ class Listening(BaseMessage):
 
 class Change(BaseModel):
     ticket: int
+    has_new_state: bool
 
 
 class TicketChanged(BaseMessage):
@@ -44,9 +47,28 @@ class DeskConsumer(AsyncJsonWebsocketConsumer[TicketChanged]):
     async def post_authentication(self) -> None:
         user = self.scope["user"]
         await self.join_group(f"staff.{user.tenant}" if user.is_staff else f"customer.{user.pk}")
+        await self.join_group(f"session.{self.scope['session'].session_key}")
         await self.send_message(Listening())
 
+    async def session_ended(self, message: Any) -> None:
+        await self.close()
 
-async def announce(ticket: Ticket) -> None:
-    groups = [f"staff.{ticket.customer.tenant}", f"customer.{ticket.customer.pk}"]
-    await DeskConsumer.broadcast_event(TicketChanged(payload=Change(ticket=ticket.pk)), groups)
+
+def hang_up(session_key: str | None) -> None:
+    """Close the sockets of a session that has ended. Each of its tabs then asks who is logged in."""
+    async_to_sync(get_channel_layer().group_send)(f"session.{session_key}", {"type": "session.ended"})
+
+
+class Announcer:
+    """Tells the browsers of a ticket's changes. Most of the agent's events change nothing that a page shows."""
+
+    _state: str | None = None
+    _entries = 0
+
+    async def tell(self, ticket: Ticket) -> None:
+        entries = await ticket.entries.acount()
+        if (ticket.state, entries) != (self._state, self._entries):
+            change = Change(ticket=ticket.pk, has_new_state=ticket.state != self._state)
+            groups = [f"staff.{ticket.customer.tenant}", f"customer.{ticket.customer.pk}"]
+            await DeskConsumer.broadcast_event(TicketChanged(payload=change), groups)
+            self._state, self._entries = ticket.state, entries

@@ -1,4 +1,4 @@
-"""Starts each ticket's jobs in the agent service, and records what comes back.
+"""Takes each ticket's jobs and approvals to the agent service, and records what comes back.
 
 All that it knows is in the database: a job is started under its own request id, and events are read from the
 ticket's cursor. So it can be stopped anywhere, and its answer to any trouble is to begin the ticket again.
@@ -13,7 +13,7 @@ from channels.layers import get_channel_layer
 from django.db import transaction
 
 from desk import agent, events, live
-from desk.models import ENDED, Job, Ticket
+from desk.models import AT_REST, Job, Reply, Ticket
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ async def wake(ticket: Ticket) -> None:
 async def run() -> None:
     tasks: dict[int, asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as group:
-        async for pk in Ticket.objects.filter(followed=True).values_list("pk", flat=True):
+        async for pk in Ticket.objects.exclude(state__in=AT_REST).values_list("pk", flat=True):
             tasks[pk] = group.create_task(_attend(pk))
         while True:
             pk = (await get_channel_layer().receive(CHANNEL))["ticket"]
@@ -43,9 +43,10 @@ async def run() -> None:
 
 
 async def _attend(pk: int) -> None:
+    announcer = live.Announcer()
     while True:
         try:
-            return await _follow(pk)
+            return await _follow(pk, announcer)
         except agent.Away:
             await asyncio.sleep(RETRY_SECONDS)
         except Exception:
@@ -53,34 +54,47 @@ async def _attend(pk: int) -> None:
             await asyncio.sleep(FAULT_SECONDS)
 
 
-async def _follow(pk: int) -> None:
-    ticket = await _advance(pk)
-    if ticket.followed:
+async def _follow(pk: int, announcer: live.Announcer) -> None:
+    await announcer.tell(ticket := await _load(pk))
+    async for reply in ticket.replies.filter(status="pending", approver__isnull=False).select_related("approver"):
+        await _approve(reply)
+    ticket = await _advance(await _load(pk), announcer)
+    if ticket.state not in AT_REST:
         async with agent.following(ticket.customer.tenant, ticket.thread, ticket.cursor) as connection:
-            while ticket.followed:
-                await database_sync_to_async(events.record)(pk, await connection.receive())
-                ticket = await _advance(pk)
+            while ticket.state not in AT_REST:
+                ticket = await database_sync_to_async(events.record)(pk, await connection.receive())
+                ticket = await _advance(ticket, announcer)
 
 
-async def _advance(pk: int) -> Ticket:
-    """A new run supersedes the last. So a job waits until that one has paused or ended, or its message goes unread."""
-    while True:
-        ticket = await _load(pk)
-        await live.announce(ticket)
-        if ticket.is_working or (job := ticket.next_job) is None:
-            return ticket
-        await _start(ticket, job)
+async def _advance(ticket: Ticket, announcer: live.Announcer) -> Ticket:
+    """Start the next job, if it is its turn.
+
+    A new run cancels the last, and a cancelled run cannot send its mail again. So a ticket is only "queued" once that
+    run has ended, or waits on a draft that nobody has approved.
+    """
+    await announcer.tell(ticket)
+    while ticket.state == "queued":
+        await _start(ticket, await ticket.waiting_jobs.select_related("by").afirst())
+        await announcer.tell(ticket := await _load(ticket.pk))
+    return ticket
 
 
 @database_sync_to_async
 @transaction.atomic
 def _load(pk: int) -> Ticket:
-    related = Ticket.objects.prefetch_related("customer", "jobs__by", "replies", "entries")
-    ticket = related.select_for_update().get(pk=pk)
-    if ticket.state in ("answered", "with_staff") and ticket.run_status in ("", *ENDED):
-        ticket.followed = False
-        ticket.save()
+    ticket = Ticket.objects.locked().get(pk=pk)
+    ticket.save_state()
     return ticket
+
+
+async def _approve(reply: Reply) -> None:
+    try:
+        await agent.ask(reply.approver, wire.Approve(payload=wire.Approved(id=reply.approval_id)))
+    except agent.Refused as refusal:
+        if refusal.status not in FINAL:
+            raise
+        if refusal.status != 409:  # Which says that it is decided, perhaps by our last try. The events tell how.
+            await _take_back(reply, str(refusal))
 
 
 async def _start(ticket: Ticket, job: Job) -> None:
@@ -105,4 +119,11 @@ async def _start(ticket: Ticket, job: Job) -> None:
 @transaction.atomic
 def _give_up(job: Job, why: str) -> None:
     Job.objects.filter(pk=job.pk).update(refused=True)
-    events.leave_to_staff(job, f"The assistant refused this: {why}")
+    events.leave_to_staff(job.ticket, job.request["message"], f"The assistant refused this: {why}")
+
+
+@database_sync_to_async
+@transaction.atomic
+def _take_back(reply: Reply, why: str) -> None:
+    Reply.objects.filter(pk=reply.pk).update(approver=None)
+    events.note(reply.ticket, f"{reply.approver.first_name}'s approval was refused: {why}")

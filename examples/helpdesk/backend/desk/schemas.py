@@ -1,18 +1,36 @@
 """The bodies of the REST API."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Literal
-from uuid import UUID
 
-from pydantic import BaseModel, Field, StringConstraints
+from pydantic import AfterValidator, BaseModel, Field, StringConstraints, ValidationInfo
+from pydantic_core import PydanticCustomError
 
 from desk.models import State
 
+
+def _checked(most: int, forbidden: str, rule: str) -> AfterValidator:
+    """Return a check of what a person typed, with errors that the page can show as they are."""
+
+    def check(text: str, info: ValidationInfo) -> str:
+        if not text:
+            fault = "cannot be blank"
+        elif len(text) > most:
+            fault = f"can have {most:,} characters at most"
+        elif re.search(forbidden, text):
+            fault = rule
+        else:
+            return text
+        raise PydanticCustomError("bad_text", f"The {info.field_name} {fault}.")
+
+    return AfterValidator(check)
+
+
+Stripped = Annotated[str, StringConstraints(strip_whitespace=True)]
 # A subject becomes a mail header, so it is one line.
-Line = Annotated[
-    str, StringConstraints(strip_whitespace=True, min_length=1, max_length=150, pattern=r"^[^\p{Cc}\p{Zl}\p{Zp}]*$")
-]
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=8000, pattern=r"^[^\x00]*$")]
+Line = Annotated[Stripped, _checked(150, r"[\x00-\x1f\x7f-\x9f\u2028\u2029]", "must be one line, with no tabs")]
+Text = Annotated[Stripped, _checked(8000, r"\x00", "has a character that cannot be saved. Type it anew")]
 
 
 class Credentials(BaseModel):
@@ -21,25 +39,25 @@ class Credentials(BaseModel):
 
 
 class Me(BaseModel):
+    id: int
     name: str
     tenant: str
     is_staff: bool
 
 
-class NewMessage(BaseModel):
-    """Sent again with the same key and words, as after a lost answer, it is saved once."""
+class Seen(BaseModel):
+    seen: int = Field(ge=0, lt=2**63, description="The ticket's `revision` that was on show.")
+
+
+class NewText(Seen):
+    """The same words after the same revision, as from a second click, tab or try, are saved once."""
 
     text: Text
-    key: UUID | None = None
 
 
-class NewTicket(NewMessage):
+class NewTicket(NewText):
+    seen: int = Field(ge=0, lt=2**63, description="The id of the newest ticket that was on show, or 0.")
     subject: Line
-
-
-class NewDraft(BaseModel):
-    text: Text
-    message: int
 
 
 class Rejection(BaseModel):
@@ -73,6 +91,7 @@ class Reply(BaseModel, from_attributes=True):
     body: str
     status: Literal["pending", "approved", "rejected", "expired", "void", "sending", "unknown", "sent", "failed"]
     attempt: int | None
+    is_for_last_message: bool
 
 
 class Summary(BaseModel):
@@ -83,7 +102,8 @@ class Summary(BaseModel):
 
 
 class Ticket(Summary):
-    last_message: int
+    revision: int
     can_draft: bool
     entries: list[Entry]
     replies: list[Reply]
+    unsent: list[str]

@@ -10,8 +10,11 @@ const FOR_CUSTOMERS: Record<State, string> = {
   unknown: "Mail not confirmed",
   answered: "Answered",
   with_staff: "With our staff",
+  closed: "Closed",
 };
 const FOR_STAFF: Record<State, string> = { ...FOR_CUSTOMERS, review: "Needs approval", with_staff: "Needs a person" };
+
+export const NEEDS_STAFF: State[] = ["review", "unknown", "with_staff"];
 
 export function Badge({ state, isStaff }: { state: State; isStaff: boolean }) {
   return <span className={`badge ${state}`}>{(isStaff ? FOR_STAFF : FOR_CUSTOMERS)[state]}</span>;

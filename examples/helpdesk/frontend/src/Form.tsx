@@ -1,24 +1,24 @@
 import { useMutation } from "@tanstack/react-query";
-import { type ReactNode, useState } from "react";
+import type { ReactNode } from "react";
 
-type Props = { send: (fields: Record<string, string>) => Promise<unknown>; children: ReactNode };
+type Fields = Record<string, string>;
+type Props = { send: (fields: Fields, seen: number) => Promise<unknown>; seen?: number; children: ReactNode };
 
 /**
- * Sends its fields, and the name and value of the button that was pressed. If that fails, what was typed is kept, and
- * so is the field `key`, by which Django knows a second try.
+ * Sends its fields, with the name and value of the button that was pressed, and once for a double click. After a
+ * failure it sends the same `seen` again, by which Django knows a second try.
  */
-export function Form({ send, children }: Props) {
-  const [key, setKey] = useState(() => crypto.randomUUID());
-  const sending = useMutation({ mutationFn: send, onSuccess: () => setKey(crypto.randomUUID()) });
+export function Form({ send, seen = 0, children }: Props) {
+  const sending = useMutation({ mutationFn: (given: [Fields, number]) => send(...given) });
   return (
     <form
       aria-busy={sending.isPending}
+      onClick={(event) => event.detail > 1 && event.preventDefault()}
       onSubmit={(event) => {
         event.preventDefault();
         if (sending.isPending) return;
-        const form = event.currentTarget;
-        const fields = new FormData(form, (event.nativeEvent as SubmitEvent).submitter);
-        sending.mutate({ ...Object.fromEntries(fields), key } as Record<string, string>, { onSuccess: () => form.reset() });
+        const fields = new FormData(event.currentTarget, (event.nativeEvent as SubmitEvent).submitter);
+        sending.mutate([Object.fromEntries(fields) as Fields, sending.isError ? sending.variables[1] : seen]);
       }}
     >
       {children}
@@ -37,11 +37,20 @@ export function Trouble({ error }: { error: Error | null }) {
   );
 }
 
-export function TextBox({ label, text }: { label: string; text?: string }) {
+type TextProps = { label: string; text: string | null; onChange: (text: string) => void; isMain?: boolean };
+
+export function TextBox({ label, text, onChange, isMain }: TextProps) {
   return (
     <label>
       {label}
-      <textarea name="text" required maxLength={8000} rows={text ? 8 : 3} defaultValue={text} autoFocus={!!text} />
+      <textarea
+        name="text"
+        required
+        rows={isMain ? 8 : 3}
+        autoFocus={isMain}
+        value={text ?? ""}
+        onChange={(event) => onChange(event.target.value)}
+      />
     </label>
   );
 }

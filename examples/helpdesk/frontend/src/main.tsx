@@ -1,19 +1,26 @@
-import { QueryClient, QueryClientProvider, useQuery } from "@tanstack/react-query";
+import { QueryClientProvider, useQuery } from "@tanstack/react-query";
 import { createRoot } from "react-dom/client";
-import { Refused, api, data } from "./api";
+import { Refused, api, data, queries } from "./api";
 import { Desk } from "./Desk";
 import { Form, Trouble } from "./Form";
 import "./style.css";
 
 function App() {
   const me = useQuery({ queryKey: ["me"], queryFn: whoAmI });
-  if (me.data) return <Desk me={me.data} />;
+  if (me.data) return <Desk key={me.data.id} me={me.data} />;
   return <main className="alone">{me.data === null ? <LogIn /> : <Trouble error={me.error} />}</main>;
 }
 
 async function whoAmI() {
   try {
-    return await data(api.GET("/api/session"));
+    const me = await data(api.GET("/api/session"));
+    if (sessionStorage.getItem("user") !== String(me.id)) {
+      // Nothing of the last user's stays.
+      queries.removeQueries({ predicate: (it) => it.queryKey[0] !== "me" });
+      sessionStorage.clear();
+      sessionStorage.setItem("user", String(me.id));
+    }
+    return me;
   } catch (error) {
     if (error instanceof Refused && error.status === 401) return null;
     throw error;
@@ -23,7 +30,7 @@ async function whoAmI() {
 function LogIn() {
   async function logIn({ username, password }: Record<string, string>) {
     await data(api.POST("/api/session", { body: { username, password } }));
-    await queries.resetQueries(); // Nothing of the last user's stays.
+    await queries.invalidateQueries({ queryKey: ["me"] });
   }
   return (
     <div className="card">
@@ -43,9 +50,6 @@ function LogIn() {
   );
 }
 
-const queries = new QueryClient({
-  defaultOptions: { queries: { networkMode: "always", retry: false }, mutations: { networkMode: "always" } },
-});
 createRoot(document.getElementById("root")!).render(
   <QueryClientProvider client={queries}>
     <App />

@@ -17,6 +17,7 @@ DEMO_USERS = [
     ("alice", "acme", False),
     ("bob", "acme", False),
     ("sam", "acme", True),
+    ("sue", "acme", True),
     ("gina", "globex", False),
     ("tom", "globex", True),
 ]
