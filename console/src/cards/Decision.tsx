@@ -20,10 +20,12 @@ interface Props extends Pick<CardProps, "onHold" | "onDecided"> {
   background: { data: Schemas["Background"] | undefined; error: Error | null; refetch: () => unknown };
 }
 
+const UNTOUCHED: { reason: string; values?: Values } = { reason: "", values: undefined };
+
 export function Decision({ of, shown, background, onHold, onDecided }: Props) {
   const { me } = useSession();
   // A change is to the values that were on show, and goes when they do.
-  const [draft, write] = useDraft<{ reason: string; values?: Values }>(`approval ${of.id}`, { reason: "" });
+  const [draft, write] = useDraft(`approval ${of.id}`, UNTOUCHED);
   const values = of.status === "pending" ? draft.values : undefined;
   const changed = changesIn(of, values ?? {});
   const decide = useMove((api, form: FormData) => {
@@ -40,7 +42,7 @@ export function Decision({ of, shown, background, onHold, onDecided }: Props) {
   const isBusy = decide.isPending || decidedOn === of;
   function send(form: FormData) {
     onHold?.(true);
-    decide.mutate(form, { onSuccess: () => (setDecidedOn(of), write(), onHold?.(false), onDecided?.()) });
+    decide.mutate(form, { onSuccess: () => (setDecidedOn(of), write(UNTOUCHED), onHold?.(false), onDecided?.()) });
   }
   function toggleEdit() {
     decide.reset();

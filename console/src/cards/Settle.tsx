@@ -16,6 +16,8 @@ const FINDINGS: Record<Finding, [string, string]> = {
   declined: ["It did not happen: do not send it", "The agent is told your reason."],
 };
 
+const UNTOUCHED: { reason: string; result?: unknown } = { reason: "", result: undefined };
+
 const WHY_REFUSED = {
   not_unknown: "It had been settled by then, or was being sent again.",
   already_decided: "Someone had already asked for it to be sent again.",
@@ -25,9 +27,7 @@ export function Settle({ effect, background, onDecided }: Known & { onDecided: (
   const { me } = useSession();
   // A choice is about the attempt that was on show. After a resend it has to be made again.
   const [choice, setChoice] = useState<{ attempt: number; outcome: Finding }>();
-  const [{ reason, result }, write] = useDraft<{ reason: string; result?: unknown }>(`settling ${effect.id}`, {
-    reason: "",
-  });
+  const [{ reason, result }, write] = useDraft(`settling ${effect.id}`, UNTOUCHED);
   const [isWanted, setWanted] = useState(false);
   const outcome = choice?.attempt === effect.attempts ? choice.outcome : undefined;
   const settle = useMove((api) =>
@@ -56,7 +56,7 @@ export function Settle({ effect, background, onDecided }: Known & { onDecided: (
     <form
       className="stack"
       onSubmit={submitting(() =>
-        settle.mutate(undefined, { onSuccess: () => (setChoice(undefined), write(), onDecided()) }),
+        settle.mutate(undefined, { onSuccess: () => (setChoice(undefined), write(UNTOUCHED), onDecided()) }),
       )}
     >
       <fieldset>

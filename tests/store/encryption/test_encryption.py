@@ -86,7 +86,7 @@ def test_every_plain_text_column_is_of_a_kind_that_the_docs_call_readable():
     from_code += " text mode policy_mode host"
     ours = "status kind ending holder sender ticket lineage replaces shown_at stamp current hash policy_hash identity"
     ours += " digest id state doubt folded same_as rest_of_node embedder asked key_digest content"
-    ours += " undoes undone_by"
+    ours += " undoes undone_by void_cause"
     ours += " problem"
     from_code += " call"
     names = {
