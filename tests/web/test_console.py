@@ -39,7 +39,7 @@ def test_chat_approve_reject_answer_and_fork(serve_on, sqlite_db, service, open_
     page.get_by_label("Reason").press("Tab")
     page.keyboard.press("Enter")  # On Approve.
     expect(log).to_contain_text("Refunded")
-    expect(page.locator(".ending")).to_contain_text("succeeded")
+    expect(page.locator(".ending")).to_contain_text("Finished")
     say(page, "And L2")
     held = []
     page.route("**/approve", lambda route: held.append(route))
@@ -159,7 +159,7 @@ def test_the_page_catches_up_after_its_server_is_killed_in_mid_stream(serve_on, 
     expect(chat.locator(".bubble")).to_have_text(["Count", "one two three"])
     service.signal("go on")
 
-    expect(chat.locator(".ending")).to_contain_text("succeeded")
+    expect(chat.locator(".ending")).to_contain_text("Finished")
     expect(chat.locator(".bubble")).to_have_text(["Count", "one two three four five"])
     events = server.http().get("/v1/events", params={"thread": run["thread"]}).json()["items"]
     expect(timeline.locator(".timeline li")).to_have_count(len(events))
