@@ -1,7 +1,8 @@
 import { useEffect, useRef } from "react";
 import { Link, Redirect, Route, Switch, useLocation } from "wouter";
 import { Decided } from "./inbox/Decided";
-import { Inbox, useInbox } from "./inbox/Inbox";
+import { Inbox } from "./inbox/Inbox";
+import { InboxCount, QueueProvider } from "./inbox/queue";
 import { ApprovalPage } from "./ledger/Approvals";
 import { AUDITOR_PAGES, AuditorPages } from "./ledger/AuditorPages";
 import { EffectPage, Ledger } from "./ledger/Ledger";
@@ -19,12 +20,11 @@ const CONNECTION = { open: "Live", connecting: "Reconnecting…", unauthenticate
 export function Shell() {
   const { me, state, signOut } = useSession();
   const section = useLocation()[0].split("/")[1];
-  const { entries, hasMore } = useInbox();
   const pages = me.read_only ? AUDITOR_PAGES : PAGES.filter((it) => it !== "Reliability" || hasRole(me, "operator"));
   const main = useRef<HTMLElement>(null);
   useEffect(() => void scrollTo(0, 0), [section]);
   return (
-    <>
+    <QueueProvider>
       <button className="skip" onClick={() => main.current?.focus()}>
         Skip to the content
       </button>
@@ -36,12 +36,7 @@ export function Shell() {
           {pages.map((name) => (
             <Link key={name} to={`/${name.toLowerCase()}`} aria-current={section === name.toLowerCase() && "page"}>
               {name}
-              {name === "Inbox" && !!entries?.length && (
-                <span className="count">
-                  {entries.length}
-                  {hasMore && "+"}
-                </span>
-              )}
+              {name === "Inbox" && <InboxCount />}
             </Link>
           ))}
         </nav>
@@ -76,6 +71,6 @@ export function Shell() {
           </Switch>
         </Boundary>
       </main>
-    </>
+    </QueueProvider>
   );
 }

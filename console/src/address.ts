@@ -28,6 +28,17 @@ export function useFilters() {
   return [filters, change] as const;
 }
 
+const tab = { title: "", count: 0 };
+
+function retitle(change: Partial<typeof tab>) {
+  const { title, count } = Object.assign(tab, change);
+  document.title = `${count ? `(${count}) ` : ""}${title && `${title} · `}Counterfoil`;
+}
+
 export function useTitle(title: string) {
-  useEffect(() => void (document.title = `${title} · Counterfoil`), [title]);
+  useEffect(() => retitle({ title }), [title]);
+}
+
+export function useCountInTitle(count: number) {
+  useEffect(() => (retitle({ count }), () => retitle({ count: 0 })), [count]);
 }

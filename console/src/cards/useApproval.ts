@@ -1,6 +1,6 @@
 import type { Schemas } from "@counterfoil/client";
 import { useQuery } from "@tanstack/react-query";
-import { byId, hasRole, useSession } from "../session";
+import { byId, hasRole, useSession, type Api } from "../session";
 import { isDenial } from "./Refusal";
 
 type Approval = Schemas["Approval"];
@@ -24,8 +24,7 @@ function pauseAfter({ outcome }: Approval) {
  * Follows an approval to its end, through those that replace it.
  * It stops before one that this person could approve, so that other values never slip under their pointer.
  */
-export function useApproval(id: string) {
-  const { api, me } = useSession();
+export function followApproval(api: Api, me: Schemas["Me"], id: string) {
   const read = (id: string) => api.data(api.GET("/v1/approvals/{id}", byId(id)));
 
   async function follow(approval: Approval): Promise<{ approval: Approval; next?: Approval }> {
@@ -39,9 +38,14 @@ export function useApproval(id: string) {
     }
   }
 
+  return read(id).then(follow);
+}
+
+export function useApproval(id: string) {
+  const { api, me } = useSession();
   return useQuery({
     queryKey: ["followed approval", id],
-    queryFn: () => read(id).then(follow),
+    queryFn: () => followApproval(api, me, id),
     refetchInterval: ({ state: { data } }) => !!data && pauseAfter(data.approval),
   });
 }

@@ -1,113 +1,88 @@
 // A list beside one open item, so that new arrivals never move the button that someone is about to press.
-import { useEffect, useRef } from "react";
-import { Link } from "wouter";
+import { useEffect, useLayoutEffect, useRef, useState } from "react";
 import { go, useTitle } from "../address";
-import { usePages } from "../session";
-import { When } from "../ui/parts";
-import { Empty, Failure, Loading, More } from "../ui/states";
-import { Brief, Text } from "../ui/text";
-import { ApprovalCard } from "../cards/ApprovalCard";
-import { EffectCard } from "../cards/EffectCard";
-import { QuestionCard } from "../cards/QuestionCard";
+import { Finder } from "./Finder";
+import { List } from "./List";
+import { OpenItem, isKind } from "./OpenItem";
+import { useQueue } from "./queue";
+import type { Row } from "./rows";
+import { Shortcuts } from "./Shortcuts";
 
-const CARDS = { approval: ApprovalCard, question: QuestionCard, effect: EffectCard, stuck: EffectCard };
-const LABELS = { approval: "Approval", question: "Question", effect: "Unknown outcome", stuck: "Stuck undo" };
+/** The next page is read when the open item is this near the end. */
+const AHEAD = 3;
 
-export function useInbox() {
-  const approvals = usePages(["inbox", "approvals"], (api, cursor) =>
-    api.GET("/v1/approvals", { params: { query: { status: "pending", cursor, limit: 30 } } }),
-  );
-  const questions = usePages(["inbox", "questions"], (api, cursor) =>
-    api.GET("/v1/questions", { params: { query: { cursor } } }),
-  );
-  const effects = usePages(["inbox", "effects"], (api, cursor) =>
-    api.GET("/v1/effects", { params: { query: { status: "unknown", cursor } } }),
-  );
-  const stuck = usePages(["inbox", "stuck"], (api, cursor) =>
-    api.GET("/v1/waits", { params: { query: { kind: "stuck_undo", cursor } } }),
-  );
-  const lists = [approvals, questions, effects, stuck];
-  const all = [
-    ...(approvals.data ?? []).map((it) => ({
-      ...it,
-      kind: "approval" as const,
-      title: it.effect,
-      about: it.arguments,
-    })),
-    ...(questions.data ?? []).map((it) => ({ ...it, kind: "question" as const, title: it.node, about: it.value })),
-    ...(effects.data ?? []).map((it) => ({ ...it, kind: "effect" as const, title: it.name, about: it.arguments })),
-    ...(stuck.data ?? []).map((it) => ({
-      ...it,
-      kind: "stuck" as const,
-      title: it.name ?? "",
-      about: { thread: it.thread },
-    })),
-  ].sort((a, b) => Date.parse(b.created_at) - Date.parse(a.created_at));
-  // A project's own auth may let an approver see nothing but their approvals.
-  const failed = lists.find((it) => it.error && !("status" in it.error && it.error.status === 403));
-  const entries = lists.some((it) => it.isPending) ? undefined : all;
-  return { approvals, questions, effects, stuck, entries, failed, hasMore: lists.some((it) => it.hasNextPage) };
-}
+const isWide = () => matchMedia("(width >= 56rem)").matches;
 
 export function Inbox({ kind, id }: { kind?: string; id?: string }) {
   useTitle("Inbox");
-  const { approvals, questions, effects, stuck, entries, failed } = useInbox();
-  const Card = id && kind && Object.hasOwn(CARDS, kind) ? CARDS[kind as keyof typeof CARDS] : undefined;
-  const first = entries?.[0];
+  const { query, rows, held, found, place, addressOf, isHers, toggle } = useQueue();
+  const open = id && isKind(kind) ? `${kind}/${id}` : undefined;
+  const at = rows.findIndex((it) => it.path === open);
+  const list = useRef<HTMLElement>(null);
   const detail = useRef<HTMLDivElement>(null);
-  useEffect(() => {
-    if (!Card && first && matchMedia("(min-width: 56rem)").matches)
-      go(`/inbox/${first.kind}/${first.id}`, { replace: true });
-  }, [Card, first]);
+  const search = useRef<HTMLInputElement>(null);
+  const lineOf = (path?: string) => list.current?.querySelector(`[data-path="${CSS.escape(path ?? "")}"]`);
+
+  // The card takes the focus, and never one of its buttons, so the key that opened it can do nothing more.
+  const [openings, setOpenings] = useState(0);
+  const onOpen = () => setOpenings((count) => count + 1);
+  useEffect(() => void (openings && detail.current?.focus({ preventScroll: true })), [openings]);
+
+  function show(row?: Row) {
+    go(addressOf(row?.path), { replace: !!open });
+    lineOf(row?.path)?.scrollIntoView({ block: "nearest" });
+    onOpen();
+  }
+
+  const first = rows.find(isHers) ?? rows.find((it) => !it.isGone);
+  useEffect(() => void (!open && first && isWide() && go(addressOf(first.path), { replace: true })), [open, first]);
+
+  const isNearEnd = at >= 0 && at >= rows.length - AHEAD && query.hasNextPage && !query.isFetching && !query.error;
+  useEffect(() => void (isNearEnd && !held.length && query.fetchNextPage()), [isNearEnd]);
+
+  useLayoutEffect(() => void (list.current!.scrollTop = place.top), [place]);
+  useLayoutEffect(() => {
+    scrollTo(0, 0);
+    const left = open || isWide() ? undefined : lineOf(place.path);
+    left?.scrollIntoView({ block: "nearest" });
+    left?.querySelector("a")?.focus({ preventScroll: true });
+    place.path = open;
+  }, [open]);
+
+  const next = [...rows.slice(at + 1), ...held, ...rows].find((it) => isHers(it) && it.path !== open);
+  const step = (row?: Row) => row && show(row);
   return (
-    <div className={Card ? "inbox is-open" : "inbox"}>
-      <section className="queue" aria-labelledby="inbox">
-        <h1 id="inbox">Inbox</h1>
-        {failed && <Failure error={failed.error} retry={failed.refetch} />}
-        {!entries && <Loading />}
-        {entries?.length === 0 && !failed && (
-          <Empty title="Nothing is waiting for you">
-            Approvals, questions, unknown outcomes and stuck undos appear here.
-          </Empty>
-        )}
-        <ul>
-          {entries?.map((it) => (
-            <li key={`${it.kind}/${it.id}`}>
-              <Link
-                to={`/inbox/${it.kind}/${it.id}`}
-                aria-current={it.id === id}
-                onClick={() => setTimeout(() => detail.current?.focus({ preventScroll: true }))}
-              >
-                <span className="line">
-                  <span className={`kind ${it.kind}`}>
-                    {it.kind === "approval" && it.doubtful ? "Doubtful call" : LABELS[it.kind]}
-                  </span>
-                  <When at={it.created_at} />
-                </span>
-                <strong>
-                  <Text>{it.title}</Text>
-                </strong>
-                {"summary" in it && it.summary && (
-                  <span className="brief">
-                    <Text>{it.summary}</Text>
-                  </span>
-                )}
-                <Brief of={it.about} />
-              </Link>
-            </li>
-          ))}
-        </ul>
-        <More of={approvals} label="Older approvals" />
-        <More of={questions} label="Older questions" />
-        <More of={effects} label="Older unknown outcomes" />
-        <More of={stuck} label="Older stuck undos" />
+    <div className={open ? "inbox is-open" : "inbox"}>
+      <section
+        className="queue"
+        aria-labelledby="inbox"
+        ref={list}
+        onScroll={({ currentTarget }) => (place.top = currentTarget.scrollTop)}
+      >
+        <header className="line">
+          <h1 id="inbox">Inbox</h1>
+          <Shortcuts
+            moves={{
+              j: () => step(rows[at + 1]),
+              k: () => step(rows[at - 1]),
+              "/": () => (open && !isWide() ? show() : search.current?.select()),
+              x: () => rows[at] && toggle(rows[at]),
+            }}
+          />
+        </header>
+        <Finder field={search} onEnter={() => list.current?.querySelector<HTMLElement>(".tools")?.focus()} />
+        <List open={open} onOpen={onOpen} />
       </section>
-      {Card && (
+      {open && isKind(kind) && (
         <div className="detail" ref={detail} tabIndex={-1}>
-          <Link to="/inbox" className="back">
-            ← Inbox
-          </Link>
-          <Card key={id} id={id!} />
+          <OpenItem
+            key={open}
+            kind={kind}
+            id={id!}
+            isOver={!!found && (at < 0 ? !query.hasNextPage && !held.some((it) => it.id === id) : rows[at].isGone)}
+            hasNext={!!next}
+            onNext={() => show(next)}
+          />
         </div>
       )}
     </div>

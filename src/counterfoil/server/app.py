@@ -108,6 +108,7 @@ def add_v1(app: FastAPI, http: Http) -> None:
         debugging,
         details,
         effect_background,
+        inbox,
         ledger,
         lists,
         playground,
@@ -118,7 +119,7 @@ def add_v1(app: FastAPI, http: Http) -> None:
 
     _include(
         app,
-        *((it.routes, False) for it in (lists, ledger, audit, actions, callbacks, undo)),
+        *((it.routes, False) for it in (lists, ledger, audit, actions, callbacks, inbox, undo)),
         *((it.routes, False) for it in (details, debugging, effect_background, playground, questions, traces)),
         (callbacks.signal_routes, False),
         *((it.histories, http.disable_threads) for it in (lists, debugging)),

@@ -144,6 +144,8 @@ ROWS = [
     Row("POST /v1/effects/{id}/resolve", REFUSED, {"outcome": "never_applied"}, by="operator"),
     *(Row(f"{verb} /v1/{kind}s/{{id}}/undo", REFUSED) for verb in ("GET", "POST") for kind in ("run", "effect")),
     Row("POST /v1/effects/{id}/dismiss", REFUSED, by="operator"),
+    Row("GET /v1/inbox", NOTHING),
+    Row("GET /v1/inbox", NOTHING, query={"search": SECRET}),
     Row("GET /v1/waits", NOTHING),
     Row("GET /v1/waits", NOTHING, query=ON_THREAD),
     Row(SIGNAL, REFUSED, {"value": SECRET}),

@@ -1,0 +1,140 @@
+// Deciding several at once. Each is sent as its own decision on its own id, so each has its own result.
+import { Refused } from "@counterfoil/client";
+import { useEffect, useRef, useState } from "react";
+import { OutcomeBadge } from "../cards/Outcome";
+import { byId, useRead, useRefresh, useSession } from "../session";
+import { Changes } from "../ui/Changes";
+import { Dialog, Dismiss, submitting } from "../ui/parts";
+import { inPlainWords } from "../ui/refusals";
+import { Exact, Text, Value } from "../ui/text";
+import { AT_ONCE, useQueue } from "./queue";
+import { titleOf, type Row } from "./rows";
+
+type Result = "sending" | "recorded" | Error;
+
+export function Review({ of, onClose }: { of: Row[]; onClose: () => void }) {
+  const { api } = useSession();
+  const { decisions, choose } = useQueue();
+  const refresh = useRefresh();
+  const [rows, setRows] = useState(of);
+  const [results, setResults] = useState<Record<string, Result>>();
+  const top = useRef<HTMLParagraphElement>(null);
+  // Reading begins at the top, and so does the account of what came of it.
+  useEffect(() => top.current?.focus(), [!results]);
+
+  async function send(form: FormData) {
+    const verb = form.get("verb") as "approve" | "reject";
+    const body = { reason: String(form.get("reason")).trim() || null, rest_of_node: false };
+    setResults(Object.fromEntries(rows.map((it) => [it.id, "sending"])));
+    choose([]);
+    const each = rows.map(async ({ id }) => {
+      const result: Result = await api.data(api.POST(`/v1/approvals/{id}/${verb}`, { ...byId(id), body })).then(
+        () => (decisions.follow(id), "recorded"),
+        (error: Error) => error,
+      );
+      setResults((all) => ({ ...all, [id]: result }));
+    });
+    await Promise.all(each);
+    refresh();
+  }
+
+  const count = (result: Result) => Object.values(results ?? {}).filter((it) => it === result).length;
+  const these = rows.length === 1 ? "this one" : `these ${rows.length}`;
+  return (
+    <Dialog title={`Review ${these}`} onClose={onClose}>
+      <p ref={top} tabIndex={-1} role="status" className="review-status">
+        {!results
+          ? `Read each one. Your answer, at the end, is for exactly these. You can decide up to ${AT_ONCE} at once.`
+          : count("sending")
+            ? "Sending your decisions…"
+            : `${count("recorded")} of ${rows.length} recorded.`}
+      </p>
+      <ol className="review">
+        {rows.map((it) => (
+          <li key={it.id} className="stack">
+            <header className="line">
+              <h3>
+                <Text>{titleOf(it)}</Text>
+              </h3>
+              {!results && rows.length > 1 && (
+                <button
+                  type="button"
+                  onClick={({ detail }) => detail < 2 && setRows(rows.filter((other) => other !== it))}
+                >
+                  Leave out
+                </button>
+              )}
+            </header>
+            {results && <Account id={it.id} of={results[it.id]} />}
+            <Request of={it} />
+          </li>
+        ))}
+      </ol>
+      {results ? (
+        <div className="buttons decision">
+          <Dismiss>Close</Dismiss>
+        </div>
+      ) : (
+        <form className="stack" onSubmit={submitting(send)}>
+          <label>
+            Reason, for all of them (optional)
+            <textarea name="reason" rows={1} maxLength={2000} />
+          </label>
+          {/* New buttons for each new list, so that the guard holds them when they slide under the pointer. */}
+          <div className="buttons" key={rows.length}>
+            <Dismiss>Not now</Dismiss>
+            <button name="verb" value="reject" className="danger">
+              Reject {these}
+            </button>
+            <button name="verb" value="approve" className="primary">
+              Approve {these}
+            </button>
+          </div>
+        </form>
+      )}
+    </Dialog>
+  );
+}
+
+const Request = ({ of }: { of: Row }) => (
+  <>
+    <section className="arguments" aria-label={`The exact arguments of ${titleOf(of)}`}>
+      <Value of={of.arguments} />
+    </section>
+    {of.asked && (
+      <div className="notice warn stack">
+        An approver has changed what was asked for.
+        <Changes before={of.asked} after={of.arguments} otherwise="The arguments are the same." />
+      </div>
+    )}
+    <p className="quiet">
+      <Exact>{of.name ?? ""}</Exact>, asked by <Text>{of.requester}</Text>. <Text>{of.why ?? ""}</Text>
+    </p>
+  </>
+);
+
+function Account({ id, of }: { id: string; of: Result }) {
+  const { approvals } = useQueue().decisions;
+  const isRefused = of instanceof Refused && of.status >= 400 && of.status < 500;
+  const isTooLate = isRefused && [409, 410].includes(of.status);
+  const theirs = useRead(["decided by another", id], (api) => api.GET("/v1/approvals/{id}", byId(id)), {
+    enabled: isTooLate,
+    isMoving: (it) => ["approved", "sending"].includes(it.outcome?.status ?? ""),
+  });
+  const approval = isTooLate ? theirs.data : approvals[id];
+  if (of === "sending") return <p className="notice busy">Sending…</p>;
+  if (of !== "recorded" && !isTooLate)
+    return (
+      <p className="notice bad">
+        {isRefused ? "Not recorded." : "It may not have arrived."} <Text>{inPlainWords(of)}</Text>
+      </p>
+    );
+  const first = approval?.decisions.at(-1)?.by;
+  return (
+    <p className={isTooLate ? "notice warn" : "notice"}>
+      {isTooLate ? <Text>{`Not recorded${first ? `: ${first} decided it first` : ""}.`}</Text> : "Recorded."}{" "}
+      {approval && <OutcomeBadge of={approval} />}
+      {approval?.outcome?.reason && <Text>{` ${approval.outcome.reason}`}</Text>}
+    </p>
+  );
+}
