@@ -10,6 +10,7 @@ from counterfoil import Accepted, Declined, current, effect, undo
 SECRET = "PRIVATE"
 POLICY = """{effects: {refund: [
     {when: "cents > 100000", deny: true, reason: "That is more than any order."},
+    {when: "cents > 50000", role: director},
     {when: "cents > 10000", role: finance, approvers: 2},
     {role: finance}]}}"""
 

@@ -95,7 +95,7 @@ def test_of_two_tabs_that_approve_at_once_one_is_told_that_it_lost(serve_on, sql
     for page in pages:
         arguments = page.get_by_label("The exact arguments")
         expect(arguments).to_have_text("orderA1U+202E21U+200B<img src=x onerror=alert(1)>cents9007199254740993")
-        expect(page.get_by_role("article")).to_contain_text(re.compile("Please refund my lamp.*alice.*2[34] h"))
+        expect(page.get_by_role("article")).to_contain_text(re.compile("alice.*Please refund my lamp.*2[34] h"))
         button(page, "Approve").click()
     eventually(lambda: pages[0].wait_for_timeout(1) or len(held) == 2)
     for route in held:

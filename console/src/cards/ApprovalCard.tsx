@@ -42,7 +42,6 @@ function Card({ of, next, isInline, onHold, onDecided }: { of: Approval; next?: 
     <Cheque
       label={`${kind} of ${of.effect}`}
       stub={{
-        "Asked by": <Text>{of.requester}</Text>,
         Asked: <When at={of.created_at} />,
         "Time left": isPending && <TimeLeft until={of.expires_at} />,
         Needs: <Text>{needs(of)}</Text>,
@@ -51,9 +50,9 @@ function Card({ of, next, isInline, onHold, onDecided }: { of: Approval; next?: 
       }}
     >
       {of.effect_id ? (
-        <Heading kind={kind} name={of.effect} summary={of.summary} />
+        <Heading kind={kind} name={of.effect} summary={of.summary} by={of.requester} />
       ) : (
-        <Heading kind="Budget" summary={ofBudget(of.arguments)} />
+        <Heading kind="Budget" summary={ofBudget(of.arguments)} by={of.requester} />
       )}
       <div role="status" ref={outcome}>
         <Outcome of={of}>
@@ -66,6 +65,7 @@ function Card({ of, next, isInline, onHold, onDecided }: { of: Approval; next?: 
         </p>
       ) : (
         <p className="quiet">
+          {!isPending && "Why it was asked: "}
           <Text>{of.why}</Text>
         </p>
       )}

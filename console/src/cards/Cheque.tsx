@@ -23,7 +23,17 @@ export const Cheque = (props: { label: string; stub: Record<string, ReactNode>; 
 );
 
 /** The summary leads. An action that has none goes by its name. */
-export const Heading = ({ kind, name, summary }: { kind: string; name?: string; summary: string | null }) => (
+export const Heading = ({
+  kind,
+  name,
+  summary,
+  by,
+}: {
+  kind: string;
+  name?: string;
+  summary: string | null;
+  by?: string;
+}) => (
   <header>
     <p className="label">
       {kind}
@@ -33,6 +43,7 @@ export const Heading = ({ kind, name, summary }: { kind: string; name?: string; 
           <Exact>{name}</Exact>
         </>
       )}
+      {by && <Text>{` · asked by ${by}`}</Text>}
     </p>
     <h2>{summary ? <Text>{summary}</Text> : <Exact>{name ?? ""}</Exact>}</h2>
   </header>

@@ -35,7 +35,7 @@ export const WORDS: Record<Schemas["OutcomeStatus"], Words> = {
   rejected: { tone: "bad", badge: "Rejected", title: "Rejected", detail: NOT_SENT },
   same: { tone: "plain", badge: "A repeat", title: "It is a repeat, so it was not sent again" },
   replaced: { tone: "plain", badge: "Replaced", title: "It was replaced" },
-  withdrawn: { tone: "plain", badge: "Withdrawn", title: "It is no longer asked for" },
+  withdrawn: { tone: "plain", badge: "Withdrawn", title: "This request no longer stands" },
 };
 
 const OF_BUDGET: Partial<Record<Schemas["OutcomeStatus"], Partial<Words>>> = {
