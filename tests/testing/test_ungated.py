@@ -1,7 +1,9 @@
 """Unit-testing code that waits, is called back and undoes."""
 
+from typing import Annotated
+
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from counterfoil import (
     Accepted,
@@ -57,6 +59,11 @@ def test_waits_take_their_signals_in_order_and_then_time_out():
             wait_for("vote", timeout="1d")
         with pytest.raises(AssertionError, match="`signals`"):
             wait_for("vote")
+
+
+def test_a_signal_that_trips_a_validator_is_passed_over_as_in_a_run():
+    with ungated(signals=[("vote", {}), ("vote", {"number": 2})]):
+        assert wait_for("vote", type=Annotated[int, BeforeValidator(lambda it: it["number"])]) == 2
 
 
 def test_an_accepted_effect_ends_as_scripted():

@@ -1,6 +1,5 @@
 """What stands in for a run in a unit test. It runs bodies at once, and remembers only enough to undo them."""
 
-import json
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -10,7 +9,7 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from counterfoil.core import limits
 from counterfoil.core.action import stored_arguments
@@ -22,6 +21,7 @@ from counterfoil.gate.current import Current, using
 from counterfoil.gate.declare.definition import Definition, Loop
 from counterfoil.gate.declare.parameters import Given, Parameters
 from counterfoil.gate.leg import Ungated
+from counterfoil.gate.waiting.call import signal_value
 from counterfoil.graph.execution.refusal import refusal
 from counterfoil.store.runs.runs import new_id
 from counterfoil.store.schema import filled
@@ -162,8 +162,8 @@ class UnitLeg(Ungated):
             return None
         while self._signals[request.name]:
             value = as_json(self._signals[request.name].popleft(), "A signal's value", limits.SIGNAL_BYTES)
-            with suppress(ValidationError):  # As in a run, one that does not fit is passed over.
-                return value if type is None else type.validate_json(json.dumps(value), by_alias=True, by_name=True)
+            with suppress(InvalidInput):  # As in a run, one that does not fit is passed over.
+                return signal_value(value, type)
         if request.seconds is None:
             raise AssertionError(f"wait_for({request.name!r}) would wait for good. Give it a value in `signals`.")
         raise TimedOut(f"The signal {request.name!r} had not come in time.")

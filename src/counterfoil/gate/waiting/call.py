@@ -119,7 +119,7 @@ class WaitCall:
         unfit: set[str] = set()
         while progress.call.status == WaitCallStatus.PENDING and progress.signal is not None:
             try:
-                self._value_of(progress.signal)
+                signal_value(progress.signal.value, self._type)
                 settle = partial(calls.use)
             except InvalidInput as error:
                 unfit.add(progress.signal.id)
@@ -127,21 +127,23 @@ class WaitCall:
             progress = self._leg.transact(partial(settle, run=self._leg.run, offer=progress, unfit=unfit))
         return progress
 
-    def _value_of(self, signal: SignalRecord) -> Any:
-        if self._type is None:
-            return signal.value
-        try:
-            return self._type.validate_json(json.dumps(signal.value), by_alias=True, by_name=True)
-        except Exception as error:  # A validator that trips over a bad value must not jam the wait.
-            why = summarise(error) if isinstance(error, ValidationError) else describe(error)
-            raise InvalidInput(f"Its value is not of the type that is waited for ({why}).") from None
-
     def _received(self, signal: SignalRecord) -> Any:
         try:
-            return self._value_of(signal)
+            return signal_value(signal.value, self._type)
         except InvalidInput as error:
             cure = "Put the type right, then retry the run."
             raise fail(self._leg, "contract", f"{self._name} had its signal already. {error} {cure}") from None
+
+
+def signal_value(value: Any, type: TypeAdapter[Any] | None) -> Any:
+    """Return a signal's JSON value as the type that is waited for. Raise `InvalidInput` if it does not fit."""
+    if type is None:
+        return value
+    try:
+        return type.validate_json(json.dumps(value), by_alias=True, by_name=True)
+    except Exception as error:  # A validator that trips over a bad value must not jam the wait.
+        why = summarise(error) if isinstance(error, ValidationError) else describe(error)
+        raise InvalidInput(f"Its value is not of the type that is waited for ({why}).") from None
 
 
 def fail(leg: Leg, code: str, message: str) -> LegClosed:
