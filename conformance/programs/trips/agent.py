@@ -21,7 +21,7 @@ class TravelAgent(Person):
     def __init__(self, app: App, case: Case, log: Log, ticket: str, db: str) -> None:
         super().__init__(app, case, log)
         self._luck, self._ticket, self._clock = case.trip_luck, ticket, Clock(db)
-        engines.clock_offset = max((entry["offset"] for entry in log.read("clock")), default=0)
+        engines.clock_offset.seconds = max((entry["offset"] for entry in log.read("clock")), default=0)
         Agency.on_accept = self._call_back_early
 
     def follow(self, run: Run) -> Run:
@@ -146,5 +146,5 @@ class TravelAgent(Person):
         deadlines = [wait.until for wait in run.waits if wait.until is not None]
         self._clock.advance(to=min(deadlines, default=self._clock.now() + timedelta(hours=3)))
         self._clock.advance(1)
-        self._log.add("clock", offset=engines.clock_offset)
+        self._log.add("clock", offset=engines.clock_offset.seconds)
         self._app.recover()

@@ -173,7 +173,7 @@ def main(
         register_configure_hook(ContextVar("counterfoil_witness", default=reporter), inheritable=False)
         set_llm_cache(Replies(replies, lambda it: reporter.tell("reply", it)))
         app = AsyncApp(graph, db, policy=subject.policy)
-        worker_of(app).db.skipped = skipped
+        worker_of(app).db.clock_offset.seconds = skipped
         asyncio.run(_run(subject, app, reporter, before))
     except CounterfoilError as error:
         reporter.tell("refusal", (error.code, error.message))

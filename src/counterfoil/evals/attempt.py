@@ -30,6 +30,7 @@ from counterfoil.runtime.async_app import AsyncApp
 from counterfoil.runtime.project.registry import Graphs
 from counterfoil.runtime.sync_app import worker_of
 from counterfoil.store.db.database import off_loop
+from counterfoil.store.db.engines import ClockOffset
 from counterfoil.testing import path
 from counterfoil.testing.people import People
 from counterfoil.testing.world import Completion, World, declined
@@ -83,6 +84,8 @@ class Bench:
         with TemporaryDirectory(dir=self.template.parent) as folder:
             app = AsyncApp(self.graphs, Path(shutil.copy(self.template, folder)), policy=policy)
             try:
+                # Cases run side by side, and one that skips ahead must not move the others' clocks.
+                (await off_loop(worker_of, app)).db.clock_offset = ClockOffset()
                 return await self._run(app, case, World(case.signals, completions), verdicts)
             except asyncio.CancelledError:
                 with anyio.CancelScope(shield=True):

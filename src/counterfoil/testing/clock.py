@@ -24,8 +24,8 @@ class Clock:
     def advance(self, by: Duration | None = None, *, to: datetime | None = None) -> None:
         """Move forward by a duration, or to a time. Call `app.recover()` next, which does whatever has come due."""
         if by is not None and to is None:
-            engines.clock_offset += seconds(by, "The time to advance by")
+            engines.clock_offset.seconds += seconds(by, "The time to advance by")
         elif by is None and isinstance(to, datetime) and to.utcoffset() is not None:
-            engines.clock_offset += max((to - self.now()).total_seconds(), 0)
+            engines.clock_offset.seconds += max((to - self.now()).total_seconds(), 0)
         else:
             raise InvalidInput('Give either a duration, as in advance("3d"), or to= a datetime that has a time zone.')

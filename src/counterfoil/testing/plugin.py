@@ -116,7 +116,7 @@ def clock(counterfoil_db: str, monkeypatch: pytest.MonkeyPatch) -> "Clock":
     from counterfoil.store.db import engines
     from counterfoil.testing.clock import Clock
 
-    monkeypatch.setattr(engines, "clock_offset", 0.0)
+    monkeypatch.setattr(engines.clock_offset, "seconds", 0.0)
     return Clock(counterfoil_db)
 
 

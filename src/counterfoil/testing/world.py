@@ -57,7 +57,7 @@ class World:
 
     async def _skip_to(self, app: AsyncApp, deadline: datetime) -> None:
         db = worker_of(app).db
-        skipped = db.skipped + max(deadline.timestamp() - await off_loop(db.read, lambda tx: tx.now), 0)
+        skipped = db.clock_offset.seconds + max(deadline.timestamp() - await off_loop(db.read, lambda tx: tx.now), 0)
         self.on_skip(skipped)
-        db.skipped = skipped
+        db.clock_offset.seconds = skipped
         await app.recover()

@@ -21,7 +21,7 @@ def loaded(request, kept, name):
     file = unpacked(kept, name, request.getfixturevalue("tmp_path"))
     monkeypatch.setenv(cipher.VARIABLE, facts["encryption_key"] if "encrypted" in name else "")
     if file.suffix == ".db":
-        monkeypatch.setattr(engines, "clock_offset", 30 * _YEAR)  # So that whatever would lapse fails today.
+        monkeypatch.setattr(engines.clock_offset, "seconds", 30 * _YEAR)  # So that what would lapse fails today.
         return f"sqlite:///{file}", facts
     postgres = request.getfixturevalue("postgres")
     database = postgres.create()

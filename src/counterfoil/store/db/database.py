@@ -60,8 +60,7 @@ class Database:
         self._kept: Connection | None = None
         self.on_commit: list[Callable[[Tx], None]] = []
         """Called after each write, except another process's, or one whose commit lost its connection."""
-        self.skipped = 0.0
-        """Seconds that a crash test or an eval has added to this one database's clock, instead of waiting."""
+        self.clock_offset = engines.clock_offset
         _open.add(self)
         try:
             if not self.read(migrations.is_current):
@@ -197,7 +196,7 @@ class Database:
                     if in_doubt and _landed(Tx(connection), in_doubt[0]):
                         return in_doubt[1]
                     in_doubt = None
-                    tx = Tx(connection, encryption, self.skipped)
+                    tx = Tx(connection, encryption, self.clock_offset)
                     result = work(tx)
                     if write:
                         tx.check_keys()

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,16 @@ _CONNECTIONS = 10
 _PATIENCE = {"connect_timeout": "5", "keepalives_idle": "10", "tcp_user_timeout": "30000"}
 _RECONNECT_SECONDS = 0.5
 
-clock_offset = 0.0
-"""Seconds that a test has added to the clock of every database, as this process reads it."""
+
+@dataclass
+class ClockOffset:
+    """Holds the time that a test has added to a database's clock, instead of waiting."""
+
+    seconds: float = 0.0
+
+
+clock_offset = ClockOffset()
+"""That of every database in this process, unless it is given one of its own."""
 
 
 def parse(db: str | os.PathLike[str] | None) -> URL:

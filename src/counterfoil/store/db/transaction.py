@@ -127,8 +127,13 @@ def _insert_if_absent(table: Table, dialect: str) -> Prepared:
 
 
 class Tx:
-    def __init__(self, connection: Connection, encryption: Encryption = AS_STORED, skipped: float = 0.0) -> None:
-        self.connection, self.encryption, self._skipped = connection, encryption, skipped
+    def __init__(
+        self,
+        connection: Connection,
+        encryption: Encryption = AS_STORED,
+        clock_offset: engines.ClockOffset = engines.clock_offset,
+    ) -> None:
+        self.connection, self.encryption, self._clock_offset = connection, encryption, clock_offset
         self.events: list[dict[str, Any]] = []
         self.parts: list[Part] = []
         self.notifications: set[str] = set()
@@ -145,7 +150,7 @@ class Tx:
     def _note(self, now: float, key_version: str | None) -> float:
         if self.encryption.key_version not in (key_version, None):
             raise KeysChanged
-        self._now = self._now or now + engines.clock_offset + self._skipped
+        self._now = self._now or now + self._clock_offset.seconds
         return self._now
 
     def check_keys(self) -> None:
