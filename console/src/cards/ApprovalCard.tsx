@@ -1,6 +1,7 @@
 import type { Schemas } from "@counterfoil/client";
 import { useState } from "react";
 import { Link } from "wouter";
+import { useQueue } from "../inbox/queue";
 import { byId, useRead, useSession } from "../session";
 import { Changes } from "../ui/Changes";
 import { When, duration, useNow } from "../ui/parts";
@@ -96,6 +97,7 @@ function Card({ of, next, isInline, onHold, onDecided }: { of: Approval; next?: 
 }
 
 function WhatCameNext({ of, next }: { of: Approval; next?: Approval }) {
+  const { addressOf } = useQueue();
   if (of.same_as)
     return (
       <p>
@@ -111,7 +113,7 @@ function WhatCameNext({ of, next }: { of: Approval; next?: Approval }) {
   return (
     <>
       <p>
-        <Link to={`/inbox/approval/${next.id}`}>A new request</Link> waits for a decision.
+        <Link to={addressOf(`approval/${next.id}`)}>A new request</Link> waits for a decision.
       </p>
       <Changes before={of.arguments} after={next.arguments} otherwise="The arguments are the same." />
     </>

@@ -25,13 +25,14 @@ const SETBACKS = [
 ];
 
 const statusOf = (it: Approval | null) => it?.outcome?.status ?? "approved";
+export const isSetback = (it?: Approval | null) => !!it && SETBACKS.includes(statusOf(it));
 const newsOf = (it: Approval) => `${it.id} ${statusOf(it)}`;
 
 export function useDecisions() {
   // By the id that she decided: how it stands, or the one that took its place. Null until that has been read.
   const [approvals, setApprovals] = useState<Record<string, Approval | null>>({});
   const [told, setTold] = useState<string[]>([]);
-  const isNews = (it: Approval) => SETBACKS.includes(statusOf(it)) && !told.includes(newsOf(it));
+  const isNews = (it: Approval) => isSetback(it) && !told.includes(newsOf(it));
   return {
     approvals,
     setbacks: Object.entries(approvals).flatMap(([id, it]) => (it && isNews(it) ? [{ id, it }] : [])),
@@ -53,10 +54,7 @@ export function Following({ of, addressOf }: { of: Decisions; addressOf: (path: 
       )}
       {setbacks.length > 0 && (
         <aside className="setbacks card" role="alert">
-          <header className="line">
-            <strong>Not everything that you approved went as planned</strong>
-            <button onClick={() => of.markTold(...setbacks.map(({ it }) => it))}>Got it</button>
-          </header>
+          <strong>This did not go as you approved it</strong>
           <ul>
             {setbacks.map(({ id, it }) => (
               <li key={id}>
@@ -68,6 +66,7 @@ export function Following({ of, addressOf }: { of: Decisions; addressOf: (path: 
               </li>
             ))}
           </ul>
+          <button onClick={() => of.markTold(...setbacks.map(({ it }) => it))}>Got it</button>
         </aside>
       )}
     </>

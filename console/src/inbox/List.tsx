@@ -45,7 +45,7 @@ function Tools() {
   const [reviewed, setReviewed] = useState<Row[]>();
   const isFull = chosen.length > 0 && chosen.length === Math.min(choosable.length, AT_ONCE);
   return (
-    <div className="tools">
+    <div className="tools" tabIndex={-1}>
       <label className="pick">
         <input
           type="checkbox"

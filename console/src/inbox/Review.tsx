@@ -7,6 +7,7 @@ import { Changes } from "../ui/Changes";
 import { Dialog, Dismiss, submitting } from "../ui/parts";
 import { inPlainWords } from "../ui/refusals";
 import { Exact, Text, Value } from "../ui/text";
+import { isSetback } from "./Following";
 import { AT_ONCE, useQueue } from "./queue";
 import { titleOf, type Row } from "./rows";
 
@@ -39,15 +40,17 @@ export function Review({ of, onClose }: { of: Row[]; onClose: () => void }) {
   }
 
   const count = (result: Result) => Object.values(results ?? {}).filter((it) => it === result).length;
+  const setbacks = rows.filter((it) => isSetback(decisions.approvals[it.id])).length;
   const these = rows.length === 1 ? "this one" : `these ${rows.length}`;
   return (
-    <Dialog title={`Review ${these}`} onClose={onClose}>
-      <p ref={top} tabIndex={-1} role="status" className="review-status">
+    <Dialog title={`${results ? "What came of" : "Review"} ${these}`} onClose={onClose}>
+      <p ref={top} tabIndex={-1} role="status">
         {!results
           ? `Read each one. Your answer, at the end, is for exactly these. You can decide up to ${AT_ONCE} at once.`
           : count("sending")
             ? "Sending your decisions…"
             : `${count("recorded")} of ${rows.length} recorded.`}
+        {setbacks > 0 && <strong> {setbacks} did not go as you approved.</strong>}
       </p>
       <ol className="review">
         {rows.map((it) => (
@@ -131,7 +134,7 @@ function Account({ id, of }: { id: string; of: Result }) {
     );
   const first = approval?.decisions.at(-1)?.by;
   return (
-    <p className={isTooLate ? "notice warn" : "notice"}>
+    <p className={`notice ${isTooLate ? "warn" : isSetback(approval) ? "bad" : "plain"}`}>
       {isTooLate ? <Text>{`Not recorded${first ? `: ${first} decided it first` : ""}.`}</Text> : "Recorded."}{" "}
       {approval && <OutcomeBadge of={approval} />}
       {approval?.outcome?.reason && <Text>{` ${approval.outcome.reason}`}</Text>}
