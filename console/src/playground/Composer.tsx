@@ -135,7 +135,11 @@ function Form({ graph, thread, run, takes, onStarted }: Props & { takes: Takes }
         </div>
       </form>
       {inTheWay && (
-        <Superseding run={inTheWay} onClose={() => setInTheWay(undefined)} onConfirm={() => start(inTheWay, true)} />
+        <Superseding
+          run={run?.id === inTheWay.id ? run : inTheWay}
+          onClose={() => setInTheWay(undefined)}
+          onConfirm={() => start(inTheWay, true)}
+        />
       )}
     </>
   );

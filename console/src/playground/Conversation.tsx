@@ -7,7 +7,6 @@ import { QuestionCard } from "../cards/QuestionCard";
 import { CancelRun, isLive } from "../runs/actions";
 import { Waits, isUnattended } from "../runs/Waits";
 import { useRefresh, useThread } from "../session";
-import { guard } from "../ui/guard";
 import { toneOf } from "../ui/parts";
 import { Brief, Text } from "../ui/text";
 import { STANDINGS, type Run } from "./lastRun";
@@ -92,7 +91,7 @@ function Cards({ run }: { run: Run }) {
     ...Object.entries(held).filter(([, Card]) => Card),
   ]);
   return (
-    <div className="stack" ref={guard}>
+    <div className="stack">
       {[...cards].map(
         ([id, Card]) =>
           Card && (
