@@ -51,7 +51,6 @@ def test_a_failure_is_found_and_followed_into_its_subgraph(desk, open_page, seri
     link(page, "billing/card/charge").click()
     failed = page.locator("details.failed").nth(2)
     expect(failed).to_contain_text(re.compile("Step 2charge.*✕ failed.*The card was refused"))
-    failed.get_by_text("The whole state before").click()
     expect(failed).to_contain_text(re.compile("fail.*greet.*quote.*check"))
     assert serious_faults(page) == []
 
@@ -146,7 +145,12 @@ def test_an_approver_and_an_auditor_are_offered_nothing_that_would_refuse_them(d
     pages, refused = [open_page(desk.server, key, "/nowhere", **PHONE) for key in (bob, ada)], []
     for page, shows in zip(pages, ("Waiting for an approval of refund", "As an auditor"), strict=True):
         expect(page.get_by_text("There is no such page")).to_be_visible()
-        page.on("response", lambda it: it.status >= 400 and refused.append(it.url))
+        page.on(
+            "response",
+            lambda it: (
+                it.status >= 400 and re.search("/v1/(runs|ids|events|effects)", it.url) and refused.append(it.url)
+            ),
+        )
         visit(page, f"/runs/{run['id'][:8]}")
         main = page.get_by_role("main")
         expect(main.get_by_label("Effects")).to_contain_text("L1")

@@ -1,5 +1,6 @@
 import type { Schemas } from "@counterfoil/client";
 import { Link } from "wouter";
+import { WORDS } from "../cards/Outcome";
 import { EffectLink, RunLink, Status } from "../ui/parts";
 import { Brief, Exact, Text } from "../ui/text";
 
@@ -8,8 +9,25 @@ type Effect = Schemas["Effect"];
 /** Another user's effect, which only answered a call, has no thread here and cannot be opened. */
 const canOpen = (it: Effect) => !!it.thread;
 
+const OUTCOMES: Record<Effect["status"], Schemas["OutcomeStatus"]> = {
+  proposed: "approved",
+  started: "sending",
+  accepted: "accepted",
+  committed: "done",
+  undone: "undone",
+  failed: "failed",
+  unknown: "unknown",
+  abandoned: "run_failed",
+};
+
+/** An effect's status, in the words that an approval's badge has: "Not sent yet", "Done", "Not sent". */
+function InWords({ of }: { of: Effect }) {
+  const { tone, badge } = WORDS[OUTCOMES[of.status]];
+  return <span className={`status ${tone}`}>{badge}</span>;
+}
+
 /** An effect in a list: its name and status, and what it was for. */
-export const EffectLine = ({ of }: { of: Effect }) => (
+export const EffectLine = ({ of, inWords }: { of: Effect; inWords?: boolean }) => (
   <>
     <span className="line">
       {canOpen(of) ? (
@@ -19,7 +37,7 @@ export const EffectLine = ({ of }: { of: Effect }) => (
       ) : (
         <Exact>{of.name}</Exact>
       )}
-      <Status of={of.status} />
+      {inWords ? <InWords of={of} /> : <Status of={of.status} />}
     </span>
     {of.summary && <Text>{of.summary}</Text>}
     <Brief of={of.arguments} />
@@ -31,15 +49,17 @@ interface Props {
   of: Effect[];
   inherited?: Effect[];
   shown?: number;
+  /** For those who are not engineers. */
+  inWords?: boolean;
 }
 
 /** A run's own effects, and apart from them those that other runs sent. */
-export function Effects({ run, of, inherited = [], shown = 50 }: Props) {
+export function Effects({ run, of, inherited = [], shown = 50, inWords }: Props) {
   const names = new Map([...inherited, ...of].map((it) => [it.id, it.name]));
   const given = of.filter((it) => it.run_id !== run);
   const groups: [string, Effect[], string?][] = [
     ["Effects", of.filter((it) => it.run_id === run)],
-    ["Answered from the ledger", given, "It asked for these, and sent nothing, because another run had."],
+    ["Answered from the ledger", given, "It asked for these and sent nothing: they are another run's."],
     ["Inherited", inherited.filter((it) => !given.some(({ id }) => id === it.id)), "These were sent before it began."],
   ];
   return groups.map(
@@ -53,7 +73,7 @@ export function Effects({ run, of, inherited = [], shown = 50 }: Props) {
           <ol className="effects">
             {effects.slice(-shown).map((it) => (
               <li key={it.id}>
-                <EffectLine of={it} />
+                <EffectLine of={it} inWords={inWords} />
                 {remark && (
                   <span className="quiet">
                     From{" "}

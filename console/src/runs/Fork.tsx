@@ -75,12 +75,14 @@ function Consequences({ run, family: { runs } }: { run: Schemas["Run"]; family: 
   for (const it of runs.toReversed()) if (staying.has(it.id)) staying.add(it.follows);
   const leaving = runs.filter((it) => it.is_current && !staying.has(it.id));
   const waiting = runs.find((it) => it.status === "waiting");
+  const isCurrent = runs.some((it) => it.id === run.id && it.is_current);
   const others = leaving.length === 1 ? "this other run" : `these ${leaving.length} other runs`;
   return (
     <>
       <p>
-        A new run goes on from here, and so does the conversation. This step and the rest of this run leave its current
-        line{leaving.length ? `, with ${others}:` : "."}
+        A new run goes on from here, and so does the conversation.{" "}
+        {isCurrent ? "This step and the rest of this run leave its current line" : "It leaves its current line"}
+        {leaving.length ? `, with ${others}:` : "."}
       </p>
       {leaving.length > 0 && (
         <ul className="effects" aria-label="Runs that leave the current line">

@@ -27,7 +27,7 @@ export function ForApprover({ run }: { run: Schemas["Run"] }) {
         <p className="notice">It waits for something else, not for you.</p>
       )}
       {run.error && <p className="notice bad">It stopped with an error. An operator can read why.</p>}
-      <Effects run={run.id} of={run.effects} />
+      <Effects run={run.id} of={run.effects} inWords />
       <section className="card" aria-label="About the run">
         <Facts of={{ "Asked by": <Text>{run.requester}</Text>, Began: <When at={run.created_at} /> }} />
       </section>
@@ -49,7 +49,7 @@ export function ForAuditor({ id }: { id: string }) {
           const [run, other] = [...byRun.keys()].filter((it) => it.startsWith(id.toLowerCase()));
           if (other) return <Empty title={`More than one id begins with ${id}`}>Give more of the id.</Empty>;
           if (!run) return <Empty title="The ledger has no effect of a run with this id" />;
-          return <Effects run={run} of={byRun.get(run)!} shown={Infinity} />;
+          return <Effects run={run} of={byRun.get(run)!} shown={Infinity} inWords />;
         }}
       </Loaded>
       <More of={query} label="Earlier effects" />

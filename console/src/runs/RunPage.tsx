@@ -75,6 +75,7 @@ function Actions({ run }: { run: Run }) {
 }
 
 function ErrorBanner({ run, error }: { run: Run; error: Schemas["RunProblem"] }) {
+  const lastRun = useFamily(run.id).data?.last_run;
   const place = error.node && <Exact>{error.node}</Exact>;
   return (
     <div className="notice bad stack failure">
@@ -84,6 +85,9 @@ function ErrorBanner({ run, error }: { run: Run; error: Schemas["RunProblem"] })
         {run.attempts > 1 && `, at attempt ${run.attempts}`}.
       </strong>
       <Text>{error.message}</Text>
+      {hasGraph(run) && lastRun && lastRun !== run.id && (
+        <p>Its conversation has moved on, so it cannot be retried. You can fork it from a step.</p>
+      )}
       {error.traceback && (
         <details>
           <summary>Traceback</summary>

@@ -75,7 +75,7 @@ export function Runs() {
   const runs = usePages(
     ["runs", query],
     (api, cursor) => api.GET("/v1/runs", { params: { query: { ...query, cursor } } }),
-    { refetchInterval: 5000 },
+    { refetchInterval: !query.search && 5000 }, // A search may read every run.
   );
   return (
     <div className="stack runs">

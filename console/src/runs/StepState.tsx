@@ -4,7 +4,7 @@ import { useRead } from "../session";
 import { Changes } from "../ui/Changes";
 import { Loaded } from "../ui/states";
 import { Exact, Value, isRecord } from "../ui/text";
-import type { Task } from "./reading";
+import { START, isOrigin, type Task } from "./reading";
 
 /** A message has a dozen fields, most of them empty. */
 function withoutBlanks(value: unknown): unknown {
@@ -34,10 +34,10 @@ const Labelled = ({ label, of }: { label: string; of: unknown }) => (
   </div>
 );
 
-function Whole({ when, of }: { when: string; of: Schemas["StepState"] }) {
-  const [isOpen, setOpen] = useState(false);
+function Whole({ when, of, opens = false }: { when: string; of: Schemas["StepState"]; opens?: boolean }) {
+  const [isOpen, setOpen] = useState(opens);
   return (
-    <details onToggle={(event) => setOpen(event.currentTarget.open)}>
+    <details open={isOpen} onToggle={(event) => setOpen(event.currentTarget.open)}>
       <summary>The whole state {when}</summary>
       {isOpen && <Value of={withoutBlanks(of.values)} />}
       {of.unreadable.length > 0 && (
@@ -59,6 +59,7 @@ interface Props {
 
 /** A task that ran alone is shown by what it changed. Any other shares its step, so it is shown by what it wrote. */
 export function StepState({ run, ns, step, task, isCalled }: Props) {
+  const name = task.node === START ? "the input" : `step ${step.number}`;
   const before = useStateAt(run, ns, step.checkpoint, task);
   const after = useStateAt(run, ns, isCalled ? null : step.next_checkpoint);
   return (
@@ -82,8 +83,8 @@ export function StepState({ run, ns, step, task, isCalled }: Props) {
                 )}
               </Loaded>
             )}
-            {!isCalled && <Whole when="before" of={old} />}
-            {after.data && <Whole when="after" of={after.data} />}
+            {!isCalled && <Whole when={`before ${name}`} of={old} opens={task.status === "failed" && isOrigin(task)} />}
+            {after.data && <Whole when={`after ${name}`} of={after.data} />}
           </>
         );
       }}

@@ -5,7 +5,7 @@ import { RunLink, When, toneOf } from "../ui/parts";
 import { Empty, Loaded } from "../ui/states";
 import { Exact, Text } from "../ui/text";
 import { ForkRun } from "./Fork";
-import { START, isStop, markOf, useFamily, useSteps, type Call, type Task } from "./reading";
+import { START, isOrigin, isStop, markOf, useFamily, useSteps, type Call, type Task } from "./reading";
 import { StepState } from "./StepState";
 
 type Step = Schemas["Step"];
@@ -107,16 +107,16 @@ function TaskRow({ task, place, isCalled, isFirst, turn, opens }: RowProps) {
       onToggle={({ target, currentTarget }) => target === currentTarget && choose(currentTarget.open)}
     >
       <summary>
-        <span className="label">{isCalled ? "Task" : isInput ? "Input" : `Step ${step.number}`}</span>
+        <span className="label">{isCalled ? "Task" : isInput || !step.number ? "Input" : `Step ${step.number}`}</span>
         {!isInput && <Exact>{task.node}</Exact>} {turn && <span className="quiet">{turn}</span>}{" "}
         {task.status !== "done" && <span className={`status ${toneOf(task.status)}`}>{markOf(task)}</span>}{" "}
-        {inside > 0 && task.status === "done" && <span className="quiet">has steps inside</span>}{" "}
+        {inside > 0 && task.status === "done" && <span className="quiet">· has steps inside</span>}{" "}
         {isFirst && forks.length > 0 && <span className="status plain">forked here</span>}
         {isFirst && !isCalled && <When at={step.created_at} isBrief />}
       </summary>
       {isOpen && (
         <div className="stack">
-          {task.error && !markOf(task).endsWith("inside") && (
+          {task.error && isOrigin(task) && (
             <p className="notice bad">
               <Text>{task.error}</Text>
             </p>

@@ -47,7 +47,10 @@ function edgesOf(calls: Call[], drawing?: Schemas["Drawing"]) {
   for (const { source, target, is_conditional } of drawing?.edges ?? [])
     edges.set(`${source}|${target}`, { source, target, isConditional: is_conditional, isTaken: false });
   const drawn = [...edges.values()];
-  for (const path of calls.map(pathOf))
+  const paths = calls.map(pathOf);
+  // An `@entrypoint` is its graph's one node, and has no step for its input.
+  if (drawing?.nodes.length === 3) paths.forEach((it) => it.length && it[0][0] !== START && it.unshift([START]));
+  for (const path of paths)
     path.slice(1).forEach((group, at) => {
       for (const target of group) {
         // A join waits for nodes of earlier steps too.
@@ -90,7 +93,7 @@ export function pictureOf(
     const opens = known || subgraphs.length || inside.length ? isOpen(key, tasks.some(isStop)) : undefined;
     const inner = opens ? pictureOf(subgraphs, inside, known, isOpen, key) : undefined;
     const label = labelOf(name) + (tasks.length > 1 && name !== START ? ` ×${tasks.length}` : "");
-    const isReached = edges.some((it) => it.isTaken && it.target === name);
+    const isReached = edges.some((it) => it.isTaken && [it.source, it.target].includes(name));
     const size = {
       width: Math.max(8.5 * label.length + 56, 7.3 * mark.length + 28, inner?.width ?? 0),
       height: headingOf({ mark }) + (inner?.height ?? 0),

@@ -23,6 +23,8 @@ export const isStop = ({ status }: Task) => status === "failed" || status === "w
 
 const MARKS = { done: "", failed: "✕ failed", waiting: "◷ waits", running: "▸ running", unfinished: "– cut short" };
 
-/** A task's status, as a sign and in words. One that only passed on a failure or a pause says so. */
-export const markOf = (task: Task) =>
-  MARKS[task.status] + (isStop(task) && tasksIn(task).some((it) => it.status === task.status) ? " inside" : "");
+/** Whether its status is its own, and not only passed on from something that it called. */
+export const isOrigin = (task: Task) => !tasksIn(task).some((it) => it.status === task.status);
+
+/** A task's status, as a sign and in words. */
+export const markOf = (task: Task) => MARKS[task.status] + (isStop(task) && !isOrigin(task) ? " inside" : "");

@@ -33,7 +33,7 @@ def test_the_fields_of_the_json_are_a_promise(project):
     assert run.keys() == {
         *("id", "thread", "graph", "tenant", "status", "requester", "request_id", "error", "output", "trace_id"),
         *("approvals", "questions", "waits", "effects", "usage", "models", "policy_hash", "created_at", "updated_at"),
-        "undoes",
+        *("undoes", "request", "parent", "attempts", "undo_on"),
     }
     assert run["approvals"][0].keys() - common == {
         *("status", "effect", "arguments", "role", "requester", "why", "already_sent", "replaces", "effect_id"),
@@ -95,6 +95,7 @@ def test_a_failed_run_is_reported_without_a_traceback_and_retried(project):
     assert "failed: ValueError: the node broke\\u001b[2J" in failed.err
     assert "\x1b" not in failed.out + failed.err
     [run] = project("runs", "--status", "failed", "--json").json()
+    assert (run["error"]["node"], "Error (graph_error) in ask:" in failed.out) == ("ask", True)
     assert "graph.py" in run["error"]["traceback"]
     assert project("retry", run["id"][:8], "--json").json()["status"] == "succeeded"
 
@@ -151,6 +152,7 @@ def test_history_and_fork(on_each_db):
 
     assert cli("fork", "ticket-12", before_act["id"][:23], "--json").json()["output"]["receipt"] == 7
     forked = cli("fork", "ticket-12", before_act["id"], "--update", '{"pay": "bo"}', "--as-node", "ask", "--json")
+    assert forked.json(3)["parent"]["checkpoint"] == before_act["id"]
     assert forked.json(3)["approvals"][0]["arguments"] == {"to": "bo"}
     assert cli.sent() == ["friend"]
 

@@ -127,6 +127,9 @@ ROWS = [
     Row("GET /v1/traces", NOTHING),
     Row("GET /v1/audit", OPERATORS, by="operator"),
     *(Row(f"GET /v1/{end}", REFUSED) for end in ("runs/{id}/graph", "runs/{id}/budget", "approvals/{id}/background")),
+    *(Row(f"GET /v1/runs/{{id}}/{end}", REFUSED) for end in ("steps", "family")),
+    Row("GET /v1/runs/{id}/state", REFUSED, query={"checkpoint": "{checkpoint_id}"}),
+    Row("GET /v1/ids/{start}", UNSEEN),
     Row("GET /v1/traces/{id}", REFUSED),
     Row("GET /v1/policies/{hash}", OPERATORS, by="operator"),
     *(Row(f"GET /v1/{kind}s", NOTHING) for kind in ("run", "approval", "question", "effect")),
@@ -254,6 +257,7 @@ class Things:
     thread = thread_id = property(lambda self: self.paused["thread"])
     hash = property(lambda self: self.paused["policy_hash"])
     run = property(lambda self: self.paused["id"])
+    start = property(lambda self: self.run[:8])
     approval = property(lambda self: self.paused["approvals"][0]["id"])
     run_id = property(lambda self: self._http.get(f"/threads/{self.thread_id}/runs").json()[0]["run_id"])
     checkpoint_id = property(lambda self: self._http.get(f"/threads/{self.thread_id}/state").json()["checkpoint_id"])

@@ -104,6 +104,7 @@ def test_payloads_are_unreadable_and_runs_go_on(db, service, holding, monkeypatc
     fill(plain, "control", ALICE)
     begin(plain, "control-2", ALICE)
     assert columns_with(db, "control") - READABLE >= {
+        "runs.request",
         *("checkpoints.body", "blobs.data", "writes.value", "runs.settings", "runs.error", "events.data", "spans.data"),
         *("effects.key", "effects.arguments", "effects.error", "approvals.reason", "questions.value"),
         *("questions.answer", "memories.value", "effects.packed_result"),

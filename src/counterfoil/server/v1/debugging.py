@@ -80,9 +80,10 @@ async def get_run_family(service: ServiceDep, caller: CallerDep, id: Name) -> Pl
 
     def read(tx: Tx) -> dict[str, object]:
         history, thread = relatives.of_thread(tx, run.thread_id, limits.PAGE), runs.with_thread(tx, run.id)[1]
-        follows, current = relatives.predecessors(history), [thread.last_run_id]
-        while current[-1] in follows:
-            current.append(follows[current[-1]])
+        follows, current, on_line = relatives.predecessors(history), set(), thread.last_run_id
+        while on_line in follows:
+            current.add(on_line)
+            on_line = follows[on_line]
         listed = []
         for it in history:
             parent = relatives.parent_of(it)
