@@ -10,6 +10,14 @@ LISTED = ("threads", "runs", "effects", "approvals", "calls", "waits")
 WHOLE = (*LISTED, "checkpoints", "events", "blobs", "writes", "spans")
 
 
+def list_decisions(tx: Tx) -> None:
+    """Put the copies of the one decided approval on its decider's list."""
+    [first] = tx.all(schema.deciders.select())
+    copies = schema.approvals.c.decided_by.is_not(None), schema.approvals.c.id != first.approval_id
+    rows = select(schema.approvals.c.id, literal(first.person), *schema.approvals.c["tenant", "created_at"])
+    tx.execute(schema.deciders.insert().from_select(list(schema.deciders.c), rows.where(*copies)))
+
+
 def copy_thread(tx: Tx, thread_id: int, count: int, first: int, tables: tuple[str, ...] = WHOLE) -> None:
     """The copies are numbered from `first`. Their own ids end in that number."""
     numbers = select(literal(first).label("n")).cte(recursive=True)

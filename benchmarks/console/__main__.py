@@ -11,8 +11,10 @@ from statistics import median
 from playwright.sync_api import Browser, sync_playwright
 
 from benchmarks.cluster.rig import graph, said
-from benchmarks.copies import LISTED, copy_thread
+from benchmarks.copies import LISTED, copy_thread, list_decisions
 from counterfoil import App
+from counterfoil.core.principal import superuser
+from counterfoil.runtime.project.manifest import os_user
 from tests.support.postgres import Postgres
 from tests.support.server import Server
 
@@ -24,19 +26,22 @@ _LISTS = {
     "runs": "tbody tr",
     "runs?status=failed": ".empty",
     "runs?search=nothing": ".empty",
-    "ledger": "tbody tr",
+    "ledger": ".entries li",
     "ledger?search=nothing": ".empty",
+    "decided": ".entries li",
+    "decided?search=nothing": ".empty",
 }
 
 
 def _measure(browser: Browser, folder: Path, db: str) -> dict[str, float]:
     with App({"agent": graph()}, db) as app:
-        app.approve(app.start(said("refund")).approvals[0].id)
+        app.approve(app.start(said("refund")).approvals[0].id, by=superuser(os_user()))
         app.start(said("refund"))
     with Server(folder, db, graph) as server:
         server.kill()
         server.write(partial(copy_thread, thread_id=1, count=_FINISHED - 1, first=1_000_000, tables=LISTED))
         server.write(partial(copy_thread, thread_id=2, count=_WAITING - 1, first=2_000_000, tables=LISTED))
+        server.write(list_decisions)
         if db.startswith("postgres"):  # As autovacuum would have.
             server.write(lambda tx: tx.connection.exec_driver_sql("ANALYZE"))
         server.start()

@@ -49,7 +49,9 @@ def test_every_record_has_the_person_and_the_bot(app, db, service):
     ]
     with opened(db) as database:
         [entry] = audit.entries(database, "default", None, None)
-        spans = [it.attributes for it in database.read(lambda tx: traces.read(tx, [run.id])).spans if it.kind == "approval"]
+        spans = [
+            it.attributes for it in database.read(lambda tx: traces.read(tx, [run.id])).spans if it.kind == "approval"
+        ]
     assert (entry.approved_by, entry.decided_via) == (["bob"], {"bob": "slackbot"})
     assert {(step.by, step.via) for step in entry.steps if step.by} == {("bob", "slackbot")}
     assert [(it["user.id"], it["counterfoil.via"]) for it in spans] == [("bob", "slackbot")] * 2

@@ -56,8 +56,9 @@ def test_chat_approve_reject_answer_and_fork(serve_on, sqlite_db, service, open_
 
     link(page, "Ledger").click()
     page.get_by_label("Search").fill("l1")  # Not hexadecimal, or a random id would match it now and then.
-    expect(page.locator("tbody tr")).to_have_text([re.compile('refundcommitted.*"L1".*alice')])
-    page.locator("td[data-column=Run] a").click()
+    expect(page.locator(".entries li")).to_have_text([re.compile('Done .*"L1".*Approved by alice')])
+    page.locator(".entries a").click()
+    link(page, "Its run").click()
     link(page, "State").click()
     page.get_by_text("Step 1").click()
     button(page, "Fork from before this step").click()
@@ -191,8 +192,8 @@ def test_the_demos_pages_pass_axe_and_its_unknown_mail_is_settled(demo, open_pag
             (link(page, "Trace"), "execute_tool look_up_order"),
             (link(page, "ticket-102"), "I could not refund"),
             (link(page, "Reliability"), "These runs met no gate"),
-            (link(page, "Ledger"), "abandoned"),
-            (link(page, "mail_customer"), "The mail service did not answer"),
+            (link(page, "Ledger"), "Approved by"),
+            (page.locator(".entries a", has_text="Not known"), "The mail service did not answer"),
         ):
             step.click()
             expect(page.get_by_role("main")).to_contain_text(shows)

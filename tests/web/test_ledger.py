@@ -133,9 +133,10 @@ def test_an_auditor_reads_and_exports_and_is_refused_nothing(server, asked, open
 def test_the_typescript_client_decides_for_someone(server, project):  # noqa: F811
     alice = server.http(authorization="alice")
     ids = [ask(alice, order) for order in ("F1", "F2")]
-    (project / "bot.mjs").write_text(CLIENT)
+    project.write("web/client.js", CLIENT)
+    node(project, "../node_modules/typescript/bin/tsc", "--noCheck", "--declaration", "false")
 
-    node("bot.mjs", server.url, *ids, cwd=project)
+    assert node(project, "--experimental-websocket", "client.js", server.url, *ids).returncode == 0
 
     decisions = [alice.get(f"/v1/approvals/{id}").json()["decisions"][0] for id in ids]
     assert [(it["by"], it["via"], it["kind"]) for it in decisions] == [

@@ -1,5 +1,7 @@
 """Who may call a governed server, and what its policy allows."""
 
+import pytest
+
 from counterfoil import (
     Policy,
     Principal,
@@ -67,6 +69,7 @@ async def test_a_caller_who_cannot_be_identified_does_nothing(db, service):
 
 
 @one_database
-async def test_a_service_can_call_no_effect(db, service):
-    result = await Shop(db, make_refund(service), principal=lambda _: Principal("bank", roles={"service"}))()
+@pytest.mark.parametrize("role", ["service", "auditor"])
+async def test_a_service_or_an_auditor_can_call_no_effect(db, service, role):
+    result = await Shop(db, make_refund(service), principal=lambda _: Principal("bank", roles={role}))()
     assert (code(result), service.count()) == ("declined forbidden", 0)

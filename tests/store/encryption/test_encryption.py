@@ -80,7 +80,7 @@ def test_every_column_that_could_hold_a_payload_is_sealed_or_known_not_to():
 
 def test_every_plain_text_column_is_of_a_kind_that_the_docs_call_readable():
     """A new one that holds what people write must be encrypted, or named in docs/encryption.md and docs/erasure.md."""
-    people = "starter requester decided_by answered_by erased_by opener creator user written_by completed_by"
+    people = "starter requester decided_by answered_by erased_by opener creator user written_by completed_by person"
     chosen = "tenant name subject request_id traceparent namespace key url schedule timezone"
     from_code = "graph version shape origin node ns path task_path scope unsettled_under channel role account"
     from_code += " text mode policy_mode host"
@@ -107,7 +107,7 @@ def test_payloads_are_unreadable_and_runs_go_on(db, service, holding, monkeypatc
         "runs.request",
         *("checkpoints.body", "blobs.data", "writes.value", "runs.settings", "runs.error", "events.data", "spans.data"),
         *("effects.key", "effects.arguments", "effects.error", "approvals.reason", "questions.value"),
-        *("questions.answer", "memories.value", "effects.packed_result"),
+        *("questions.answer", "memories.value", "approvals.decisions", "effects.packed_result"),
     }
 
     app = holding(NEW)
