@@ -60,14 +60,17 @@ def raising(error):
 
 def test_it_is_followed_from_the_first_signature_to_its_result(db, service):
     policy, seen = Policy({"effects": {"refund": {"role": "finance", "approvers": 2}}}), []
-    refund = make_refund(service, then=lambda: seen.append(outcome(idle, asked)))
-    with App(paying(refund), db, policy=policy) as app, App(None, db) as idle:
+
+    def look():
+        seen.extend(it.outcome for it in app.approvals(by=FINANCE))
+
+    refund = make_refund(service, then=look)
+    with App(pipeline(("pay", lambda _: (look(), refund("A1", 5)) and None)), db, policy=policy) as app:
         asked = ask(app)
-        seen.append(outcome(app, asked))
-        seen.append(app.approve(asked.id, by=FINANCE).approvals[0].outcome)
-        idle.approve(asked.id, by=Principal("dana", roles={"finance"}), wait=False)
-        seen.append(outcome(idle, asked))
-        app.recover()
+        look()
+        app.approve(asked.id, by=FINANCE)
+        look()
+        app.approve(asked.id, by=Principal("dana", roles={"finance"}))
 
         assert seen == [None, *map(ApprovalOutcome, ("signed", "approved", "sending"))]
         assert outcome(app, asked) == ApprovalOutcome("done", result={"number": 1})

@@ -53,4 +53,4 @@ def shop(service):
 def ask(desk, order, cents=120, note=""):
     """Returns the approval."""
     given = {"order": order, "cents": cents, "note": note, "customer": SECRET}
-    return desk.sdk.http.post("/v1/runs", json={"input": given, "wait": True})["approvals"][0]
+    return desk.sdk.http.post("/v1/runs", json={"graph": "agent", "input": given, "wait": True})["approvals"][0]

@@ -7,9 +7,17 @@ import pytest
 
 from tests.cli.command import environment
 from tests.server.desks import desks, on_both_databases
+from tests.support.agents import pipeline
+from tests.support.effects import make_refund
 from tests.support.shop import POLICY, SECRET, ask, shop
 
-shared, desk = desks(shop, POLICY)
+
+def graphs(service):
+    refund = make_refund(service, name="repay", approve=True, role="finance")
+    return shop(service) | {"plain": pipeline(("pay", lambda _: refund("A1", 5) and None))}
+
+
+shared, desk = desks(graphs, POLICY)
 
 
 def as_user(desk, name, role):
@@ -43,6 +51,26 @@ def test_her_role_opens_the_run_and_the_effect_but_not_the_conversation(desk, bo
     assert SECRET in desk.server.http(desk.key).get(run).text
     assert {bob.get(path).status_code for path in closed} | {lee.get(path).status_code for path in hers} == {403}
     assert {bob.post(path).status_code for path in (f"{run}/cancel", f"{run}/undo", f"{effect}/undo")} == {403}
+
+
+def test_an_editor_can_follow_her_change_to_another_role_but_not_decide_it(desk, bob):
+    first = f"/v1/approvals/{ask(desk, 'paid')['id']}"
+    bob.post(f"{first}/approve", json={"arguments": {"cents": 60_000}})
+
+    second = f"/v1/approvals/{bob.get(first).json()['outcome']['replaced_by']}"
+
+    assert (bob.get(second).json()["role"], bob.post(f"{second}/approve").status_code) == ("director", 403)
+
+
+def test_one_that_an_edit_of_the_state_voids_says_so_and_names_the_next(desk, bob):
+    chat = desk.chat("plain")
+    [first] = chat.pause({"log": []})
+
+    chat.edit({"log": ["edited"]})
+    [second] = chat.pause(None)
+
+    outcome = bob.get(f"/v1/approvals/{first['id']}").json()["outcome"]
+    assert (outcome["reason"], outcome["replaced_by"]) == ("The thread's state was edited.", second["id"])
 
 
 def test_the_schemas_of_a_change_and_of_a_result(desk, bob):
