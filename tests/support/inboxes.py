@@ -23,9 +23,9 @@ class Mailbox:
     def __init__(self):
         self.mails, self._loop = [], asyncio.new_event_loop()
         listening = self._loop.create_server(lambda: SMTP(self, hostname="localhost", loop=self._loop), "127.0.0.1", 0)
-        self._server = self._loop.run_until_complete(listening)
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
+        self._server = asyncio.run_coroutine_threadsafe(listening, self._loop).result()
 
     def __enter__(self):
         return self

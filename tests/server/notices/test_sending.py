@@ -9,15 +9,20 @@ import pytest
 from langgraph.func import entrypoint
 from langgraph.types import interrupt
 
-from counterfoil import Applied, NotSeen, Principal
+from counterfoil import App, Applied, NotSeen, Policy, Principal
 from counterfoil.core.principal import superuser
 from counterfoil.runtime.sync_app import worker_of
 from counterfoil.server.notices import channels
 from counterfoil.server.notices.sender import NoticeSender
 from counterfoil.server.options import Options
 from counterfoil.store import schema
+from counterfoil.store.admin import copy_database
+from counterfoil.store.db import engines
+from counterfoil.store.encryption import cipher, rotation
 from counterfoil.store.resources import metrics
 from counterfoil.store.streams import notices
+from tests.keeping.whole import back_up, findings, restore
+from tests.store.marked import opened
 from tests.support.agency import agency
 from tests.support.doubtful import refunding
 from tests.support.effects import make_refund
@@ -154,6 +159,29 @@ def test_a_stuck_undo_goes_to_operators(make_app, service, post_of, chat):
 
     assert chat.titles == ["This could not be undone"]
     assert chat.posts[0]["message"] == f"“Book trip stuck”\nOpen it: {INBOX}/stuck/{booking.id}"
+
+
+def test_a_spent_budget_goes_to_its_role(make_app, service, post_of, chat):
+    refund = make_refund(service, amount="cents")
+    policy = Policy({"budget": {"amount": 1, "when_spent": "ask", "role": "finance"}})
+    app = make_app(entrypoint()(lambda order: refund(order, 5)), policy=policy)
+    post = post_of(app, chat={"to": chat.address, "roles": "finance"})
+    app.start("A")
+    post.after("3s")
+
+    assert chat.posts[0]["message"].startswith("An agent has used up its budget, and asks for more.\nDecide by")
+
+
+def test_an_edit_is_told_of_only_if_someone_else_has_to_approve_it(make_app, service, post_of, chat):
+    refund = make_refund(service, approve=True, role="finance", editable="cents", summary="Refund {cents}")
+    policy = Policy({"effects": {"refund": {"when": "cents > 100", "approvers": 2}}})
+    app = make_app(entrypoint()(lambda order: refund(order, 5)), policy=policy)
+    post = post_of(app, chat={"to": chat.address})
+    for cents in (4, 400):
+        app.approve(app.start(str(cents)).approvals[0].id, arguments={"cents": cents}, by=ROOT)
+    post.after("3s")
+
+    assert [it["message"].splitlines()[0] for it in chat.posts] == ["“Refund 400”"]
 
 
 def test_an_unknown_effect_is_first_left_to_its_lookup(desk, post_of, chat):
@@ -325,3 +353,25 @@ def test_nothing_of_an_erased_thread_is_sent(desk, post_of, chat):
     post.after("3s")
 
     assert [it["message"].splitlines()[0] for it in chat.posts] == ["“Refund order B”"]
+
+
+def test_what_is_unsent_outlasts_a_new_key_and_a_move(db, service, post_of, chat, tmp_path, monkeypatch):
+    old, new, first = cipher.new_key(), cipher.new_key(), f"sqlite:///{tmp_path}/first.db"
+    refund = make_refund(service, approve=True, summary="Refund order {order}")
+    monkeypatch.setenv("COUNTERFOIL_ENCRYPTION_KEYS", old)
+    with App(entrypoint()(lambda order: refund(order, 5)), first) as app:
+        post_of(app, chat={"to": chat.address})
+        app.start("A")
+    monkeypatch.setenv("COUNTERFOIL_ENCRYPTION_KEYS", f"{new},{old}")
+    with opened(first) as database:
+        rotation.rotate(database)
+    monkeypatch.setenv("COUNTERFOIL_ENCRYPTION_KEYS", new)
+    if db.startswith("sqlite"):
+        restore(back_up(first, tmp_path / "backup"), db)
+    else:
+        copy_database.move(engines.parse(first), engines.parse(db), str)
+
+    assert findings(db) == {}
+    with App({}, db) as app:
+        post_of(app, chat={"to": chat.address}).after("2m")
+    assert "“Refund order A”" in chat.posts[0]["message"]

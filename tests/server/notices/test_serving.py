@@ -61,6 +61,10 @@ def test_a_hanging_service_holds_up_nothing_and_a_kill_loses_nothing(serve, serv
     stored = server.write(lambda tx: [tx.all(it.select()) for it in schema.metadata.tables.values()])
     assert dead.TOKEN not in f"{stored}{status}{server.log}"
 
+    server.write(lambda tx: tx.execute(schema.outbox.update().values(due_at=tx.now - 8 * 86400)))
+    eventually(lambda: not server.write(lambda tx: tx.all(schema.outbox.select())))
+    assert "Dropped the webhook" not in server.log
+
 
 def test_a_server_with_no_settings_leaves_the_channels_and_loads_no_apprise(serve_on, sqlite_db, service, chat):
     def build():
