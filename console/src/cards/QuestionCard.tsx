@@ -1,4 +1,6 @@
 import { useRef } from "react";
+import { Link } from "wouter";
+import { withQuery } from "../address";
 import { byId, useMove, useRead } from "../session";
 import "../styles/question.css";
 import { RunLink, When } from "../ui/parts";
@@ -51,8 +53,12 @@ function Card({ of, isInline, onHold, onDecided }: Omit<CardProps, "id"> & { of:
       label={`Question: ${lead.slice(0, 200)}`}
       stub={{
         Asked: <When at={of.created_at} />,
-        Step: of.node && <Exact>{of.node}</Exact>,
-        Conversation: !isInline && <Text>{of.thread}</Text>,
+        Step: of.node && !review && <Exact>{of.node}</Exact>,
+        Conversation: !isInline && (
+          <Link to={withQuery("/playground", { thread: of.thread })}>
+            <Text>{of.thread}</Text>
+          </Link>
+        ),
         Run: !isInline && <RunLink id={of.run_id} />,
       }}
     >

@@ -1,6 +1,6 @@
 // A graph's state or result, for reading: its messages as a chat, and the rest as labelled values.
 import { Fragment } from "react";
-import { wordsFor } from "../ui/form/Input";
+import { isBlank, wordsFor } from "../ui/form/Input";
 import { inWords } from "../ui/form/shape";
 import { Brief, Exact, Text, Value, isRecord } from "../ui/text";
 
@@ -74,8 +74,7 @@ export function Bubble({ of }: { of: Message }) {
 
 export function Readable({ of }: { of: unknown }) {
   if (isMessage(of)) return <Text>{textOf(of)}</Text>;
-  if (of === null || of === "" || ((Array.isArray(of) || isRecord(of)) && !Object.keys(of).length))
-    return <span className="quiet">Nothing</span>;
+  if (isBlank(of)) return <span className="quiet">Nothing</span>;
   if (typeof of === "string" || typeof of === "boolean") return <Text>{wordsFor(of)}</Text>;
   if (Array.isArray(of))
     return (

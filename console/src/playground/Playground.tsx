@@ -16,7 +16,7 @@ export function Playground() {
   // A conversation goes on with its own graph, whatever the address says.
   const graph = thread ? (last.graph ?? chosen) : (chosen ?? graphs.data?.[0]?.name);
   return (
-    <div className={thread ? "playground is-open" : "playground"}>
+    <div className={thread ? "playground has-thread" : "playground"}>
       <header className="heading">
         <h1>Playground</h1>
         <div className="buttons">

@@ -3,6 +3,7 @@ import { Fragment, useState } from "react";
 import { go } from "../address";
 import { byId, useMove, useRead } from "../session";
 import { Dialog, Dismiss, RunLink, submitting } from "../ui/parts";
+import { inPlainWords } from "../ui/refusals";
 import { Loaded } from "../ui/states";
 import { Exact, Text, Value } from "../ui/text";
 import { EffectLine } from "./Effects";
@@ -124,7 +125,7 @@ export function Plan({ of, except }: { of: Schemas["UndoPlan"]; except?: string 
       )}
       {(obstacle || !steps.length) && (
         <p className="notice">
-          <Text>{obstacle?.message ?? "There is nothing to undo."}</Text>
+          <Text>{obstacle ? inPlainWords(obstacle) : "There is nothing to undo."}</Text>
         </p>
       )}
     </>

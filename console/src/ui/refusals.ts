@@ -1,5 +1,4 @@
 // The server's messages are for programmers: they name ids, and cures in Python or on the command line.
-import { Refused } from "@counterfoil/client";
 
 const TELL = "Tell whoever looks after this console.";
 const TELL_DEVELOPER = "Tell whoever looks after this agent.";
@@ -8,7 +7,7 @@ const BY_CODE = new Map(
   Object.entries({
     thread_busy: "This conversation is still at work, or waits for something. Let it finish, or stop it.",
     thread_moved: "This conversation has moved on since you looked. Read what is new, and try again.",
-    stale_attempt: "It has been sent again since you looked. Find out what became of the new attempt.",
+    stale_attempt: "It has been tried again since you looked. Find out what became of the new attempt.",
     approval_void: "It has been withdrawn: what it asks for has changed, or its run has ended.",
     question_void: "It is no longer being asked.",
     which_effect: "Choose which of those that were sent it is the same as.",
@@ -44,10 +43,11 @@ const REWORDED: [RegExp, string][] = [
   [/^The project's auth does not allow \S+ for this user\./, "You are not allowed to do that."],
 ];
 
-export function inPlainWords(error: Error): string {
-  if (!(error instanceof Refused)) return error.message;
-  if (error.code === "bad_answer") return whyNotTaken(error.message);
-  return BY_CODE.get(error.code) ?? REWORDED.reduce((text, it) => text.replace(...it), error.message);
+/** Takes a refusal, or a problem that a reply holds. Any other error keeps its message. */
+export function inPlainWords({ code, message }: { code?: unknown; message: string }): string {
+  if (typeof code !== "string") return message;
+  if (code === "bad_answer") return whyNotTaken(message);
+  return BY_CODE.get(code) ?? REWORDED.reduce((text, it) => text.replace(...it), message);
 }
 
 /** What Python says when a graph uses an answer of the wrong type. */

@@ -1,10 +1,10 @@
 import { useId, useState } from "react";
 import { useDraft } from "../../ui/drafts";
-import { wordsFor } from "../../ui/form/Input";
+import { isBlank, wordsFor } from "../../ui/form/Input";
 import { shapeOf } from "../../ui/form/shape";
 import { submitting } from "../../ui/parts";
 import { SchemaForm } from "../../ui/SchemaForm";
-import { Text, isRecord } from "../../ui/text";
+import { Text, isRecord, isSame } from "../../ui/text";
 import { asksAgain, leadOf, meantBy, optionsIn, repairIn, seemsYesOrNo, type Question } from "./reading";
 
 export interface Answering {
@@ -18,6 +18,11 @@ const MOST_BUTTONS = 6;
 /** The kinds of answer that a person chooses among when the graph does not say which it takes. */
 const KINDS = { "Yes or no": { type: "boolean" }, Words: { type: "string" }, "A number": { type: "number" }, JSON: {} };
 const LISTED = "One of its options";
+
+const EMPTY = "This answer is empty.";
+const AMBIGUOUS =
+  "This agent does not say what kind of answer it takes. If it expects a yes or a no, it may take any words for a " +
+  "yes, even “no” or “false”. Send words only if it asks for them.";
 
 const kindOf = (answer: unknown) =>
   ({ boolean: "Yes or no", string: "Words", number: "A number" })[typeof answer as string] ?? "JSON";
@@ -38,7 +43,7 @@ export function AnswerForm(props: Answering) {
   }
   const initial = startingFrom(repair ? (repair.value ?? undefined) : asksAgain(of) ? of.earlier!.answer : undefined);
   const [{ kind, typed }, change] = useDraft(`answer ${of.id}`, initial);
-  const [doubted, setDoubted] = useState<unknown>();
+  const [doubted, setDoubted] = useState<{ value: unknown }>();
   const group = useId();
 
   if (of.is_breakpoint || (isRecord(of.value) && of.value.type === "mcp_approval"))
@@ -49,11 +54,13 @@ export function AnswerForm(props: Answering) {
   const answers = shape.kind === "choice" && !shape.isNullable && shape.enum!.length <= MOST_BUTTONS && shape.enum;
   const takesAnyType = !stated || (shape.kind === "json" && !shape.type);
   const meant = takesAnyType && kind !== LISTED && typeof value === "string" ? meantBy(value) : undefined;
-  const isDoubted = meant !== undefined && doubted === value;
+  const isDoubtful = meant !== undefined || isBlank(value);
+  const isDoubted = isDoubtful && !answers && !!doubted && isSame(doubted.value, value);
   return (
-    <form className="stack" onSubmit={submitting(() => (meant === undefined ? give(value) : setDoubted(value)))}>
+    <form className="stack" onSubmit={submitting(() => (isDoubtful ? setDoubted({ value }) : give(value)))}>
       {!stated && (
-        <div className="options" role="radiogroup" aria-label="Kind of reply">
+        <div className="options" role="radiogroup" aria-label="Reply with">
+          <span className="label">Reply with</span>
           {Object.keys(kinds).map((it) => (
             <label key={it} className="choice">
               <input type="radio" name={group} checked={it === kind} onChange={() => change({ kind: it })} />
@@ -70,21 +77,23 @@ export function AnswerForm(props: Answering) {
           onChange={(it) => change({ typed: { ...typed, [kind]: it } })}
         />
       )}
+      {!stated && kind === "Yes or no" && <p className="quiet">If it asks you to type a word, choose Words.</p>}
       {isDoubted && (
         <p className="notice warn" role="alert">
-          Nothing is sent yet. This agent does not say what kind of answer it takes. If it expects a yes or a no, it
-          takes any words for a yes, even “no” or “false”. Send words only if it asks for them.
+          Nothing is sent yet. {meant === undefined ? EMPTY : AMBIGUOUS}
         </p>
       )}
       {answers ? (
         <Buttons key={kind} {...props} answers={answers} />
       ) : isDoubted ? (
         <div key="doubted" className="buttons decision">
-          <button type="button" className="primary" autoFocus disabled={isBusy} onClick={() => give(meant)}>
-            Answer {wordsFor(meant)}
-          </button>
+          {meant !== undefined && (
+            <button type="button" className="primary" autoFocus disabled={isBusy} onClick={() => give(meant)}>
+              Answer {wordsFor(meant)}
+            </button>
+          )}
           <button type="button" disabled={isBusy} onClick={() => give(value)}>
-            Send it as words
+            {meant === undefined ? "Send it empty" : "Send it as words"}
           </button>
         </div>
       ) : (

@@ -109,7 +109,7 @@ function Call({ part, review, children }: { part: Part; review: Review; children
   return (
     <div className={isOneOfSeveral ? "stack call several" : "stack call"}>
       {isOneOfSeveral && part.text && (
-        <p className="summary">
+        <p>
           <Text>{part.text}</Text>
         </p>
       )}

@@ -26,8 +26,11 @@ export function leadOf(value: unknown): string {
   return key ? String(value[key]) : "The agent needs an answer";
 }
 
-/** All of the value that `leadOf` leaves out. */
+/** What `leadOf` leaves out. For a known format it is only the gist, as its form shows the whole. */
 export function restOf(value: unknown): unknown {
+  const [parts, repair] = [reviewOf({ value })?.parts, repairIn(value)];
+  if (parts) return parts.length > 1 ? parts.map((it) => it.name).join(", ") : parts[0].args;
+  if (repair) return repair.value ?? undefined;
   if (!isRecord(value)) return typeof value === "string" || value === null ? undefined : value;
   const rest = Object.entries(value).filter(([name]) => name !== textKeyIn(value));
   return rest.length ? Object.fromEntries(rest) : undefined;

@@ -1,5 +1,5 @@
 import { useEffect, useId, useRef, useState } from "react";
-import { Text, isSame, marked } from "../text";
+import { Text, isRecord, isSame, marked } from "../text";
 import type { Shape } from "./shape";
 import { isNumeric, pickerFor, problemWith, rangeOf, textOf, valueOf } from "./typing";
 
@@ -13,6 +13,10 @@ export interface FieldProps {
   /** The server's, which does not keep the form from being sent again. */
   error?: string;
 }
+
+/** Whether a value says nothing: it is absent, `null`, or empty. */
+export const isBlank = (value: unknown) =>
+  value == null || value === "" || ((Array.isArray(value) || isRecord(value)) && !Object.keys(value).length);
 
 export function wordsFor(value: unknown) {
   if (typeof value === "boolean") return value ? "Yes" : "No";
@@ -37,8 +41,8 @@ export function Input({ shape, label, value, onChange, isRequired, error }: Fiel
   const isTyped = typed !== undefined && (isSame(read, value) || (read === undefined && value === null));
   const isNeeded = isRequired && !shape.isNullable;
   const missing = shape.kind === "choice" ? "Choose one." : "Fill this in.";
-  const isBlank = isEmpty || (isTyped && (read === undefined || (isNeeded && !typed.trim())));
-  const problem = isBlank ? (isNeeded ? missing : "") : problemWith(shape, value);
+  const isLeft = isEmpty || (isTyped && (read === undefined || (isNeeded && !typed.trim())));
+  const problem = isLeft ? (isNeeded ? missing : "") : problemWith(shape, value);
   const hint = hintFor(shape);
   const control = {
     id,
@@ -100,7 +104,7 @@ export function hintFor(shape: Shape) {
     shape.kind === "json" && "Written as JSON.",
     range && `${range.replace(/^./, (it) => it.toUpperCase())}.`,
     shape.format === "date-time" && "In your time zone.",
-    ![undefined, null, ""].includes(shape.default as null) && `If left empty: ${wordsFor(shape.default)}.`,
+    !isBlank(shape.default) && `If left empty: ${wordsFor(shape.default)}.`,
   ];
   return sentences.filter(Boolean).join(" ");
 }
