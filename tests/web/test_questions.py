@@ -73,6 +73,7 @@ def build(service):
         "vague": asking({"question": "Refund of 50", "order": "A1"}, then=lambda it: "paid" if it else "kept"),
         "count": asking("How many?", then=int),
         "typed": asking("Where to?", response_schema=Delivery, then=lambda it: it.model_dump()),
+        "maybe": asking("Any note?", response_schema=str | None),
         "insist": pipeline(insist),
         "stop": pipeline(("pay", lambda _: {"log": ["paid"]}), interrupt_before=["pay"]),
     }
@@ -191,6 +192,13 @@ def test_a_no_is_never_sent_as_text_and_a_refused_answer_says_why_and_stays(aske
     assert serious_faults(page) == []
     asker.both("Answer No")
     assert asker.output()["log"] == ["kept"]
+
+    asker.show("maybe")
+    for it in (page, other):
+        button(it, "Send the answer").click()
+        expect(it.get_by_role("alert")).to_contain_text("This answer is empty")
+    asker.both("Send it empty")
+    assert asker.output()["log"] == [None]
 
     asker.show("count", page)
     field.fill("a dozen")
