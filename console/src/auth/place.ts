@@ -1,10 +1,13 @@
 // A tab's address belongs to whoever went there, so the next person begins at the inbox. A link that was opened
 // while nobody was signed in belongs to nobody, and stays.
+import type { Schemas } from "@counterfoil/client";
 import { useEffect } from "react";
 import { go } from "../address";
 import { SERVER } from "./credentials";
 
 const PLACE = `counterfoil-place ${SERVER}`;
+
+export const nameOf = (me: Schemas["Me"]) => JSON.stringify([me.tenant, me.id]);
 
 export function useOwnPlace(person: string) {
   useEffect(() => {

@@ -35,7 +35,7 @@ def principal_of(claims: Claims, settings: SsoSettings) -> Principal:
     name = settings.oidc_roles_claim
     groups = {EVERYONE, *map(str, _values(claims, name))}
     mapped = [roles for group, roles in settings.oidc_roles.items() if _spelled(name, group) in groups]
-    if name in claims.get("_claim_names", ()):
+    if name in (claims.get("_claim_names") or ()):
         why = "has too many groups for a token. Have the provider send only this application's, or use its roles"
     elif not mapped:
         why = f"has nothing in the claim {name!r} that ${PREFIX}OIDC_ROLES lists. It has {_find(claims, name)!r:.300}"

@@ -47,7 +47,9 @@ class Sessions:
         if session := await self._service.peek(partial(console_sessions.find_live, id=self._id_of(secret))):
             return session
         if cookies.has_run_out(secret):
-            raise Refused(401, "session_expired", "Your session has expired. Sign in again.")
+            raise Refused(
+                401, "session_expired", "Your session had expired, so nothing was done. Sign in and try again."
+            )
         raise Refused(401, "signed_out", "You have been signed out. Sign in again.")
 
     def require_own_page(self, request: HTTPConnection) -> None:
