@@ -66,3 +66,27 @@ def test_tabs_keep_their_own_keys_until_then(server, open_page):
 
     for tab, name in ((first, "alice"), (second, "bob"), (new_tab(first), "bob")):
         expect(tab.locator(".who .name")).to_have_text(name)
+
+
+def test_a_wrong_key_is_not_kept_and_the_next_person_begins_at_the_inbox(server, open_page):
+    alice, bob = server.key("alice"), server.key("bob")
+    page = open_page(server, at="/runs")
+
+    def stored():
+        return page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+    key_field(page).fill("cfk_mistyped")
+    page.get_by_label("Stay signed in").check()
+    button(page, "Sign in").click()
+    expect(page.get_by_role("alert")).to_contain_text("not accepted")
+    assert "mistyped" not in stored()
+
+    sign_in(page, alice, stay=True)
+    expect(page).to_have_url(f"{server.url}/console/#/runs")
+    button(page, "Sign out").click()
+    sign_in(page, bob, stay=True)
+    expect(page).to_have_url(f"{server.url}/console/#/inbox")
+
+    server.revoke(bob)
+    expect(page.get_by_role("alert")).to_contain_text("no longer accepted")
+    assert bob not in stored()
