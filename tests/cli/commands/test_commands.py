@@ -33,7 +33,7 @@ def test_the_fields_of_the_json_are_a_promise(project):
     assert run.keys() == {
         *("id", "thread", "graph", "tenant", "status", "requester", "request_id", "error", "output", "trace_id"),
         *("approvals", "questions", "waits", "effects", "usage", "models", "policy_hash", "created_at", "updated_at"),
-        *("undoes", "request", "parent", "attempts", "undo_on"),
+        *("undoes", "request", "parent", "attempts", "undo_on", "limited"),
     }
     assert run["approvals"][0].keys() - common == {
         *("status", "effect", "arguments", "role", "requester", "why", "already_sent", "replaces", "effect_id"),

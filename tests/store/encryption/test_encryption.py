@@ -69,7 +69,7 @@ def test_every_column_that_could_hold_a_payload_is_sealed_or_known_not_to():
 
     assert {str(it).removeprefix("cf_") for it in columns if isinstance(it.type, Json | LargeBinary)} == {
         *("threads.ancestors", "runs.roles", "runs.usage", "runs.carried", "approvals.roles", "approvals.approved_by"),
-        *("runs.undo_on", "runs.undoing", "runs.forked_from", "undo_lists.effect_ids"),
+        *("runs.undo_on", "runs.undoing", "runs.parent", "runs.forked_from", "undo_lists.effect_ids"),
         *("approvals.editable", "approvals.tools"),
         "wait_calls.callers",  # Names of functions, line numbers and digests of code.
         *("keys.roles", "sessions.roles", "workers.graphs", "vault.in_use", "vault.retired"),

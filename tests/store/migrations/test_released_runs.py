@@ -31,4 +31,4 @@ def test_a_released_run_has_its_steps_its_parent_and_its_attempts(request):
         steps = database.read(lambda tx: run_steps.of_run(tx, runs.get(tx, id), CODEC))
 
     assert (run.parent.run_id, run.parent.checkpoint, run.attempts, run.request) == ("earlier", "there", 3, None)
-    assert (steps.is_whole, steps.is_finished, steps.steps[-1].tasks[0].node) == (True, True, "model")
+    assert (steps.is_whole, steps.is_finished, steps.steps[-1].tasks[0].node) == (True, True, "reply")
