@@ -89,7 +89,7 @@ def test_each_person_is_told_what_they_decided_and_whose_actions_they_see(server
     expect(main).to_contain_text("your own conversations, and those that needed approval from your role")
     expect(rows(page)).to_have_count(4)
     page.get_by_label("Status").select_option(label="Not done")
-    expect(rows(page)).to_have_text([re.compile("F-chair-no Not done .*Approved by Bob through slackbot")])
+    expect(rows(page)).to_have_text([re.compile("F-chair-no Not done .*Bob through slackbot. The card has expired")])
     assert serious_faults(page) == []
     page.get_by_label("To", exact=True).fill("2001-01-01")
     expect(main).to_contain_text("Nothing that you may see fits")
@@ -121,7 +121,7 @@ def test_an_auditor_reads_and_exports_and_is_refused_nothing(server, asked, open
     button(page, "Export for audit").click()
     assert serious_faults(page) == []
     with page.expect_download() as download:
-        button(page, "Spreadsheet (CSV)").click()
+        button(page, "CSV").click()
     text = Path(download.value.path()).read_text("utf-8")
     assert (text[0], len(list(csv.DictReader(text.splitlines()))), SECRET in text) == ("\ufeff", 6, False)
     button(page, "Close").click()

@@ -47,17 +47,17 @@ function Download({ period, onClose }: { period: Period; onClose: () => void }) 
     <Dialog title="Export for audit" onClose={onClose}>
       <p>
         The file has everything that was asked for {inWords(period)}: who asked, who decided, and what happened. The
-        search and the status do not narrow it.
+        search and the status do not narrow it. CSV opens in a spreadsheet.
       </p>
       <Failure error={download.error} />
-      <p role="status" className="quiet">
+      <p role="status" className="quiet progress-note">
         {download.isPending && "Fetching it…"}
         {download.isSuccess && `It is in your downloads, as audit.${download.variables}.`}
       </p>
       <div className="buttons">
         <Dismiss>Close</Dismiss>
         {button("jsonl", "JSON Lines")}
-        {button("csv", "Spreadsheet (CSV)", "primary")}
+        {button("csv", "CSV", "primary")}
       </div>
     </Dialog>
   );

@@ -37,12 +37,14 @@ function entryOf(it: Schemas["Effect"], isContradicted: boolean): Entry {
   const { tone, badge } = isContradicted ? CONTRADICTED : BADGES[it.status];
   const via = new Map(Object.entries(it.approved_via));
   const approvers = it.approved_by.map((person) => through(person, via.get(person))).join(" and ");
+  const approved = `Approved ${it.status === "proposed" ? "so far " : ""}by ${approvers}`;
+  const why = ["failed", "abandoned"].includes(it.status) && it.error?.message;
   return {
     name: it.name,
     summary: it.summary,
     arguments: it.arguments,
     badge: <span className={`status ${tone}`}>{badge}</span>,
-    people: approvers && `Approved by ${approvers}${it.asked ? ", with changed values" : ""}`,
+    people: [approvers && approved + (it.asked ? ", with changed values." : "."), why].filter(Boolean).join(" "),
     at: it.created_at,
   };
 }
