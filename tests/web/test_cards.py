@@ -169,7 +169,7 @@ def test_an_operator_settles_effects_and_stuck_undos(desk, service, open_page, s
     begin("regretted 2", "stuck")
     service.send("reopen")
     for page in olga.both:
-        button(page, "Undo…").click()
+        button(page, "Try the undo again…").click()
     press_at_once(*(button(page, "Undo it") for page in olga.both))
     eventually(lambda: ("undone",) in desk.listed("effects", "status"))
     assert [it["order"] for it in service.received("take back")] == ["regretted 1", *["regretted 2"] * 2]

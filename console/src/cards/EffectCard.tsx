@@ -75,7 +75,12 @@ function Card({ effect, background, onDecided }: Known & Omit<CardProps, "id">) 
       <Settlements of={background.settlements} />
       <Settle {...{ effect, background }} onDecided={decided} />
       <StuckUndo id={effect.id} isStuck={!!stuck} onDecided={decided}>
-        <Undo kind="effects" id={effect.id} isOffered={background.may_undo && !me.read_only && stands(effect)} />
+        <Undo
+          kind="effects"
+          id={effect.id}
+          label={stuck ? "Try the undo again…" : undefined}
+          isOffered={background.may_undo && !me.read_only && stands(effect)}
+        />
       </StuckUndo>
       {!me.read_only && <History effect={effect} />}
     </Cheque>

@@ -14,7 +14,7 @@ export const useEvents = (thread: string, run: string) =>
 const WORDS: Record<string, string> = {
   "run.recovered": "Taken over from a process that had died",
   "approval.signed": "Approved by one of several",
-  "approval.void": "Approval withdrawn",
+  "approval.void": "Approval ended unused",
   "approval.same": "Found to be the same as one that was sent",
   "approval.edited": "Arguments changed",
   "effect.started": "Effect sent",

@@ -18,13 +18,13 @@ interface Subject {
 export const stands = (it: Schemas["Effect"]) => ["committed", "accepted", "unknown"].includes(it.status) && !it.undoes;
 
 /** An open dialog stays, though what it is about may stop being offered. */
-export function Undo({ isOffered, ...subject }: Subject & { isOffered: boolean }) {
+export function Undo({ isOffered, label = "Undo…", ...subject }: Subject & { isOffered: boolean; label?: string }) {
   const [isAsking, setAsking] = useState(false);
   return (
     <>
       {isOffered && (
         <button type="button" onClick={() => setAsking(true)}>
-          Undo…
+          {label}
         </button>
       )}
       {isAsking && (
