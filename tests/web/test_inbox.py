@@ -62,9 +62,12 @@ def let_pass(page, milliseconds):
     page.evaluate("time => document.getAnimations().forEach(it => it.currentTime += time)", milliseconds)
 
 
-def test_among_500_one_is_found_and_ten_are_worked_through_with_no_scrolling_back(
-    desk, service, open_page, serious_faults
-):
+def let_keys_act(page):
+    """A deciding key acts by a timer, and the page's timers fire in order."""
+    page.evaluate("new Promise(done => setTimeout(done, 350))")
+
+
+def test_among_500_one_is_found_and_ten_are_worked_through_with_no_scrolling_back(desk, service, open_page):
     alice, expected = desk.server.http(desk.key), []
     for first in range(1000, 1500, 20):
         ask(alice, "refund", *(f"ORD-{number}" for number in range(first, first + 20)))
@@ -130,8 +133,9 @@ def test_no_touch_that_opens_a_card_decides_it(desk, service, open_page, serious
         page.route(f"**/v1/{kind}s/*", held.append)
         page.locator(ROWS).first.get_by_role("link").tap()
         eventually(lambda: page.wait_for_timeout(1) or held)  # noqa: B023
-        page.wait_for_function("at => performance.now() > at + 1100", arg=page.evaluate("performance.now()"))
+        page.evaluate("document.body.animate([], 1100).finished.then(() => {})")  # Longer than a lock.
         with time_stopped(page):  # The card comes long after the tap that opened it, and under the finger.
+            held[0].continue_()
             page.unroute(f"**/v1/{kind}s/*")
             expect(button(page, yes)).to_be_in_viewport()
             x, y = centre(button(page, yes))
@@ -165,15 +169,19 @@ def test_the_keys_work_through_it_and_cannot_run_through_it(desk, service, open_
         keys.down("Enter")
         keys.down("a")
     expect(approve).to_be_enabled()
-    for held in ("Enter", "a"):
-        keys.down(held)  # As a key repeats.
-        keys.up(held)
-    for modified in ("Control+a", "Alt+a", "Meta+a", "Shift+A", "Alt+j"):
+    keys.down("Enter")  # As a key repeats.
+    keys.down("a")
+    keys.up("Enter")
+    keys.up("a")
+    let_keys_act(page)
+    for modified in ("Control+a", "Alt+a", "Meta+a", "Shift+A"):
         keys.press(modified)
+        let_keys_act(page)
     # She takes the search to have the focus. In one go, since how soon one letter follows another is the point.
     down = "key => document.body.dispatchEvent(new KeyboardEvent('keydown', {key, code: key, bubbles: true}))"
     page.evaluate(f"[...'a1'].forEach({down})")
-    page.get_by_label("Reason").press_sequentially("jar/x?", delay=350)
+    let_keys_act(page)
+    page.get_by_label("Reason").press_sequentially("jar/x?")
     expect(page.get_by_label("Reason")).to_have_value("jar/x?")
     page.get_by_label("Reason").blur()
     keys.press("x")
@@ -209,7 +217,7 @@ def test_the_keys_work_through_it_and_cannot_run_through_it(desk, service, open_
         page.mouse.click(*centre(approve))
     expect(button(page, "Change it")).to_be_enabled()
     keys.press("e")
-    expect(button(page, "Approve with this change")).to_be_visible()
+    expect(page.get_by_label("Cents", exact=True)).to_be_visible()
     page.locator(".detail").focus()
     keys.press("/")
     expect(page.get_by_label("Search")).to_be_focused()

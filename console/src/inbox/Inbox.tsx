@@ -43,7 +43,9 @@ export function Inbox({ kind, id }: { kind?: string; id?: string }) {
   useLayoutEffect(() => void (list.current!.scrollTop = place.top), [place]);
   useLayoutEffect(() => {
     scrollTo(0, 0);
-    const left = open || isWide() ? undefined : lineOf(place.path);
+    // She is back: from the card on a phone, or from another page beside the card.
+    const isBack = isWide() ? open === place.path : !open;
+    const left = isBack ? lineOf(place.path) : undefined;
     left?.scrollIntoView({ block: "nearest" });
     left?.querySelector("a")?.focus({ preventScroll: true });
     place.path = open;

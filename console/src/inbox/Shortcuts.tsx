@@ -27,21 +27,24 @@ function isNoShortcut({ repeat, ctrlKey, metaKey, altKey, shiftKey, key, target 
 
 /** Returns what presses one of the open card's buttons, unless its key turns out to be part of a word. */
 function usePress() {
-  const last = useRef({ key: "", changedAt: -Infinity }).current;
+  const typed = useRef({ key: "", at: -Infinity, isWord: false, timer: 0 }).current;
   useEffect(() => {
-    let at = -Infinity;
     function note({ key, timeStamp }: KeyboardEvent) {
       if (key?.length !== 1) return;
-      if (key !== last.key && timeStamp - at < WORD_MS) last.changedAt = timeStamp;
-      [last.key, at] = [key, timeStamp];
+      const isWord = timeStamp - typed.at < WORD_MS && (typed.isWord || key !== typed.key);
+      if (isWord) clearTimeout(typed.timer);
+      Object.assign(typed, { key, at: timeStamp, isWord });
     }
-    addEventListener("keydown", note, true);
-    return () => removeEventListener("keydown", note, true);
-  }, [last]);
-  return (action: string, pressedAt: number) => {
+    const listening = new AbortController();
+    addEventListener("keydown", note, { capture: true, signal: listening.signal });
+    addEventListener("pointerdown", () => (typed.at = -Infinity), { signal: listening.signal });
+    return () => listening.abort();
+  }, [typed]);
+  return (action: string) => {
     const button = document.querySelector<HTMLElement>(`.detail [data-action=${action}]`);
-    if (!button || turnsAway(button)) return;
-    setTimeout(() => last.changedAt < pressedAt - WORD_MS && button.isConnected && button.click(), WORD_MS);
+    clearTimeout(typed.timer);
+    if (button && !turnsAway(button) && !typed.isWord)
+      typed.timer = setTimeout(() => button.isConnected && button.click(), WORD_MS);
   };
 }
 
@@ -53,7 +56,7 @@ export function Shortcuts({ moves }: { moves: Record<"j" | "k" | "/" | "x", () =
     Object.keys(KEYS),
     (event) => {
       const key = event.key.toLowerCase();
-      if (key in BUTTONS) press(BUTTONS[key], event.timeStamp);
+      if (key in BUTTONS) press(BUTTONS[key]);
       else if (key === "?") setListed(true);
       else moves[key as keyof typeof moves]();
     },
