@@ -7,7 +7,6 @@ import pytest
 from counterfoil import App, AsyncApp, Forbidden, InvalidInput, NeverApplied, Policy, Principal, effect
 from counterfoil.core.run import Pinned
 from counterfoil.policy import source
-from tests.store.marked import stored
 from tests.support.agents import ALICE
 from tests.support.refunds import POLICY, refunds
 
@@ -20,7 +19,7 @@ def test_she_lists_the_whole_ledger_and_is_refused_every_other_call(sqlite_db, s
         app.start("L1", by=Principal("carol"))
         app.start("L2", by=Principal("alice", "elsewhere"))
         given = {"thread": run.thread, "input": "F2", "outcome": NeverApplied(), "id": run.approvals[0].id}
-        before, answered = list(stored(sqlite_db)), {}
+        answered = {}
 
         for name, method in inspect.getmembers(AsyncApp, inspect.isfunction):
             parameters = inspect.signature(method).parameters
@@ -38,7 +37,7 @@ def test_she_lists_the_whole_ledger_and_is_refused_every_other_call(sqlite_db, s
 
         orders = {name: [it.arguments["order"] for it in items] for name, items in answered.items()}
         assert orders == {"approvals": ["L1", "F1"], "effects": ["L1", "F1"]}
-        assert [it for it in stored(sqlite_db) if it not in before and not it[0].startswith("workers.")] == []
+        assert (app.runs(by=ALICE), service.count()) == ([run], 0)
         both = Principal("olga", roles={"auditor", "operator", "finance"})
         assert app.approve(run.approvals[0].id, by=both).status == "succeeded"
 

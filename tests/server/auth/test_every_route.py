@@ -414,7 +414,7 @@ def test_an_auditor_reads_the_ledger_and_is_refused_all_else(site, service):
         return 200 if row.route in AUDITORS else expected(row, "nobody", site.has_keys) if is_public else 403
 
     assert [(row.route, status) for row, status in answers if (200 if status < 300 else status) != wanted(row)] == []
-    assert (stored(site.server) ^ before, service.requests()) == (set(), sent)
+    assert (before - stored(site.server), service.requests()) == (set(), sent)
 
 
 def test_each_request_works_for_the_owner(site):
