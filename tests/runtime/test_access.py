@@ -60,7 +60,7 @@ def test_lists_show_what_is_the_callers_own_or_theirs_to_decide(app):
         return len(app.runs(by=by)), len(app.approvals(by=by)), len(app.effects(by=by))
 
     assert [counts(by) for by in (ALICE, OPERATOR, superuser("root"))] == [(1, 1, 2)] * 3
-    assert counts(FINANCE) == (0, 1, 0)
+    assert counts(FINANCE) == (0, 1, 1)
     assert [counts(by) for by in (MALLORY, STRANGER, superuser("root", "elsewhere"))] == [(0, 0, 0)] * 3
 
 
