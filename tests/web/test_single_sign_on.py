@@ -1,5 +1,6 @@
 """Single sign-on in Chromium, at a real provider."""
 
+import re
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -119,7 +120,7 @@ def test_a_day_behind_a_proxy(server, proxy, provider, approval, open_page, seri
     provider.sign_in(other, "bob")
     for tab in (other, page):
         expect(name_on(tab)).to_have_text("bob@example.com")
-        assert approval not in tab.url
+        expect(tab).not_to_have_url(re.compile(approval))
 
 
 def test_other_pages_and_other_people_in_one_browser(server, provider, approval, open_page, other_site, service):
@@ -149,7 +150,7 @@ def test_other_pages_and_other_people_in_one_browser(server, provider, approval,
     eventually(lambda: page.wait_for_timeout(1) or held)
     page.unroute("**/v1/me")  # Which lets them go on.
     expect(name_on(page)).to_have_text("bob@example.com")
-    assert approval not in page.url
+    expect(page).not_to_have_url(re.compile(approval))
 
     second = new_tab(page)
     statuses = press_at_once(button(page, "Sign out"), button(second, "Sign out"), url="**/sso/sign-out")

@@ -87,7 +87,7 @@ def test_every_plain_text_column_is_of_a_kind_that_the_docs_call_readable():
     ours = "status kind ending holder sender ticket lineage replaces shown_at stamp current hash policy_hash identity"
     ours += " digest id state doubt folded same_as rest_of_node embedder asked key_digest content"
     ours += " undoes undone_by void_cause"
-    ours += " problem"
+    ours += " problem sign_in provider_session"
     from_code += " call"
     names = {
         it.name for table in schema.metadata.tables.values() for it in table.c if isinstance(it.type, Text | Enumerated)
