@@ -64,8 +64,12 @@ def test_it_is_followed_from_the_first_signature_to_its_result(db, service):
     def look():
         seen.extend(it.outcome for it in app.approvals(by=FINANCE))
 
+    def pay(_):
+        look()
+        refund("A1", 5)
+
     refund = make_refund(service, then=look)
-    with App(pipeline(("pay", lambda _: (look(), refund("A1", 5)) and None)), db, policy=policy) as app:
+    with App(pipeline(pay), db, policy=policy) as app:
         asked = ask(app)
         look()
         app.approve(asked.id, by=FINANCE)
