@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache, partial
 from typing import Annotated, Any, Literal
 
 from fastapi import Query
@@ -25,6 +26,7 @@ from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import approvals
 from counterfoil.store.runs import text_search
+from counterfoil.store.schema import filled
 from counterfoil.store.waiting import inbox
 from counterfoil.store.waiting.inbox import Content, Entry, InboxKind
 
@@ -55,7 +57,7 @@ class InboxQuery(BaseModel):
             self.kind in (None, it.kind)
             and self.name in (None, it.name)
             and self.run in (None, it.run_id)
-            and (self.role is None or self.role in (it.roles or ()))
+            and (self.role is None or self.role in it.roles)
         )
 
 
@@ -119,7 +121,8 @@ async def list_inbox(service: ServiceDep, caller: CallerDep, query: Annotated[In
     deciding = await _grant(service, caller, "create_run", **permissions.going_on()) if is_own else None
 
     def reply() -> PlainJson:
-        mine = [_awaits(by, it, now) and _is_open_to(deciding, it) for it in seen]
+        is_awaited = _awaiting(by, now)
+        mine = [is_awaited(it) and _is_open_to(deciding, it) for it in seen]
         found = [
             (_position(it, query.order, is_mine), it, is_mine)
             for it, is_mine in zip(seen, mine, strict=True)
@@ -135,7 +138,7 @@ async def list_inbox(service: ServiceDep, caller: CallerDep, query: Annotated[In
                 "found": {"all": len(found), "mine": sum(is_mine for _, _, is_mine in found)},
                 "waiting": {"all": len(seen), "mine": sum(mine)},
                 "names": sorted({it.name for it in seen if it.name}),
-                "roles": sorted({role for it in seen for role in it.roles or ()}),
+                "roles": sorted({role for it in seen for role in it.roles}),
             }
         )
 
@@ -153,11 +156,16 @@ def _is_open_to(granted: Grant | None, it: Entry) -> bool:
     return it.is_opened_by_role or (granted is not None and granted.fits(it.thread_metadata))
 
 
-def _awaits(by: Principal, it: Entry, now: float) -> bool:
-    """Return whether the engine would take this user's answer to something that they see."""
-    if it.expires_at is not None:
-        return it.expires_at > now and approvals.awaits(by, it)
-    return it.wait_kind == WaitKind.QUESTION or OPERATOR in by.roles
+def _awaiting(by: Principal, now: float) -> Callable[[Entry], bool]:
+    """Return the test of whether the engine would take this user's answer to something that they see."""
+    awaits = cache(partial(approvals.awaits, by))
+
+    def test(it: Entry) -> bool:
+        if it.terms is not None:
+            return filled(it.expires_at) > now and awaits(it.terms)
+        return it.wait_kind == WaitKind.QUESTION or OPERATOR in by.roles
+
+    return test
 
 
 def _matching(tx: Tx, by: Principal, text: str) -> set[str]:
@@ -185,7 +193,7 @@ def _item(it: Entry, content: Content, position: str, is_mine: bool) -> InboxIte
         asked=None if content.asked == content.arguments else content.asked,
         why=content.why,
         question=_question_of(content),
-        roles=it.roles or [],
+        roles=it.roles,
         requester=content.requester,
         run_id=it.run_id,
         created_at=moment(it.created_at),

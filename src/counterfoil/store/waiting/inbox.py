@@ -4,9 +4,11 @@ Who may decide each is the engine's rule, which SQL does not repeat. So `entries
 a caller sees, and `contents` reads the encrypted ones for a single page.
 """
 
+import json
 from collections.abc import Collection
 from dataclasses import dataclass
 from enum import StrEnum
+from functools import cache
 from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Text, and_, case, cast, func, null, or_, select, type_coerce
@@ -28,9 +30,20 @@ class InboxKind(StrEnum):
     STUCK = "stuck"
 
 
+@dataclass(frozen=True, eq=False)
+class SharedTerms:
+    """Who decides an approval. Entries with equal terms share one of these, so a rule is applied to it once."""
+
+    roles: list[str]
+    approved_by: list[str]
+    requester: str
+    self_approval: bool
+    doubt: Doubt | None
+
+
 @dataclass(slots=True)
 class Entry:
-    """What places a wait in a caller's inbox. From `roles` on, the fields are an approval's, or else None."""
+    """What places a wait in a caller's inbox. Only an approval has `expires_at` and `terms`."""
 
     id: str
     wait_kind: WaitKind
@@ -39,16 +52,16 @@ class Entry:
     created_at: float
     thread_metadata: dict[str, Any] | None
     is_opened_by_role: bool | None
-    roles: list[str]
-    requester: str
-    self_approval: bool
-    approved_by: list[str]
-    doubt: Doubt | None
     expires_at: float | None
+    terms: SharedTerms | None
+
+    @property
+    def roles(self) -> list[str]:
+        return self.terms.roles if self.terms else []
 
     @property
     def kind(self) -> InboxKind:
-        return InboxKind.DOUBTFUL if self.doubt else _KINDS[self.wait_kind]
+        return InboxKind.DOUBTFUL if self.terms and self.terms.doubt else _KINDS[self.wait_kind]
 
 
 @dataclass(frozen=True)
@@ -77,7 +90,10 @@ _SUBJECTS = (
 )
 _ID = waits.c.subject_id.label("id")
 _NAME = case((approvals.c.budget.is_not(None), RAISE_BUDGET), else_=effects.c.name).label("name")
-_TERMS = approvals.c["roles", "requester", "self_approval", "approved_by", "doubt", "expires_at"]
+_TERMS = (
+    *(type_coerce(it, Text) for it in approvals.c["roles", "approved_by"]),
+    *approvals.c["requester", "self_approval", "doubt"],
+)
 _CONTENTS = (
     select(_ID, runs.c.requester, effects.c.summary)
     .add_columns(func.coalesce(effects.c.arguments, approvals.c.budget).label("arguments"), effects.c.asked)
@@ -97,8 +113,14 @@ def entries(tx: Tx, by: Principal, *, with_metadata: bool) -> list[Entry]:
     """Return all that the caller sees, in no order. A thread's metadata is large, so it is read only if asked for."""
     metadata = threads.c.metadata if with_metadata else null()
     is_opened = case((approvals.c.id.is_(None), queries.has_opened_approval(by)), else_=queries.opened_by_roles(by))
-    query = select(_ID, waits.c.kind, _NAME, waits.c.run_id, waits.c.created_at, metadata, is_opened, *_TERMS)
-    return [Entry(*row) for row in tx.all(query.select_from(_SUBJECTS).where(_seen_by(by)))]
+    own = _ID, waits.c.kind, _NAME, waits.c.run_id, waits.c.created_at, metadata, is_opened, approvals.c.expires_at
+    rows = tx.all(select(*own, *_TERMS).select_from(_SUBJECTS).where(_seen_by(by)))
+
+    @cache
+    def terms(roles: str | None, approved_by: str, *rest: Any) -> SharedTerms | None:
+        return None if roles is None else SharedTerms(json.loads(roles), json.loads(approved_by), *rest)
+
+    return [Entry(*row[: len(own)], terms=terms(*row[len(own) :])) for row in rows]  # type: ignore[misc]
 
 
 def contents(tx: Tx, ids: Collection[str]) -> dict[str, Content]:
