@@ -148,7 +148,7 @@ def test_a_message_outlasts_what_goes_wrong_and_is_sent_once(desk, open_page, se
     message.fill("My card is 4111")
     button(page, "Sign out").click()
     expect(page.get_by_label("API key or token")).to_be_visible()
-    assert "4111" not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+    assert "My card" not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
     page.get_by_label("API key or token").fill(desk.server.key("bob", tenant=desk.tenant))
     page.keyboard.press("Enter")
     link(page, "Playground").click()
