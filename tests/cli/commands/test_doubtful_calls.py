@@ -49,7 +49,7 @@ def test_a_doubt_is_listed_answered_and_audited(on_each_db):
 
     done = project(*suggested(waiting, "same"), "--rest-of-node", "--reason", "Capitals", "--json").json()
     [new] = project.start(log=["BOB"])["approvals"]
-    project("approve", new["id"]).exits(0)
+    project("approve", new["id"], "--on-behalf-of", "olga", "--role", "operator").exits(0)
 
     assert (done["output"]["log"][2:], project.sent()) == (["paid ann", "paid bob"], ["ann", "bob", "BOB"])
     assert "effect.reworded" in project("show", done["id"]).exits(0).out
@@ -61,6 +61,7 @@ def test_a_doubt_is_listed_answered_and_audited(on_each_db):
         ("reworded", False, bob),
         ("committed", True, new["effect_id"]),
     ]
+    assert (rows[-1]["approved_by"], rows[-1]["decided_via"]) == (["olga"], {"olga": new["requester"]})
     same = rows[2]
     assert (same["resolved_by"], same["reason"], same["approved_by"]) == (new["requester"], "Capitals", [])
     assert [(it["kind"], it["rest_of_node"]) for it in same["steps"]] == [("approval.same", True)]

@@ -41,10 +41,15 @@ def with_auth(authenticate, **graphs):
 def test_the_first_key_closes_the_server_for_good(serve):
     server = serve(telling)
     anyone = server.http()
-    assert anyone.get("/v1/me").json() == {"id": getpass.getuser(), "tenant": "default", "roles": None}
+    assert anyone.get("/v1/me").json() == {
+        "id": getpass.getuser(),
+        "tenant": "default",
+        "roles": None,
+        "read_only": False,
+    }
 
     key = server.key("alice", "finance", tenant="acme")
-    alice = {"id": "alice", "tenant": "acme", "roles": ["finance"]}
+    alice = {"id": "alice", "tenant": "acme", "roles": ["finance"], "read_only": False}
     assert server.http(key).get("/v1/me").json() == alice
     assert server.http(authorization=f"bearer {key}").get("/v1/me").json() == alice
     assert server.http("lsv2_from_the_environment", authorization=f"Bearer {key}").get("/v1/me").json() == alice

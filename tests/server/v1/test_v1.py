@@ -96,7 +96,7 @@ def ids(found):
 
 def test_approving_and_rejecting(server, alice, service):
     bob = Client(server, "bob", "finance")
-    assert bob.get("/me") == {"id": "bob", "tenant": "default", "roles": ["finance"]}
+    assert bob.get("/me") == {"id": "bob", "tenant": "default", "roles": ["finance"], "read_only": False}
     assert "large, small" in alice.post("/runs", 422, input={})["detail"]
     runs = [alice.start(graph, order) for graph, order in (("made", "A"), ("large", "B"), ("large", "C"))]
     first, second, third = (run["approvals"][0] for run in runs)
