@@ -142,14 +142,12 @@ def test_each_button_that_moves_a_run_acts_once_in_two_tabs(desk, service, open_
 def test_an_approver_and_an_auditor_are_offered_nothing_that_would_refuse_them(desk, open_page, serious_faults):
     run = start(desk.server.http(desk.key), "refunding", "a private word")
     bob, ada = (desk.server.key(*it, tenant=desk.tenant) for it in (("bob", "finance"), ("ada", "auditor")))
-    pages, refused = [open_page(desk.server, key, "/nowhere", **PHONE) for key in (bob, ada)], []
+    pages, refused = [open_page(desk.server, key, "/ledger", **PHONE) for key in (bob, ada)], []
     for page, shows in zip(pages, ("Waiting for an approval of refund", "As an auditor"), strict=True):
-        expect(page.get_by_text("There is no such page")).to_be_visible()
+        expect(page.get_by_role("heading", name="Ledger")).to_be_visible()
         page.on(
             "response",
-            lambda it: (
-                it.status >= 400 and re.search("/v1/(runs|ids|events|effects)", it.url) and refused.append(it.url)
-            ),
+            lambda it: it.status >= 400 and refused.append(it.url),
         )
         visit(page, f"/runs/{run['id'][:8]}")
         main = page.get_by_role("main")

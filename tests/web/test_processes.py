@@ -91,7 +91,7 @@ def test_a_run_says_what_it_waits_for_and_until_when(desk, open_page, serious_fa
     run, http = start(desk, "waiting"), desk.user("bank", "service").http
     page = open_page(desk.server, desk.key, f"/runs/{run['id']}", **PHONE)
     main = page.get_by_role("main")
-    expect(main).to_contain_text(re.compile(r"Waiting for the signal passport\. It times out at .*, in 3 days"))
+    expect(main).to_contain_text(re.compile(r"Waiting for the signal passport, in \S+\. It times out at .*, in 3 days"))
 
     http.post(f"/v1/threads/{run['thread']}/signals/passport", json={})
     link(page, "the service to finish transfer").click()

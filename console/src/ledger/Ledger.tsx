@@ -3,26 +3,14 @@ import { useInfiniteQuery } from "@tanstack/react-query";
 import { useRef } from "react";
 import { useTitle } from "../address";
 import { EffectCard } from "../cards/EffectCard";
-import { WORDS } from "../cards/Outcome";
 import { WholeId } from "../runs/WholeId";
 import { useSession } from "../session";
 import { Empty } from "../ui/states";
 import { Entries, EntryPage, through, type Entry } from "./Entries";
+import { BADGES, type Badge } from "./badges";
 import { Export } from "./Export";
 import { Finder, useFinding } from "./Finder";
 
-type Badge = { tone: string; badge: string };
-
-const BADGES: Record<Schemas["EffectStatus"], Badge> = {
-  committed: WORDS.done,
-  failed: WORDS.failed,
-  unknown: WORDS.unknown,
-  accepted: WORDS.accepted,
-  started: WORDS.sending,
-  proposed: { tone: "warn", badge: "Not sent yet" },
-  abandoned: { tone: "plain", badge: "Never sent" },
-  undone: WORDS.undone,
-};
 const CONTRADICTED: Badge = { tone: "warn", badge: "Contradicted" };
 const STATUSES = Object.fromEntries(Object.entries(BADGES).map(([status, it]) => [status, it.badge]));
 

@@ -1,6 +1,6 @@
 import type { Schemas } from "@counterfoil/client";
 import { Link } from "wouter";
-import { WORDS } from "../cards/Outcome";
+import { BADGES } from "../ledger/badges";
 import { EffectLink, RunLink, Status } from "../ui/parts";
 import { Brief, Exact, Text } from "../ui/text";
 
@@ -8,23 +8,6 @@ type Effect = Schemas["Effect"];
 
 /** Another user's effect, which only answered a call, has no thread here and cannot be opened. */
 const canOpen = (it: Effect) => !!it.thread;
-
-const OUTCOMES: Record<Effect["status"], Schemas["OutcomeStatus"]> = {
-  proposed: "approved",
-  started: "sending",
-  accepted: "accepted",
-  committed: "done",
-  undone: "undone",
-  failed: "failed",
-  unknown: "unknown",
-  abandoned: "run_failed",
-};
-
-/** An effect's status, in the words that an approval's badge has: "Not sent yet", "Done", "Not sent". */
-function InWords({ of }: { of: Effect }) {
-  const { tone, badge } = WORDS[OUTCOMES[of.status]];
-  return <span className={`status ${tone}`}>{badge}</span>;
-}
 
 /** An effect in a list: its name and status, and what it was for. */
 export const EffectLine = ({ of, inWords }: { of: Effect; inWords?: boolean }) => (
@@ -37,7 +20,11 @@ export const EffectLine = ({ of, inWords }: { of: Effect; inWords?: boolean }) =
       ) : (
         <Exact>{of.name}</Exact>
       )}
-      {inWords ? <InWords of={of} /> : <Status of={of.status} />}
+      {inWords ? (
+        <span className={`status ${BADGES[of.status].tone}`}>{BADGES[of.status].badge}</span>
+      ) : (
+        <Status of={of.status} />
+      )}
     </span>
     {of.summary && <Text>{of.summary}</Text>}
     <Brief of={of.arguments} />

@@ -59,7 +59,7 @@ interface Props {
 
 /** A task that ran alone is shown by what it changed. Any other shares its step, so it is shown by what it wrote. */
 export function StepState({ run, ns, step, task, isCalled }: Props) {
-  const name = task.node === START ? "the input" : `step ${step.number}`;
+  const name = task.node === START ? "the input" : step.tasks.length > 1 ? `step ${step.number}` : task.node;
   const before = useStateAt(run, ns, step.checkpoint, task);
   const after = useStateAt(run, ns, isCalled ? null : step.next_checkpoint);
   return (
