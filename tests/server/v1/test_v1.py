@@ -103,13 +103,14 @@ def test_approving_and_rejecting(server, alice, service):
     assert (runs[0]["status"], first["arguments"]) == ("waiting", {"order": "A", "cents": 5})
     assert bob.get("/approvals", status="pending")["items"] == [third, second, first]
     assert bob.get(f"/approvals/{first['id']}") == first
-    assert (bob.get("/runs")["items"], bob.get(f"/runs/{runs[0]['id']}", 403)["code"]) == ([], "forbidden")
+    assert (bob.get("/runs")["items"], bob.get(f"/runs/{runs[0]['id']}")["limited"]) == ([], True)
     assert "finance" in alice.post(f"/approvals/{first['id']}/approve", 403)["detail"]
     server.restart()  # The new process has not called the factory.
 
     done = bob.post(f"/approvals/{first['id']}/approve", wait=True, reason="Fine")
     assert (done["status"], done["output"]) == ("succeeded", None)
-    assert alice.get(f"/runs/{done['id']}") == {**done, "output": {"log": ["A", {"number": 1}]}}
+    hidden = {"output": {"log": ["A", {"number": 1}]}, "request": runs[0]["request"], "limited": False}
+    assert alice.get(f"/runs/{done['id']}") == {**done, **hidden}
     assert alice.get(f"/effects/{first['effect_id']}") == done["effects"][0]
     assert ids(alice.get("/effects", status="committed")["items"]) == [first["effect_id"]]
     used = alice.get(f"/approvals/{first['id']}")
