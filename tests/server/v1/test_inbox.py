@@ -75,16 +75,14 @@ def test_it_lists_what_the_single_routes_show_and_calls_hers_what_the_engine_tak
         assert counts == {"all": sum(it[2] for it in told), "mine": len(hers)}
 
 
-@pytest.mark.parametrize(
-    ("name", "listed", "hers"), [("free", 3, 3), ("hidden", 1, 1), ("barred", 1, 1), ("reader", 3, 1)]
-)
-def test_a_projects_handlers_narrow_it_as_they_do_the_single_routes(serve_on, sqlite_db, service, name, listed, hers):
+def test_a_projects_handlers_narrow_it_as_they_do_the_single_routes(serve_on, sqlite_db, service):
     def build():
         auth = Auth()
 
         @auth.authenticate
         async def authenticate(authorization):
-            return {"identity": "alice", "permissions": ["finance", authorization]}
+            tenant, name = authorization.split()
+            return {"identity": "alice", "tenant": tenant, "permissions": ["finance", name]}
 
         @auth.on.threads
         async def narrow(ctx, value):
@@ -96,13 +94,14 @@ def test_a_projects_handlers_narrow_it_as_they_do_the_single_routes(serve_on, sq
         return {**graphs(service), "auth": auth}
 
     server = serve_on(sqlite_db, build)
-    free = server.http(authorization="free")
-    for what in ("refund", "own", "question"):
-        ask(free, what, "A1")
+    for name, listed, hers in (("free", 3, 3), ("hidden", 1, 1), ("barred", 1, 1), ("reader", 3, 1)):
+        free = server.http(authorization=f"{name} free")
+        for what in ("refund", "own", "question"):
+            ask(free, what, "A1")
 
-    told, true = told_and_true(server.http(authorization=name), read(free)["items"])
+        told, true = told_and_true(server.http(authorization=f"{name} {name}"), read(free)["items"])
 
-    assert (told, sum(it[2] for it in told), sum(it[3] for it in told)) == (true, listed, hers)
+        assert (told, sum(it[2] for it in told), sum(it[3] for it in told)) == (true, listed, hers), name
 
 
 @pytest.mark.parametrize("is_encrypted", [False, True], ids=["plain", "encrypted"])
