@@ -128,7 +128,8 @@ def test_approving_and_rejecting(server, alice, service):
 def test_answering_retrying_and_resolving(server, alice, service):
     olga = Client(server, "olga", "operator")
     [question] = alice.start("asking")["questions"]
-    assert alice.get("/questions")["items"] == [question] == [alice.get(f"/questions/{question['id']}")]
+    assert alice.get("/questions")["items"] == [question]
+    assert alice.get(f"/questions/{question['id']}").items() > question.items()
     assert alice.post(f"/questions/{question['id']}/answer", value=[1], wait=True)["output"] == {"log": [[1]]}
     alice.post(f"/questions/{question['id']}/answer", 409, value=[2])
     assert (alice.get("/questions")["items"], alice.get("/questions", status="answered")["items"]) == ([], [question])
