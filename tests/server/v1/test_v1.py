@@ -132,7 +132,9 @@ def test_answering_retrying_and_resolving(server, alice, service):
     assert alice.get(f"/questions/{question['id']}").items() > question.items()
     assert alice.post(f"/questions/{question['id']}/answer", value=[1], wait=True)["output"] == {"log": [[1]]}
     alice.post(f"/questions/{question['id']}/answer", 409, value=[2])
-    assert (alice.get("/questions")["items"], alice.get("/questions", status="answered")["items"]) == ([], [question])
+    assert alice.get("/questions")["items"] == []
+    answered = {**question, "status": "answered", "answer": [1], "answered_by": "alice"}
+    assert alice.get("/questions", status="answered")["items"] == [answered]
 
     failed = alice.start("stumbling")
     assert (failed["status"], failed["error"]["traceback"]) == ("failed", None)
