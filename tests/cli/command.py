@@ -115,7 +115,8 @@ def hash_of(policy):
 
 
 def suggested(result, verb):
-    [line] = re.findall(rf"counterfoil ({verb} .*)", result.out)
+    """Return the one such command that was printed with no blank to fill in."""
+    [line] = (it for it in re.findall(rf"counterfoil ({verb} .*)", result.out) if "NAME=VALUE" not in it)
     return shlex.split(line)
 
 

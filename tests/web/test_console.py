@@ -192,7 +192,7 @@ def test_the_demos_pages_pass_axe_and_its_unknown_mail_is_settled(demo, open_pag
             (link(page, "Trace"), "execute_tool look_up_order"),
             (link(page, "ticket-102"), "I could not refund"),
             (link(page, "Reliability"), "These runs met no gate"),
-            (link(page, "Ledger"), "mail_customer"),
+            (link(page, "Ledger"), "Mail the customer of order A2"),
             (page.locator(".entries a", has_text="Not known"), "The mail service did not answer"),
         ):
             step.click()

@@ -40,6 +40,8 @@ def find_refund() -> Applied[shop.Receipt] | NotSeen:
     key="{order_id}",  # One refund an order, whoever asks and however often.
     approve=lambda amount_cents: amount_cents > APPROVAL_ABOVE_CENTS,
     role="finance",
+    summary=lambda order_id, amount_cents: f"Refund {amount_cents / 100:.2f} on order {order_id}",
+    editable=["amount_cents"],  # An approver may change it.
     lookup=find_refund,
     declines=shop.Refused,
     amount="amount_cents",  # What counts against `amount` in policy.yaml.
@@ -51,7 +53,11 @@ def refund(order_id: str, amount_cents: Annotated[int, Field(gt=0)]) -> shop.Rec
 
 # One mail an order in each ticket (a thread). The text is no part of the key, because a model rewords it.
 # The mail service cannot be asked what it sent, so after doubt the run waits for `counterfoil resolve`.
-@effect(key=lambda order_id: f"{order_id}/{current().thread}", declines=shop.Refused)
+@effect(
+    key=lambda order_id: f"{order_id}/{current().thread}",
+    summary="Mail the customer of order {order_id}",
+    declines=shop.Refused,
+)
 def mail_customer(order_id: str, text: str) -> str:
     """Mail the customer who placed an order."""
     return shop.mail(order_id, text)

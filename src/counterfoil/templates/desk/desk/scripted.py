@@ -13,6 +13,7 @@ CONFIRMATION = "We have refunded {} on your order."
 _ORDER = re.compile(r"\b[A-Z]\d+\b", re.IGNORECASE)
 _NUMBER = re.compile(r"(?<!\w)-?\d(?:[\d.,]*\d)?")
 _AMOUNT = re.compile(r"\d+(\.\d\d?)?")
+_PAID = re.compile(r'"amount_cents": (\d+)')
 
 
 def model() -> ScriptedModel:
@@ -48,6 +49,7 @@ def _reply(messages: list[AnyMessage]) -> AIMessage:
         return call("refund", order_id=order_id, amount_cents=cents)
     if results["refund"].status == "error":
         return _say(f"I could not refund order {order_id}. {results['refund'].text}")
+    cents = int(_PAID.findall(results["refund"].text)[0])  # An approver may have changed it.
     if order["refunded_cents"]:
         return _say(f"Order {order_id} had already been refunded {_money(cents)}. Nothing more was paid.")
     if "mail_customer" not in results:

@@ -43,6 +43,13 @@ def test_a_small_refund_needs_nobody(app):
     assert shop.counts() == {"refunds": 1, "refunded_cents": 2_400, "mails": 1}
 
 
+def test_the_customer_is_told_the_amount_that_finance_approved(app):
+    [approval] = ask(app, "Refund 120.00 on order A1").approvals
+    run = app.approve(approval.id, arguments={"amount_cents": 9_000}, by=FINANCE)
+    assert "I refunded 90.00" in reply(app.run(run.id))
+    assert shop.counts() == {"refunds": 1, "refunded_cents": 9_000, "mails": 1}
+
+
 def test_a_large_refund_waits_for_finance(app):
     [approval] = ask(app, "Refund 120.00 on order A1").approvals
     assert approval.arguments == {"order_id": "A1", "amount_cents": 12_000}
