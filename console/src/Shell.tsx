@@ -30,7 +30,7 @@ export function Shell() {
       </button>
       <header className="top">
         <span className="brand">
-          <img src="icon.svg" alt="" /> Counterfoil
+          <img src="icon.svg" alt="" /> <span>Counterfoil</span>
         </span>
         <nav aria-label="Pages">
           {pages.map((name) => (

@@ -297,3 +297,39 @@ def test_several_are_reviewed_and_decided_at_once_and_each_has_its_result(desk, 
         button(page, "Review 1").click()
     assert sorted(press_at_once(*(button(page, "Reject this one") for page in pages))) == [200, 409]
     expect(wide.locator(".count")).to_have_text("3")
+
+
+def test_what_she_typed_on_a_card_counts_in_a_review_and_in_the_list(desk, service, open_page):
+    alice = desk.server.http(desk.key)
+    ids = {order: ask(alice, "refund", order)["approvals"][0]["id"] for order in ("T1", "T2")}
+    page = open_page(desk.server, desk.server.key("bob", "finance", "operator", tenant=desk.tenant), **WIDE)
+    shows(page, "T1")
+    page.get_by_label("Reason").fill("It came back.")
+    row(page, "T2").get_by_role("link").click()
+    shows(page, "T2")
+    button(page, "Change it").click()
+    page.get_by_label("Cents", exact=True).fill("9,5")
+    expect(page.get_by_label("Your change")).to_have_text("That cannot be used as it is written.")
+    page.get_by_label("Cents", exact=True).fill("900")
+
+    page.get_by_label("Select all shown").check()
+    button(page, "Review 2").click()
+    expect(button(page, "Approve these 2")).to_have_attribute("disabled", "")
+    page.locator(".review > li").filter(has_text="You began to change").get_by_role("button").click()
+    page.get_by_label("Reason, for all").fill("Checked.")
+    page.route("**/approve", lambda it: it.abort(), times=1)
+    button(page, "Approve this one").click()
+    button(page, "Try 1 again").click()
+    expect(page.get_by_label("Reason, for all")).to_have_value("Checked.")
+    button(page, "Approve this one").click()
+    expect(page.locator(".review .notice")).to_contain_text("Done")
+    assert alice.get(f"/v1/approvals/{ids['T1']}").json()["decisions"][0]["reason"] == "It came back."
+
+    button(page, "Close").click()
+    button(page, "Approve with this change").click()
+    expect(row(page, "T2")).to_contain_text("Done")
+    expect(row(page, "T2")).to_contain_text(re.compile("Refund 900 cents.*cents: 900"))
+    assert [it["cents"] for it in service.received("refund")] == [1250, 900]
+
+    page.set_viewport_size(PHONE["viewport"])
+    expect(link(page, "Reliability")).to_be_in_viewport(ratio=1)

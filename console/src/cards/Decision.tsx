@@ -20,12 +20,16 @@ interface Props extends Pick<CardProps, "onHold" | "onDecided"> {
   background: { data: Schemas["Background"] | undefined; error: Error | null; refetch: () => unknown };
 }
 
-const UNTOUCHED: { reason: string; values?: Values } = { reason: "", values: undefined };
+/** What she has typed on an approval's card. */
+export type Draft = { reason: string; values?: Values };
+export const draftName = ({ id }: { id: string }) => `approval ${id}`;
+
+const UNTOUCHED: Draft = { reason: "", values: undefined };
 
 export function Decision({ of, shown, background, onHold, onDecided }: Props) {
   const { me } = useSession();
   // A change is to the values that were on show, and goes when they do.
-  const [draft, write] = useDraft(`approval ${of.id}`, UNTOUCHED);
+  const [draft, write] = useDraft(draftName(of), UNTOUCHED);
   const values = of.status === "pending" ? draft.values : undefined;
   const changed = changesIn(of, values ?? {});
   const decide = useMove((api, form: FormData) => {
@@ -52,7 +56,8 @@ export function Decision({ of, shown, background, onHold, onDecided }: Props) {
   const editRefusal = values && codeOf(decide.error) === "edit_refused" ? decide.error : null;
   const refusal = !editRefusal && <Refusal error={decide.error} words={whyRefused(of, me.id)} />;
   const missing = missingRoles(me, of);
-  if (of.status !== "pending" || me.read_only) return refusal;
+  if (of.status !== "pending") return refusal;
+  if (me.read_only) return <p className="notice">As an auditor you can read this, and cannot decide it.</p>;
   if (missing.length)
     return (
       <>

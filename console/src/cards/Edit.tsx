@@ -48,7 +48,7 @@ export function EditFields({ of, values, schemas, refusal, onChange }: Props) {
         <Changes
           before={of.arguments}
           after={{ ...of.arguments, ...Object.fromEntries(read) }}
-          otherwise="Nothing is changed yet."
+          otherwise={names.length ? "That cannot be used as it is written." : "Nothing is changed yet."}
         />
       </section>
       {of.approved_by.length > 0 && <p className="quiet">The approvals given so far will not count for new values.</p>}

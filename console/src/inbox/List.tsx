@@ -7,12 +7,12 @@ import { Empty, Failure, Loading } from "../ui/states";
 import { Brief, Text } from "../ui/text";
 import { AT_ONCE, useQueue } from "./queue";
 import { Review } from "./Review";
-import { KINDS, titleOf, type Row } from "./rows";
+import { KINDS, asDecided, titleOf, type Row } from "./rows";
 
 const SOON_MS = 3_600_000;
 
 export function List({ open, onOpen }: { open?: string; onOpen: () => void }) {
-  const { query, rows, found, whole } = useQueue();
+  const { query, rows, found } = useQueue();
   return (
     <>
       <Tools />
@@ -23,18 +23,26 @@ export function List({ open, onOpen }: { open?: string; onOpen: () => void }) {
         ))}
       </ul>
       <Failure error={query.error} retry={query.refetch} />
-      {found?.all === 0 &&
-        (whole?.waiting.all ? (
-          <Empty title="Nothing that waits fits">Try other words, or fewer filters.</Empty>
-        ) : (
-          <Empty title="Nothing is waiting for you">Requests to approve and questions appear here as they come.</Empty>
-        ))}
+      {found?.all === 0 && <Nothing />}
       {query.hasNextPage && (
         <button className="more" onClick={() => query.fetchNextPage()}>
           Show more
         </button>
       )}
     </>
+  );
+}
+
+function Nothing() {
+  const { rows, wanted, whole } = useQueue();
+  if (!whole?.waiting.all)
+    return (
+      <Empty title="Nothing is waiting for you">Requests to approve and questions appear here as they come.</Empty>
+    );
+  if (wanted.run && !wanted.search)
+    return <Empty title="Nothing here waits for you">It may have been decided already, or be for someone else.</Empty>;
+  return (
+    <Empty title={`Nothing ${rows.length ? "else" : "that waits"} fits`}>Try other words, or fewer filters.</Empty>
   );
 }
 
@@ -78,10 +86,11 @@ function Tools() {
 }
 
 function Line({ of, isOpen, onOpen }: { of: Row; isOpen: boolean; onOpen: () => void }) {
-  const { addressOf, choosable, chosen, toggle, isHers } = useQueue();
-  const title = titleOf(of);
+  const { addressOf, choosable, chosen, toggle, isHers, decisions } = useQueue();
+  const shown = asDecided(of, decisions.approvals[of.id]);
+  const title = titleOf(shown);
   const isChosen = chosen.includes(of);
-  const detail = of.kind === "question" ? restOf(of.question) : of.arguments;
+  const detail = of.kind === "question" ? restOf(of.question) : shown.arguments;
   return (
     <li className={isHers(of) ? undefined : "is-idle"} data-path={of.path}>
       {choosable.includes(of) && (

@@ -1,17 +1,23 @@
 // Deciding several at once. Each is sent as its own decision on its own id, so each has its own result.
 import { Refused } from "@counterfoil/client";
 import { useEffect, useRef, useState } from "react";
+import { draftName, type Draft } from "../cards/Decision";
 import { OutcomeBadge } from "../cards/Outcome";
 import { byId, useRead, useRefresh, useSession } from "../session";
 import { Changes } from "../ui/Changes";
+import { useDraftReader } from "../ui/drafts";
 import { Dialog, Dismiss, submitting } from "../ui/parts";
 import { inPlainWords } from "../ui/refusals";
-import { Exact, Text, Value } from "../ui/text";
+import { Exact, Text, Value, isSame } from "../ui/text";
 import { isSetback } from "./Following";
 import { AT_ONCE, useQueue } from "./queue";
-import { titleOf, type Row } from "./rows";
+import { asDecided, titleOf, type Row } from "./rows";
 
 type Result = "sending" | "recorded" | Error;
+
+/** Whether sending it again could help, as after a lost connection or an expired session. */
+const isWorthRetrying = (it?: Result) =>
+  it instanceof Refused ? it.status <= 0 || it.status >= 500 || [401, 429].includes(it.status) : it instanceof Error;
 
 export function Review({ of, onClose }: { of: Row[]; onClose: () => void }) {
   const { api } = useSession();
@@ -19,16 +25,24 @@ export function Review({ of, onClose }: { of: Row[]; onClose: () => void }) {
   const refresh = useRefresh();
   const [rows, setRows] = useState(of);
   const [results, setResults] = useState<Record<string, Result>>();
+  const [reason, setReason] = useState("");
   const top = useRef<HTMLParagraphElement>(null);
   // Reading begins at the top, and so does the account of what came of it.
   useEffect(() => top.current?.focus(), [!results]);
 
+  const readDraft = useDraftReader<Draft>();
+  const reasonFor = (it: Row) => readDraft(draftName(it))?.reason.trim();
+  // Approving here would send the values that she had begun to replace.
+  const isBeingChanged = (it: Row) => !isSame(readDraft(draftName(it))?.values ?? it.arguments, it.arguments);
+  const unfinished = rows.find(isBeingChanged);
+
   async function send(form: FormData) {
     const verb = form.get("verb") as "approve" | "reject";
-    const body = { reason: String(form.get("reason")).trim() || null, rest_of_node: false };
     setResults(Object.fromEntries(rows.map((it) => [it.id, "sending"])));
     choose([]);
-    const each = rows.map(async ({ id }) => {
+    const each = rows.map(async (row) => {
+      const { id } = row;
+      const body = { reason: reasonFor(row) || reason.trim() || null, rest_of_node: false };
       const result: Result = await api.data(api.POST(`/v1/approvals/{id}/${verb}`, { ...byId(id), body })).then(
         () => (decisions.follow(id), "recorded"),
         (error: Error) => error,
@@ -41,6 +55,7 @@ export function Review({ of, onClose }: { of: Row[]; onClose: () => void }) {
 
   const count = (result: Result) => Object.values(results ?? {}).filter((it) => it === result).length;
   const setbacks = rows.filter((it) => isSetback(decisions.approvals[it.id])).length;
+  const missed = count("sending") ? [] : rows.filter((it) => isWorthRetrying(results?.[it.id]));
   const these = rows.length === 1 ? "this one" : `these ${rows.length}`;
   return (
     <Dialog title={`${results ? "What came of" : "Review"} ${these}`} onClose={onClose}>
@@ -57,7 +72,7 @@ export function Review({ of, onClose }: { of: Row[]; onClose: () => void }) {
           <li key={it.id} className="stack">
             <header className="line">
               <h3>
-                <Text>{titleOf(it)}</Text>
+                <Text>{titleOf(asDecided(it, decisions.approvals[it.id]))}</Text>
               </h3>
               {!results && rows.length > 1 && (
                 <button
@@ -69,27 +84,46 @@ export function Review({ of, onClose }: { of: Row[]; onClose: () => void }) {
               )}
             </header>
             {results && <Account id={it.id} of={results[it.id]} />}
-            <Request of={it} />
+            {!results && isBeingChanged(it) && (
+              <p className="notice warn">You began to change this one. That has to be finished on its own card.</p>
+            )}
+            <Request of={asDecided(it, decisions.approvals[it.id])} />
+            {reasonFor(it) && (
+              <p>
+                <Text>{`Your reason for this one: ${reasonFor(it)}`}</Text>
+              </p>
+            )}
           </li>
         ))}
       </ol>
       {results ? (
         <div className="buttons decision">
           <Dismiss>Close</Dismiss>
+          {missed.length > 0 && (
+            <button type="button" className="primary" onClick={() => (setRows(missed), setResults(undefined))}>
+              Try {missed.length} again
+            </button>
+          )}
         </div>
       ) : (
         <form className="stack" onSubmit={submitting(send)}>
           <label>
             Reason, for all of them (optional)
-            <textarea name="reason" rows={1} maxLength={2000} />
+            <textarea rows={1} maxLength={2000} value={reason} onChange={({ target }) => setReason(target.value)} />
           </label>
+          {unfinished && (
+            <p className="notice warn">
+              <Text>{`You began to change “${titleOf(unfinished)}”, so it cannot be approved here.`}</Text>
+              {rows.length > 1 && " Leave it out to approve the rest."}
+            </p>
+          )}
           {/* New buttons for each new list, so that the guard holds them when they slide under the pointer. */}
           <div className="buttons" key={rows.length}>
             <Dismiss>Not now</Dismiss>
             <button name="verb" value="reject" className="danger">
               Reject {these}
             </button>
-            <button name="verb" value="approve" className="primary">
+            <button name="verb" value="approve" className="primary" disabled={!!unfinished}>
               Approve {these}
             </button>
           </div>

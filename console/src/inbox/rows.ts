@@ -22,6 +22,10 @@ const pathOf = ({ kind, id }: Item) => `${kind === "doubtful" ? "approval" : kin
 
 export const rowOf = (item: Item): Row => ({ ...item, path: pathOf(item), isGone: false });
 
+/** An approver may have changed its values, and an outcome must never stand beside those that were not sent. */
+export const asDecided = (row: Row, decided?: Schemas["Approval"] | null): Row =>
+  decided ? { ...row, summary: decided.summary, arguments: decided.arguments, asked: decided.asked } : row;
+
 /** The words that lead a row: the effect's own sentence, or what a question asks. */
 export const titleOf = ({ summary, name, question }: Item) => summary ?? name ?? leadOf(question);
 

@@ -37,6 +37,12 @@ export function useDraft<T extends object>(name: string, initial: T) {
   return [draft ?? initial, change] as const;
 }
 
+/** Returns what reads any of her drafts, as it is at that moment. */
+export function useDraftReader<T extends object>() {
+  const prefix = prefixOf(useSession().me);
+  return (name: string) => read(prefix + name) as T | undefined;
+}
+
 /** Forgets every draft but those of the person who is signed in, if anyone is. */
 export function keepDraftsOf(person?: { tenant: string; id: string }) {
   const isOthers = (key: string) => key.startsWith(PREFIX) && !(person && key.startsWith(prefixOf(person)));
