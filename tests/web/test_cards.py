@@ -88,6 +88,7 @@ def test_an_approver_sees_what_comes_of_each_decision(desk, service, open_page, 
     bob.open(it := ask(desk, "slow", 20_000))
     dana.post(f"/v1/approvals/{it['id']}/approve", json={"reason": "It came back broken"})
     bob.see("It has 1 of the 2 approvals")
+    bob.see("which you can give")
     expect(bob.phone.get_by_label("Decisions")).to_contain_text(re.compile("Approved by dana.*It came back broken"))
     bob.press("Approve")
     bob.see("The service is working on it")

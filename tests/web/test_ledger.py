@@ -105,6 +105,7 @@ def test_an_auditor_reads_and_exports_and_is_refused_nothing(server, asked, open
     main, card = page.get_by_role("main"), page.get_by_role("article")
 
     expect(card).to_contain_text("Refund 120 cents of order L-rug")
+    expect(card).to_contain_text("As an auditor you can read this, and cannot decide it.")
     expect(main.get_by_role("button")).to_have_count(0)
     expect(page.get_by_role("navigation").get_by_role("link")).to_have_text(["Ledger", "Approvals"])
     link(page, "Its run").click()
@@ -127,6 +128,8 @@ def test_an_auditor_reads_and_exports_and_is_refused_nothing(server, asked, open
     button(page, "Close").click()
     rows(page).filter(has_text="F-lamp").get_by_role("link").click()
     expect(card).to_contain_text("Done")
+    page.goto(f"{server.url}/console/#/approvals/{asked['F-lamp']}")
+    expect(card).to_contain_text("Changed and approved by bob")
     assert refused == []
 
 

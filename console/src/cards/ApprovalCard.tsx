@@ -31,7 +31,10 @@ function Card({ of, next, isInline, onHold, onDecided }: { of: Approval; next?: 
   const background = useRead(["background", of.id], (api) => api.GET("/v1/approvals/{id}/background", byId(of.id)), {
     enabled: !me.read_only,
   });
-  const replaced = background.data?.replaced;
+  const earlier = useRead(["replaced", of.id], (api) => api.GET("/v1/approvals/{id}", byId(of.replaces!)), {
+    enabled: me.read_only && !!of.replaces,
+  });
+  const replaced = background.data?.replaced ?? earlier.data;
   const [chosen, setChosen] = useState<string>();
   const [decisions, setDecisions] = useState(0);
   const outcome = useShown<HTMLDivElement>(decisions);

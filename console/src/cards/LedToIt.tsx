@@ -21,9 +21,15 @@ export function LedToIt({ of: { messages, steps } }: { of: Schemas["Background"]
           </li>
         ))}
       </ol>
-      <p className="quiet">
-        {steps.length ? <Text>{`Steps: ${steps.join(" → ")}`}</Text> : "It is the run's first step."}
-      </p>
+      {(steps.length > 0 || !messages.length) && (
+        <p className="quiet">
+          {steps.length ? (
+            <Text>{`Steps: ${steps.join(" → ")}`}</Text>
+          ) : (
+            "There are no earlier messages or steps to show."
+          )}
+        </p>
+      )}
     </>
   );
 }

@@ -1,7 +1,9 @@
 // What has come of an approval, in an approver's words. Only what was done is green.
 import type { Schemas } from "@counterfoil/client";
 import type { ReactNode } from "react";
+import { useSession } from "../session";
 import { Text, Value } from "../ui/text";
+import { mayApprove } from "./useApproval";
 
 type Approval = Schemas["Approval"];
 export type Words = { tone: string; badge: string; title: string; detail?: string };
@@ -79,13 +81,17 @@ export const Verdict = (props: VerdictProps) => (
 );
 
 export function Outcome({ of, children }: { of: Approval; children?: ReactNode }) {
+  const { me } = useSession();
   if (!of.outcome) return;
   const { status, reason, result, settled_by } = of.outcome;
   // The reason for a decision stands beside its maker's name.
   const isDecision = status === "rejected" || status === "same";
   const why = settled_by ? `${settled_by} checked, and will not have it sent again: ${reason}` : reason;
+  const words = wordsFor(of);
+  // "Another approver" would read as someone else, to the very person who is waited for.
+  if (status === "signed" && mayApprove(me, of)) words.title = "It needs another approval, which you can give";
   return (
-    <Verdict {...wordsFor(of)} reason={isDecision ? null : why} result={result}>
+    <Verdict {...words} reason={isDecision ? null : why} result={result}>
       {children}
     </Verdict>
   );

@@ -14,6 +14,9 @@ export function missingRoles(me: Schemas["Me"], { roles, doubtful }: Approval) {
 const asksFor = (me: Schemas["Me"], it: Approval) =>
   it.status === "pending" && !it.approved_by.includes(me.id) && !missingRoles(me, it).length;
 
+export const mayApprove = (me: Schemas["Me"], it: Approval) =>
+  asksFor(me, it) && !me.read_only && (it.self_approval || it.requester !== me.id);
+
 /** In milliseconds. An approver may not follow the thread's events, so the card asks. */
 function pauseAfter({ outcome }: Approval) {
   if (outcome?.status === "approved" || outcome?.status === "sending") return 1000;

@@ -227,10 +227,10 @@ class Definition:
     def approval_reason(self, arguments: Mapping[str, Any], loop: Loop) -> str | None:
         """Return why the call needs approval, or None. A rule that raises, or returns nothing, asks a person."""
         if not isinstance(self._approve, Rule):
-            return "This effect always needs approval." if self._approve else None
+            return "This action always needs approval." if self._approve else None
         try:
             wanted = outcome_of(self._approve(arguments), loop)
-            return "These arguments need approval." if wanted or wanted is None else None
+            return "These values need approval." if wanted or wanted is None else None
         except Exception as error:
             return f"Its `approve` rule could not be evaluated ({describe(error)})."
 
