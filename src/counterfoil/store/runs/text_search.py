@@ -22,7 +22,11 @@ from counterfoil.store.schema.columns import EncryptedJson
 _ID_PREFIX = 8
 _GENERATED_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[0-9]{0,23}[a-f])[0-9a-f]{24,}")
 # What JSON stores as it is, and both databases compare without regard to case: ASCII but for controls, " and \.
-_PLAIN = re.compile(r"[ !#-\[\]-~]+")
+# Nor has it ', which also finds a curly one.
+_PLAIN = re.compile(r"[!#-&(-\[\]-~]+")
+_AMOUNT = re.compile(r"([0-9]+)[.,]([0-9]{1,2})")
+# A phone types curly quotes.
+_STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 # By kind of record: the columns that match by their start, and those that match by any part.
 _IDS = {
     "run": ("id",),
@@ -39,10 +43,9 @@ _TEXTS = {
 
 
 def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int | None) -> list[str]:
-    """Return the ids of the first `limit` rows of a listing that have `text`."""
-    wanted = _folded(text)
-    is_long = len(wanted) >= _ID_PREFIX
-    ids = _IDS[kind] if is_long else ()
+    """Return the ids of the first `limit` rows of a listing that have each word of `text`."""
+    words = _words(text)
+    ids = _IDS[kind] if any(len(it) >= _ID_PREFIX for it in words) else ()
     columns = {name: listing.selected_columns[name] for name in (*ids, *_TEXTS[kind])}
     query = listing.with_only_columns(*({"id": listing.selected_columns["id"]} | columns).values())
     is_encrypted = any(tx.encryption.keys.values()) and any(
@@ -50,7 +53,7 @@ def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int | No
     )
     found_otherwise = _waits_at(text) if kind == "run" else false()
     query = query.add_columns(found_otherwise.label("is_found"))
-    plain = max(_PLAIN.findall(unicodedata.normalize("NFC", text)), key=len, default="")
+    plain = max(_PLAIN.findall(_AMOUNT.sub(r"\1 ", unicodedata.normalize("NFC", text))), key=len, default="")
     if plain and not is_encrypted:
         query = query.where(
             or_(found_otherwise, *(_may_have(tx, name, column, plain) for name, column in columns.items()))
@@ -61,8 +64,10 @@ def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int | No
             return True
         if error := row.get("error"):  # Not its traceback, which only an operator may read.
             row["error"] = [error["code"], error["message"], error.get("node")]
-        return any(_folded(row[name] or "").startswith(wanted) for name in ids) or any(
-            _has(row[name], wanted) for name in _TEXTS[kind]
+        return all(
+            (len(word) >= _ID_PREFIX and any(_folded(row[name] or "").startswith(word) for name in ids))
+            or any(_has(row[name], word) for name in _TEXTS[kind])
+            for word in words
         )
 
     with closing(tx.scan(dict[str, Any], query)) as rows:
@@ -71,10 +76,19 @@ def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int | No
 
 def is_in(text: str, value: Any) -> bool:
     """Return whether a search for `text` finds JSON data that SQL cannot read."""
-    return _has(value, _folded(text))
+    return all(_has(value, word) for word in _words(text))
+
+
+def _words(text: str) -> list[str]:
+    return list(dict.fromkeys(_folded(text).split())) or [text]
 
 
 def _has(value: Any, wanted: str) -> bool:
+    if amount := _AMOUNT.fullmatch(wanted):  # A receipt's 35.50 or 35,50 is stored as 35.5.
+        written = ".".join(amount.groups())
+        shortest = written.rstrip("0")
+        if not {written, shortest.rstrip("."), f"{shortest}0"}.isdisjoint(_texts_in(value)):
+            return True
     found = (it for it in map(_folded, _texts_in(value)) if wanted in it)
     return any(len(wanted) >= _ID_PREFIX or any(wanted in part for part in _GENERATED_ID.split(it)) for it in found)
 
@@ -108,5 +122,8 @@ def _texts_in(value: Any, *, is_nested: bool = False) -> Iterator[str]:
 
 
 def _folded(text: str) -> str:
+    if text.isascii():
+        return text.lower()
     # `lower` gives a sigma another form at the end of a word.
-    return unicodedata.normalize("NFC", text).lower().replace("\N{GREEK SMALL LETTER FINAL SIGMA}", "\u03c3")
+    lower = unicodedata.normalize("NFC", text).lower().replace("\N{GREEK SMALL LETTER FINAL SIGMA}", "\u03c3")
+    return lower.translate(_STRAIGHT)
