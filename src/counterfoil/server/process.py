@@ -23,7 +23,7 @@ from counterfoil.gate.concurrency import in_thread
 from counterfoil.policy.source import Given, Source
 from counterfoil.runtime import local_client
 from counterfoil.runtime.project.manifest import Project
-from counterfoil.server import manifest
+from counterfoil.server import manifest, misspelt_settings
 from counterfoil.server.auth import authentication
 from counterfoil.server.auth.authentication import Admitter
 from counterfoil.server.background import cron_scheduler
@@ -93,7 +93,7 @@ def _opened(
     project: Project, url: URL, policy: Given, options: Options, *, drives: bool
 ) -> Iterator[tuple[Service, Starlette | None]]:
     keys_of_file, warnings = manifest.read(project)
-    for warning in warnings:
+    for warning in (*warnings, *misspelt_settings.warnings()):
         log.warning("%s", warning)
     project.graph_name(next(iter(project.manifest.graphs), None))
     graphs = project.graphs()

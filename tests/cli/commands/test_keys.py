@@ -59,6 +59,7 @@ def test_a_database_is_made_only_where_a_server_would_look(project, empty):
     before = project.files()
     empty("keys", "create", "ann").refuses(2, "no langgraph.json")
     project("keys", "create", "").refuses(2, "must be text")
+    project("keys", "create", "ann", "--role", "finance,legal").refuses(2, "Repeat the option")
     project("keys", "revoke", "abcd").refuses(4, "no Counterfoil database")
     project("keys", "list", "--db", "typo.db").refuses(4, "no Counterfoil database")
     assert project("keys", "list", "--json").json() == []

@@ -46,6 +46,8 @@ def create(
     from counterfoil.core.principal import Principal
     from counterfoil.store.resources import api_keys
 
+    if listed := next((it for it in (*(roles or ()), *(vouch_for or ())) if "," in it), None):
+        raise InvalidInput(f"{listed!r:.80} would be one role, with a comma in its name. Repeat the option for each.")
     granted = vouching.roles_to_vouch_for(vouch_for or (), requesters=vouch_for_requesters)
     holder, key, space = Principal(user, tenant, [*(roles or ()), *granted]), api_keys.NewKey(), _workspace(scope)
     space.require_named_or_project()

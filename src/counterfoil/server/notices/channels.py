@@ -34,7 +34,8 @@ _VARIABLE = re.compile(r"\$\{(?:oc\.env:)?(\w+)\}")
 _LARGEST_FILE = 1 << 20
 _SHAPE = "Give each channel a name, and under it `to` with its address."
 _BAD_ADDRESS = (
-    "is not an address that Apprise can use, or names a recipient that it cannot. Its forms are at "
+    "is not an address that Apprise can use, or names a recipient that it cannot. Mail needs its server, as in "
+    "mailtos://USER:PASSWORD@example.com?smtp=mail.example.com&to=team@example.com. Other forms are at "
     "https://appriseit.com/services/. Percent-encode any / @ # or ? in a password."
 )
 
