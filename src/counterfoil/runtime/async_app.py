@@ -17,7 +17,15 @@ from counterfoil.core.approval import Answer, Approval, ApprovalStatus
 from counterfoil.core.effect import Applied, Declined, Effect, EffectStatus, NeverApplied
 from counterfoil.core.erasure import Erasure
 from counterfoil.core.errors import InvalidInput
-from counterfoil.core.principal import AUDITOR, LOCAL, SERVICE, Principal, may_act_for, refuse_confined
+from counterfoil.core.principal import (
+    AUDITOR,
+    LOCAL,
+    SERVICE,
+    Principal,
+    may_act_for,
+    reads_whole_ledger,
+    refuse_confined,
+)
 from counterfoil.core.run import Checkpoint, Event, Run, RunStatus, Wait, WaitKind
 from counterfoil.core.undo import UndoPlan
 from counterfoil.core.values import Duration, checked_id, checked_name, seconds
@@ -404,7 +412,8 @@ class AsyncApp:
     ) -> list[Effect]:
         """The effects of the caller's threads and those that their roles open, or the tenant's. Newest first."""
         rows = await self._list(EffectDetails, by, _status(status, EffectStatus), thread, limit)
-        return await self._read(lambda tx: views.effects_for(tx, rows, by, self._graphs.catalog))
+        catalog, sees_all = self._graphs.catalog, reads_whole_ledger(by)
+        return [views.listed_effect(it, catalog, is_whole=sees_all or it.starter == by.id) for it in rows]
 
     async def waits(
         self, *, by: Principal = LOCAL, kind: str | None = None, thread: str | None = None, limit: int = 100

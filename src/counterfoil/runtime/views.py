@@ -1,7 +1,7 @@
 """Converting the store's records to the public ones that callers get."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any, TypeVar
@@ -27,7 +27,7 @@ from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import approvals, budgets, decisions
 from counterfoil.store.effects.aftermath import Aftermath
-from counterfoil.store.runs import queries, relatives
+from counterfoil.store.runs import relatives
 from counterfoil.store.runs.queries import (
     ApprovalDetails,
     EffectDetails,
@@ -121,21 +121,10 @@ def effect_of(row: EffectDetails, catalog: Catalog) -> Effect:
     )
 
 
-def effects_for(
-    tx: Tx,
-    rows: Sequence[EffectDetails],
-    by: Principal,
-    catalog: Catalog,
-    fits: Callable[[EffectDetails], bool] = lambda _: True,
-) -> list[Effect]:
-    """Return effects as this person sees them: whole if they are in their own thread, and else as an approver does.
-
-    `fits` can keep their own threads from them, as a project's handler does.
-    """
-    others = {row.id for row in rows if not (reads_whole_ledger(by) or (row.starter == by.id and fits(row)))}
-    closed = others - queries.opened_effects(tx, by, others) if others else set()
-    seen = ((row, effect_of(row, catalog)) for row in rows if row.id not in closed)
-    return [approver_view.of_listed_effect(it, row, CODEC) if row.id in others else it for row, it in seen]
+def listed_effect(row: EffectDetails, catalog: Catalog, *, is_whole: bool) -> Effect:
+    """Return an effect whole, or else as an approver sees it."""
+    effect = effect_of(row, catalog)
+    return effect if is_whole else approver_view.of_listed_effect(effect, row, CODEC)
 
 
 def approval_of(row: ApprovalDetails) -> Approval:

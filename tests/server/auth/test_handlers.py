@@ -342,6 +342,17 @@ def test_v1_is_no_way_round_the_handlers(serve_on, sqlite_db, service):
         assert http.get(path, headers={"authorization": "alice blue"}).json()["items"] == []
         assert not http.get(path, headers={"authorization": "alice no-search"}).json().get("items")
 
+    def first_page(user, path, search):
+        page = http.get(path, params={"limit": 1, "search": search}, headers={"authorization": user}).json()
+        return [it["thread"] for it in page["items"]], page["next"] is not None
+
+    for thread, user in (("blue", "alice blue"), ("t2", "alice"), ("t3", "alice"), ("t4", "alice")):
+        http.post("/v1/runs", json=start["json"] | {"thread": thread}, headers={"authorization": user})
+    for path, text in (("/v1/runs", "hello"), ("/v1/approvals", "refund"), ("/v1/effects", "refund")):
+        # Not even the cursor tells whether something that the handler hides has the text.
+        assert first_page("alice blue", path, text) == (["blue"], False)
+        assert first_page("alice", path, text) == (["t4"], True)
+
     assert http.get(reads[0], headers={"authorization": "olga operator blue"}).is_success
     for kind in ({}, {"content-type": "application/x-www-form-urlencoded"}):  # What another site's page could send.
         assert http.post(f"{approval}/approve", headers={"origin": "https://other.example", **kind}).status_code == 415

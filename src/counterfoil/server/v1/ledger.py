@@ -1,6 +1,6 @@
 """The lists of approvals and effects. A role opens some of each in anyone's thread, whatever a handler says."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -20,7 +20,7 @@ from counterfoil.server.http.problems import Refused
 from counterfoil.server.http.routing import CallerDep, Name, PlainJson, ServiceDep, router
 from counterfoil.server.service import Service
 from counterfoil.server.v1 import permissions
-from counterfoil.server.v1.lists import Listing, Page, grant_to_search, next_cursor, position
+from counterfoil.server.v1.lists import Listing, Page, grant_to_search, page_of
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import decisions
 from counterfoil.store.runs import queries
@@ -72,11 +72,16 @@ async def list_approvals(
     """Those of the caller's threads, and those that need one of the caller's roles."""
     granted, by = await _grant_if_any(service, caller, query), caller.by
 
+    def keep(rows: Sequence[ApprovalDetails]) -> list[ApprovalDetails]:
+        return [it for it in rows if permissions.is_theirs_to_decide(caller, it) or _fits(granted, it)]
+
+    def time_of(row: ApprovalDetails) -> float:
+        return decisions.last_decided_at(row, by.id) if query.decided_by else row.created_at
+
     def read(tx: Tx) -> dict[str, Any]:
-        rows = _rows(tx, ApprovalDetails, caller, query, decided_by=query.decided_by and by.id)
-        shown = [it for it in rows[: query.limit] if permissions.is_theirs_to_decide(caller, it) or _fits(granted, it)]
-        time_of = partial(decisions.last_decided_at, person=by.id) if query.decided_by else None
-        return {"items": views.approvals_for(tx, shown, by), "next": next_cursor(rows, query, time_of)}
+        listing = partial(_listing(tx, ApprovalDetails, caller, query), decided_by=query.decided_by and by.id)
+        rows, cursor = page_of(query, listing, keep, time_of)
+        return {"items": views.approvals_for(tx, rows, by), "next": cursor}
 
     return PlainJson(await service.read(read))
 
@@ -88,12 +93,20 @@ async def list_effects(service: ServiceDep, caller: CallerDep, query: Annotated[
     granted = await (_grant_if_any if by.roles else grant_to_search)(service, caller, query)
     scope = "tenant" if reads_whole_ledger(by) else "own_and_roles" if granted else "roles"
 
+    def is_whole(row: EffectDetails) -> bool:
+        return reads_whole_ledger(by) or (row.starter == by.id and _fits(granted, row))
+
+    def keep(tx: Tx, rows: Sequence[EffectDetails]) -> list[EffectDetails]:
+        hidden = {it.id for it in rows if it.starter == by.id and not is_whole(it)}  # Unless a role opens them.
+        closed = hidden - queries.opened_effects(tx, by, hidden) if hidden else hidden
+        return [it for it in rows if it.id not in closed]
+
     def read(tx: Tx) -> dict[str, Any]:
-        rows = _rows(tx, EffectDetails, caller, query)
-        items = views.effects_for(tx, rows[: query.limit], by, service.graphs.catalog, partial(_fits, granted))
+        rows, cursor = page_of(query, _listing(tx, EffectDetails, caller, query), partial(keep, tx))
+        items = [views.listed_effect(it, service.graphs.catalog, is_whole=is_whole(it)) for it in rows]
         against = events.contradicted_in(tx, {it.run_id for it in items})
         contradicted = [it.id for it in items if it.id in against]
-        return {"items": items, "next": next_cursor(rows, query), "scope": scope, "contradicted": contradicted}
+        return {"items": items, "next": cursor, "scope": scope, "contradicted": contradicted}
 
     return PlainJson(await service.read(read))
 
@@ -108,8 +121,11 @@ def _fits(granted: Grant | None, row: InThread) -> bool:
     return granted is not None and granted.fits(row.thread_metadata)
 
 
-def _rows(tx: Tx, kind: type[R], caller: Caller, query: ApprovalListing | EffectListing, **options: Any) -> Sequence[R]:
-    """Return a page's rows, and one more if there is another page."""
-    options |= {"status": query.status, "thread": query.thread, "prefix": query.id_prefix, "search": query.search}
-    options |= dict(zip(("time_from", "time_before"), query.bounds(), strict=True))
-    return queries.listing(tx, kind, caller.by, limit=query.limit + 1, after=position(query.cursor), **options)
+def _listing(
+    tx: Tx, kind: type[R], caller: Caller, query: ApprovalListing | EffectListing
+) -> Callable[..., Sequence[R]]:
+    wanted: dict[str, Any] = {"status": query.status, "thread": query.thread, "prefix": query.id_prefix}
+    since, until = query.bounds()
+    return partial(
+        queries.listing, tx, kind, caller.by, search=query.search, time_from=since, time_before=until, **wanted
+    )

@@ -3,7 +3,7 @@
 import json
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, Generic, TypeVar
@@ -11,7 +11,7 @@ from typing import Annotated, Any, Generic, TypeVar
 from fastapi import Header, Query, Response
 from pydantic import BaseModel, Field, TypeAdapter
 
-from counterfoil.core import ids
+from counterfoil.core import ids, limits
 from counterfoil.core.approval import Approval
 from counterfoil.core.effect import Effect
 from counterfoil.core.errors import InvalidInput
@@ -40,13 +40,13 @@ from counterfoil.store.runs.queries import (
     QuestionDetails,
     R,
     RunDetails,
-    RunRows,
 )
 from counterfoil.store.streams import events
 
 routes, histories = router("v1", "/v1"), router("v1", "/v1")
 
 T = TypeVar("T")
+Listed = TypeVar("Listed", bound=InThread | ListedWait)
 
 Seq = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -101,11 +101,34 @@ class Ids(BaseModel):
     checkpoint: str | None
 
 
-def position(cursor: str | None) -> tuple[float, str] | None:
+def _position(cursor: str | None) -> tuple[float, str] | None:
     try:
         return _POSITION.validate_json(urlsafe_b64decode(cursor)) if cursor else None
     except ValueError:
         raise InvalidInput("cursor: It must be the `next` of an earlier page.") from None
+
+
+def page_of(
+    query: Paging,
+    listing: Callable[..., Sequence[Listed]],
+    keep: Callable[[Sequence[Listed]], Iterable[Listed]],
+    time_of: Callable[[Listed], float] = lambda row: row.created_at,
+) -> tuple[list[Listed], str | None]:
+    """Return a page of the rows that `keep` lets through, and the cursor of the next. `time_of` is their order.
+
+    It reads on past what a handler hides, or a cursor alone would tell that a hidden record has what was searched for.
+    """
+    kept: list[Listed] = []
+    after, limit = _position(query.cursor), query.limit + 1
+    while True:
+        rows = listing(after=after, limit=limit)
+        kept += keep(rows)
+        if len(kept) > query.limit:
+            last = kept[query.limit - 1]
+            return kept[: query.limit], urlsafe_b64encode(json.dumps([time_of(last), last.id]).encode()).decode()
+        if len(rows) < limit:
+            return kept, None
+        after, limit = (time_of(rows[-1]), rows[-1].id), limits.PAGE
 
 
 async def page(
@@ -113,43 +136,28 @@ async def page(
     caller: Caller,
     kind: type[R],
     query: RunListing | QuestionListing,
-    show: Callable[[Tx, Any], Any],
-    gather: Callable[[Tx, list[R]], Sequence[Any]] = lambda _, rows: rows,
+    show: Callable[[Tx, list[R]], Iterable[Any]],
     **options: Any,
 ) -> PlainJson:
-    """Return a page of records. A handler's filter can leave it short, or empty, with more to come.
-
-    `gather` reads for the whole page whatever `show` needs of each record.
-    """
+    """Return a page of the records of the caller's threads, as far as the project's handler lets them see those."""
     granted = await grant_to_search(service, caller, query)
     options |= {"status": query.status, "thread": query.thread, "prefix": query.id_prefix}
 
-    def read(tx: Tx) -> tuple[Sequence[R], list[Any]]:
-        rows = queries.listing(tx, kind, caller.by, limit=query.limit + 1, after=position(query.cursor), **options)
-        return rows, [
-            show(tx, it) for it in gather(tx, [row for row in rows[: query.limit] if granted.fits(row.thread_metadata)])
-        ]
+    def read(tx: Tx) -> dict[str, Any]:
+        listing = partial(queries.listing, tx, kind, caller.by, **options)
+        rows, cursor = page_of(query, listing, partial(_fitting, granted))
+        return {"items": [*show(tx, rows)], "next": cursor}
 
-    return _page(*await service.read(read), query)
+    return PlainJson(await service.read(read))
+
+
+def _fitting(granted: Grant, rows: Sequence[Listed]) -> list[Listed]:
+    return [row for row in rows if granted.fits(row.thread_metadata)]
 
 
 async def grant_to_search(service: Service, caller: Caller, query: Paging) -> Grant:
     thread = authorization.as_uuid(query.thread)
     return await permissions.grant(service, caller, "search", limit=query.limit, offset=0, thread_id=thread)
-
-
-def _page(rows: Sequence[InThread | ListedWait], items: list[Any], query: Paging) -> PlainJson:
-    return PlainJson({"items": items, "next": next_cursor(rows, query)})
-
-
-def next_cursor(
-    rows: Sequence[InThread | ListedWait], query: Paging, time_of: Callable[[Any], float] | None = None
-) -> str | None:
-    """Return a cursor if there are more `rows` than the page takes. `time_of` is their order, if not `created_at`."""
-    if len(rows) <= query.limit:
-        return None
-    last = rows[query.limit - 1]
-    return urlsafe_b64encode(json.dumps([time_of(last) if time_of else last.created_at, last.id]).encode()).decode()
 
 
 @routes.get("/me")
@@ -179,11 +187,11 @@ async def expand_ids(service: ServiceDep, caller: CallerDep, thread: Name, check
 async def list_v1_runs(service: ServiceDep, caller: CallerDep, query: Annotated[RunListing, Query()]) -> PlainJson:
     """Here `output` is always null."""
 
-    def show(_: Tx, rows: RunRows) -> Run:
-        return permissions.as_shown(caller, views.run_of(rows, service.graphs, service.db, None))
+    def show(tx: Tx, found: list[RunDetails]) -> Iterator[Run]:
+        for rows in run_lists.with_rows(tx, found):
+            yield permissions.as_shown(caller, views.run_of(rows, service.graphs, service.db, None))
 
-    wanted = {"search": query.search, "graph": query.graph}
-    return await page(service, caller, RunDetails, query, show, run_lists.with_rows, **wanted)
+    return await page(service, caller, RunDetails, query, show, search=query.search, graph=query.graph)
 
 
 @routes.get("/runs/{id}", response_model=Run)
@@ -212,7 +220,7 @@ async def get_approval(service: ServiceDep, caller: CallerDep, id: Name) -> Plai
 async def list_questions(
     service: ServiceDep, caller: CallerDep, query: Annotated[QuestionListing, Query()]
 ) -> PlainJson:
-    return await page(service, caller, QuestionDetails, query, lambda _, row: views.question_of(row))
+    return await page(service, caller, QuestionDetails, query, lambda _, rows: map(views.question_of, rows))
 
 
 @routes.get("/effects/{id}", response_model=Effect)
@@ -229,9 +237,13 @@ async def get_effect(service: ServiceDep, caller: CallerDep, id: Name) -> PlainJ
 async def list_waits(service: ServiceDep, caller: CallerDep, query: Annotated[WaitListing, Query()]) -> PlainJson:
     """What the runs of the caller's threads wait for, and what is left for a person from those that have ended."""
     granted = await grant_to_search(service, caller, query)
-    wanted: dict[str, Any] = {"kind": query.kind, "thread": query.thread, "after": position(query.cursor)}
-    rows = await service.read(lambda tx: queries.list_waits(tx, caller.by, limit=query.limit + 1, **wanted))
-    return _page(rows, [views.wait_of(it) for it in rows[: query.limit] if granted.fits(it.thread_metadata)], query)
+
+    def read(tx: Tx) -> dict[str, Any]:
+        listing = partial(queries.list_waits, tx, caller.by, kind=query.kind, thread=query.thread)
+        rows, cursor = page_of(query, listing, partial(_fitting, granted))
+        return {"items": [*map(views.wait_of, rows)], "next": cursor}
+
+    return PlainJson(await service.read(read))
 
 
 @routes.get("/policies/{hash}")

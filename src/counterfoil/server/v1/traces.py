@@ -20,7 +20,6 @@ from counterfoil.server.auth.authorization import DENIALS
 from counterfoil.server.http.routing import CallerDep, Name, PlainJson, ServiceDep, router
 from counterfoil.server.v1 import permissions
 from counterfoil.server.v1.lists import Page, RunListing, page
-from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs.queries import RunDetails
 from counterfoil.store.streams import spans as stored
 
@@ -41,7 +40,7 @@ class TraceSummary(BaseModel):
 async def list_traces(service: ServiceDep, caller: CallerDep, query: Annotated[RunListing, Query()]) -> PlainJson:
     """One for each run. Runs that were begun under the same `traceparent` have the same `trace_id`."""
 
-    def show(_: Tx, run: RunDetails) -> TraceSummary:
+    def summary(run: RunDetails) -> TraceSummary:
         return TraceSummary(
             trace_id=trace_id_of(run.id, run.traceparent),
             run_id=run.id,
@@ -53,7 +52,8 @@ async def list_traces(service: ServiceDep, caller: CallerDep, query: Annotated[R
         )
 
     since = await service.read(lambda tx: stored.kept_since(tx, service.host.tracing.trace_keep))
-    return await page(service, caller, RunDetails, query, show, search=query.search, graph=query.graph, since=since)
+    wanted = {"search": query.search, "graph": query.graph, "since": since}
+    return await page(service, caller, RunDetails, query, lambda _, rows: map(summary, rows), **wanted)
 
 
 @routes.get("/traces/{id}", response_model=Trace)
