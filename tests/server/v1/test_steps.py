@@ -6,7 +6,7 @@ from typing import Annotated, TypedDict
 import pytest
 from langgraph.channels import DeltaChannel
 from langgraph.graph import START, StateGraph
-from langgraph.types import Command
+from langgraph.types import Command, Send
 
 from tests.server.desks import desks, on_both_databases
 from tests.support import nested
@@ -35,7 +35,11 @@ def build(_):
     handled = StateGraph(Log).add_node(charge, error_handler=lambda _: Command(update={"log": ["handled"]}))
     joined = StateGraph(Log).add_node(*note("a")).add_node(*note("b")).add_node("both", charge)
     joined.add_edge(START, "a").add_edge(START, "b").add_edge(["b", "a"], "both")
+    undeclared = StateGraph(Log).add_node(*note("plan")).add_sequence([note("work"), note("sum")])
+    undeclared.add_edge(START, "plan").add_conditional_edges("plan", lambda state: [Send("work", state)])
+    undeclared.add_node(*note("check")).add_conditional_edges("sum", lambda _: "check", ["check", "plan"])
     return nested.graphs() | {
+        "undeclared": undeclared.compile(),
         "parallel": parallel.compile(),
         "slow": pipeline(("inner", slow.compile())),
         "handled": handled.add_edge(START, "charge").compile(),
@@ -132,6 +136,18 @@ def test_a_failure_has_its_inner_state_and_its_place_is_in_the_list_and_the_time
     assert (last["kind"], last["data"]["node"]) == ("run.failed", "billing/card/charge")
     drawing = http.get(f"/v1/runs/{run['id']}/graph").json()
     assert drawing["subgraphs"]["billing"]["subgraphs"]["card"]["nodes"] == ["__start__", "check", "charge", "__end__"]
+
+
+def test_a_route_that_names_no_targets_is_not_drawn_as_the_end_and_what_lies_beyond_it_has_its_edges(http):
+    drawing = http.get(f"/v1/runs/{start(http, 'undeclared')['id']}/graph").json()
+
+    assert sorted(tuple(it.values()) for it in drawing["edges"]) == [
+        ("__start__", "plan", False),
+        ("check", "__end__", False),
+        ("sum", "check", True),
+        ("sum", "plan", True),
+        ("work", "sum", False),
+    ]
 
 
 def test_the_state_of_graphs_that_are_made_at_run_time_and_what_a_task_returned(http):

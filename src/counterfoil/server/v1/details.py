@@ -6,6 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langgraph.graph import END, StateGraph
 from langgraph.pregel import Pregel
 from pydantic import BaseModel, Field
 
@@ -110,8 +111,26 @@ def _drawing_of(graph: Graph) -> Drawing:
         if isinstance(subgraph, Pregel):  # A `RemoteGraph` would ask its server.
             with suppress(Exception):  # The rest is still worth seeing.
                 subgraphs[name] = _drawing_of(subgraph)
-    edges = [Edge(source=it.source, target=it.target, is_conditional=it.conditional) for it in drawn.edges]
-    return Drawing(nodes=list(drawn.nodes), edges=edges, subgraphs=subgraphs)
+    edges = {(it.source, it.target): it.conditional for it in drawn.edges}
+    if isinstance(builder := getattr(graph, "builder", None), StateGraph):
+        _complete(edges, builder)
+    listed = [Edge(source=source, target=target, is_conditional=it) for (source, target), it in edges.items()]
+    return Drawing(nodes=list(drawn.nodes), edges=listed, subgraphs=subgraphs)
+
+
+def _complete(edges: dict[tuple[str, str], bool], builder: StateGraph[Any, Any, Any, Any]) -> None:
+    """Put right LangGraph's drawing, which ends at a route that names no targets, and has no edges beyond that."""
+    reached = {name for edge in edges for name in edge}
+    for name, node in builder.nodes.items():
+        routes = builder.branches.get(name, {}).values()
+        fixed = [target for source, target in builder.edges if source == name]
+        fixed += [target for sources, target in builder.waiting_edges if name in sources]
+        chosen = [*(node.ends or ()), *(target for route in routes for target in (route.ends or {}).values())]
+        if routes and END not in (*fixed, *chosen):
+            edges.pop((name, END), None)
+        if name not in reached and not name.startswith("__"):
+            edges |= {(name, target): True for target in chosen}
+            edges |= {(name, target): False for target in (fixed if fixed or chosen or routes else [END])}
 
 
 @routes.get("/runs/{id}/budget")
