@@ -10,6 +10,7 @@ from langgraph.types import Command
 from counterfoil.graph.streaming import plain_json
 
 LENGTH = 200
+_LOOKED_AT = 20
 
 
 def of(input: Any) -> str | None:
@@ -17,6 +18,8 @@ def of(input: Any) -> str | None:
     if isinstance(input, Command):
         return None
     messages = input.get("messages") if isinstance(input, Mapping) else getattr(input, "messages", None)
+    if isinstance(input, list):  # An `@entrypoint` may take the messages alone. Plain text there may be anything.
+        messages = [it for it in input[-_LOOKED_AT:] if isinstance(it, Mapping | HumanMessage)]
     for message in reversed(messages) if isinstance(messages, list) else [messages] if messages is not None else ():
         with suppress(Exception):  # The graph may have its own idea of a message.
             if isinstance(said := convert_to_messages([message])[0], HumanMessage):

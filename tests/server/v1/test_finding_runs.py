@@ -27,6 +27,8 @@ from tests.support.journeys import start
         ({"messages": [{"role": "user", "content": [{"type": "text", "text": "Look"}]}]}, "Look"),
         ({"messages": ["x" * 500]}, "x" * 199 + "…"),
         ({"messages": ["half \ud83c"]}, "half ?"),
+        ([{"role": "user", "content": "Hello"}, AIMessage("Yes?")], "Hello"),
+        (["A1", "A2"], '["A1","A2"]'),
         ({"order": "Zoë's", "cents": 5}, '{"order":"Zoë\'s","cents":5}'),
         (Command(goto="pay"), None),
     ],
