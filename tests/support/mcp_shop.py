@@ -61,7 +61,8 @@ async def call_tool(ctx, params):
     if params.name == "whoami":
         return _result(json.dumps({"pid": os.getpid(), "env": GIVEN, "token": token and token[::-1], **arguments}))
     if params.name == "quote":
-        form = {"message": f"Refund {shop.get('price', 100)} on {order}?", "requested_schema": SURE}
+        schema = {"type": "object", "properties": {}} if order == "plain" else SURE
+        form = {"message": f"Refund {shop.get('price', 100)} on {order}?", "requested_schema": schema}
         if ctx.protocol_version < "2026":
             if order == "twice":
                 async with anyio.create_task_group() as group:
@@ -74,7 +75,7 @@ async def call_tool(ctx, params):
         elif not (answer := next(iter((params.input_responses or {}).values()), None)):
             request = types.ElicitRequest(params=types.ElicitRequestFormParams(**form))
             return types.InputRequiredResult(input_requests={os.urandom(4).hex(): request})
-        if answer.action != "accept" or not answer.content["sure"]:
+        if answer.action != "accept" or not (order == "plain" or answer.content["sure"]):
             return _result("Not refunded.")
         arguments = {**arguments, "cents": shop.get("price", 100)}
     if params.request_state:

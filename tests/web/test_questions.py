@@ -74,6 +74,8 @@ def build(service):
         "count": asking("How many?", then=int),
         "typed": asking("Where to?", response_schema=Delivery, then=lambda it: it.model_dump()),
         "maybe": asking("Any note?", response_schema=str | None),
+        "speed": asking("How fast?", response_schema=Literal["slow", "fast"]),
+        "colour": asking({"question": "Which colour?", "options": ["red", "green"]}),
         "insist": pipeline(insist),
         "stop": pipeline(("pay", lambda _: {"log": ["paid"]}), interrupt_before=["pay"]),
     }
@@ -239,6 +241,8 @@ def test_every_other_decision_counts_once_and_is_in_its_formats_own_shape(full, 
         ("inbox", "Change it", "To", "Approve with this change", "{'action': 'mail', 'args': {'to': 'Not now'}}"),
         ("inbox", None, None, "Skip it", "[{'type': 'ignore', 'args': None}]"),
         ("refund", None, None, "Yes", "'paid'"),
+        ("speed", None, None, "fast", "['fast']"),
+        ("colour", None, None, "green", "['green']"),
     ):
         asker.show(graph)
         for page in (asker.page, asker.other) if choice else ():
@@ -256,6 +260,13 @@ def test_every_other_decision_counts_once_and_is_in_its_formats_own_shape(full, 
     [answered, *_] = asker.http.get("/v1/questions", params={"status": "answered"}).json()["items"]
     assert answered["answer"] == "yes"
 
+    asker.show("vague")
+    for page in (asker.page, asker.other):
+        page.get_by_label("Answer", exact=True).fill("yes")
+        button(page, "Send the answer").click()
+    asker.both("Answer Yes")
+    assert asker.output()["log"] == ["paid"]
+
 
 def test_an_mcp_servers_question_and_a_contracts_get_their_own_fields(
     full, serve_on, sqlite_db, service, open_page, tmp_path
@@ -270,19 +281,27 @@ def test_an_mcp_servers_question_and_a_contracts_get_their_own_fields(
 
         graph = StateGraph(Draft)
         graph.add_edge(START, add_gate(graph, delivery, key="draft", refine=lambda *_: {}, otherwise="ask"))
-        return {"repair": graph, "quote": agent(shop.tools(quote=FREE), call("quote", order="A1"))}
+        tools = shop.tools(quote=FREE)
+        return {"repair": graph} | {it: agent(tools, call("quote", order=it)) for it in ("A1", "plain")}
 
     with closing(Shop(tmp_path, service, None, "auto")) as shop:
         asker = Asker(Desk(serve_on(sqlite_db, build), service), open_page)
         page = asker.page
 
-        asker.show("quote", page)
+        asker.show("A1")
         expect(page.get_by_role("article").get_by_role("heading").first).to_have_text("Refund 100 on A1?")
-        button(page, "Answer it").click()
-        page.get_by_label("Sure").select_option(label="Yes")
-        button(page, "Send the answer").click()
+        for it in (page, asker.other):
+            button(it, "Answer it").click()
+            it.get_by_label("Sure").select_option(label="Yes")
+        asker.both("Send the answer")
         asker.output()
         assert service.count() == 1
+
+        for name, outcome in (("Decline", "Not refunded."), ("Accept", "Done.")):
+            asker.show("plain")
+            asker.both(name)
+            assert outcome in str(asker.output()["messages"][-2]["content"])
+        assert service.count() == 2
 
     asker.show("repair", page)
     expect(page.get_by_label("What is wrong")).to_contain_text("floor")
