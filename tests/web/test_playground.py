@@ -62,6 +62,10 @@ def build(service):
     def shout(text: str) -> str:
         return f"{text.upper()} {interrupt('Anything else?')}"
 
+    @entrypoint()
+    def total(amounts: list[int]) -> int:
+        return sum(amounts)
+
     def take(order):
         service.send("order", **order.model_dump(mode="json", exclude_unset=True))
 
@@ -73,6 +77,7 @@ def build(service):
         "joke": graph(Joke, lambda state: {"joke": f"A joke on {state['topic']}"}),
         "support": graph(Support, lambda state: {"messages": [("ai", f"Hello {state['customer']}")]}),
         "shout": shout,
+        "total": total,
     }
 
 
@@ -249,3 +254,6 @@ def test_a_graph_with_no_messages_gets_a_form_from_its_input_schema(desk, servic
     field("Answer").fill("there")
     button(page, "Send the answer").click()
     expect(log.locator(".result")).to_contain_text("HEY there")
+
+    begin("total")
+    expect(page.locator(".composer legend")).to_have_css("clip-path", "none")  # Or there would be only "Add".

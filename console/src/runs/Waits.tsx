@@ -8,7 +8,7 @@ type Wait = Schemas["Wait"];
 /** For each kind: what it is called, where its subject is shown, and what its deadline means. */
 const KINDS: Record<Wait["kind"], { words: (it: Wait) => string; page?: string; ends?: string }> = {
   approval: { words: (it) => `an approval of ${it.name}`, page: "/inbox/approval", ends: "It expires" },
-  question: { words: (it) => `an answer to ${it.node}`, page: "/inbox/question" },
+  question: { words: (it) => `an answer${it.node ? ` in ${it.node}` : ""}`, page: "/inbox/question" },
   effect: { words: (it) => `the outcome of ${it.name}`, page: "/inbox/effect" },
   shared_effect: { words: (it) => `the outcome of another run's ${it.name}` },
   accepted_effect: { words: (it) => `the service to finish ${it.name}`, page: "/ledger", ends: "It becomes unknown" },
