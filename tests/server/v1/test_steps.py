@@ -40,6 +40,7 @@ def build(_):
     undeclared.add_node(*note("check")).add_conditional_edges("sum", lambda _: "check", ["check", "plan"])
     return nested.graphs() | {
         "undeclared": undeclared.compile(),
+        "entered": StateGraph(Log).add_node(*note("a")).add_conditional_edges(START, lambda _: "a").compile(),
         "parallel": parallel.compile(),
         "slow": pipeline(("inner", slow.compile())),
         "handled": handled.add_edge(START, "charge").compile(),
@@ -139,9 +140,12 @@ def test_a_failure_has_its_inner_state_and_its_place_is_in_the_list_and_the_time
 
 
 def test_a_route_that_names_no_targets_is_not_drawn_as_the_end_and_what_lies_beyond_it_has_its_edges(http):
-    drawing = http.get(f"/v1/runs/{start(http, 'undeclared')['id']}/graph").json()
+    def edges_of(graph):
+        drawing = http.get(f"/v1/runs/{start(http, graph)['id']}/graph").json()
+        return sorted(tuple(it.values()) for it in drawing["edges"])
 
-    assert sorted(tuple(it.values()) for it in drawing["edges"]) == [
+    assert edges_of("entered") == [("a", "__end__", False)]
+    assert edges_of("undeclared") == [
         ("__start__", "plan", False),
         ("check", "__end__", False),
         ("sum", "check", True),

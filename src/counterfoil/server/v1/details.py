@@ -6,7 +6,7 @@ from decimal import Decimal
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
-from langgraph.graph import END, StateGraph
+from langgraph.graph import END, START, StateGraph
 from langgraph.pregel import Pregel
 from pydantic import BaseModel, Field
 
@@ -121,11 +121,11 @@ def _drawing_of(graph: Graph) -> Drawing:
 def _complete(edges: dict[tuple[str, str], bool], builder: StateGraph[Any, Any, Any, Any]) -> None:
     """Put right LangGraph's drawing, which ends at a route that names no targets, and has no edges beyond that."""
     reached = {name for edge in edges for name in edge}
-    for name, node in builder.nodes.items():
+    for name, jumps in {START: (), **{name: node.ends or () for name, node in builder.nodes.items()}}.items():
         routes = builder.branches.get(name, {}).values()
         fixed = [target for source, target in builder.edges if source == name]
         fixed += [target for sources, target in builder.waiting_edges if name in sources]
-        chosen = [*(node.ends or ()), *(target for route in routes for target in (route.ends or {}).values())]
+        chosen = [*jumps, *(target for route in routes for target in (route.ends or {}).values())]
         if routes and END not in (*fixed, *chosen):
             edges.pop((name, END), None)
         if name not in reached and not name.startswith("__"):
