@@ -331,5 +331,18 @@ def test_what_she_typed_on_a_card_counts_in_a_review_and_in_the_list(desk, servi
     expect(row(page, "T2")).to_contain_text(re.compile("Refund 900 cents.*cents: 900"))
     assert [it["cents"] for it in service.received("refund")] == [1250, 900]
 
+    ask(alice, "plain", "D1")
+    doubtful = ask(alice, "plain", "d1 ")["approvals"][0]["id"]
+    page.evaluate("to => location.hash = to", f"/inbox/approval/{doubtful}")
+    expect(button(page, "It is new: send it")).to_be_enabled()
+    sent = decisions_sent(page)
+    page.locator(".detail").press("a")
+    let_keys_act(page)
+    page.get_by_label("Reason").fill("Ask the shop.")
+    olga = desk.server.http(desk.server.key("olga", "operator", tenant=desk.tenant))
+    olga.post(f"/v1/approvals/{doubtful}/reject").raise_for_status()
+    expect(page.get_by_role("article")).to_contain_text("what you typed was not used: “Ask the shop.”")
+    assert sent == []
+
     page.set_viewport_size(PHONE["viewport"])
     expect(link(page, "Reliability")).to_be_in_viewport(ratio=1)

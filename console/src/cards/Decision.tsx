@@ -1,7 +1,7 @@
 import type { Schemas } from "@counterfoil/client";
 import { useState } from "react";
 import { byId, useMove, useSession } from "../session";
-import { useDraft } from "../ui/drafts";
+import { useDraft, useDraftReader } from "../ui/drafts";
 import { submitting } from "../ui/parts";
 import { Loaded } from "../ui/states";
 import { Exact, Text } from "../ui/text";
@@ -24,7 +24,7 @@ interface Props extends Pick<CardProps, "onHold" | "onDecided"> {
 export type Draft = { reason: string; values?: Values };
 export const draftName = ({ id }: { id: string }) => `approval ${id}`;
 
-const UNTOUCHED: Draft = { reason: "", values: undefined };
+export const UNTOUCHED: Draft = { reason: "", values: undefined };
 
 export function Decision({ of, shown, background, onHold, onDecided }: Props) {
   const { me } = useSession();
@@ -56,7 +56,13 @@ export function Decision({ of, shown, background, onHold, onDecided }: Props) {
   const editRefusal = values && codeOf(decide.error) === "edit_refused" ? decide.error : null;
   const refusal = !editRefusal && <Refusal error={decide.error} words={whyRefused(of, me.id)} />;
   const missing = missingRoles(me, of);
-  if (of.status !== "pending") return refusal;
+  if (of.status !== "pending")
+    return (
+      <>
+        {refusal}
+        {!isBusy && <Unsent of={of} />}
+      </>
+    );
   if (me.read_only) return <p className="notice">As an auditor you can read this, and cannot decide it.</p>;
   if (missing.length)
     return (
@@ -115,7 +121,8 @@ export function Decision({ of, shown, background, onHold, onDecided }: Props) {
         ) : (
           <button
             {...submit("approve")}
-            data-action="approve"
+            // The key that works through ordinary requests must not send one that may be a repeat.
+            data-action={of.doubtful ? undefined : "approve"}
             className={of.doubtful ? undefined : "primary"}
             disabled={isBusy || hasSigned || isOwn}
           >
@@ -135,6 +142,20 @@ export function Decision({ of, shown, background, onHold, onDecided }: Props) {
         </button>
       </div>
     </form>
+  );
+}
+
+/** Shows what she was typing when the request closed without her, here or on the one that this replaces. */
+function Unsent({ of }: { of: Approval }) {
+  const { me } = useSession();
+  const readDraft = useDraftReader<Draft>();
+  const draft = readDraft(draftName(of)) ?? (of.replaces ? readDraft(draftName({ id: of.replaces })) : undefined);
+  const reason = draft?.reason.trim();
+  if (!(reason || draft?.values) || of.decisions.some((it) => it.by === me.id)) return;
+  return (
+    <p className="notice warn">
+      <Text>{`This was closed before you had finished, and what you typed was not used${reason ? `: “${reason}”` : "."}`}</Text>
+    </p>
   );
 }
 

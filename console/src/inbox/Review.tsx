@@ -1,11 +1,11 @@
 // Deciding several at once. Each is sent as its own decision on its own id, so each has its own result.
 import { Refused } from "@counterfoil/client";
 import { useEffect, useRef, useState } from "react";
-import { draftName, type Draft } from "../cards/Decision";
+import { UNTOUCHED, draftName, type Draft } from "../cards/Decision";
 import { OutcomeBadge } from "../cards/Outcome";
 import { byId, useRead, useRefresh, useSession } from "../session";
 import { Changes } from "../ui/Changes";
-import { useDraftReader } from "../ui/drafts";
+import { useDraft, useDraftReader } from "../ui/drafts";
 import { Dialog, Dismiss, submitting } from "../ui/parts";
 import { inPlainWords } from "../ui/refusals";
 import { Exact, Text, Value, isSame } from "../ui/text";
@@ -31,6 +31,7 @@ export function Review({ of, onClose }: { of: Row[]; onClose: () => void }) {
   useEffect(() => top.current?.focus(), [!results]);
 
   const readDraft = useDraftReader<Draft>();
+  const [, writeDraft] = useDraft(draftName(of[0]), UNTOUCHED);
   const reasonFor = (it: Row) => readDraft(draftName(it))?.reason.trim();
   // Approving here would send the values that she had begun to replace.
   const isBeingChanged = (it: Row) => !isSame(readDraft(draftName(it))?.values ?? it.arguments, it.arguments);
@@ -44,7 +45,7 @@ export function Review({ of, onClose }: { of: Row[]; onClose: () => void }) {
       const { id } = row;
       const body = { reason: reasonFor(row) || reason.trim() || null, rest_of_node: false };
       const result: Result = await api.data(api.POST(`/v1/approvals/{id}/${verb}`, { ...byId(id), body })).then(
-        () => (decisions.follow(id), "recorded"),
+        () => (decisions.follow(id), writeDraft(UNTOUCHED, draftName(row)), "recorded"),
         (error: Error) => error,
       );
       setResults((all) => ({ ...all, [id]: result }));
