@@ -20,7 +20,6 @@ from counterfoil import (
     Principal,
     effect,
 )
-from counterfoil.testing.clock import Clock
 from tests.keeping.whole import back_up, restore
 from tests.support.agents import ALICE, FINANCE, OPERATOR, agent, call, pipeline
 from tests.support.bank import BANK, PAID, REFUSED, checkout, make_charge
@@ -163,15 +162,15 @@ def test_undone_since(sqlite_db, service):
         assert outcome(app, asked).status == "undone"
 
 
-def test_rejected_expired_and_the_same(sqlite_db, service):
+def test_rejected_expired_and_the_same(db, clock, service):
     refund = make_refund(service, **HERS)
-    with App(pipeline(("pay", lambda state: refund(state["log"][0], 5) and None)), sqlite_db) as app:
+    with App(pipeline(("pay", lambda state: refund(state["log"][0], 5) and None)), db) as app:
         app.approve(ask(app, {"log": ["A1"]}).id, by=FINANCE)
         rejected, same, expired = (ask(app, {"log": [order]}) for order in ("B1", "a1", "C1"))
 
         app.reject(rejected.id, by=FINANCE, reason="It was delivered.")
         app.same(same.id, by=FINANCE)
-        Clock(sqlite_db).advance("2d")
+        clock.advance("2d")
         app.recover()
 
         assert outcome(app, rejected) == ApprovalOutcome("rejected", "It was delivered.")

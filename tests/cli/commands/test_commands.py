@@ -39,11 +39,12 @@ def test_the_fields_of_the_json_are_a_promise(project):
         *("status", "effect", "arguments", "role", "requester", "why", "already_sent", "replaces", "effect_id"),
         *("expires_at", "decided_by", "decided_at", "reason"),
         *("roles", "approvers", "approved_by", "self_approval", "policy_hash", "doubtful", "same_as", "rest_of_node"),
-        *("summary", "editable", "asked"),
+        *("summary", "editable", "asked", "decisions", "outcome"),
     }
     assert run["effects"][0].keys() - common == {
         *("status", "name", "arguments", "result", "error", "key", "idempotency_key", "attempts", "amount"),
         *("approved_by", "policy_hash", "updated_at", "summary", "asked", "reference", "undoes", "undone_by"),
+        "approved_via",
     }
     assert run["waits"][0].keys() - common == {"kind", "name", "until"}
     assert run["usage"].keys() == {

@@ -1,5 +1,6 @@
 """The graph's own questions. Each answer reaches the question that was shown, and no other."""
 
+from dataclasses import replace
 from typing import Literal
 
 import pytest
@@ -122,7 +123,8 @@ class TestAMalformedAnswer:
             [question] = run.questions
             with pytest.raises(InvalidInput, match=why):
                 app.answer(question.id, bad)
-            assert app.run(run.id).questions == [question]
+            [again] = app.run(run.id).questions
+            assert replace(again, refusal=None) == question
             run = app.answer(question.id, good)
 
         assert (run.status, run.output) == ("succeeded", {"log": ["Ann", 100]})
