@@ -870,28 +870,11 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Get V1 Run */
-        get: operations["get_v1_run_v1_runs__id__get"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/v1/approvals": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
         /**
-         * List Approvals
-         * @description Those of the caller's threads, and those that need one of the caller's roles.
+         * Get V1 Run
+         * @description An approver who may not read its thread gets it `limited`.
          */
-        get: operations["list_approvals_v1_approvals_get"];
+        get: operations["get_v1_run_v1_runs__id__get"];
         put?: never;
         post?: never;
         delete?: never;
@@ -934,40 +917,6 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
-    "/v1/questions/{id}": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** Get Question */
-        get: operations["get_question_v1_questions__id__get"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
-    "/v1/effects": {
-        parameters: {
-            query?: never;
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        /** List Effects */
-        get: operations["list_effects_v1_effects_get"];
-        put?: never;
-        post?: never;
-        delete?: never;
-        options?: never;
-        head?: never;
-        patch?: never;
-        trace?: never;
-    };
     "/v1/effects/{id}": {
         parameters: {
             query?: never;
@@ -975,7 +924,10 @@ export interface paths {
             path?: never;
             cookie?: never;
         };
-        /** Get Effect */
+        /**
+         * Get Effect
+         * @description Also for an approver whose role it needed, though without an exception's text.
+         */
         get: operations["get_effect_v1_effects__id__get"];
         put?: never;
         post?: never;
@@ -1059,6 +1011,66 @@ export interface paths {
          * @description The same events as they are written, and tokens, until the caller leaves.
          */
         get: operations["follow_events_v1_events_stream_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/approvals": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * List Approvals
+         * @description Those of the caller's threads, and those that need one of the caller's roles.
+         */
+        get: operations["list_approvals_v1_approvals_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/effects": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * List Effects
+         * @description Those of the caller's threads, and those whose approval needed one of the caller's roles.
+         */
+        get: operations["list_effects_v1_effects_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/audit": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Export Audit
+         * @description For an auditor or an operator. If the export cannot be finished, the connection is cut.
+         */
+        get: operations["export_audit_v1_audit_get"];
         put?: never;
         post?: never;
         delete?: never;
@@ -1198,6 +1210,26 @@ export interface paths {
          * @description A service or an operator says how an accepted effect ended. A repeat is harmless; a contradiction is a 409.
          */
         post: operations["complete_effect_v1_completions_post"];
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/inbox": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * List Inbox
+         * @description Approvals, doubtful calls, questions, unknown effects and stuck undos. What the caller can decide comes first.
+         */
+        get: operations["list_inbox_v1_inbox_get"];
+        put?: never;
+        post?: never;
         delete?: never;
         options?: never;
         head?: never;
@@ -1366,6 +1398,146 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/runs/{id}/steps": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Get Run Steps
+         * @description With those of every subgraph and `@task`, to any depth, and without their state.
+         */
+        get: operations["get_run_steps_v1_runs__id__steps_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/runs/{id}/family": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Get Run Family
+         * @description The runs of its thread, with the forks and undos among them.
+         */
+        get: operations["get_run_family_v1_runs__id__family_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/ids/{start}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Expand Id
+         * @description The run or the effect whose id begins so. Only those that the caller may open count.
+         */
+        get: operations["expand_id_v1_ids__start__get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/effects/{id}/background": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Get Effect Background
+         * @description For whoever may read the effect.
+         */
+        get: operations["get_effect_background_v1_effects__id__background_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/graphs/input": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Get Graph Input
+         * @description For whoever may read the graph's assistant. A factory is called as it is for that assistant's schemas.
+         */
+        get: operations["get_graph_input_v1_graphs_input_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/conversations": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * List Conversations
+         * @description The threads that the caller started and that have run a graph, the latest to change first. Or one `thread`.
+         */
+        get: operations["list_conversations_v1_conversations_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
+    "/v1/questions/{id}": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Get Question
+         * @description `tool_schemas` has the arguments of the tools that LangChain's approval middleware asks about.
+         */
+        get: operations["get_question_v1_questions__id__get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/traces": {
         parameters: {
             query?: never;
@@ -1443,6 +1615,26 @@ export interface paths {
         patch?: never;
         trace?: never;
     };
+    "/v1/runs/{id}/state": {
+        parameters: {
+            query?: never;
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        /**
+         * Get Step State
+         * @description At a checkpoint that the run's steps name.
+         */
+        get: operations["get_step_state_v1_runs__id__state_get"];
+        put?: never;
+        post?: never;
+        delete?: never;
+        options?: never;
+        head?: never;
+        patch?: never;
+        trace?: never;
+    };
     "/v1/runs/{id}/retry": {
         parameters: {
             query?: never;
@@ -1509,9 +1701,14 @@ export interface components {
             name: string;
             /**
              * Used
-             * @description By this run and those that it was forked from.
+             * @description What counts against the limit, which a run shares with its forks and parents.
              */
             used: string;
+            /**
+             * Own
+             * @description By this run alone.
+             */
+            own: string;
             /** Limit */
             limit: string | null;
         };
@@ -1588,6 +1785,8 @@ export interface components {
             decided_at: string | null;
             /** Reason */
             reason: string | null;
+            /** Decisions */
+            decisions: components["schemas"]["ApprovalDecision"][];
             /** Summary */
             summary: string | null;
             /** Editable */
@@ -1596,6 +1795,40 @@ export interface components {
             asked: {
                 [key: string]: unknown;
             } | null;
+            outcome: components["schemas"]["ApprovalOutcome"] | null;
+        };
+        /**
+         * ApprovalDecision
+         * @description What one person decided.
+         */
+        ApprovalDecision: {
+            /** By */
+            by: string;
+            /** Via */
+            via: string | null;
+            kind: components["schemas"]["DecisionKind"];
+            /** Reason */
+            reason: string | null;
+            /**
+             * At
+             * Format: date-time
+             */
+            at: string;
+        };
+        /**
+         * ApprovalOutcome
+         * @description How an approval's action stands or ended. It has only what an approver who cannot read the thread may know.
+         */
+        ApprovalOutcome: {
+            status: components["schemas"]["OutcomeStatus"];
+            /** Reason */
+            reason?: string | null;
+            /** Result */
+            result?: unknown;
+            /** Replaced By */
+            replaced_by?: string | null;
+            /** Settled By */
+            settled_by?: string | null;
         };
         /**
          * ApprovalStatus
@@ -1609,6 +1842,8 @@ export interface components {
              * @default false
              */
             wait?: boolean;
+            /** @description Who decided, if the caller only passes it on. */
+            on_behalf_of?: components["schemas"]["Person"] | null;
             /** Reason */
             reason?: string | null;
             /**
@@ -1725,6 +1960,15 @@ export interface components {
             /** Steps */
             steps: string[];
             replaced: components["schemas"]["Approval"] | null;
+            /**
+             * Schemas
+             * @description For each editable argument whose type this server knows.
+             */
+            schemas: {
+                [key: string]: {
+                    [key: string]: unknown;
+                };
+            };
         };
         /** BatchItem */
         BatchItem: {
@@ -1833,6 +2077,21 @@ export interface components {
              */
             created_at: string;
         };
+        /** Closing */
+        Closing: {
+            /**
+             * Cause
+             * @enum {string}
+             */
+            cause: "answered" | "cancelled" | "superseded" | "forked" | "run_failed" | "withdrawn";
+            /** By */
+            by: string | null;
+            /**
+             * At
+             * Format: date-time
+             */
+            at: string;
+        };
         /** Command */
         Command: {
             /** Resume */
@@ -1898,6 +2157,29 @@ export interface components {
             max_concurrency?: number | null;
             /** Run Name */
             run_name?: string | null;
+        };
+        /** Conversation */
+        Conversation: {
+            /** Thread */
+            thread: string;
+            /** Graph */
+            graph: string;
+            /**
+             * Request
+             * @description That of its first run.
+             */
+            request: string | null;
+            /**
+             * Last Run
+             * @description An undo's own run does not count.
+             */
+            last_run: string;
+            status: components["schemas"]["RunStatus"];
+            /**
+             * Updated At
+             * Format: date-time
+             */
+            updated_at: string;
         };
         /** CronChange */
         CronChange: {
@@ -2084,6 +2366,8 @@ export interface components {
              * @default false
              */
             wait?: boolean;
+            /** @description Who decided, if the caller only passes it on. */
+            on_behalf_of?: components["schemas"]["Person"] | null;
             /** Reason */
             reason?: string | null;
             /**
@@ -2093,6 +2377,11 @@ export interface components {
              */
             rest_of_node?: boolean;
         };
+        /**
+         * DecisionKind
+         * @enum {string}
+         */
+        DecisionKind: "approved" | "rejected" | "same" | "edited";
         /** Dismissal */
         Dismissal: {
             /** Reason */
@@ -2104,6 +2393,13 @@ export interface components {
             nodes: string[];
             /** Edges */
             edges: components["schemas"]["Edge"][];
+            /**
+             * Subgraphs
+             * @description By node, those that are known before the graph runs.
+             */
+            subgraphs: {
+                [key: string]: components["schemas"]["Drawing"];
+            };
         };
         /** Edge */
         Edge: {
@@ -2153,6 +2449,10 @@ export interface components {
             amount: unknown;
             /** Approved By */
             approved_by: string[];
+            /** Approved Via */
+            approved_via: {
+                [key: string]: string;
+            };
             /** Policy Hash */
             policy_hash: string;
             /**
@@ -2171,6 +2471,47 @@ export interface components {
             asked: {
                 [key: string]: unknown;
             } | null;
+        };
+        /** EffectBackground */
+        EffectBackground: {
+            /**
+             * Result Schema
+             * @description Null if this server lacks its code, or its type has none.
+             */
+            result_schema: {
+                [key: string]: unknown;
+            } | null;
+            /**
+             * Settlements
+             * @description What operators have said of it, oldest first.
+             */
+            settlements: components["schemas"]["Settlement"][];
+            /**
+             * Is Refused
+             * @description Whether it failed because its service declined it.
+             */
+            is_refused: boolean;
+            /**
+             * Is Contradicted
+             * @description Whether its service has since said something else than its outcome.
+             */
+            is_contradicted: boolean;
+            /**
+             * Is To Be Resent
+             * @description Whether it is known that its last attempt did not happen.
+             */
+            is_to_be_resent: boolean;
+            /**
+             * Accepted Until
+             * @description When an accepted one becomes unknown.
+             */
+            accepted_until: string | null;
+            stuck_undo: components["schemas"]["StuckUndo"] | null;
+            /**
+             * May Undo
+             * @description Whether it has an undo, for which the caller may ask.
+             */
+            may_undo: boolean;
         };
         /**
          * EffectStatus
@@ -2200,6 +2541,24 @@ export interface components {
              */
             at: string;
         };
+        /** Family */
+        Family: {
+            /**
+             * Runs
+             * @description The thread's newest 1000, oldest first.
+             */
+            runs: components["schemas"]["Relative"][];
+            /**
+             * Last Run
+             * @description The thread's, to be named in a fork. Null if the thread is deleted.
+             */
+            last_run: string | null;
+            /**
+             * Inherited
+             * @description What had been sent by the checkpoint from which this run set out.
+             */
+            inherited: components["schemas"]["Effect"][];
+        };
         /** Fork */
         Fork: {
             /**
@@ -2215,6 +2574,11 @@ export interface components {
             update?: unknown;
             /** As Node */
             as_node?: string | null;
+            /**
+             * Last Run
+             * @description The thread's last run, as you saw it. If it has a newer, a 409.
+             */
+            last_run?: string | null;
         };
         /** GateRecord */
         GateRecord: {
@@ -2226,6 +2590,42 @@ export interface components {
             per_run: number;
             /** Gain */
             gain: number;
+        };
+        /**
+         * GraphCall
+         * @description What one call of a graph did in a run.
+         */
+        GraphCall: {
+            /** Ns */
+            ns: string;
+            /** Steps */
+            steps: components["schemas"]["Step"][];
+            /** Is Finished */
+            is_finished: boolean;
+        };
+        /** GraphInput */
+        GraphInput: {
+            /**
+             * Messages
+             * @description Where it takes chat messages, if it does.
+             */
+            messages: ("in_state" | "whole_input") | null;
+            /**
+             * Input Schema
+             * @description Of the rest of its input, if there is any.
+             */
+            input_schema: {
+                [key: string]: unknown;
+            } | null;
+            /**
+             * Is Partial
+             * @description Whether it is a TypedDict state, whose required keys its nodes may fill in.
+             */
+            is_partial: boolean;
+            /** Context Schema */
+            context_schema: {
+                [key: string]: unknown;
+            } | null;
         };
         /** GraphName */
         GraphName: {
@@ -2267,6 +2667,87 @@ export interface components {
             /** Checkpoint */
             checkpoint: string | null;
         };
+        /** Inbox */
+        Inbox: {
+            /** Items */
+            items: components["schemas"]["InboxItem"][];
+            /**
+             * Next
+             * @description The `cursor` of the next page, or null on the last.
+             */
+            next: string | null;
+            /** @description What fits the search and the filters, on all pages. */
+            found: components["schemas"]["InboxCounts"];
+            /** @description All that the caller sees, whatever the search and the filters. */
+            waiting: components["schemas"]["InboxCounts"];
+            /**
+             * Names
+             * @description The effects' names among all that the caller sees.
+             */
+            names: string[];
+            /**
+             * Roles
+             * @description The roles that those need.
+             */
+            roles: string[];
+        };
+        /** InboxCounts */
+        InboxCounts: {
+            /** All */
+            all: number;
+            /**
+             * Mine
+             * @description Those that the caller can decide.
+             */
+            mine: number;
+        };
+        /**
+         * InboxItem
+         * @description Something that waits for a person.
+         */
+        InboxItem: {
+            /** Id */
+            id: string;
+            kind: components["schemas"]["InboxKind"];
+            /** Can Decide */
+            can_decide: boolean;
+            /** Position */
+            position: string;
+            /** Name */
+            name: string | null;
+            /** Summary */
+            summary: string | null;
+            /** Arguments */
+            arguments: {
+                [key: string]: unknown;
+            } | null;
+            /** Asked */
+            asked: {
+                [key: string]: unknown;
+            } | null;
+            /** Why */
+            why: string | null;
+            /** Question */
+            question: unknown;
+            /** Roles */
+            roles: string[];
+            /** Requester */
+            requester: string;
+            /** Run Id */
+            run_id: string;
+            /**
+             * Created At
+             * Format: date-time
+             */
+            created_at: string;
+            /** Expires At */
+            expires_at: string | null;
+        };
+        /**
+         * InboxKind
+         * @enum {string}
+         */
+        InboxKind: "approval" | "doubtful" | "question" | "effect" | "stuck";
         /** ItemAddress */
         ItemAddress: {
             /**
@@ -2326,6 +2807,27 @@ export interface components {
             /** Version */
             version: number;
         };
+        /** Ledger */
+        Ledger: {
+            /** Items */
+            items: components["schemas"]["Effect"][];
+            /**
+             * Next
+             * @description The `cursor` of the next page, or null on the last.
+             */
+            next: string | null;
+            /**
+             * Scope
+             * @description Whose effects are listed: all, or those of the caller's threads and those that their roles open.
+             * @enum {string}
+             */
+            scope: "tenant" | "own_and_roles" | "roles";
+            /**
+             * Contradicted
+             * @description The ids of the items whose service has since said something else.
+             */
+            contradicted: string[];
+        };
         /** Me */
         Me: {
             /** Id */
@@ -2337,14 +2839,11 @@ export interface components {
              * @description Null is every role.
              */
             roles: string[] | null;
-        };
-        /** Move */
-        Move: {
             /**
-             * Wait
-             * @default false
+             * Read Only
+             * @description True for an auditor, who reads the ledger and approvals and changes nothing.
              */
-            wait?: boolean;
+            read_only: boolean;
         };
         /** NamespaceSearch */
         NamespaceSearch: {
@@ -2373,6 +2872,11 @@ export interface components {
              */
             ok?: boolean;
         };
+        /**
+         * OutcomeStatus
+         * @enum {string}
+         */
+        OutcomeStatus: "signed" | "approved" | "sending" | "accepted" | "done" | "refused" | "failed" | "unknown" | "undone" | "blocked" | "cancelled" | "run_failed" | "expired" | "rejected" | "same" | "replaced" | "withdrawn";
         /** Page[Approval] */
         Page_Approval_: {
             /** Items */
@@ -2393,10 +2897,10 @@ export interface components {
              */
             next: string | null;
         };
-        /** Page[Effect] */
-        Page_Effect_: {
+        /** Page[Conversation] */
+        Page_Conversation_: {
             /** Items */
-            items: components["schemas"]["Effect"][];
+            items: components["schemas"]["Conversation"][];
             /**
              * Next
              * @description The `cursor` of the next page, or null on the last.
@@ -2452,6 +2956,32 @@ export interface components {
              * @description The `cursor` of the next page, or null on the last.
              */
             next: string | null;
+        };
+        /**
+         * Parent
+         * @description The run that another was forked from, whose unfinished step it took over, or whose effects it undoes.
+         */
+        Parent: {
+            /** Run Id */
+            run_id: string;
+            /**
+             * Kind
+             * @enum {string}
+             */
+            kind: "fork" | "continuation" | "undo";
+            /** Checkpoint */
+            checkpoint: string | null;
+        };
+        /** Person */
+        Person: {
+            /** Id */
+            id: string;
+            /**
+             * Roles
+             * @description Each needs the caller's `vouch:ROLE`.
+             * @default []
+             */
+            roles?: string[];
         };
         /** PolicyText */
         PolicyText: {
@@ -2509,6 +3039,58 @@ export interface components {
              * Format: date-time
              */
             created_at: string;
+            status: components["schemas"]["QuestionStatus"];
+            /** Answer */
+            answer: unknown;
+            /** Answered By */
+            answered_by: string | null;
+            /** Refusal */
+            refusal: string | null;
+        };
+        /**
+         * QuestionInFull
+         * @description A question with how it closed, and with those that its node asked just before and after it.
+         */
+        QuestionInFull: {
+            /** Id */
+            id: string;
+            /** Value */
+            value: unknown;
+            /** Response Schema */
+            response_schema: {
+                [key: string]: unknown;
+            } | null;
+            /** Node */
+            node: string;
+            /** Run Id */
+            run_id: string;
+            /** Thread */
+            thread: string;
+            /**
+             * Created At
+             * Format: date-time
+             */
+            created_at: string;
+            status: components["schemas"]["QuestionStatus"];
+            /** Answer */
+            answer: unknown;
+            /** Answered By */
+            answered_by: string | null;
+            /** Refusal */
+            refusal: string | null;
+            /** Is Breakpoint */
+            is_breakpoint: boolean;
+            /** Is Run Moving */
+            is_run_moving: boolean;
+            closing: components["schemas"]["Closing"] | null;
+            earlier: components["schemas"]["Question"] | null;
+            later: components["schemas"]["Question"] | null;
+            /** Tool Schemas */
+            tool_schemas: {
+                [key: string]: {
+                    [key: string]: unknown;
+                };
+            };
         };
         /**
          * QuestionStatus
@@ -2525,6 +3107,35 @@ export interface components {
             high: number;
             /** Of */
             of: number;
+        };
+        /** Relative */
+        Relative: {
+            /** Id */
+            id: string;
+            status: components["schemas"]["RunStatus"];
+            /** Request */
+            request: string | null;
+            /**
+             * Created At
+             * Format: date-time
+             */
+            created_at: string;
+            parent: components["schemas"]["Parent"] | null;
+            /**
+             * Step
+             * @description Of a fork: the `number` of its parent's step, unless that has been pruned.
+             */
+            step: number | null;
+            /**
+             * Follows
+             * @description The run from whose state it set out.
+             */
+            follows: string | null;
+            /**
+             * Is Current
+             * @description Whether the thread's present state descends from it, or from part of it.
+             */
+            is_current: boolean;
         };
         /** Reliability */
         Reliability: {
@@ -2566,6 +3177,19 @@ export interface components {
              */
             message?: string | null;
         };
+        /** Retry */
+        Retry: {
+            /**
+             * Wait
+             * @default false
+             */
+            wait?: boolean;
+            /**
+             * Attempt
+             * @description The run's `attempts`, as you saw it. If it has more now, a 409.
+             */
+            attempt?: number | null;
+        };
         /**
          * Run
          * @description A request, from its acceptance to its end, as it stood when it was read.
@@ -2578,7 +3202,7 @@ export interface components {
             status: components["schemas"]["RunStatus"];
             /** Output */
             output: unknown;
-            error: components["schemas"]["Problem"] | null;
+            error: components["schemas"]["RunProblem"] | null;
             /** Approvals */
             approvals: components["schemas"]["Approval"][];
             /** Questions */
@@ -2616,6 +3240,15 @@ export interface components {
              * Format: date-time
              */
             updated_at: string;
+            /** Request */
+            request: string | null;
+            parent: components["schemas"]["Parent"] | null;
+            /** Attempts */
+            attempts: number;
+            /** Undo On */
+            undo_on: components["schemas"]["RunStatus"][];
+            /** Limited */
+            limited: boolean;
         };
         /** RunCreate */
         RunCreate: {
@@ -2702,10 +3335,37 @@ export interface components {
             after_seconds?: number;
         };
         /**
+         * RunProblem
+         * @description Why a run failed, and where.
+         */
+        RunProblem: {
+            /** Code */
+            code: string;
+            /** Message */
+            message: string;
+            /** Traceback */
+            traceback?: string | null;
+            /** Node */
+            node?: string | null;
+            /** Task */
+            task?: string | null;
+        };
+        /**
          * RunStatus
          * @enum {string}
          */
         RunStatus: "queued" | "running" | "waiting" | "succeeded" | "failed" | "cancelled";
+        /** RunSteps */
+        RunSteps: {
+            /** Ns */
+            ns: string;
+            /** Steps */
+            steps: components["schemas"]["Step"][];
+            /** Is Finished */
+            is_finished: boolean;
+            /** Is Whole */
+            is_whole: boolean;
+        };
         /** Said */
         Said: {
             /** Role */
@@ -2729,6 +3389,8 @@ export interface components {
              * @default false
              */
             wait?: boolean;
+            /** @description Who decided, if the caller only passes it on. */
+            on_behalf_of?: components["schemas"]["Person"] | null;
             /** Reason */
             reason?: string | null;
             /**
@@ -2751,6 +3413,23 @@ export interface components {
             input?: unknown;
             /** Arg */
             arg?: unknown;
+        };
+        /** Settlement */
+        Settlement: {
+            /**
+             * Said
+             * @enum {string}
+             */
+            said: "applied" | "never_applied" | "declined" | "dismissed";
+            /** By */
+            by: string;
+            /** Reason */
+            reason: string | null;
+            /**
+             * At
+             * Format: date-time
+             */
+            at: string;
         };
         /** Signal */
         Signal: {
@@ -2825,11 +3504,22 @@ export interface components {
              */
             supersede?: boolean;
             /**
+             * Last Run
+             * @description The thread's last run, as you saw it. A newer is a 409.
+             */
+            last_run?: string | null;
+            /**
              * Durability
              * @default async
              * @enum {string}
              */
             durability?: "async" | "sync";
+            /**
+             * Follow
+             * @description Keep its first tokens, for a client that will follow its thread.
+             * @default false
+             */
+            follow?: boolean;
         };
         /** StartConfig */
         StartConfig: {
@@ -2899,6 +3589,77 @@ export interface components {
             as_node?: string | null;
             /** Command */
             command?: unknown;
+        };
+        /**
+         * Step
+         * @description The tasks that ran side by side from one checkpoint.
+         */
+        Step: {
+            /** Checkpoint */
+            checkpoint: string;
+            /** Next Checkpoint */
+            next_checkpoint: string | null;
+            /** Number */
+            number: number;
+            /**
+             * Created At
+             * Format: date-time
+             */
+            created_at: string;
+            /** Tasks */
+            tasks: components["schemas"]["StepTask"][];
+        };
+        /**
+         * StepState
+         * @description The state at a checkpoint, and what one task of its step was given and wrote.
+         */
+        StepState: {
+            /** Values */
+            values: {
+                [key: string]: unknown;
+            };
+            /** Unreadable */
+            unreadable: string[];
+            /** Given */
+            given: unknown;
+            /** Wrote */
+            wrote: {
+                [key: string]: unknown;
+            } | null;
+        };
+        /**
+         * StepTask
+         * @description One execution of a node, or one call of a `@task`.
+         */
+        StepTask: {
+            /** Id */
+            id: string | null;
+            /** Node */
+            node: string;
+            /**
+             * Status
+             * @enum {string}
+             */
+            status: "done" | "failed" | "waiting" | "running" | "unfinished";
+            /** Error */
+            error: string | null;
+            /** Subgraphs */
+            subgraphs: components["schemas"]["GraphCall"][];
+            /** Tasks */
+            tasks: components["schemas"]["StepTask"][];
+        };
+        /** StuckUndo */
+        StuckUndo: {
+            /**
+             * Run Id
+             * @description The run that last tried.
+             */
+            run_id: string;
+            /**
+             * Why
+             * @description Null for a caller who may not read that run.
+             */
+            why: string | null;
         };
         /** Superstep */
         Superstep: {
@@ -3165,6 +3926,16 @@ export interface components {
          * @enum {string}
          */
         WaitKind: "approval" | "question" | "effect" | "shared_effect" | "accepted_effect" | "stuck_undo" | "timer" | "signal";
+        /** WholeId */
+        WholeId: {
+            /**
+             * Kind
+             * @enum {string}
+             */
+            kind: "run" | "effect";
+            /** Id */
+            id: string;
+        };
         /** Cancellation */
         counterfoil__server__sdk__routes__runs__Cancellation: {
             /** Thread Id */
@@ -3187,6 +3958,11 @@ export interface components {
              * @default false
              */
             undo?: boolean;
+            /**
+             * Plan
+             * @description The `id` of the undo's plan. If it has changed, a 409.
+             */
+            plan?: string | null;
         };
         /** FieldProblem */
         FieldProblem: {
@@ -5699,7 +6475,7 @@ export interface operations {
                 id_prefix?: string | null;
                 status?: components["schemas"]["RunStatus"] | null;
                 graph?: string | null;
-                /** @description Part of a thread, a requester or a request id, or an id's start. */
+                /** @description Part of a request, error, node, graph, thread or requester. */
                 search?: string | null;
             };
             header?: never;
@@ -5821,50 +6597,6 @@ export interface operations {
             };
         };
     };
-    list_approvals_v1_approvals_get: {
-        parameters: {
-            query?: {
-                thread?: string | null;
-                limit?: number;
-                cursor?: string | null;
-                id_prefix?: string | null;
-                status?: components["schemas"]["ApprovalStatus"] | null;
-            };
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description Successful Response */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Page_Approval_"];
-                };
-            };
-            /** @description The database cannot be reached, or the server is draining */
-            503: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/problem+json": components["schemas"]["ProblemDetails"];
-                };
-            };
-            /** @description Refused */
-            "4XX": {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/problem+json": components["schemas"]["ProblemDetails"];
-                };
-            };
-        };
-    };
     get_approval_v1_approvals__id__get: {
         parameters: {
             query?: never;
@@ -5927,92 +6659,6 @@ export interface operations {
                 };
                 content: {
                     "application/json": components["schemas"]["Page_Question_"];
-                };
-            };
-            /** @description The database cannot be reached, or the server is draining */
-            503: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/problem+json": components["schemas"]["ProblemDetails"];
-                };
-            };
-            /** @description Refused */
-            "4XX": {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/problem+json": components["schemas"]["ProblemDetails"];
-                };
-            };
-        };
-    };
-    get_question_v1_questions__id__get: {
-        parameters: {
-            query?: never;
-            header?: never;
-            path: {
-                id: string;
-            };
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description Successful Response */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Question"];
-                };
-            };
-            /** @description The database cannot be reached, or the server is draining */
-            503: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/problem+json": components["schemas"]["ProblemDetails"];
-                };
-            };
-            /** @description Refused */
-            "4XX": {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/problem+json": components["schemas"]["ProblemDetails"];
-                };
-            };
-        };
-    };
-    list_effects_v1_effects_get: {
-        parameters: {
-            query?: {
-                thread?: string | null;
-                limit?: number;
-                cursor?: string | null;
-                id_prefix?: string | null;
-                status?: components["schemas"]["EffectStatus"] | null;
-                /** @description Part of a thread, a name or either key, or an id's start. */
-                search?: string | null;
-            };
-            header?: never;
-            path?: never;
-            cookie?: never;
-        };
-        requestBody?: never;
-        responses: {
-            /** @description Successful Response */
-            200: {
-                headers: {
-                    [name: string]: unknown;
-                };
-                content: {
-                    "application/json": components["schemas"]["Page_Effect_"];
                 };
             };
             /** @description The database cannot be reached, or the server is draining */
@@ -6226,6 +6872,153 @@ export interface operations {
                         event?: string;
                         data?: string;
                     };
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    list_approvals_v1_approvals_get: {
+        parameters: {
+            query?: {
+                /** @description From this time on. In UTC, unless it names a zone. */
+                since?: string | null;
+                /** @description Up to this time, which is left out. */
+                until?: string | null;
+                thread?: string | null;
+                limit?: number;
+                cursor?: string | null;
+                id_prefix?: string | null;
+                status?: components["schemas"]["ApprovalStatus"] | null;
+                /** @description Part of a summary, an argument or a name, or an id's start. */
+                search?: string | null;
+                /** @description Only what the caller decided, newest decision first. */
+                decided_by?: "me" | null;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Approval_"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    list_effects_v1_effects_get: {
+        parameters: {
+            query?: {
+                /** @description From this time on. In UTC, unless it names a zone. */
+                since?: string | null;
+                /** @description Up to this time, which is left out. */
+                until?: string | null;
+                thread?: string | null;
+                limit?: number;
+                cursor?: string | null;
+                id_prefix?: string | null;
+                status?: components["schemas"]["EffectStatus"] | null;
+                /** @description Part of a summary, a thread, a name or a key, or an id's start. */
+                search?: string | null;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Ledger"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    export_audit_v1_audit_get: {
+        parameters: {
+            query?: {
+                /** @description From this time on. In UTC, unless it names a zone. */
+                since?: string | null;
+                /** @description Up to this time, which is left out. */
+                until?: string | null;
+                format?: "jsonl" | "csv";
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/jsonl": string;
+                    "text/csv": string;
                 };
             };
             /** @description The database cannot be reached, or the server is draining */
@@ -6531,6 +7324,58 @@ export interface operations {
                     [name: string]: unknown;
                 };
                 content?: never;
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    list_inbox_v1_inbox_get: {
+        parameters: {
+            query?: {
+                /** @description Part of a summary, an argument, a question, a name or a requester. */
+                search?: string | null;
+                kind?: components["schemas"]["InboxKind"] | null;
+                /** @description An effect's. */
+                name?: string | null;
+                /** @description One that an approval needs. */
+                role?: string | null;
+                run?: string | null;
+                /** @description Only what the caller can decide. */
+                mine?: boolean;
+                order?: "oldest" | "newest" | "expiring";
+                limit?: number;
+                cursor?: string | null;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Inbox"];
+                };
             };
             /** @description The database cannot be reached, or the server is draining */
             503: {
@@ -6960,6 +7805,288 @@ export interface operations {
             };
         };
     };
+    get_run_steps_v1_runs__id__steps_get: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["RunSteps"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    get_run_family_v1_runs__id__family_get: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Family"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    expand_id_v1_ids__start__get: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                start: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["WholeId"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    get_effect_background_v1_effects__id__background_get: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["EffectBackground"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    get_graph_input_v1_graphs_input_get: {
+        parameters: {
+            query: {
+                graph: string;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["GraphInput"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    list_conversations_v1_conversations_get: {
+        parameters: {
+            query?: {
+                thread?: string | null;
+                limit?: number;
+                cursor?: number;
+            };
+            header?: never;
+            path?: never;
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["Page_Conversation_"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
+    get_question_v1_questions__id__get: {
+        parameters: {
+            query?: never;
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["QuestionInFull"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
     list_traces_v1_traces_get: {
         parameters: {
             query?: {
@@ -6969,7 +8096,7 @@ export interface operations {
                 id_prefix?: string | null;
                 status?: components["schemas"]["RunStatus"] | null;
                 graph?: string | null;
-                /** @description Part of a thread, a requester or a request id, or an id's start. */
+                /** @description Part of a request, error, node, graph, thread or requester. */
                 search?: string | null;
             };
             header?: never;
@@ -7135,6 +8262,50 @@ export interface operations {
             };
         };
     };
+    get_step_state_v1_runs__id__state_get: {
+        parameters: {
+            query: {
+                checkpoint: string;
+                ns?: string;
+                task?: string | null;
+            };
+            header?: never;
+            path: {
+                id: string;
+            };
+            cookie?: never;
+        };
+        requestBody?: never;
+        responses: {
+            /** @description Successful Response */
+            200: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/json": components["schemas"]["StepState"];
+                };
+            };
+            /** @description The database cannot be reached, or the server is draining */
+            503: {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+            /** @description Refused */
+            "4XX": {
+                headers: {
+                    [name: string]: unknown;
+                };
+                content: {
+                    "application/problem+json": components["schemas"]["ProblemDetails"];
+                };
+            };
+        };
+    };
     retry_run_v1_runs__id__retry_post: {
         parameters: {
             query?: never;
@@ -7146,7 +8317,7 @@ export interface operations {
         };
         requestBody?: {
             content: {
-                "application/json": components["schemas"]["Move"];
+                "application/json": components["schemas"]["Retry"];
             };
         };
         responses: {

@@ -33,6 +33,26 @@ export type LivePush =
   | InboxChanged
   | NoteProgress;
 export type ApprovalStatus = "pending" | "approved" | "rejected" | "expired" | "void" | "used" | "same";
+export type DecisionKind = "approved" | "rejected" | "same" | "edited";
+export type OutcomeStatus =
+  | "signed"
+  | "approved"
+  | "sending"
+  | "accepted"
+  | "done"
+  | "refused"
+  | "failed"
+  | "unknown"
+  | "undone"
+  | "blocked"
+  | "cancelled"
+  | "run_failed"
+  | "expired"
+  | "rejected"
+  | "same"
+  | "replaced"
+  | "withdrawn";
+export type QuestionStatus = "pending" | "answered" | "void";
 
 export interface AnswerQuestion {
   action: "answer";
@@ -56,6 +76,10 @@ export interface Approve {
 }
 export interface Approved {
   id: string;
+  /**
+   * Who decided, if the caller only passes it on.
+   */
+  on_behalf_of?: Person | null;
   reason?: string | null;
   /**
    * For a doubtful call: the answer also covers the rest of its node.
@@ -67,6 +91,15 @@ export interface Approved {
   arguments?: {
     [k: string]: unknown;
   } | null;
+}
+export interface Person {
+  id: string;
+  /**
+   * Each needs the caller's `vouch:ROLE`.
+   *
+   * @maxItems 1000
+   */
+  roles?: string[];
 }
 export interface Cancel {
   action: "cancel";
@@ -82,6 +115,10 @@ export interface Cancelled {
    * Also undo its effects.
    */
   undo?: boolean;
+  /**
+   * The `id` of the undo's plan. If it has changed, a 409.
+   */
+  plan?: string | null;
 }
 export interface Complete {
   action: "complete";
@@ -146,6 +183,10 @@ export interface Reject {
 }
 export interface Reasoned {
   id: string;
+  /**
+   * Who decided, if the caller only passes it on.
+   */
+  on_behalf_of?: Person | null;
   reason?: string | null;
   /**
    * For a doubtful call: the answer also covers the rest of its node.
@@ -187,6 +228,10 @@ export interface Same {
 }
 export interface Sameness {
   id: string;
+  /**
+   * Who decided, if the caller only passes it on.
+   */
+  on_behalf_of?: Person | null;
   reason?: string | null;
   /**
    * For a doubtful call: the answer also covers the rest of its node.
@@ -234,6 +279,10 @@ export interface NewRun {
   } | null;
   config?: StartConfig;
   supersede?: boolean;
+  /**
+   * The thread's last run, as you saw it. A newer is a 409.
+   */
+  last_run?: string | null;
   durability?: "async" | "sync";
   /**
    * The same one returns the same run.
@@ -359,6 +408,10 @@ export interface Me {
    * Null is every role.
    */
   roles: string[] | null;
+  /**
+   * True for an auditor, who reads the ledger and approvals and changes nothing.
+   */
+  read_only: boolean;
 }
 export interface TokenMessage {
   action: "token";
@@ -440,11 +493,33 @@ export interface Approval {
   decided_by: string | null;
   decided_at: string | null;
   reason: string | null;
+  decisions: ApprovalDecision[];
   summary: string | null;
   editable: string[];
   asked: {
     [k: string]: unknown;
   } | null;
+  outcome: ApprovalOutcome | null;
+}
+/**
+ * What one person decided.
+ */
+export interface ApprovalDecision {
+  by: string;
+  via: string | null;
+  kind: DecisionKind;
+  reason: string | null;
+  at: string;
+}
+/**
+ * How an approval's action stands or ended. It has only what an approver who cannot read the thread may know.
+ */
+export interface ApprovalOutcome {
+  status: OutcomeStatus;
+  reason?: string | null;
+  result?: unknown;
+  replaced_by?: string | null;
+  settled_by?: string | null;
 }
 export interface QuestionMessage {
   action: "question";
@@ -474,6 +549,10 @@ export interface Question {
   run_id: string;
   thread: string;
   created_at: string;
+  status: QuestionStatus;
+  answer: unknown;
+  answered_by: string | null;
+  refusal: string | null;
 }
 export interface EffectMessage {
   action: "effect";
