@@ -11,7 +11,7 @@ import { Arguments } from "./AlreadySent";
 import { Cheque, Heading, useShown, type CardProps } from "./Cheque";
 import { Edited } from "./Edit";
 import { EffectOutcome, type Known } from "./EffectOutcome";
-import { isDenial } from "./Refusal";
+import { isDenial } from "../ui/refusals";
 import { Settle } from "./Settle";
 import { Settlements } from "./Signatures";
 import { StuckUndo, WhyStuck } from "./StuckUndo";

@@ -5,8 +5,6 @@ import { useShown } from "./Cheque";
 
 export const codeOf = (error: Error | null) => (error instanceof Refused ? error.code : undefined);
 
-export const isDenial = (error: unknown) => error instanceof Refused && [403, 404].includes(error.status);
-
 /** Says why a decision was not taken. `words` has our own for the codes whose message is written for programmers. */
 export function Refusal({ error, words = {} }: { error: Error | null; words?: Record<string, string | undefined> }) {
   const element = useShown<HTMLDivElement>(error);

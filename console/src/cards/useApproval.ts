@@ -1,7 +1,7 @@
 import type { Schemas } from "@counterfoil/client";
 import { useQuery } from "@tanstack/react-query";
 import { byId, hasRole, useSession, type Api } from "../session";
-import { isDenial } from "./Refusal";
+import { isDenial } from "../ui/refusals";
 
 type Approval = Schemas["Approval"];
 

@@ -1,4 +1,8 @@
 // The server's messages are for programmers: they name ids, and cures in Python or on the command line.
+import { Refused } from "@counterfoil/client";
+
+/** Whether asking again would be no use. */
+export const isDenial = (error: unknown) => error instanceof Refused && [403, 404].includes(error.status);
 
 const TELL = "Tell whoever looks after this console.";
 const TELL_DEVELOPER = "Tell whoever looks after this agent.";
@@ -39,6 +43,7 @@ const REWORDED: [RegExp, string][] = [
   [new RegExp(` (approval|effect|question|run) ${ID}`, "g"), " this $1"],
   [new RegExp(` ${ID}`, "g"), " it"],
   [new RegExp(` '${ID}'`, "g"), " at this address"],
+  [/^Thread '.*' belongs to another user\..*/, "This is for the person whose conversation it is, or an operator."],
   [/^Thread '[^']*'/, "This conversation"],
   [/^The project's auth does not allow \S+ for this user\./, "You are not allowed to do that."],
 ];

@@ -1,6 +1,6 @@
 import { Component, type ReactNode } from "react";
 import type { Pages } from "../session";
-import { inPlainWords } from "./refusals";
+import { inPlainWords, isDenial } from "./refusals";
 import { Text } from "./text";
 
 export const Loading = () => (
@@ -22,7 +22,7 @@ export const Failure = ({ error, retry }: { error: Error | null; retry?: () => u
   error && (
     <div className="notice bad" role="alert">
       <Text>{inPlainWords(error)}</Text>
-      {retry && <button onClick={() => retry()}>Try again</button>}
+      {retry && !isDenial(error) && <button onClick={() => retry()}>Try again</button>}
     </div>
   );
 

@@ -65,7 +65,7 @@ def test_erasure_has_decided_on_every_table_and_payload_column():
         "runs": "request_digest input settings models error begun_elsewhere request",  # begun_elsewhere has only ids.
         "effects": "key idempotency_key arguments arguments_digest facts amount charge result packed_result error "
         "literal_key summary asked edited_digest reference",
-        "approvals": "budget fingerprint why already_sent reason former_arguments decisions void_reason",
+        "approvals": "budget fingerprint why already_sent reason former_arguments former_summary decisions void_reason",
         "deciders": "",
         "events": "data",
         "outbox": "data",

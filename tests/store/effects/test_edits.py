@@ -19,14 +19,21 @@ def edited_with_the_mark(make_app):
         pass
 
     app = make_app(entrypoint()(lambda _: mail(MARK)))
-    run = app.approve(app.start(1).approvals[0].id, arguments={"text": f"{MARK}!"}, reason=MARK)
+    [first] = app.start(1).approvals
+    run = app.approve(first.id, arguments={"text": f"{MARK}!"}, reason=MARK)
     assert (run.effects[0].asked, run.effects[0].summary) == ({"text": MARK}, f"Mail {MARK}!")
+    assert [(it.id, it.summary) for it in app.approvals(status="void")] == [(first.id, f"Mail {MARK}")]
     return app, run
 
 
 def test_erasure_removes_both_sets_of_values_and_the_summary(make_app, db):
     app, run = edited_with_the_mark(make_app)
-    assert columns_with(db) >= {"effects.asked", "effects.summary", "approvals.former_arguments"}
+    assert columns_with(db) >= {
+        "effects.asked",
+        "effects.summary",
+        "approvals.former_arguments",
+        "approvals.former_summary",
+    }
 
     app.erase(thread=run.thread, by=OPERATOR)
 

@@ -159,6 +159,7 @@ def _approval(tx: Tx, approval: Row, terms: Terms) -> dict[str, Any]:
         "already_sent": [],
         "reason": None,
         "former_arguments": None,
+        "former_summary": None,
         "void_reason": None,
         "fingerprint": ERASED,
         **{name: terms.person(tx, getattr(approval, name)) for name in ("requester", "decided_by")},

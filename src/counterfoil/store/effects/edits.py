@@ -117,7 +117,7 @@ def _change(
         ledger.void(tx, old, why)
     ours = approvals_table.c.run_id == effect.run_id, approvals_table.c.effect_id == effect.id
     unnoted = approvals_table.update().where(*ours, approvals_table.c.former_arguments.is_(None))
-    tx.execute(unnoted.values(former_arguments=effect.arguments))
+    tx.execute(unnoted.values(former_arguments=effect.arguments, former_summary=effect.summary))
     return tx.update(effects, effect.id, **_values_of(to), asked=asked, updated_at=tx.now)
 
 

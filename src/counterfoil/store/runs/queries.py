@@ -110,7 +110,9 @@ _OWNER = (threads.c.name.label("thread"), threads.c.starter, threads.c.metadata.
 _WITHOUT_EFFECT = {"name": RAISE_BUDGET, "node": "", "path": ""}
 _SHOWN = (
     func.coalesce(approvals.c.former_arguments, effects.c.arguments, approvals.c.budget).label("arguments"),
-    case((approvals.c.former_arguments.is_(None), effects.c.summary)).label("summary"),
+    case((approvals.c.former_arguments.is_(None), effects.c.summary), else_=approvals.c.former_summary).label(
+        "summary"
+    ),
     effects.c.asked,
 )
 _OF_ITS_APPROVAL = [

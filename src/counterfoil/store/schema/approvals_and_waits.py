@@ -53,6 +53,7 @@ class ApprovalRecord:
     editable: AsJson[list[str]] | None
     tools: AsJson[list[str]] | None  # Of an editable one: the tools that made the call, which a policy's rule may name.
     former_arguments: Encrypted[dict[str, Any]] | None  # What it showed, if its effect has been edited since.
+    former_summary: Encrypted[str] | None
     decisions: Encrypted[list[dict[str, Any]]] | None  # The fields of each `ApprovalDecision`.
     void_reason: Encrypted[str] | None
     void_cause: OutcomeStatus | None  # Set where the end of its run made it void. A retry changes the run's own status.

@@ -323,7 +323,7 @@ def _callbacks() -> None:
 def _edits() -> None:
     for name in ("summary", "asked", "edited_digest"):
         op.add_column("cf_effects", sa.Column(name, sa.Text()))
-    for name in ("editable", "tools", "former_arguments", "void_reason", "void_cause"):
+    for name in ("editable", "tools", "former_arguments", "former_summary", "void_reason", "void_cause"):
         op.add_column("cf_approvals", sa.Column(name, sa.Text()))
 
 
