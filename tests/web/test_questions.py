@@ -174,6 +174,17 @@ def test_each_call_of_the_middleware_gets_its_own_decision_of_those_that_it_allo
     assert asker.output()["log"] == [[{"type": "accept", "args": {"action": "mail", "args": {"to": "ann"}}}]]
 
 
+def test_someone_who_follows_the_link_of_anothers_question_is_told_whose_it_is(desk, open_page):
+    asked = {"graph": "refund", "input": {"log": []}, "wait": True}
+    [question] = desk.server.http(desk.key).post("/v1/runs", json=asked).json()["questions"]
+
+    page = open_page(
+        desk.server, desk.server.key("bob", "finance", tenant=desk.tenant), f"/inbox/question/{question['id']}"
+    )
+
+    expect(page.get_by_role("alert")).to_have_text("This is for the person whose conversation it is, or an operator.")
+
+
 def test_a_no_is_never_sent_as_text_and_a_refused_answer_says_why_and_stays(asker, serious_faults):
     page, other = asker.page, asker.other
     card, field = page.get_by_role("article"), page.get_by_label("Answer", exact=True)
