@@ -33,7 +33,7 @@ def test_two_operators_who_ask_for_a_resend_cause_one_and_both_cards_change(serv
     )
     held.pop().continue_()
 
-    expect(slow.get_by_role("alert")).to_contain_text("sent again since you looked")
+    expect(slow.get_by_role("alert")).to_contain_text("tried again since you looked")
     for page in pages:
         expect(page.get_by_role("article")).to_contain_text("Attempt 2 got no answer either")
         expect(page.get_by_label(AGAIN)).not_to_be_checked()
