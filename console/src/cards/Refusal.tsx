@@ -1,5 +1,5 @@
 import { Refused } from "@counterfoil/client";
-import { inPlainWords } from "../ui/refusals";
+import { inPlainWords, isRefusal } from "../ui/refusals";
 import { Text } from "../ui/text";
 import { useShown } from "./Cheque";
 
@@ -9,7 +9,7 @@ export const codeOf = (error: Error | null) => (error instanceof Refused ? error
 export function Refusal({ error, words = {} }: { error: Error | null; words?: Record<string, string | undefined> }) {
   const element = useShown<HTMLDivElement>(error);
   if (!error) return;
-  const isRefused = error instanceof Refused && error.status >= 400 && error.status < 500;
+  const isRefused = isRefusal(error);
   const verdict = isRefused ? "Your decision was not recorded." : "Your decision may not have arrived.";
   return (
     <div className="notice bad" role="alert" ref={element}>

@@ -7,7 +7,7 @@ import { byId, useRead, useRefresh, useSession } from "../session";
 import { Changes } from "../ui/Changes";
 import { useDraft, useDraftReader } from "../ui/drafts";
 import { Dialog, Dismiss, submitting } from "../ui/parts";
-import { inPlainWords } from "../ui/refusals";
+import { inPlainWords, isRefusal } from "../ui/refusals";
 import { Exact, Text, Value, isSame } from "../ui/text";
 import { isSetback } from "./Following";
 import { AT_ONCE, useQueue } from "./queue";
@@ -153,8 +153,8 @@ const Request = ({ of }: { of: Row }) => (
 
 function Account({ id, of }: { id: string; of: Result }) {
   const { approvals } = useQueue().decisions;
-  const isRefused = of instanceof Refused && of.status >= 400 && of.status < 500;
-  const isTooLate = isRefused && [409, 410].includes(of.status);
+  const isRefused = isRefusal(of);
+  const isTooLate = of instanceof Refused && [409, 410].includes(of.status);
   const theirs = useRead(["decided by another", id], (api) => api.GET("/v1/approvals/{id}", byId(id)), {
     enabled: isTooLate,
     isMoving: (it) => ["approved", "sending"].includes(it.outcome?.status ?? ""),

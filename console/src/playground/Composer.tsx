@@ -5,13 +5,13 @@ import { useRead } from "../session";
 import { useDraft } from "../ui/drafts";
 import { shapeOf } from "../ui/form/shape";
 import { submitting } from "../ui/parts";
-import { inPlainWords } from "../ui/refusals";
+import { inPlainWords, isRefusal } from "../ui/refusals";
 import { SchemaForm } from "../ui/SchemaForm";
 import { Failure, Loading } from "../ui/states";
 import { isRecord } from "../ui/text";
 import { Extra, MessageField, Superseding } from "./composerParts";
 import type { Run } from "./lastRun";
-import { isRefusal, useSending, type Typed } from "./sending";
+import { useSending, type Typed } from "./sending";
 
 type Takes = Schemas["GraphInput"];
 

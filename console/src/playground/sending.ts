@@ -1,9 +1,10 @@
 // What is typed in the composer, and sending it so that it is neither lost nor sent twice.
-import { Refused, type Schemas } from "@counterfoil/client";
+import type { Schemas } from "@counterfoil/client";
 import { useMutation } from "@tanstack/react-query";
 import { useEffect, useRef } from "react";
 import { useRefresh, useSession } from "../session";
 import { useDraft } from "../ui/drafts";
+import { isRefusal } from "../ui/refusals";
 import { isSame } from "../ui/text";
 import type { Run } from "./lastRun";
 
@@ -78,5 +79,3 @@ export function useSending(
   };
   return { draft, change, send, isPending: mutation.isPending, error: mutation.error };
 }
-
-export const isRefusal = (error: unknown) => error instanceof Refused && error.status >= 400 && error.status < 500;

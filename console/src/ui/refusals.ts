@@ -1,6 +1,9 @@
 // The server's messages are for programmers: they name ids, and cures in Python or on the command line.
 import { Refused } from "@counterfoil/client";
 
+/** Whether the server turned the request down. After any other error it may have been carried out. */
+export const isRefusal = (error: unknown) => error instanceof Refused && error.status >= 400 && error.status < 500;
+
 /** Whether asking again would be no use. */
 export const isDenial = (error: unknown) => error instanceof Refused && [403, 404].includes(error.status);
 
