@@ -112,7 +112,7 @@ def left_out(blocks):
 
 
 def test_every_block_is_run_or_checked():
-    assert left_out(BLOCKS) == [], "docs/contributing.md lists the words that may follow a fence."
+    assert left_out(BLOCKS) == [], "docs/project/contributing.md lists the words that may follow a fence."
 
 
 @pytest.mark.parametrize(
@@ -152,7 +152,9 @@ def test_what_is_only_checked(block, tmp_path):
     CHECKS[block.words](file)
 
 
-@pytest.mark.parametrize("page", [*PAGES.values(), *sorted(ROOT.glob("examples/*/README.md"))], ids=lambda it: it.stem)
+@pytest.mark.parametrize(
+    "page", [*PAGES.values(), ROOT / "CHANGELOG.md", *sorted(ROOT.glob("examples/*/README.md"))], ids=lambda it: it.stem
+)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
@@ -163,5 +165,14 @@ def test_links(page):
 
 
 def test_the_index_has_every_page():
-    listed = re.findall(r"^\| \[.*?\]\(docs/(.*?)\.md\)", text_of("README"), re.MULTILINE)
-    assert sorted(listed) == sorted(PAGES.keys() - {"README"})
+    listed = re.findall(r"^\| \[.*?\]\((docs/.*?\.md)\)", text_of("README"), re.MULTILINE)
+    assert sorted(ROOT / it for it in listed) == sorted(ROOT.glob("docs/**/*.md"))
+    assert len(listed) == len(PAGES) - 1, "Tests find a page by its name, so no two may share one."
+
+
+def test_every_page_that_a_file_names_exists():
+    folders = ("src", "tests", "benchmarks", "conformance/differential")
+    files = [it for folder in folders for kind in ("py", "yaml") for it in (ROOT / folder).rglob(f"*.{kind}")]
+    named = {page for file in files for page in re.findall(r"\bdocs/[\w/-]+\.md", file.read_text(encoding="utf-8"))}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []

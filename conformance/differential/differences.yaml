@@ -1,5 +1,5 @@
-# Every way in which Counterfoil's replies differ from those of `langgraph dev`. docs/moving.md repeats each `what` and
-# `why`. A difference that no case covers fails the check, and so does a case that no longer occurs.
+# Every way in which Counterfoil's replies differ from those of `langgraph dev`. docs/start/moving.md repeats each
+# `what` and `why`. A difference that no case covers fails the check, and so does a case that no longer occurs.
 #
 # `at` is a regular expression for the whole of scenario/step/keys. `there` and `here` are the two values, and one that
 # is left out is absent. <text>, <number>, <object> and <list> stand for any such value, <accepted> for any reply with

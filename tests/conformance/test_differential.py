@@ -16,7 +16,7 @@ NOW = datetime.now(UTC).isoformat()
 
 
 def section(heading):
-    page = (ROOT / "docs/moving.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/start/moving.md").read_text(encoding="utf-8")
     return re.split(r"\n#", page.partition(f"# {heading}\n")[2])[0]
 
 

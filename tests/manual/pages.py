@@ -7,7 +7,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {page.stem: page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md")))}
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Block:
     page: str
     line: int
     words: str
-    """What follows its opening fence. docs/contributing.md says what each means."""
+    """What follows its opening fence. docs/project/contributing.md says what each means."""
     text: str
 
     def __str__(self):

@@ -13,7 +13,7 @@ def test_a_server_warns_of_a_setting_that_is_nearly_ours(serve_on, sqlite_db):
 
 
 def test_no_documented_setting_is_warned_of_and_nor_is_what_kubernetes_sets(monkeypatch):
-    documented = re.findall(r"COUNTERFOIL_\w+", (Path(__file__).parents[2] / "docs/settings.md").read_text())
+    documented = re.findall(r"COUNTERFOIL_\w+", (Path(__file__).parents[2] / "docs/reference/settings.md").read_text())
     for name in (*documented, "COUNTERFOIL_PORT", "COUNTERFOIL_SERVICE_HOST", "COUNTERFOIL_PORT_8123_TCP"):
         monkeypatch.setenv(name, "1")
     assert list(misspelt_settings.warnings()) == []

@@ -16,7 +16,8 @@ ALWAYS_BOTH = (
     *("tests/graph/checkpoint/", "tests/store/db/", "tests/store/effects/test_ledger_machine.py"),
 )
 
-# The main tests of the promises in docs/guarantees.md. A test compares this with the table in docs/contributing.md.
+# The main tests of the promises in docs/start/guarantees.md.
+# A test compares this with the table in docs/project/contributing.md.
 PROMISE_MODULES = {
     "tests/engine/test_runs.py",
     "tests/gate/call/test_approvals.py",

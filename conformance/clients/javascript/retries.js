@@ -21,7 +21,7 @@ async function startGateway() {
   return Object.assign(gateway, { url: `http://127.0.0.1:${server.address().port}` });
 }
 
-/** The hook that docs/frontends.md gives. It runs once for a call, however often that is sent. */
+/** The hook that docs/serve/frontends.md gives. It runs once for a call, however often that is sent. */
 const onRequest = (url, init) => ({ ...init, headers: { ...init.headers, "Idempotency-Key": crypto.randomUUID() } });
 
 async function streamed(client, thread, payload) {

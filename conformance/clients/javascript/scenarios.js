@@ -1,4 +1,4 @@
-// What every front end has to do. `decide` is the client's own call, and `decideByName` that of docs/frontends.md.
+// What every front end has to do. `decide` is the client's own call, and `decideByName` that of docs/serve/frontends.md.
 import assert from "node:assert/strict";
 import { received, signal, signalled, until, v1 } from "./support.js";
 

@@ -1,4 +1,4 @@
-"""What the operator sets in the environment. docs/settings.md lists these."""
+"""What the operator sets in the environment. docs/reference/settings.md lists these."""
 
 import binascii
 import re

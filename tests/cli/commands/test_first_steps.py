@@ -46,7 +46,7 @@ def test_following_the_printed_advice_from_init_to_a_refund(empty):
 
 @pytest.mark.slow
 def test_the_desk_passes_its_own_tests_and_the_manuals(empty, request):
-    page = (ROOT / "docs" / "testing.md").read_text()
+    page = (ROOT / "docs/test/testing.md").read_text()
     empty("init", ".").exits(0)
     empty.write("tests/test_layers.py", "\n".join(re.findall(r"```python pytest\n(.*?)```", page, re.DOTALL)))
     plugin, env = ("-p", "counterfoil.testing.plugin"), {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

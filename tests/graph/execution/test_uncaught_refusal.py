@@ -9,7 +9,7 @@ from langgraph.graph import MessagesState, StateGraph
 
 from counterfoil import effect
 
-GUIDE = Path(__file__).parents[3] / "docs" / "start.md"
+GUIDE = Path(__file__).parents[3] / "docs/start/start.md"
 CALL = AIMessage("", tool_calls=[{"id": "1", "name": "refund", "args": {"order_id": "A1", "cents": 5}}])
 
 

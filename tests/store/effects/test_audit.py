@@ -259,7 +259,7 @@ def test_text_stays_text(make_app, command):
     assert printed.isascii()
     assert all(line.isprintable() for line in printed.splitlines())
     assert [json.loads(line)["key"] for line in printed.splitlines()] == list(shown)
-    page = (Path(__file__).parents[3] / "docs/audit.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/operate/audit.md").read_text()
     assert [name for name in rows[0] if f"`{name}`" not in page] == []
 
 

@@ -79,7 +79,7 @@ def test_every_column_that_could_hold_a_payload_is_sealed_or_known_not_to():
 
 
 def test_every_plain_text_column_is_of_a_kind_that_the_docs_call_readable():
-    """A new one that holds what people write must be encrypted, or named in docs/encryption.md and docs/erasure.md."""
+    """A new one that holds what people write must be encrypted, or named in the pages on encryption and erasure."""
     people = "starter requester decided_by answered_by erased_by opener creator user written_by completed_by person"
     chosen = "tenant name subject request_id traceparent namespace key url schedule timezone"
     from_code = "graph version shape origin node ns path task_path scope unsettled_under channel role account"

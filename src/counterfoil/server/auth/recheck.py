@@ -8,7 +8,7 @@ from counterfoil.core.errors import Forbidden, NotFound
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.http.problems import Refused
 
-# How long an answer of the project's `Auth` holds. docs/identity.md states both.
+# How long an answer of the project's `Auth` holds. docs/serve/identity.md states both.
 RECHECK_SECONDS = 5.0
 _ANSWER_SECONDS = 10.0
 

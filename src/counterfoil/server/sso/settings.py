@@ -1,4 +1,4 @@
-"""The settings of single sign-on. docs/settings.md lists them."""
+"""The settings of single sign-on. docs/reference/settings.md lists them."""
 
 import json
 from contextlib import suppress

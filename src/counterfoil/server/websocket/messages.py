@@ -1,4 +1,4 @@
-"""The WebSocket's messages. docs/live.md says when each is sent."""
+"""The WebSocket's messages. docs/serve/live.md says when each is sent."""
 
 from abc import ABC
 from datetime import datetime
