@@ -7,6 +7,8 @@ import platform
 import sqlite3
 import tempfile
 import time
+import timeit
+import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack
 from functools import cached_property
@@ -17,10 +19,12 @@ from statistics import median
 import psutil
 import psycopg
 
+from benchmarks import distance
 from benchmarks.report import Invalid, Result, table
 from tests.support.postgres import Postgres
 
 _PACKAGES = ("counterfoil", "langgraph", "langchain", "langgraph-checkpoint-sqlite", "langgraph-checkpoint-postgres")
+_AWAY_SECONDS = 0.001
 
 
 class Bench(ExitStack):
@@ -29,6 +33,7 @@ class Bench(ExitStack):
         self.short = short
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="counterfoil-benchmark-")))
         self.versions = [f"Python {platform.python_version()}", f"SQLite {sqlite3.sqlite_version}"]
+        self.simulations: list[str] = []
 
     @cached_property
     def _postgres(self) -> Postgres:
@@ -37,9 +42,22 @@ class Bench(ExitStack):
             self.versions.append(f"PostgreSQL {connection.info.parameter_status('server_version').split()[0]}")
         return postgres
 
-    def new_postgres(self) -> str:
-        """The URL of an empty database."""
-        return self._postgres.url(self._postgres.create())
+    @cached_property
+    def _distant_port(self) -> int:
+        port = self.enter_context(distance.relay(self._postgres.port, _AWAY_SECONDS))
+        near, far = (_round_trip_milliseconds(self._postgres.url(port=it)) for it in (self._postgres.port, port))
+        self.simulations.append(
+            "1 ms away: a relay on loopback holds what each client sends for 1 ms. "
+            f"`SELECT 1` takes {far:.2f} ms through it, and {near:.2f} ms without."
+        )
+        return port
+
+    def new_sqlite(self) -> Path:
+        return self.folder / f"{uuid.uuid4().hex}.db"
+
+    def new_postgres(self, *, away: bool = False) -> str:
+        """Return the URL of an empty database, which is 1 ms further off if it is `away`."""
+        return self._postgres.url(self._postgres.create(), self._distant_port if away else None)
 
     def describe(self) -> str:
         memory, versions = psutil.virtual_memory().total / 1e9, [f"{name} {version(name)}" for name in _PACKAGES]
@@ -60,6 +78,11 @@ class Bench(ExitStack):
         return median(samples)
 
 
+def _round_trip_milliseconds(url: str) -> float:
+    with psycopg.connect(url, autocommit=True) as connection:
+        return 1000 * median(timeit.repeat(lambda: connection.execute("SELECT 1"), number=1, repeat=200))
+
+
 def main(name: str, description: str, parts: Mapping[str, Callable[[Bench], Awaitable[list[Result]]]]) -> int:
     where = "The files go in $TMPDIR, which should be on a real disk."
     parser = argparse.ArgumentParser(prog=f"python -m {name}", description=description, epilog=where)
@@ -74,5 +97,5 @@ def main(name: str, description: str, parts: Mapping[str, Callable[[Bench], Awai
             results = [result for part in args.only for result in asyncio.run(parts[part](bench))]
         except Invalid as error:
             parser.exit(1, f"Invalid: {error}\n")
-        print(f"\n{bench.describe()} The load at the start was {load:.1f}.")
+        print(f"\n{bench.describe()} The load at the start was {load:.1f}.", *bench.simulations, sep="\n")
     return int(not table(results) and args.strict)

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median, quantiles
 
+SQLITE, POSTGRES, AWAY = "SQLite", "PostgreSQL", "PostgreSQL, 1 ms away"
+
 
 class Invalid(Exception):
     """The work that was measured is not the work that was meant, so its figures say nothing."""
@@ -25,10 +27,16 @@ class Result:
     """For the ratio of ours to theirs or, if `is_absolute`, for ours."""
     more_is_better: bool = False
     is_absolute: bool = False
+    database: str | None = None
+    """The column in the table of ratios, where results with the same `measure` share a row."""
+
+    @property
+    def ratio(self) -> float:
+        return self.ours / self.theirs
 
     @property
     def is_met(self) -> bool:
-        figure = self.ours if self.is_absolute else self.ours / self.theirs
+        figure = self.ours if self.is_absolute else self.ratio
         return self.target is None or (figure >= self.target if self.more_is_better else figure <= self.target)
 
     @property
@@ -49,10 +57,22 @@ def show(title: str, samples: Mapping[str, Sequence[float]]) -> dict[str, float]
 
 
 def table(results: Sequence[Result]) -> bool:
-    """Gives whether every target is met."""
+    """Print every figure and then the ratios by database. Return whether every target is met."""
     print("\n| Measure | Counterfoil | Compared with | Ratio | Target | |\n|---|---|---|---|---|---|")
     for it in results:
         ours, theirs = (f"{figure:.{1 if figure >= 10 else 2}f} {it.unit}" for figure in (it.ours, it.theirs))
-        figures = f"{ours} | {it.peer}, {theirs} | {it.ours / it.theirs:.2f}"
-        print(f"| {it.measure} | {figures} | {it.verdict} |")
+        name = f"{it.measure}, on {it.database}" if it.database else it.measure
+        print(f"| {name} | {ours} | {it.peer}, {theirs} | {it.ratio:.2f} | {it.verdict} |")
+    _ratios([it for it in results if it.database])
     return all(it.is_met for it in results)
+
+
+def _ratios(results: Sequence[Result]) -> None:
+    rows: dict[str, dict[str | None, str]] = {}
+    for it in results:
+        cell = f"{it.ratio:.2f}" if it.target is None else f"{it.ratio:.2f} ({it.verdict.replace(' |', ':')})"
+        rows.setdefault(it.measure, {})[it.database] = cell
+    if rows:
+        print(f"\n| Ratio in one run | {SQLITE} | {POSTGRES} | {AWAY} |\n|---|---|---|---|")
+    for measure, cells in rows.items():
+        print(f"| {measure} | {' | '.join(cells.get(it, '') for it in (SQLITE, POSTGRES, AWAY))} |")

@@ -91,8 +91,8 @@ class Postgres:
     def crash(self):
         self._run("pg_ctl", "stop", "--mode=immediate")
 
-    def url(self, name="postgres"):
-        return f"postgresql://test@127.0.0.1:{self.port}/{name}"
+    def url(self, name="postgres", port=None):
+        return f"postgresql://test@127.0.0.1:{port or self.port}/{name}"
 
     def execute(self, statement, database="postgres"):
         with psycopg.connect(self.url(database), autocommit=True) as connection:
