@@ -12,7 +12,9 @@ from langgraph.func import task
 from langgraph.types import interrupt
 
 from counterfoil import asleep, await_for, effect
+from counterfoil.gate.leg import active_leg
 from tests.support.agents import HELLO, agent, call
+from tests.support.service import eventually
 from tests.support.waiting import BANK, DAY, HOUR, async_process, lengths
 
 
@@ -79,6 +81,21 @@ def test_a_pause_does_not_cancel_the_call_beside_it(make_app, service, in_block)
     assert (app.approve(run.approvals[0].id).status, service.count()) == ("waiting", 1)
     app.signal(run.thread, "n", by=BANK)
     assert (app.run(run.id).status, service.count()) == ("succeeded", 1)
+
+
+def test_a_call_is_not_held_behind_a_pause_that_no_code_has_seen(make_app, service):
+    pay = make_pay(service)
+
+    async def pay_late():
+        leg = active_leg()
+        eventually(lambda: leg.paused_calls and not leg.calls_in_flight)  # It blocks the loop, as a busy machine can.
+        await pay("A2")
+
+    async def work():
+        await pay("A1")
+        await together(await_for("n"), pay_late())
+
+    assert (make_app(async_process(work)).start({}).status, service.count()) == ("waiting", 2)
 
 
 def test_a_tool_asks_for_all_its_approvals(make_app, service):

@@ -1,14 +1,17 @@
 """What the gate needs of its host: where a call was made, how to pause it, and how to refuse it."""
 
+import asyncio
 import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from counterfoil.core.action import Claims, Reach, Site
 from counterfoil.core.effect import Declined
+from counterfoil.gate.concurrency import is_current, running_loop
 from counterfoil.store.schema import EffectRecord
 
 
@@ -18,6 +21,7 @@ class Attempt:
     def __init__(self, scope: str) -> None:
         self.scope = scope
         self.pause: BaseException | None = None
+        """A pause that its code may have caught. A call that begins after this is set waits behind it."""
         self.lost_a_call = False
         self.repeats: list[str] = []
         """The effects whose stored result it was given."""
@@ -56,6 +60,19 @@ class CallLocation:
     """Identifies the running coroutine or thread, if the task began it. Call this from the caller's own."""
     note_undo: Callable[[EffectRecord | None, bool], None] = lambda original, is_owed: None
     """Tells the tasks around the call that it is of an undo, which bears on how they may be run again."""
+    loop: asyncio.AbstractEventLoop | None = field(default_factory=running_loop)
+    """The event loop that the caller is on."""
+
+    def note_pause(self, pause: BaseException) -> None:
+        """Note this call's pause on its attempt, just ahead of the caller's hearing of it.
+
+        An async caller hears on its loop, so siblings that are ready there still begin, however quick the call was.
+        """
+        if self.loop is not None and not is_current(self.loop):
+            with suppress(RuntimeError):  # The loop has been closed.
+                self.loop.call_soon_threadsafe(setattr, self.attempt, "pause", pause)
+                return
+        self.attempt.pause = pause
 
 
 class Host(Protocol):

@@ -166,8 +166,9 @@ class Leg:
         if not place.can_pause:
             self.close(Halt.PARKED)
             return LegClosed()
-        place.attempt.pause = self.host.pause(call.interrupt_id, value)
-        return place.attempt.pause
+        pause = self.host.pause(call.interrupt_id, value)
+        place.note_pause(pause)
+        return pause
 
     def ask(self, asking: Asking, name: str, place: CallLocation) -> BaseException:
         return self.pause_call(PausedCall(None, asking.id, name, place.site, asking=asking), place, asking.value)

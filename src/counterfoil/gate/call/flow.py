@@ -81,6 +81,7 @@ class Call:
         self.loop, self._listed = loop, listed
         self._handling = None if listed else sys.exception()
         self.place = leg.host.locate(definition.name)
+        self._earlier_pause = self.place.attempt.pause
         self._park_key = self.place.site.scope, definition.name, self.place.site.ordinal
         self._branch = Branch(leg, self.place, definition)
         self._abandoned = threading.Event()
@@ -129,7 +130,7 @@ class Call:
         if place.attempt.lost_a_call:  # This may be a retry of it, which only a replay can tell.
             leg.close(Halt.AGAIN)
             raise LegClosed
-        self._defer_behind_pause()
+        self._defer_behind(self._earlier_pause)
         if spent := self._veto():  # It may be acting on a stand-in for what was refused.
             raise Overspent(spent)
         try:
@@ -175,10 +176,10 @@ class Call:
         recorded = self.leg.recorded[self.place.site.scope, action.name]
         return undos.Pairing.of(RecordedCall(tx, self.leg.run, action, self.place.site, recorded)).original
 
-    def _defer_behind_pause(self) -> None:
-        if self.place.attempt.pause is not None:  # Code that caught the pause may believe that the action was done.
+    def _defer_behind(self, pause: BaseException | None) -> None:
+        if pause is not None:  # Code that caught the pause may believe that the action was done.
             self.leg.deferred_scopes.add(self.place.site.scope)
-            raise _Leaving(self.place.attempt.pause)
+            raise _Leaving(pause)
 
     def _pursue(self, checks: Checks, proposal: Action, given: Given) -> Admission:
         """Go to the ledger, and send if it says so, until there is something to tell the caller."""
@@ -238,7 +239,7 @@ class Call:
         claimed, left, deadline = self.place.site.claims.effects, set(awaited), 0.0
         faults.reach("effect.held")
         while True:
-            self._defer_behind_pause()
+            self._defer_behind(self.place.attempt.pause)
             found = {id for id in left if id in claimed}
             if found or not deadline:
                 deadline = time.monotonic() + limits.HOLD_SECONDS

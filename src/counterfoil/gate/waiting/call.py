@@ -42,6 +42,7 @@ class WaitCall:
         self._leg, self._request, self._type = leg, request, type
         self._name = "sleep()" if request.name is None else f"wait_for({request.name!r})"
         self._place = leg.host.locate(self._name)
+        self._earlier_pause = self._place.attempt.pause
         self._origin = origin(self._place)
         self._earlier = _earlier.setdefault(self._place.site.claims, Earlier())
         self._in_flight = leg.enter_call()
@@ -62,14 +63,14 @@ class WaitCall:
             why = "Its graph was invoked with a thread_id of its own, and so cannot pause. Invoke it without one."
             raise fail(leg, "cannot_wait", f"{self._name} was refused. {why}")
         place.await_durable()
-        if place.attempt.pause is not None and self._origin.branch is None:  # This code has caught a pause.
+        if self._earlier_pause is not None and self._origin.branch is None:  # This code has caught a pause.
             if next(self._earlier.deferrals) >= _DEFERRALS:
                 cure = "Let langgraph.errors.GraphInterrupt through any `except Exception`, then retry the run."
                 raise fail(
                     leg, "pause_swallowed", f"A loop in {site.node!r} keeps catching the pause of {self._name}. {cure}"
                 )
             leg.deferred_scopes.add(site.scope)
-            raise place.attempt.pause
+            raise self._earlier_pause
         leg.check()
         leg.paused_calls.pop((site.scope, self._name, site.ordinal), None)  # From an earlier attempt of this task.
         progress = self._pursue()
