@@ -60,6 +60,10 @@ def effect(
 ) -> Callable[[Target], Target]:
     """Declare that a function, a method or a LangChain tool does something that cannot be taken back.
 
+    Each call is recorded in the ledger before the body runs, and a repeat gets the stored result. The body must make
+    one outside change, with its client's retries off. The decorator works above or below `@tool`. Injected parameters
+    such as `ToolRuntime` reach the body but are not stored, compared or shown, and a secret-typed one is refused.
+
     Args:
         key: Required. What makes two calls the same action: a format string or a function of the
             arguments. None says that each call the graph makes is a new action.

@@ -56,6 +56,8 @@ def quoted(*fields: str) -> Callable[..., Iterator[Flaw]]:
     """Return a check that each of these fields is a quotation from the input. Only white space may differ.
 
     A field may be nested, as in `claims.evidence`, and lists on the way are checked item by item.
+
+    Of a conversation only the user's messages count, so that a model cannot quote itself.
     """
     if not fields or not all(isinstance(field, str) and field for field in fields):
         raise InvalidInput('quoted() takes the names of fields, as in quoted("evidence").')

@@ -52,13 +52,19 @@ class Contract(Generic[M]):
         return deepcopy(self._under(policy).schema)
 
     def schema_hash(self, policy: Policy | None = None) -> str:
-        """Return the SHA-256 of the JSON schema and of the policy values that the contract reads."""
+        """Return the SHA-256 of the JSON schema and of the policy values that the contract reads.
+
+        It is the same in every process. Iterating over a section covers all of it, and `current().policy` in a
+        validator or a check covers the whole policy. What their helpers read is not covered, so pass them the values.
+        """
         return self._under(policy).schema_hash
 
     def gate(self, data: Any, *, input: Any = None, policy: Policy | None = None) -> Verdict[M]:
         """Judge a dict, JSON text, a model instance or a LangChain message. In a run, the verdict is recorded.
 
         `input` is what the data was made from, for the checks.
+
+        Text over 8 MB, nesting past 64 levels and a collection of over a million items are invalid.
         """
         try:  # `_under`, without the cost of a call.
             built = self._cache[(_current.get().policy if policy is None else policy).hash]  # type: ignore[union-attr]
@@ -135,6 +141,8 @@ def contract(
     build: Any = None, /, *, name: str | None = None, version: Version = 1, checks: Iterable[Callable[..., Any]] = ()
 ) -> Any:
     """Declare a boundary: a function from the policy to a Pydantic model, which is built once for each policy.
+
+    The function is given a read-only mapping, which is not a dict and has no `mode`.
 
     Args:
         name: Its name in events, by default the function's.

@@ -109,6 +109,10 @@ class Accepted(BaseException):
 
     It is no `Exception`, so that a retry decorator does not send the request again. For the same reason its arguments
     are checked only once it has left the body.
+
+    It also counts inside an exception group, or behind a later error. No lookup extends `within`. Once a request was
+    accepted, neither `NeverApplied` nor a `dedupe_window` has it sent again: only a person's `resolve` does. The effect
+    stays accepted if its run is cancelled, and becomes unknown if the database is restored.
     """
 
     def __init__(self, reference: str | int | UUID, within: timedelta | float | str = "24h") -> None:
@@ -123,6 +127,9 @@ class Declined(CounterfoilError, RuntimeError):
     """The action was refused and nothing changed. The message is shown to the model.
 
     A `RuntimeError`, so that LangGraph's default `RetryPolicy` leaves it alone.
+
+    Raised while a timeout, a lost connection or an HTTP 5xx is being handled, it leaves the effect unknown. From a
+    lookup, it also settles nothing over a failure to connect, or over HTTP 401, 403, 404, 409 or 429.
     """
 
     code = "declined"

@@ -1,4 +1,4 @@
-"""Every limit that a user can meet. docs/start/guarantees.md lists them."""
+"""Every limit that a user can meet. docs/start/guarantees.md lists the main ones."""
 
 KB = 1024
 MB = 1024 * KB

@@ -1,6 +1,7 @@
 """A child process of a crash test. It reports each event to its parent at once, since it may be killed next.
 
-What this cannot see: anything that a node does other than through a LangChain tool or an effect.
+What this cannot see: anything that a node does other than through a LangChain tool or an effect, and what a tool
+did before an `interrupt()`, since a call counts when it ends.
 """
 
 import asyncio

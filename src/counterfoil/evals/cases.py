@@ -1,4 +1,9 @@
-"""A case: what a graph is given, and what is expected of it."""
+"""A case: what a graph is given, and what is expected of it.
+
+Without `approvals`, a stand-in is approved, but a real effect, a tool behind LangChain's approval middleware and a
+larger budget are not. A list under `signals` has one value for each wait, and the last of a list under `completions`
+repeats. Without `results`, a stand-in returns the least that fits its effect's return type.
+"""
 
 from typing import Annotated, Any, Literal
 

@@ -1,4 +1,9 @@
-"""Running cases through pydantic-evals, under a spending cap, with each result written down as it comes."""
+"""Running cases through pydantic-evals, under a spending cap, with each result written down as it comes.
+
+An evaluator gets the case as `ctx.inputs`, and a `ctx.output` with `run`, `trajectory` and `answer`. Resuming notices
+edited cases and another graph, policy or evaluator, but not edited code. The cap counts what was spent before, except
+by tries that were under way when the process was killed outright.
+"""
 
 import json
 from collections.abc import Callable, Sequence

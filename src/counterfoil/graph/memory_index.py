@@ -1,4 +1,9 @@
-"""The store's index: which model embeds which fields of a memory."""
+"""The store's index: which model embeds which fields of a memory.
+
+A model is known by its name and by its vector for one fixed sentence, which each process asks for once. So a function
+that is pointed at another model is noticed at the next start. Without an index of the app's or the project's, a graph
+that was compiled with `InMemoryStore(index=...)` keeps that one.
+"""
 
 import asyncio
 from collections.abc import Mapping

@@ -2,6 +2,9 @@
 
 A memory that was stored without the present model and fields is embedded by the first search that could find it. So
 start-up waits for nothing, and no search misses a memory.
+
+To do that work beforehand, search each tenant once with an empty prefix. A search's progress is kept. A score
+is the cosine of the memory's nearest text. Memories with nothing embedded come last, with no score.
 """
 
 import asyncio

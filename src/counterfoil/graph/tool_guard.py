@@ -37,6 +37,9 @@ _UNKNOWN, _TIMEOUT = "internal_error", "timeout"
 class ToolGuardMiddleware(AgentMiddleware[Any, Any]):
     """Gives each tool call a time limit, and shows its errors to the model as codes.
 
+    A `ContractError` is shown by its code too, and any other `CounterfoilError` fails the run. The clock starts afresh
+    after each effect. An async tool is cancelled at its limit; a sync one runs on, but can start no effect.
+
     Args:
         errors: The code for each known exception type. Any other is logged, and shown as `internal_error`.
         timeout: How long a call may take, after which it is shown as `timeout`.

@@ -1,4 +1,9 @@
-"""`sleep` and `wait_for`, and their async forms. Each parks its run, which then holds no worker."""
+"""`sleep` and `wait_for`, and their async forms. Each parks its run, which then holds no worker.
+
+Waits under one `gather` or `asyncio.TaskGroup` run side by side, but their node goes on only when all are over, so work
+that must go on meanwhile belongs in a `@task`. `asyncio.wait` with `FIRST_COMPLETED` fails the run, as does a pause
+inside an AnyIO task group, which wraps it. On an event loop the sync forms are refused.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -44,6 +49,8 @@ def wait_for(name: str, *, type: type[T], timeout: Duration | None = None) -> T:
 def wait_for(name: str, *, type: Any = None, timeout: Duration | None = None) -> Any: ...
 def wait_for(name: str, *, type: Any = None, timeout: Duration | None = None) -> Any:
     """Return the value of the thread's oldest unused signal of this name, and park the run until there is one.
+
+    A signal is judged by when it arrived, however late the run wakes. A fork gets the same signal again.
 
     Args:
         name: The name under which `app.signal` sends it.

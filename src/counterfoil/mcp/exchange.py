@@ -1,4 +1,9 @@
-"""One call of a tool, with the rounds of questions that its server asks before it gives a result."""
+"""One call of a tool, with the rounds of questions that its server asks before it gives a result.
+
+An answer is given only if the server asks exactly the same again. The protocol of 2025 does not say which call a
+question is about: calls of one tool that ask at once are made again one by one, and those of different tools are
+unknown.
+"""
 
 import asyncio
 import json

@@ -57,6 +57,10 @@ def mcp_tools(
 
     A server or a tool that cannot be used is logged and named in `problems`, and the others are returned.
 
+    With a lock, the tools of a server that is down are still offered, so that paused runs can go on when it is back. A
+    result over 32 MB on streamable HTTP, or 1 MB on SSE, counts as a lost connection. Sampling and roots are not
+    offered.
+
     Args:
         servers: The path of an `mcpServers` file, or a mapping like it or like `MultiServerMCPClient`'s.
         tools: Settings by `server/tool` or a pattern, such as `{"shop/get_*": {"read": True}}`.

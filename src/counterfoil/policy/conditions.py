@@ -1,4 +1,8 @@
-"""A rule's `when`, in the Common Expression Language. It has no loops, no I/O and no way into Python."""
+"""A rule's `when`, in the Common Expression Language. It has no loops, no I/O and no way into Python.
+
+Arithmetic on decimals and floats is decimal, and two integers divide without a remainder. Dates and times are text for
+`timestamp()`, in UTC unless they have a zone. Comparing text with a number, a boolean or a time denies the call.
+"""
 
 import re
 from collections.abc import Mapping

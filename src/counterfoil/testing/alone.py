@@ -36,6 +36,9 @@ def ungated(
 
     Nothing is approved, recorded or deduplicated. `current()` gives what is passed here. `sleep` returns at once,
     `wait_for` takes the next of `signals`, and a body that raises `Accepted` ends as the next of `completions` says.
+
+    With no signal left, a wait times out, or fails the test if it has no timeout. `undo()` and `current().undoing` go
+    by the effects that were called in the block, so to test an undo, call its original first.
     """
     current = Current(by, new_id(), request_id, thread, context, policy)
     leg = UnitLeg(current, idempotency_key, signals, completions)

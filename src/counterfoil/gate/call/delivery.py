@@ -1,4 +1,8 @@
-"""Takes an admitted effect to an outcome: sends it, waits for another sender, looks it up, and sends it again."""
+"""Takes an admitted effect to an outcome: sends it, waits for another sender, looks it up, and sends it again.
+
+A resend inside a `dedupe_window` does not show what became of the first attempt. So only a result or an explicit
+`Declined` ends the effect then: `Failed`, `NotSent` and the types in `declines` leave it unknown.
+"""
 
 import math
 import time

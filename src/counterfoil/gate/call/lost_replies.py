@@ -4,6 +4,11 @@ A client's base error covers its timeouts too, and `except Exception` covers eve
 `Declined` is taken at its word when there is a timeout, a lost connection or a server error behind it.
 
 Clients' errors are known by name, since none of the clients has to be installed.
+
+The signs are a timeout, a lost connection, an unreadable reply, HTTP 5xx or 408, a 409 about an idempotency key, and
+any error that botocore got on a retry of its own. A mail server's 5xx is a refusal. If the connection was never made,
+or an SMTP session broke before the mail's text, the body's own word stands. This is tested with Stripe, botocore,
+OpenAI, requests, httpx, aiohttp, urllib, smtplib and psycopg.
 """
 
 import errno

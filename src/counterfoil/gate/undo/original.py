@@ -1,4 +1,9 @@
-"""Checks one call of an undo against the effect that it reverses."""
+"""Checks one call of an undo against the effect that it reverses.
+
+The arguments that the two share must be equal, and the original's `authorize` must pass. Where the ledger has no
+original, reading `current().undoing` raises `Declined`; a body that does not read it can cancel what was booked
+elsewhere.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress

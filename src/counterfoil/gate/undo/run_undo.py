@@ -24,6 +24,9 @@ def undo(*effects: object) -> list[Effect]:
     Under a `Send`, or in a `@task` that fans out, it covers only that branch. In a tool it leaves out the other tool
     calls of the same message.
 
+    If that message calls the same tool with other arguments, earlier effects could be either call's, so it fails with
+    `cannot_undo`. Each undo's parameters are filled by name from the original's arguments. No budget refuses an undo.
+
     Args:
         effects: Reverse only these, as in `undo(book)`.
 

@@ -40,6 +40,9 @@ def add_gate(
 ) -> str:
     """Add the nodes `NAME_gate` and `NAME_refine`, and return the gate's name, for an edge to lead to.
 
+    The question of `otherwise="ask"` has `errors`, `value` and `schema`. `app.retry` judges the same value again; to
+    ask the model again, fork from before it.
+
     Args:
         key: Where in the state the value is. Of a list of messages, the last is taken.
         refine: `(state, verdict) -> update`, sync or async. It puts a new value at `key`.

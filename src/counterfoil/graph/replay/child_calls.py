@@ -8,6 +8,8 @@ runs. So each call is noted among the pending writes of its caller's checkpoint,
 2. Or else that of an earlier call from the same line. In a loop, where other input means another item, it may differ
    only by the clock. A call that was waiting, and a question, may also differ as drafts and random ids do.
 3. Or else a new number. What the calls that it passed over have sent is then *unaccounted for*, as in a node.
+
+A subgraph with `checkpointer=True` keeps LangGraph's order.
 """
 
 import itertools

@@ -3,6 +3,10 @@
 LangChain's cache hook cannot do this. A model's own cache takes the place of the global one, `stream` asks neither,
 and the user's `set_llm_cache` would take ours away. The wrappers stand in front of all of those, and outside a run's
 tasks they only pass the call on. They also add the note of what was undone, so a replay's prompt has it too.
+
+A replayed stream comes in one piece, and callbacks hear of a replayed call. Not recorded are a text-completion `LLM`, a
+model's own `stream_events(version="v3")`, and a call in a thread that lacks the node's context. Nor is a call that
+failed, so under `with_fallbacks` a replay tries the first model again.
 """
 
 from collections import Counter

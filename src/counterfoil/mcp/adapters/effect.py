@@ -1,6 +1,9 @@
 """A tool of langchain-mcp-adapters as an effect.
 
 Its body takes any arguments, raises for a refusal as for a lost reply, and waits for ever on a stream that was cut.
+
+The ledger uses the tool's own name, so two servers' tools of one name need `name=`, or the client's `tool_name_prefix`.
+Interceptors run inside the effect, and may send `current().idempotency_key` as a header.
 """
 
 import functools

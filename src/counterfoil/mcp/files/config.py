@@ -1,4 +1,10 @@
-"""Reading servers from Claude's, Cursor's or VS Code's file, or from a mapping such as `MultiServerMCPClient` takes."""
+"""Reading servers from Claude's, Cursor's or VS Code's file, or from a mapping such as `MultiServerMCPClient` takes.
+
+Servers stand under `mcpServers` or `servers`. A command runs in the project's folder: the file's own, or the one above
+`.vscode` or `.cursor`. `enabled`, `disabled`, `disabledTools`, `excludeTools`, `includeTools` and `envFile` are
+followed. An entry with `sandboxEnabled`, `headersHelper`, or `oauth` and no token is named as a problem and not
+started.
+"""
 
 import json
 import logging

@@ -1,4 +1,9 @@
-"""Filling in `${...}` in one server's entry, as Claude Code, Cursor and VS Code do."""
+"""Filling in `${...}` in one server's entry, as Claude Code, Cursor and VS Code do.
+
+`${NAME}`, `${env:NAME}` and `${NAME:-default}` come from the environment, and `${input:api-key}` from
+`MCP_INPUT_API_KEY` or the input's default. The editors' names for folders work too, but `${config:...}` and
+`${command:...}` do not.
+"""
 
 import os
 import re

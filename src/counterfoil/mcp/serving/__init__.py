@@ -25,6 +25,10 @@ def govern(
 ) -> None:
     """Set up the effects among a FastMCP server's tools, and tell clients that a repeated call is safe.
 
+    Without this call, effects are enforced all the same, with the defaults below. But a plain tool that calls effects
+    then has errors of text alone, and can hide a `pending` from its client. A client's key has up to 200 characters,
+    counts for one principal and tool, and is `current().request_id`.
+
     Args:
         db: A SQLite or PostgreSQL URL, opened at the first effect. By default `$COUNTERFOIL_DB`, or
             `counterfoil.db` in this folder.

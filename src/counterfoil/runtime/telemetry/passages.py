@@ -2,6 +2,8 @@
 
 A *passage* is one value's way through a gate: its first attempt, and any repairs. The events of parallel branches are
 interleaved, so the verdict that follows a failure need not be its repair.
+
+Bare `gate` calls number no attempts, so a loop that drops a failed value and goes on to another looks like a repair.
 """
 
 from collections import defaultdict
