@@ -25,6 +25,7 @@ from tests.support.postgres import free_port
 
 OURS, OURS_ON_POSTGRES, DEV, AEGRA = "Counterfoil, SQLite", "Counterfoil, PostgreSQL", "langgraph dev", "Aegra"
 PEERS = (DEV, AEGRA)
+OURS_AWAY, AEGRA_AWAY = f"{OURS_ON_POSTGRES}, 1 ms away", f"{AEGRA}, 1 ms away"
 CLIENTS = 32
 
 _ROOT = Path(__file__).parents[2]
@@ -118,6 +119,10 @@ class Contenders:
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
         self.launches = {OURS: self._ours, OURS_ON_POSTGRES: self._ours_on_postgres, DEV: self._dev, AEGRA: self._aegra}
+        self.distant = {
+            OURS_AWAY: partial(self._ours_on_postgres, away=True),
+            AEGRA_AWAY: partial(self._aegra, away=True),
+        }
         self._programs = {
             "ours": _installed("ours", "-c", _ROOT / "constraints.txt", "--editable", f"{_ROOT}[postgres]"),
             **{peer: _installed(peer, "-r", _wanted_by(peer)) for peer in ("dev", "aegra")},
@@ -129,17 +134,17 @@ class Contenders:
     def _ours(self, port: int, db: str = "sqlite:///counterfoil.db") -> Launch:
         return [self._programs["ours"] / "counterfoil", "serve", "--port", port, "--db", db], {}
 
-    def _ours_on_postgres(self, port: int) -> Launch:
-        return self._ours(port, self._bench.new_postgres())
+    def _ours_on_postgres(self, port: int, away: bool = False) -> Launch:
+        return self._ours(port, self._bench.new_postgres(away=away))
 
     def _dev(self, port: int) -> Launch:
         return _dev_command(self._programs["dev"], port), {}
 
-    def _aegra(self, port: int) -> Launch:
+    def _aegra(self, port: int, away: bool = False) -> Launch:
         """What `aegra serve` runs, without that command's own process."""
         command = [self._programs["aegra"] / "uvicorn", "aegra_api.main:app", "--host", "127.0.0.1", "--port", port]
         pools = {"SQLALCHEMY_POOL_SIZE": CLIENTS, "LANGGRAPH_MAX_POOL_SIZE": CLIENTS}
-        settings = {"AEGRA_CONFIG": "langgraph.json", "DATABASE_URL": self._bench.new_postgres()}
+        settings = {"AEGRA_CONFIG": "langgraph.json", "DATABASE_URL": self._bench.new_postgres(away=away)}
         return [*command, "--no-access-log"], settings | {name: str(size) for name, size in pools.items()}
 
     def prepared(self, name: str) -> Callable[[], AbstractContextManager[Running]]:
@@ -148,5 +153,5 @@ class Contenders:
         shutil.copy(job.__file__, project)
         manifest = {"dependencies": ["."], "graphs": {"agent": "./job.py:graph"}}
         (project / "langgraph.json").write_text(json.dumps(manifest))
-        command, settings = self.launches[name](port)
+        command, settings = (self.launches | self.distant)[name](port)
         return partial(_running, project, port, command, settings)

@@ -105,9 +105,10 @@ async def starts(contenders: Contenders, rounds: int) -> tuple[Samples, Samples]
     return seconds, megabytes
 
 
-async def started(stack: AsyncExitStack, contenders: Contenders) -> dict[str, LangGraphClient]:
+async def started(stack: AsyncExitStack, contenders: Contenders, names: Iterable[str]) -> dict[str, LangGraphClient]:
+    """Start these servers and warm them up. Return a client of each."""
     clients = {}
-    for name in contenders.launches:
+    for name in names:
         server = stack.enter_context(contenders.prepared(name)())
         clients[name] = await stack.enter_async_context(client_of(server))
         await first_answer(server, clients[name])
