@@ -7,7 +7,7 @@
 
 # Runs
 
-- what: A resume that nothing waits for, that names an unknown id, or that could answer either of two interrupts, is 409.
+- what: A resume gets 409 if nothing is waiting, if it names an unknown id, or if it could answer either of two interrupts.
   why: A stale tab must not answer a question that it never showed.
   cases:
     - {at: 'resume:wrong_id/wait|resume_each/(stale|ambiguous)', there: <accepted>, here: {refused: 409}}
@@ -18,7 +18,7 @@
   cases:
     - {at: 'copy/resume', there: <accepted>, here: {refused: 409}}
 
-- what: '`goto: "__end__"` ends a paused thread''s run. There it asks again.'
+- what: '`goto: "__end__"` ends a paused thread''s run. There, the interrupt is raised again.'
   why: Front ends send it to dismiss an interrupt.
   cases:
     - {at: 'resume:end/wait/body/__interrupt__', there: <list>}
@@ -61,14 +61,14 @@
   cases:
     - {at: '((cancel:(interrupt|many)|edit)/thread|supersteps/(create|from_input))/body/status', there: interrupted, here: idle}
 
-- what: '`wait` and `join` always give the graph''s output, with what finished branches wrote. There, a late `join` gives the whole state, or only the interrupts.'
+- what: '`wait` and `join` always return the graph''s output, including what finished branches wrote. There, a late `join` gives the whole state, or only the interrupts.'
   why: The result should not depend on when it is asked for.
   cases:
     - {at: 'state:asking(_inside)?/join/body/log', here: <list>}
     - {at: 'state:typed/join/body/(question|notes)', there: <text>}
     - {at: 'resume_each/first/body/log', here: A}
 
-- what: A failed run gives its error's message, whatever the class. There, most classes give "An internal error occurred".
+- what: A failed run shows its exception's message, whatever the class. There, most classes give "An internal error occurred".
   why: Its user can read the same message under `/v1`. Catch in the graph what users must not see.
   cases:
     - {at: 'bad_run:os_error/wait/body/__error__/message', there: An internal error occurred, here: no such order}
@@ -173,7 +173,7 @@
 # Threads, assistants and crons
 
 - what: A state's `metadata` lacks `thread_id` and a parent graph's labels, and after an edit `graph_id`.
-  why: It is what LangGraph's own savers keep. The thread and the `checkpoint` have the rest.
+  why: That is all that LangGraph's own savers keep. The thread and the `checkpoint` have the rest.
   cases:
     - {at: '.*/(body|tasks/state)/metadata/thread_id', there: <id>}
     - {at: '(state:asking_inside/with_subgraphs/body/tasks/state|inside_a_subgraph/\w+/body)/metadata/(langgraph_node|(langgraph_)?checkpoint_ns)', there: <text>}
@@ -188,7 +188,7 @@
     - {at: '[^/]+/[^/]+/body/config/configurable', there: {}}
     - {at: 'background/thread/body/config/tags', there: [t]}
 
-- what: With no `sort_by`, the thread that was made last comes first. For the one that changed last, as there, sort by `updated_at`.
+- what: With no `sort_by`, threads are sorted by when they were made. Sort by `updated_at` for the order that you get there.
   why: The default order has an index.
   cases:
     - {at: 'thread_search/default_order/body/thread_id', there: <id>, here: <another id>}
