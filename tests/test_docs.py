@@ -30,7 +30,11 @@ DESK = "counterfoil init ."
 USED = f'{DESK}\ncounterfoil run "Refund 10.00 on order A1"'
 MCP_RUN = f"{DESK}\ncounterfoil serve"
 # What a page's steps take the reader to have done.
-BEFORE = {"policy": DESK, "identity": DESK, "audit": USED, "retention": USED, "server": MCP_RUN, "routes": MCP_RUN}
+BEFORE = {
+    **dict.fromkeys(("policy", "identity", "erasure"), DESK),
+    **dict.fromkeys(("audit", "retention"), USED),
+    **dict.fromkeys(("server", "routes"), MCP_RUN),
+}
 
 
 def commands(file):
