@@ -3,6 +3,10 @@
 An answer is given only if the server asks exactly the same again. The protocol of 2025 does not say which call a
 question is about: calls of one tool that ask at once are made again one by one, and those of different tools are
 unknown.
+
+A question counts as an attempt that did nothing. Once a person has answered, the call starts over under the same key
+and approval. It does not resume from the server's saved state, under which a stateless server could apply a yes to a
+new price.
 """
 
 import asyncio

@@ -1,4 +1,8 @@
-"""A server's tool as a LangChain tool: a read, or an effect behind the gate."""
+"""A server's tool as a LangChain tool: a read, or an effect behind the gate.
+
+`langchain.mcp`'s tools are not used, though these give a model the same results and questions. They show a timeout to
+the model as an error, match an elicitation's answer by position, and cannot send `_meta` or be called from sync code.
+"""
 
 import asyncio
 import functools

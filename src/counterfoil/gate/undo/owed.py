@@ -2,6 +2,9 @@
 
 A replay gets the old result of an effect that its task went on to undo. If it then takes another way, as after
 `except Exception: undo(); raise` and a retry, it would go on as if that effect stood.
+
+A caller also owes the call of a task or subgraph that undid what the caller, or another of its calls, sent. For what an
+earlier step sent, it owes that call if the call used `undo()`, or if the call or the undo answers an error.
 """
 
 import threading

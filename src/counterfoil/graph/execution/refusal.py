@@ -1,4 +1,7 @@
-"""The exception in which a refusal leaves the gate: a `Declined` that each host also takes for a tool error."""
+"""The exception in which a refusal leaves the gate: a `Declined` that each host also takes for a tool error.
+
+A refusal is always raised. Returned as a `ToolMessage`, it would let a calling tool carry on as if it had paid.
+"""
 
 import logging
 import sys

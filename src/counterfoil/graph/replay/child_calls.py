@@ -10,6 +10,10 @@ runs. So each call is noted among the pending writes of its caller's checkpoint,
 3. Or else a new number. What the calls that it passed over have sent is then *unaccounted for*, as in a node.
 
 A subgraph with `checkpointer=True` keeps LangGraph's order.
+
+A retry must not run an undo anew over later work, since tasks that run anew have new scopes, in which an undo finds
+whatever holds the key now. So a caller's first undo is noted. If something undoable that was sent since still stands,
+the retry keeps its calls' numbers, and each replays from its own record.
 """
 
 import itertools

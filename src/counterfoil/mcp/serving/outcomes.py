@@ -1,4 +1,8 @@
-"""What a caller is told in place of a result."""
+"""What a caller is told in place of a result.
+
+A client takes `declined` to mean that nothing was done under its key. So a call that ends without a result, while its
+effect holds its key, is reported as `unknown`.
+"""
 
 import logging
 from dataclasses import dataclass

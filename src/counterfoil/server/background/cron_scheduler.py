@@ -1,4 +1,8 @@
-"""Firing crons. The transaction that accepts a cron's run also moves the cron on, so each time fires once."""
+"""Firing crons. The transaction that accepts a cron's run also moves the cron on, so each time fires once.
+
+Crons are not DBOS schedules, because a firing, the check of its owner's key and its next time have to share that
+transaction, by the database's clock.
+"""
 
 import asyncio
 import logging

@@ -2,6 +2,10 @@
 
 Each is a *child*, whose id is chosen and committed before the request goes on. Like a model's reply, it is found by its
 scope, its request and its occurrence. A route that is given the id of something which exists answers with that.
+
+Requests are matched in any order, apart from their messages' ids, and equal ones are counted. So a loop, a later turn
+and a fork make new children. An `Idempotency-Key` decides by itself. A run that failed without sending an effect is
+begun anew, and one that failed after sending gives the same failure again.
 """
 
 import asyncio

@@ -2,6 +2,10 @@
 
 A stale tab sends the same request as a fresh one. So a bare resume decides an approval only if exactly one pause in
 the thread's whole history fits what it carries (a checkpoint, an echoed action, or nothing), and that one is pending.
+
+A pause still counts after it was voided, forked away from, rolled back or pruned. A copy of a thread starts with none.
+A thread that was imported, restored, or made again under a deleted one's name may have had pauses that are not on
+record, so it needs the id, or a checkpoint that a later run wrote.
 """
 
 from collections.abc import Sequence

@@ -7,6 +7,10 @@ there it goes the way of any other, but its lookup also covers later attempts' k
 - One that had no approval yet is never sent on the strength of a lookup or a window. It becomes a proposal again.
 - A keyless one that had no row would have had another idempotency key, since its task had another id. The service
   cannot deny it or deduplicate it, so only a receipt or a person ends the doubt.
+
+An idempotency key changes after each definite failure or undo. So a lookup is asked about the next four keys too, and
+about four more after each that it answers with `Declined`. It is also asked about the key as 0.1.0 spelled it, where
+that differs. A dedupe window cannot cover two spellings, so it does not count for such a key.
 """
 
 from decimal import Decimal

@@ -1,4 +1,8 @@
-"""Asking for, deciding and expiring approvals. Each is for an effect, or for a higher limit on a spent budget."""
+"""Asking for, deciding and expiring approvals. Each is for an effect, or for a higher limit on a spent budget.
+
+A request for a higher limit is an approval so that roles, several approvers, expiry, webhooks and every client apply to
+it with no API of its own.
+"""
 
 from dataclasses import asdict, astuple
 from functools import partial

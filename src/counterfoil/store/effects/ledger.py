@@ -2,6 +2,9 @@
 
 An outcome is recorded without the thread's lease, since a receipt is true whoever brings it. Sending is
 the opposite: `start` and `resend_if_safe` run only inside a fenced transaction.
+
+An attempt has a lease of its own, apart from its thread's, so that "no attempt is still running" can be known through
+timeouts, cancels and takeovers.
 """
 
 from collections.abc import Collection

@@ -2,6 +2,8 @@
 
 An undo's identity is its original's id, so the ledger's one effect for each key is also one undo for each original,
 and a new original has a new undo. An undo that found no original has the identity of an ordinary keyed effect.
+
+An undo's idempotency key is made from its original's, which a restore does not change.
 """
 
 from dataclasses import dataclass, replace

@@ -2,6 +2,19 @@
 
 A row is written in the transaction that begins the wait, and deleted in the one that ends it. Its subject, such as an
 approval, has a table of its own, which stays on record.
+
+A new kind of wait needs:
+
+1. A member of `WaitKind`, in `core/run.py`.
+2. A table for its subject, from which a replay reads the outcome. Add its record to `Subject`, and the table to
+   `store/admin/check.py`.
+3. Code in `gate` that calls `add` in a fenced transaction, and then `Leg.pause_call` with a `PausedCall` for the
+   subject.
+4. A field of `Pause`, in `stops`. The hosts fill it, in `graph/execution/driver.py` and `mcp/serving/run.py`. `park`
+   checks whether it was settled meanwhile, and `end` closes it with its run.
+5. Something that ends it: a function in `engine/decisions.py`, or `do_what_is_due` in `engine/sweeper.py` if it has a
+   time.
+6. What the SDK's clients are shown, in `runtime/state/sdk_interrupts.py`.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Finding the memories that are nearest to a query's vector. The search is exact, in pgvector as in NumPy."""
+"""Finding the memories that are nearest to a query's vector. The search is exact, in pgvector as in NumPy.
+
+An approximate index would lose results under a narrow namespace or a filter, which is how memories are searched, and
+could not be encrypted. sqlite-vec is not used because it needs a Python that can load extensions, and many cannot.
+"""
 
 import math
 from collections.abc import Callable, Iterable

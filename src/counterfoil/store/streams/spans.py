@@ -1,6 +1,9 @@
 """Storing spans. A leg adds a row now and then, with every span that has begun or ended since its last row.
 
 So a span may be in two rows, and the later one counts. One that a kill cut short is on record as begun.
+
+Spans are rows before they are OpenTelemetry's, because one in an SDK's buffer dies with its process and leaves its
+children without a parent.
 """
 
 from collections.abc import Sequence
