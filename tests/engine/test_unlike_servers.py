@@ -7,6 +7,7 @@ from counterfoil.store.resources import crons
 from tests.server.background.test_crons import SELDOM, ticking
 from tests.store.desk import by_hand
 from tests.support.agents import pipeline
+from tests.support.server import Worker
 from tests.support.service import eventually
 
 
@@ -31,12 +32,12 @@ def test_a_cron_is_left_to_the_server_that_has_its_graph(serve, service):
     eventually(lambda: service.count("tick") == 2)
 
 
-def test_a_small_worker_does_not_lower_the_queues_limit_for_a_large_one(serve_on, postgres_db):
+def test_a_small_worker_does_not_lower_the_queues_limit_for_a_large_one(serve_on, postgres_db, tmp_path):
     large = serve_on(postgres_db, idle, env={"COUNTERFOIL_CONCURRENCY": "50", "COUNTERFOIL_LEASE": "60"})
-    serve_on(postgres_db, idle, env={"COUNTERFOIL_CONCURRENCY": "2"})
 
-    limit = text("SELECT worker_concurrency FROM cf_dbos.queues WHERE name = 'graph:agent'")
-    assert large.write(lambda tx: tx.first(limit)[0]) > 50
+    with Worker(tmp_path / "small", postgres_db, idle, arguments=["--concurrency", "2"]):
+        limit = text("SELECT worker_concurrency FROM cf_dbos.queues WHERE name = 'graph:agent'")
+        assert large.write(lambda tx: tx.first(limit)[0]) > 50
 
 
 def test_a_process_without_the_setting_keeps_traces_as_long_as_the_others_do(db, monkeypatch):

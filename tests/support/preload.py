@@ -9,6 +9,7 @@ for name in (
     *("tests.support.agents", "tests.support.server", "pytest", "psycopg", "alembic.command", "omegaconf", "cel"),
     *("counterfoil.runtime.sync_app", "counterfoil.gate.declare.decorator", "counterfoil.server.process"),
     *(f"counterfoil.server.v1.{name}" for name in ("actions", "details", "lists", "traces")),
+    *(f"counterfoil.server.sdk.routes.{name}" for name in ("assistants", "graphs", "store")),
     *(f"counterfoil.cli.{name}" for name in ("program", "output.display")),
     *(f"counterfoil.cli.backends.{name}" for name in ("local", "remote", "workspace")),
     *("sqlalchemy.dialects.sqlite", "sqlalchemy.dialects.postgresql", "rich.status", "langchain.chat_models"),

@@ -4,7 +4,8 @@ A workflow is one try at one leg, and carries only the run's id. The lease decid
 that runs twice, or late, is harmless. DBOS does not take back what a dead process had dequeued; `_tidy` does.
 
 A run that need not wait is not queued: a worker with room, and nothing in its queues, claims it at once. The way
-through a queue is five transactions longer.
+through a queue is five transactions longer. So a server loads DBOS, which takes half a second, only once a run has to
+wait. It does so as it starts wherever that might be refused, so that the refusal does not come at its busiest moment.
 """
 
 import asyncio
@@ -12,12 +13,13 @@ import contextvars
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from functools import partial
-
-from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer, EnqueueOptions
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
 
 from counterfoil.core.errors import InvalidInput
-from counterfoil.engine.run_queue import Queue
+from counterfoil.engine.run_queue import Queue, in_turns
 from counterfoil.engine.slots import SUSPECT, Slots
 from counterfoil.gate.concurrency import in_thread
 from counterfoil.store.db import engines
@@ -26,6 +28,9 @@ from counterfoil.store.db.notify import WORK
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import queue_entries, workers
 from counterfoil.store.runs.runs import QueuedRun
+
+if TYPE_CHECKING:
+    from dbos import EnqueueOptions
 
 _APPLICATION, _SCHEMA, _WORKFLOW = "counterfoil", "cf_dbos", "leg"
 # DBOS gives a workflow only to the version that queued it. A run has to pass from old code to new.
@@ -54,13 +59,15 @@ def _migrate(engine: engines.Engine, address: str) -> None:
 
     DBOS's migrations take a lock and a setting for the session, which a pooler would pass on to other clients.
     """
+    from dbos import DBOS
+
     is_pooled, exists = engines.look_for_schema(engine, _SCHEMA)
     if not is_pooled:
         DBOS.migrate(address, schema=_SCHEMA)
     elif not exists:
         raise InvalidInput(
-            "The workers' queue cannot be set up through PgBouncer. Start this once on a direct connection to "
-            "PostgreSQL.",
+            "The workers' queue cannot be set up through PgBouncer. Start `counterfoil worker` once on a direct "
+            "connection to PostgreSQL.",
             code="needs_session",
         )
 
@@ -68,23 +75,48 @@ def _migrate(engine: engines.Engine, address: str) -> None:
 class DbosQueue(Queue):
     """The queue between machines. A process can have only one, since DBOS is global."""
 
-    def __init__(self, slots: Slots, drain_seconds: float) -> None:
+    def __init__(self, slots: Slots, drain_seconds: float, *, is_lazy: bool) -> None:
+        if find_spec("dbos") is None:
+            message = "Driving runs on PostgreSQL needs the postgres extra. Install it with: pip install 'dbos>=3.9'"
+            raise InvalidInput(message, code="missing_extra")
         self._slots, self._worker, self._db, self._drain_seconds = slots, slots.worker, slots.worker.db, drain_seconds
         self._graphs = slots.worker.host.graph_names
         self._queues = [_queue_of(name) for name in self._graphs]
         self._ours: set[str] = set()
         self._unheard_of: set[str] = set()
         self._stopping: Future[None] | None = None
+        self._is_lazy, self._is_launched, self._launching = is_lazy, False, asyncio.Lock()
 
     async def start(self) -> None:
-        with engines.explaining(self._db.url):
-            await off_loop(self._set_up, asyncio.get_running_loop())
-            await off_loop(DBOS.launch)
-        self._listening = asyncio.create_task(self._wake_when_notified())
+        if not (self._is_lazy and await off_loop(self._db.read, queue_entries.may_create_queue)):
+            await self._launch()
 
-    def _set_up(self, loop: asyncio.AbstractEventLoop) -> None:
-        serializer = DBOSPortableJSONSerializer()
+    async def _launch(self) -> None:
+        async with self._launching:
+            if self._is_launched or self._worker.is_closing:
+                return
+            await off_loop(self._launch_or_undo, asyncio.get_running_loop())
+            self._is_launched = True
+            self._listening = asyncio.create_task(self._wake_when_notified())
+            if self._worker.is_closing:
+                self.stop()
+
+    def _launch_or_undo(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Launch DBOS, or leave nothing of it behind, so that it can be tried again after an outage."""
+        from dbos import DBOS
+
         engine = engines.create(self._db.url, self._worker.owner.lease, connections=_CONNECTIONS)
+        with engines.explaining(self._db.url), ExitStack() as undo:
+            undo.callback(engine.dispose)
+            undo.callback(DBOS.destroy, destroy_registry=True)
+            self._set_up(engine, loop)
+            DBOS.launch()
+            undo.pop_all()
+
+    def _set_up(self, engine: engines.Engine, loop: asyncio.AbstractEventLoop) -> None:
+        from dbos import DBOS, DBOSClient, DBOSPortableJSONSerializer
+
+        serializer = DBOSPortableJSONSerializer()
         address = self._db.url.render_as_string(hide_password=False)
         logging.getLogger("dbos").addHandler(logging.NullHandler())  # Or it would log to the console by itself.
         _migrate(engine, address)
@@ -131,7 +163,10 @@ class DbosQueue(Queue):
         DBOS.listen_queues(self._queues)
 
     def stop(self) -> None:
-        self._stopping = in_thread(partial(DBOS.destroy, workflow_completion_timeout_sec=int(self._drain_seconds)))
+        if self._is_launched:
+            from dbos import DBOS
+
+            self._stopping = in_thread(partial(DBOS.destroy, workflow_completion_timeout_sec=int(self._drain_seconds)))
 
     async def _wake_when_notified(self) -> None:
         with self._slots.notifier.listening(QUEUED) as pause:
@@ -140,6 +175,8 @@ class DbosQueue(Queue):
                 self._wake()
 
     def _wake(self) -> None:
+        from dbos import DBOS
+
         for name in self._queues if self._stopping is None else ():
             DBOS.wake_queue(name)
 
@@ -162,6 +199,13 @@ class DbosQueue(Queue):
             for run in due:
                 slots.begin(run)
             return False
+        if not self._is_launched:
+            if not others_wait:  # No slot stands empty while DBOS loads.
+                for run in in_turns(due, (it.tenant for it in slots.driving.values()))[: max(slots.room, 0)]:
+                    slots.begin(run)
+            await self._launch()
+            slots.notifier.notify_here(WORK)
+            return True
         for start in range(0, len(due), _AT_ONCE):
             await off_loop(self._db.write, partial(self._enqueue, due=due[start : start + _AT_ONCE]))
         return True
@@ -191,6 +235,10 @@ class DbosQueue(Queue):
             asyncio.get_running_loop().call_later(_FREED_AFTER, self._wake)
 
     async def tidy(self) -> None:
+        if not self._is_launched:
+            if await off_loop(self._db.read, self.has_waiting):  # Another process queued it, and may have died.
+                await self._launch()
+            return
         for run in await off_loop(self._tidy):
             if self._slots.room > 0:
                 self._slots.begin(run)  # Queued again, it would lose its place.

@@ -1,5 +1,12 @@
-"""The routes of one server, and their OpenAPI document."""
+"""The routes of one server, and their OpenAPI document.
 
+Importing a route builds its models, and all of them together would be a tenth of a server's start. So they come in
+groups, and only those that a run needs are there at first. No two groups share a path, so their order decides nothing.
+"""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -12,10 +19,11 @@ from counterfoil.server.http import problems
 from counterfoil.server.http.problems import ProblemDetails, Refused
 from counterfoil.server.http.routing import ServiceDep
 from counterfoil.server.manifest import Http
-from counterfoil.server.mcp import route as mcp_route
-from counterfoil.server.ops import console, metrics
-from counterfoil.server.sdk.routes import assistants, crons, graphs, runs, state, store, thread_stream, threads
-from counterfoil.server.websocket import route as live
+from counterfoil.server.sdk.routes import crons, runs, state, thread_stream, threads
+
+Routers = Iterable[tuple[APIRouter, bool]]
+"""Routers in the order in which they are tried, each with whether the project has turned it off."""
+Group = Callable[[Http], Routers]
 
 _PROBLEM = {"content": {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}}
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
@@ -61,46 +69,40 @@ async def info() -> dict[str, Any]:
     return {"server": "counterfoil", **versions, "flags": flags}
 
 
-def routes_for(http: Http) -> FastAPI:
-    app = routes_without_v1(http)
-    add_v1(app, http)
-    return app
+def _about(http: Http) -> Routers:
+    return (health, False), (meta, http.disable_meta)
 
 
-def routes_without_v1(http: Http) -> FastAPI:
-    app = FastAPI(
-        title="Counterfoil",
-        version=version("counterfoil"),
-        openapi_url=None if http.disable_meta else "/openapi.json",
-        docs_url=None,  # Both pages load their scripts from other people's hosts.
-        redoc_url=None,
-        redirect_slashes=False,
-    )
-    problems.install(app)
-    _include(
-        app,
-        (health, False),
-        (meta, http.disable_meta),
-        (assistants.routes, http.disable_assistants),
-        (graphs.routes, http.disable_assistants),
-        (threads.routes, http.disable_threads),
-        (state.routes, http.disable_threads),
-        (thread_stream.routes, http.disable_threads),
+def _assistants(http: Http) -> Routers:
+    from counterfoil.server.sdk.routes import assistants, graphs
+
+    return (assistants.routes, http.disable_assistants), (graphs.routes, http.disable_assistants)
+
+
+def _threads_and_runs(http: Http) -> Routers:
+    return (
+        *((it.routes, http.disable_threads) for it in (threads, state, thread_stream)),
         (crons.routes, http.disable_runs),  # Ahead of the runs', where `crons` would pass for an id.
         (runs.routes, http.disable_runs),
+    )
+
+
+def _others(http: Http) -> Routers:
+    from counterfoil.server.mcp import route as mcp
+    from counterfoil.server.ops import console, metrics
+    from counterfoil.server.sdk.routes import store
+    from counterfoil.server.websocket import route as live
+
+    return (
         (store.routes, http.disable_store),
-        (live.routes, False),
         (live.documents, http.disable_meta),
         (metrics.routes, http.disable_meta),
         (console.routes, http.disable_ui),
-        (mcp_route.routes, http.disable_mcp or http.disable_runs),
+        (mcp.routes, http.disable_mcp or http.disable_runs),
     )
-    app.openapi = lambda: _document(app)  # type: ignore[method-assign]
-    return app
 
 
-def add_v1(app: FastAPI, http: Http) -> None:
-    """Add the routes under /v1. They take a tenth of a second to make, so a server does this when it needs them."""
+def _v1(http: Http) -> Routers:
     from counterfoil.server.v1 import (
         actions,
         audit,
@@ -116,10 +118,10 @@ def add_v1(app: FastAPI, http: Http) -> None:
         traces,
         undo,
     )
+    from counterfoil.server.websocket import route as live
 
-    _include(
-        app,
-        *((it.routes, False) for it in (lists, ledger, audit, actions, callbacks, inbox, undo)),
+    return (
+        *((it.routes, False) for it in (live, lists, ledger, audit, actions, callbacks, inbox, undo)),
         *((it.routes, False) for it in (details, debugging, effect_background, playground, questions, traces)),
         (callbacks.signal_routes, False),
         *((it.histories, http.disable_threads) for it in (lists, debugging)),
@@ -128,21 +130,66 @@ def add_v1(app: FastAPI, http: Http) -> None:
     )
 
 
-def _include(app: FastAPI, *routers: tuple[APIRouter, bool]) -> None:
-    for router, is_off in routers:
-        if not is_off:
-            app.include_router(router, responses=_PROBLEMS)
+_GROUPS = (_about, _assistants, _threads_and_runs, _others, _v1)
+# By the first segment of a path.
+_GROUP_OF: dict[str, Group] = {
+    **dict.fromkeys(("", "ok", "ready", "info", "openapi.json"), _about),
+    **dict.fromkeys(("threads", "runs"), _threads_and_runs),
+    "assistants": _assistants,
+    "v1": _v1,
+}
+
+
+class Routes:
+    """An app, to which each group of routes is added when a request first needs it."""
+
+    def __init__(self, http: Http, *, is_lazy: bool) -> None:
+        self._http, self._added = http, set[Group]()
+        self._loading = asyncio.Lock()
+        self.app = FastAPI(
+            title="Counterfoil",
+            version=version("counterfoil"),
+            openapi_url=None if http.disable_meta else "/openapi.json",
+            docs_url=None,  # Both pages load their scripts from other people's hosts.
+            redoc_url=None,
+            redirect_slashes=False,
+        )
+        problems.install(self.app)
+        self._document = cache(lambda: _document(routes_for(http) if is_lazy else self.app))
+        self.app.openapi = self._document  # type: ignore[method-assign]
+        for group in (_about, _threads_and_runs) if is_lazy else _GROUPS:
+            self._add(group, group(http))
+
+    async def load_for(self, path: str) -> None:
+        """Load what a request for the path needs. That is done in a thread, so that open streams go on."""
+        segment = path.removeprefix("/").partition("/")[0].removesuffix("\n")  # A route's `$` lets that pass.
+        if segment == "openapi.json" and self.app.openapi_url:
+            async with self._loading:
+                await asyncio.to_thread(self._document)
+        elif (group := _GROUP_OF.get(segment, _others)) not in self._added:
+            async with self._loading:
+                if group not in self._added:
+                    self._add(group, await asyncio.to_thread(group, self._http))
+
+    def _add(self, group: Group, routers: Routers) -> None:
+        for router, is_off in routers:
+            if not is_off:
+                self.app.include_router(router, responses=_PROBLEMS)
+        self._added.add(group)
+
+
+def routes_for(http: Http) -> FastAPI:
+    """Return an app with all of its routes."""
+    return Routes(http, is_lazy=False).app
 
 
 def _document(app: FastAPI) -> dict[str, Any]:
-    if app.openapi_schema is None:
-        document = get_openapi(title=app.title, version=app.version, routes=app.routes)
-        problem = ProblemDetails.model_json_schema(ref_template="#/components/schemas/{model}")
-        document["components"]["schemas"] |= {**problem.pop("$defs"), "ProblemDetails": problem}
-        document["components"]["securitySchemes"] = {"key": {"type": "apiKey", "in": "header", "name": "X-Api-Key"}}
-        for operation in (operation for path in document["paths"].values() for operation in path.values()):
-            operation["security"] = [] if "health" in operation["tags"] else [{"key": []}]
-            if events := operation["responses"].get("200", {}).get("content", {}).get("text/event-stream"):
-                events["schema"] = _EVENT
-        app.openapi_schema = document
-    return app.openapi_schema
+    document = get_openapi(title=app.title, version=app.version, routes=app.routes)
+    problem = ProblemDetails.model_json_schema(ref_template="#/components/schemas/{model}")
+    document["components"]["schemas"] |= {**problem.pop("$defs"), "ProblemDetails": problem}
+    document["components"]["securitySchemes"] = {"key": {"type": "apiKey", "in": "header", "name": "X-Api-Key"}}
+    for operation in (operation for path in document["paths"].values() for operation in path.values()):
+        operation["security"] = [] if "health" in operation["tags"] else [{"key": []}]
+        if events := operation["responses"].get("200", {}).get("content", {}).get("text/event-stream"):
+            events["schema"] = _EVENT
+    return document

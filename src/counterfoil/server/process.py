@@ -66,7 +66,7 @@ def serve(
     host, port = address
     if not drives:
         _require_postgres(url, "--no-worker")
-    with _opened(project, url, policy, Options.from_environment(), drives=drives) as (service, custom):
+    with _opened(project, url, policy, Options.from_environment(), drives=drives, listens=True) as (service, custom):
         kind = "the project's auth" if service.auth else "API keys" if service.db.read(api_keys.are_in_use) else None
         if service.sso:
             kind = f"single sign-on and {kind or 'API keys'}"
@@ -79,7 +79,7 @@ def serve(
 def work(project: Project, url: URL, policy: Given, options: Options, announce: Callable[[], None]) -> None:
     """Run a worker. It is a server with no sockets, since the custom app's lifespan may open what graphs need."""
     _require_postgres(url, "A worker")
-    with _opened(project, url, policy, options, drives=True) as (service, custom):
+    with _opened(project, url, policy, options, drives=True, listens=False) as (service, custom):
         asyncio.run(_Server(service, custom, announce, project.root).serve([]))
 
 
@@ -90,7 +90,7 @@ def _require_postgres(url: URL, what: str) -> None:
 
 @contextmanager
 def _opened(
-    project: Project, url: URL, policy: Given, options: Options, *, drives: bool
+    project: Project, url: URL, policy: Given, options: Options, *, drives: bool, listens: bool
 ) -> Iterator[tuple[Service, Starlette | None]]:
     keys_of_file, warnings = manifest.read(project)
     for warning in (*warnings, *misspelt_settings.warnings()):
@@ -103,7 +103,7 @@ def _opened(
     custom = load_app(project, keys_of_file.http.app) if keys_of_file.http.app else None
     if (options.webhook_hosts or keys_of_file.webhooks.url.allowed_domains) and not options.webhook_secret:
         log.warning("Runs' own webhooks will go unsigned, since $COUNTERFOIL_WEBHOOK_SECRET is not set.")
-    service = Service(url, graphs, Source(policy), options, keys_of_file, auth, drives=drives)
+    service = Service(url, graphs, Source(policy), options, keys_of_file, auth, drives=drives, listens=listens)
     try:
         yield service, custom
     except SystemExit:

@@ -11,6 +11,7 @@ from langgraph_sdk import Auth
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.principal import Principal
+from counterfoil.engine.dbos_queue import DbosQueue
 from counterfoil.engine.dispatcher import DispatchedWorker, Dispatcher
 from counterfoil.engine.graph_loop import GraphLoop
 from counterfoil.engine.run_queue import LocalQueue, Queue
@@ -38,15 +39,8 @@ T = TypeVar("T")
 _PROBE_SECONDS = 2.0
 
 
-def _queue_for(slots: Slots, options: Options) -> Queue:
-    if slots.worker.db.path is not None:
-        return LocalQueue(slots)
-    try:
-        from counterfoil.engine.dbos_queue import DbosQueue
-    except ModuleNotFoundError as error:
-        message = "Driving runs on PostgreSQL needs the postgres extra. Install it with: pip install 'dbos>=3.9'"
-        raise InvalidInput(message, code="missing_extra") from error
-    return DbosQueue(slots, options.drain)
+def _queue_for(slots: Slots, options: Options, *, listens: bool) -> Queue:
+    return LocalQueue(slots) if slots.worker.db.path else DbosQueue(slots, options.drain, is_lazy=listens)
 
 
 class Service:
@@ -60,6 +54,7 @@ class Service:
         auth: Auth | None,
         *,
         drives: bool,
+        listens: bool,
     ) -> None:
         self.graphs, self.options, self.server_manifest, self.auth = graphs, options, server_manifest, auth
         self.sso = SsoSettings.if_set(options.public_url)
@@ -69,7 +64,7 @@ class Service:
         self.host.loop = self.loops.shared
         self.slots = Slots(self.worker, self.notifier, self.loops, options.concurrency)
         self.loans = SlotLoans(self.slots)
-        self.dispatcher = Dispatcher(self.slots, _queue_for(self.slots, options) if drives else None)
+        self.dispatcher = Dispatcher(self.slots, _queue_for(self.slots, options, listens=listens) if drives else None)
         self.started_at = time.time()
         self._probe: asyncio.Future[float] | None = None
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import cache, partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,7 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from counterfoil.core.addresses import is_loopback
 from counterfoil.core.errors import CounterfoilError, NotFound
-from counterfoil.server.app import add_v1, routes_without_v1
+from counterfoil.server.app import Routes
 from counterfoil.server.auth.authentication import FOREIGN_COOKIES, Admitter
 from counterfoil.server.http import problems
 from counterfoil.server.http.custom_app import Custom
@@ -41,11 +40,9 @@ def _origins_of(options: Mapping[str, Any]) -> Cors:
 class OuterMiddleware:
     def __init__(self, admitter: Admitter, custom: Starlette | None) -> None:
         self._admitter, http = admitter, admitter.service.server_manifest.http
-        self._routes = routes = routes_without_v1(http)
+        self._routes = Routes(http, is_lazy=custom is None)  # A custom app's middleware can rewrite any path.
+        routes = self._routes.app
         routes.state.admitter = admitter
-        self._add_v1 = cache(partial(add_v1, routes, http))
-        if custom is not None:  # Its middleware can rewrite any path.
-            self._add_v1()
         self._custom: ASGIApp = routes if custom is None else Custom(admitter, custom, routes)
         self._prefix, self._cors = http.mount_prefix.rstrip("/"), http.cors or Cors(allow_origins=["*"])
         self._inner: ASGIApp = self._route
@@ -95,6 +92,5 @@ class OuterMiddleware:
             scope["root_path"], path = self._prefix, path.removeprefix(self._prefix)
         elif self._prefix and path not in HEALTH:  # A second path to a route would pass the project's checks of paths.
             app = problems.response_to(NotFound(f"This server's routes are under {self._prefix}."))
-        if path.startswith(("/v1/", "/openapi.json")):
-            self._add_v1()
-        await (self._routes if path in HEALTH else app)(scope, receive, send)
+        await self._routes.load_for(path)
+        await (self._routes.app if path in HEALTH else app)(scope, receive, send)

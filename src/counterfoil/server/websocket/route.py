@@ -1,6 +1,8 @@
 """The WebSocket's route, with its checks of the handshake, and the route of its AsyncAPI document."""
 
+import asyncio
 from contextlib import suppress
+from importlib import import_module
 from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Request, WebSocket
@@ -27,6 +29,7 @@ async def connect(socket: WebSocket) -> None:
         message = "A page of another origin cannot connect. Name it in langgraph.json, under http.cors.allow_origins."
         await socket.send_denial_response(problems.response_to(Refused(403, "foreign_origin", message)))
     else:
+        await asyncio.to_thread(import_module, "counterfoil.server.websocket.consumer")  # No stream waits for it.
         from counterfoil.server.websocket.consumer import LiveConsumer
 
         await LiveConsumer(admitter)(socket.scope, socket.receive, socket.send)
@@ -45,7 +48,7 @@ async def _may_connect(admitter: Admitter, socket: WebSocket) -> bool:
 
 
 @documents.get("/asyncapi.json", include_in_schema=False)
-async def get_asyncapi(request: Request) -> Json:
+def get_asyncapi(request: Request) -> Json:  # Not async, so that it loads and runs in a thread.
     from counterfoil.server.websocket.asyncapi import asyncapi
 
     path = request.scope.get("root_path", "") + PATH

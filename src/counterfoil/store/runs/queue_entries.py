@@ -6,7 +6,7 @@ it. A claim takes the ticket away. So a new run, a woken one and one whose lease
 
 from collections.abc import Collection, Sequence
 
-from sqlalchemy import ColumnElement, bindparam, or_, select
+from sqlalchemy import ColumnElement, bindparam, func, or_, select
 
 from counterfoil.core.run import MOVING
 from counterfoil.store.db.prepared import Prepared
@@ -31,6 +31,12 @@ _QUEUED = (
     .where(status_in(runs, MOVING), runs.c.ticket.is_not(None), runs.c.graph.in_(bindparam("graphs", expanding=True)))
     .limit(1)
 )
+
+
+def may_create_queue(tx: Tx) -> bool:
+    """Return whether the connection may create the queue's tables: it is direct, and its role has the right."""
+    has_right = tx.connection.scalar(select(func.has_database_privilege(func.current_database(), "CREATE")))
+    return bool(has_right) and not tx.connection.info["is_pooled"]
 
 
 def due(tx: Tx) -> Sequence[QueuedRun]:
