@@ -11,7 +11,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, Text, false, or_, select, type_coerce
+from sqlalchemy import ColumnElement, Select, Text, false, func, or_, select, type_coerce
 
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs.waits import DETAILS
@@ -27,6 +27,9 @@ _PLAIN = re.compile(r"[!#-&(-\[\]-~]+")
 _AMOUNT = re.compile(r"([0-9]+)[.,]([0-9]{1,2})")
 # A phone types curly quotes.
 _STRAIGHT = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+# The planner prices a subquery for every row, though only those that match run it, and would then spend longer on
+# compiling the search than on doing it.
+_NO_JIT = select(func.set_config("jit", "off", True))
 # By kind of record: the columns that match by their start, and those that match by any part.
 _IDS = {
     "run": ("id",),
@@ -70,6 +73,8 @@ def matching(tx: Tx, kind: str, listing: Select[Any], text: str, limit: int | No
             for word in words
         )
 
+    if tx.connection.dialect.name == "postgresql":
+        tx.execute(_NO_JIT)
     with closing(tx.scan(dict[str, Any], query)) as rows:
         return [row["id"] for row in islice(filter(matches, rows), limit)]
 
