@@ -1,7 +1,7 @@
 """The graph whose effects 0.1.0 paid under keys that equal values spell in several ways.
 
 The kept databases hold its version and the names of its node, state keys, effects and arguments, so none of those may
-change.
+change. They were written on the source of 0.1.0, by the `make_books.py` that this folder's history has.
 """
 
 from datetime import UTC, datetime, timedelta, timezone

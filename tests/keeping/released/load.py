@@ -7,7 +7,7 @@ from counterfoil.store.db import engines
 from counterfoil.store.encryption import cipher
 
 DATABASES = ["sqlite.db", "sqlite-encrypted.db", "postgres.sql", "postgres-encrypted.sql"]
-_YEAR = 365 * 86400
+LONG_AFTER = 30 * 365 * 86400
 
 
 def unpacked(kept, name, folder):
@@ -21,7 +21,7 @@ def loaded(request, kept, name):
     file = unpacked(kept, name, request.getfixturevalue("tmp_path"))
     monkeypatch.setenv(cipher.VARIABLE, facts["encryption_key"] if "encrypted" in name else "")
     if file.suffix == ".db":
-        monkeypatch.setattr(engines.clock_offset, "seconds", 30 * _YEAR)  # So that what would lapse fails today.
+        monkeypatch.setattr(engines.clock_offset, "seconds", LONG_AFTER)  # So that what would lapse fails today.
         return f"sqlite:///{file}", facts
     postgres = request.getfixturevalue("postgres")
     database = postgres.create()

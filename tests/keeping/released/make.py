@@ -1,6 +1,6 @@
 """Writes the databases that are kept from this release: `python -m tests.keeping.released.make`
 
-They go into a folder named for the version in pyproject.toml. Once that version is released, leave its folder alone.
+They go into folders named for the version in pyproject.toml. Once that version is released, leave its folders alone.
 """
 
 import getpass
@@ -21,9 +21,14 @@ from unittest import mock
 
 from sqlalchemy import select
 
-from counterfoil.store import engines, schema, sealing
-from counterfoil.store.whole import sessions
-from tests.keeping.released.desk import CUSTOMER, open_desk, says, turn
+from counterfoil import Applied, Declined
+from counterfoil.store import schema
+from counterfoil.store.admin import sessions
+from counterfoil.store.db import engines
+from counterfoil.store.encryption import cipher
+from tests.keeping.released.desk import CUSTOMER, STAFF, open_desk, says, turn
+from tests.keeping.released.load import DATABASES
+from tests.keeping.released.trips import BANK, open_trips
 from tests.keeping.whole import back_up
 from tests.support.postgres import Postgres, find_binaries
 
@@ -53,8 +58,27 @@ def fill(db, turns):
     return keys
 
 
+def fill_trips(db):
+    """Leave a trip at each of its waits, and one undone. Return the idempotency keys that were used."""
+    keys = []
+    with open_trips(db, lambda action, key, **arguments: keys.append(key)) as app:
+        app.start({"id": "papers"}, thread="papers", by=CUSTOMER)
+        approvals = {}
+        for trip in ("pending", "edited", "accepted", "asleep", "undone"):
+            run = app.start({"id": trip}, thread=trip, by=CUSTOMER)
+            app.signal(trip, "passport", "X1", by=BANK)
+            approvals[trip] = app.run(run.id, by=CUSTOMER).approvals[0].id
+        for trip in ("accepted", "asleep", "undone"):
+            app.approve(approvals[trip], by=STAFF)
+        app.complete("transfer of undone", Declined("No funds."), by=BANK)
+        app.complete("transfer of asleep", Applied("receipt of asleep"), by=BANK)
+        app.signal("asleep", "home", by=BANK)  # Before anything waits for it.
+        app.approve(approvals["edited"], arguments={"cents": 9000}, by=STAFF, wait=False)
+    return keys
+
+
 def require_anonymous_rows(db):
-    with sessions.reading(engines.parse(db)) as connection, sessions.unsealed(connection):
+    with sessions.reading(engines.parse(db)) as connection, sessions.decrypting(connection):
         for table in schema.metadata.sorted_tables:
             for row in connection.execute(select(table)):
                 for value in row:
@@ -82,8 +106,8 @@ def databases(fill, encryption_key):
     files = {}
     with tempfile.TemporaryDirectory() as folder, Postgres() as postgres:
         for suffix, key in (("", ""), ("-encrypted", encryption_key)):
-            os.environ[sealing.VARIABLE] = key
-            file, url = Path(folder, f"sqlite{suffix}.db"), postgres.url(postgres.create())
+            os.environ[cipher.VARIABLE] = key
+            file, url = Path(folder, f"sqlite{suffix}.db"), postgres.url(database := postgres.create())
             for db in (f"sqlite:///{file}", url):
                 with mock.patch("socket.gethostname", return_value="example"):
                     fill(db, bool(key))
@@ -91,6 +115,8 @@ def databases(fill, encryption_key):
             with closing(sqlite3.connect(file)) as connection:
                 connection.execute("VACUUM")  # Closing it then empties the WAL into the file.
             files[file.name] = file.read_bytes()
+            # A loaded copy stands for the original, so it must not be refused as a dump that has forgotten payments.
+            postgres.execute("DELETE FROM cf_settings WHERE name = 'postgres_place'", database)
             command = [find_binaries() / "pg_dump", "--rows-per-insert=100", "--no-owner", "--no-privileges", url]
             dump = subprocess.run(command, check=True, capture_output=True, encoding="utf-8").stdout
             files[f"postgres{suffix}.sql"] = re.sub(_UNPORTABLE, "", dump).encode()
@@ -109,12 +135,19 @@ def keep(target, files, facts):
 
 
 def main():
-    facts = {"encryption_key": sealing.new_key(), "turns": _TURNS}
+    facts = {"encryption_key": cipher.new_key(), "turns": _TURNS}
 
     def fill_desk(db, is_encrypted):
         facts["idempotency_keys"] = fill(db, _TURNS["encrypted" if is_encrypted else "plain"])
 
-    keep(HERE / version("counterfoil"), databases(fill_desk, facts["encryption_key"]), facts)
+    def fill_agency(db, _):
+        trips["idempotency_keys"] = fill_trips(db)
+
+    release, key = version("counterfoil"), facts["encryption_key"]
+    trips = {"encryption_key": key}
+    keep(HERE / release, databases(fill_desk, key), facts)
+    files = databases(fill_agency, key)
+    keep(HERE / f"trips-{release}", {name: files[name] for name in DATABASES}, trips)
 
 
 if __name__ == "__main__":
