@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,6 +10,7 @@ from langgraph.func import entrypoint, task
 
 from counterfoil import AsyncApp, effect
 from counterfoil.engine import event_loop
+from counterfoil.graph.execution import thread_pools
 from counterfoil.runtime import sync_app
 
 RUNS = 8
@@ -74,7 +76,8 @@ def test_more_runs_overlap_on_a_server_than_its_loop_has_threads(serve):
 
 @pytest.mark.timeout(60)
 def test_a_fan_out_wider_than_a_pool_is_limited_and_finishes(make_app, monkeypatch):
-    monkeypatch.setattr("counterfoil.graph.execution.thread_pools._THREADS", 2)
+    for name, value in {"_THREADS": 2, "_KEPT_THREADS": 1, "_spare": deque()}.items():
+        monkeypatch.setattr(thread_pools, name, value)
     pair, used = threading.Barrier(2, timeout=20), set()
 
     async def allowed(principal):
@@ -102,6 +105,23 @@ def test_a_fan_out_wider_than_a_pool_is_limited_and_finishes(make_app, monkeypat
     for thread in used:
         thread.join(20)
         assert not thread.is_alive()
+
+
+def test_a_run_uses_the_threads_that_an_earlier_one_left(make_app, monkeypatch):
+    monkeypatch.setattr(thread_pools, "_spare", deque())
+    used = []
+
+    @entrypoint()
+    def flow(number):
+        used.append(threading.current_thread())
+
+    app = make_app(flow)
+    app.start(1)
+    [pool] = thread_pools._spare
+    app.start(2)
+
+    assert list(thread_pools._spare) == [pool]
+    assert set(used) <= pool._threads
 
 
 async def test_sync_entrypoints_that_fill_their_callers_threads_do_not_deadlock(db):

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Generic, TypeVar
 
@@ -53,6 +53,8 @@ class Turn:
     """Set if this turn brought the run to a stop. Returns the run as it then stood."""
     has_undo_on: bool = False
     """Whether the run's policy may have queued an undo as the run ended."""
+    has_output: bool = False
+    """Whether `stopped` has the run's output from its leg."""
 
 
 class Worker(Generic[H]):
@@ -109,6 +111,8 @@ class Worker(Generic[H]):
         while (turn := await self.carry_on(run_id, feed, claimed)).is_moving and not self.is_closing:
             await asyncio.sleep(delay)
             delay, claimed = min(delay * 2, _LONGEST_POLL), None
+        if turn.stopped and turn.has_output:  # Nothing is left to read, so a thread would cost more than it saves.
+            return turn.stopped()
         return await off_loop(turn.stopped or partial(self.read_run, run_id))
 
     async def carry_on(self, run_id: str, feed: Any = None, claimed: Claimed | None = None) -> Turn:
@@ -122,7 +126,7 @@ class Worker(Generic[H]):
             faults.reach("undo.requested")
             await self.see_through(undo.id)
             return Turn(False, was_driven)
-        return Turn(turn.is_moving, was_driven, turn.stopped)
+        return replace(turn, was_driven=was_driven)
 
     async def take_turn(self, run_id: str, feed: Any = None, claimed: Claimed | None = None) -> Turn:
         """Drive one leg of a run, claiming it first if that has not been done."""
@@ -188,7 +192,8 @@ class Worker(Generic[H]):
         _log(f"Run %s is now {status}", run)
         if (task := asyncio.current_task()) and task.cancelling():  # The event loop itself is shutting down.
             raise asyncio.CancelledError
-        return Turn(status in MOVING, True, None if status in MOVING else read, has_undo_on=bool(run.undo_on))
+        has_output = isinstance(reason, Finished) and reason.output is not UNREAD
+        return Turn(status in MOVING, True, None if status in MOVING else read, bool(run.undo_on), has_output)
 
     def _stopped(
         self, driver: Driver, reason: StopReason, tx: Tx, run: RunRecord

@@ -2,13 +2,16 @@
 
 LangGraph sends them all to the event loop's default executor. There a sync `@entrypoint` holds one thread while it
 waits for a `@task` that needs another, so enough overlapping runs fill any one pool and never end. So each leg has a
-pool for each depth of nesting: work waits only for deeper work, which it cannot crowd out.
+pool for each depth of nesting: work waits only for deeper work, which it cannot crowd out. A leg that needed only a
+few threads leaves its pools to the next, since starting a thread costs as much as a step.
 
 `AsyncApp` runs on its caller's loop, whose default executor is not ours to replace. The loop's `run_in_executor` is
 wrapped instead, and passes on whatever does not come from a run.
 """
 
 import asyncio
+import os
+from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -22,18 +25,42 @@ from counterfoil.graph.replay.callers import carrying_strand
 
 # They are made only as they are needed. With no limit, a wide fan-out would use up the process's sockets.
 _THREADS = 256
+_KEPT_POOLS, _KEPT_THREADS = 4, 3
+
+
+class _Pool(ThreadPoolExecutor):
+    def __init__(self) -> None:
+        self.begun: list[None] = []
+        """It has an item for each thread."""
+        super().__init__(_THREADS, "counterfoil-node", self.begun.append, (None,))
+
+
+_spare = deque[_Pool](maxlen=_KEPT_POOLS)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_spare.clear)  # Their threads stay behind.
 
 
 class _Pools:
     def __init__(self) -> None:
-        self.by_depth: dict[int, ThreadPoolExecutor] = {}
+        self.by_depth: dict[int, _Pool] = {}
         self.is_open = True
 
-    def for_caller(self) -> ThreadPoolExecutor:
+    def for_caller(self) -> _Pool:
         depth = running_namespace().count("|") + waiting_threads.get()
         if depth not in self.by_depth:
-            self.by_depth[depth] = ThreadPoolExecutor(_THREADS, "counterfoil-node")
+            try:
+                self.by_depth[depth] = _spare.pop()
+            except IndexError:
+                self.by_depth[depth] = _Pool()
         return self.by_depth[depth]
+
+    def close(self) -> None:
+        self.is_open = False
+        for pool in list(self.by_depth.values()):
+            if len(pool.begun) <= _KEPT_THREADS:
+                _spare.append(pool)
+            else:
+                pool.shutdown(wait=False)
 
 
 _pools: ContextVar[_Pools | None] = ContextVar("counterfoil_pools", default=None)
@@ -50,9 +77,7 @@ def of_its_own() -> Iterator[None]:
     try:
         yield
     finally:
-        pools.is_open = False
-        for pool in list(pools.by_depth.values()):
-            pool.shutdown(wait=False)
+        pools.close()
         with suppress(ValueError):  # The collector is closing the driver of a loop that has gone.
             _pools.reset(token)
 
