@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Set
 from datetime import UTC, datetime, timedelta
 from decimal import Context, Decimal
 from enum import Enum
+from json.encoder import encode_basestring
 from typing import Any
 from uuid import UUID
 
@@ -28,6 +29,7 @@ _SPAN = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|[smhdw])\s*")
 _CENTURY = 100 * 365 * 86400
 # LangChain gives each message a random id, which its own comparison ignores too.
 _AUTOMATIC_ID = re.compile(r"lc_[0-9a-f-]{36}")
+_as_text = json.JSONEncoder(ensure_ascii=False).encode
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -77,13 +79,15 @@ def moment(epoch: float) -> datetime:
 
 def digest(*parts: Any) -> str:
     """Return the SHA-256 of plain JSON values, in RFC 8785 form."""
-    return hashlib.sha256(rfc8785.dumps(parts)).hexdigest()
+    # Most are texts, which the standard library writes just as the RFC does, and much sooner.
+    written = [encode_basestring(part).encode() if type(part) is str else rfc8785.dumps(part) for part in parts]
+    return hashlib.sha256(b"[%b]" % b",".join(written)).hexdigest()
 
 
 def as_json(value: Any, what: str, limit: int) -> Any:
     """Return the value as plain JSON data, with every field of a model, whatever its serializers leave out."""
     data = _Walk(what, limit, comparing=False).plain(value)
-    if len(json.dumps(data, ensure_ascii=False).encode()) > limit:
+    if len(_as_text(data).encode()) > limit:
         raise too_large(what, limit)
     return data
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from decimal import Decimal
 from fnmatch import fnmatchcase
+from operator import attrgetter
 from typing import Any, Self
 
 from counterfoil.core.budget import exactly
@@ -39,7 +40,7 @@ class Tokens:
 
     @property
     def is_empty(self) -> bool:
-        return not any(getattr(self, name) for name in _TOTALS)
+        return not any(attrgetter(*_TOTALS)(self))
 
 
 def cost_of(

@@ -4,7 +4,8 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
-from typing import Any, TypeVar
+from functools import cache
+from typing import Any, TypeVar, cast
 
 from counterfoil.core.approval import Approval, ApprovalDecision, ApprovalStatus, DecisionKind
 from counterfoil.core.effect import HAPPENED, Effect, EffectStatus
@@ -189,6 +190,13 @@ def wait_of(row: WaitDetails) -> Wait:
 
 def _public(kind: type[P], row: object, /, **given: Any) -> P:
     """Build a public record. Fields that are not given are copied from the row, with `*_at` as datetimes."""
-    copied = {field.name: getattr(row, field.name) for field in fields(kind) if field.name not in given}
-    copied |= {name: moment(at) for name, at in copied.items() if name.endswith("_at") and at is not None}
+    names, times = _copied_fields(cast(type, kind), *given)
+    copied = {name: getattr(row, name) for name in names}
+    copied |= {name: moment(at) for name in times if (at := copied[name]) is not None}
     return kind(**copied, **given)
+
+
+@cache
+def _copied_fields(kind: type, *given: str) -> tuple[list[str], list[str]]:
+    names = [field.name for field in fields(kind) if field.name not in given]
+    return names, [name for name in names if name.endswith("_at")]

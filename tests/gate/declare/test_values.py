@@ -3,17 +3,19 @@
 import dataclasses
 import enum
 import functools
+import hashlib
 import uuid
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from typing import Any
 
 import pytest
+import rfc8785
 from pydantic import BaseModel, Field, SecretStr
 
 from counterfoil import Applied, Declined, InvalidInput, effect
 from counterfoil.core import limits
-from counterfoil.core.values import content_digest, seconds
+from counterfoil.core.values import content_digest, digest, seconds
 from tests.support.agents import OPERATOR, pipeline, statuses
 
 
@@ -190,3 +192,11 @@ def test_durations(given, expected):
 def test_bad_durations(given):
     with pytest.raises(InvalidInput, match="positive duration"):
         seconds(given, "It")
+
+
+def test_a_digest_is_that_of_the_rfc_8785_form_for_every_character():
+    """Stored keys are found by it, so it may never change."""
+    text = "".join(chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000)
+
+    for parts in (), (text,), ("key", None, 1, 2.0, True, {"b": ["\n"], "a": 1}, ""):
+        assert digest(*parts) == hashlib.sha256(rfc8785.dumps(parts)).hexdigest()

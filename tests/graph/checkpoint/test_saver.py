@@ -22,7 +22,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.conformance.capabilities import BASE_CAPABILITIES
 from langgraph.graph import MessagesState
-from langgraph.types import interrupt
+from langgraph.types import Send, interrupt
 from sqlalchemy import func, select
 
 from counterfoil import App, InvalidInput
@@ -251,6 +251,13 @@ def test_a_message_comes_back_as_it_went_in(artifact):
     assert repr(CODEC.unpack(CODEC.dump(messages, "The state"))) == repr(messages)
 
 
+@pytest.mark.parametrize("argument", [None, b"1", {"when": date(2026, 1, 2)}, [AIMessage("Go.")], [Send("other", 1)]])
+def test_a_send_comes_back_as_it_went_in(argument):
+    sends = [Send("branch", argument), Send("branch", argument, timeout=5)]
+
+    assert repr(CODEC.unpack(CODEC.dump(sends, "The state"))) == repr(sends)
+
+
 def test_a_private_attribute_of_a_message_is_not_stored():
     message = AIMessage("Done.")
     message._token = "secret"
@@ -268,7 +275,7 @@ import sys
 from dataclasses import dataclass
 from typing import TypedDict
 from langgraph.graph import StateGraph
-from langgraph.types import interrupt
+from langgraph.types import Send, interrupt
 from pydantic import BaseModel
 from counterfoil import App
 

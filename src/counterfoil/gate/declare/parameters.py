@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from decimal import Decimal
 from inspect import Parameter
-from types import SimpleNamespace
+from types import NoneType, SimpleNamespace
 from typing import Any, get_args, get_type_hints
 
 from pydantic import BaseModel, ConfigDict, PydanticUserError, TypeAdapter, ValidationError, create_model
@@ -16,6 +17,7 @@ from counterfoil.core.errors import InvalidInput
 
 IsInjected = Callable[[str, Any], bool]
 
+_IMMUTABLE = {str, int, float, bool, NoneType, Decimal}
 _CONFIG = ConfigDict(arbitrary_types_allowed=True, val_json_bytes="base64")
 
 
@@ -51,7 +53,8 @@ class Given:
 
     def copy(self) -> "Given":
         """Return a copy for user code, which could otherwise change in place what is sent next."""
-        return Given(deepcopy(self.arguments), self.injected)
+        is_flat = _IMMUTABLE.issuperset(map(type, self.arguments.values()))
+        return Given(dict(self.arguments) if is_flat else deepcopy(self.arguments), self.injected)
 
 
 class Parameters:

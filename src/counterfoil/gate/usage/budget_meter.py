@@ -8,12 +8,12 @@ What this cannot see: the tokens of a call that is cut short, and the requests t
 
 import threading
 import time
-from collections import Counter
-from dataclasses import replace
 from decimal import Decimal
+from typing import Any
 
 from counterfoil.core import budget, limits
 from counterfoil.core.budget import Caps, Number
+from counterfoil.core.run import Usage
 from counterfoil.policy.prices import Tokens
 from counterfoil.policy.sections import Budget
 from counterfoil.store.db.transaction import Tx
@@ -40,13 +40,13 @@ class Meter:
             name: granted.limit(name, getattr(stated, name)) if granted else getattr(stated, name)
             for name in ("model_calls", "tool_calls", "steps", "tokens", "cost", "active_time")
         }
-        self._own, self._carried = budgets.usage_in(run.usage), budgets.usage_in(run.carried)
-        self._held: Counter[str] = Counter()
-        self._more: Counter[str] = Counter()
-        """What has been used and is not yet in the journal."""
+        own, self._carried = budgets.usage_in(run.usage), budgets.usage_in(run.carried)
+        self._own = dict(vars(own))
+        """The fields of the run's `Usage`, which may be ahead of the journal."""
+        self._held = {"steps": 0, "tool_calls": 0}
         self._has_new_models = False
         self._models: dict[str, list[str]] = run.models or {}
-        self._began = time.monotonic() - self._own.active_time
+        self._began = time.monotonic() - own.active_time
         self._lock = threading.Lock()
         journal.queue_usage = self.record  # So active time stays current while a node blocks the event loop.
 
@@ -70,23 +70,29 @@ class Meter:
         if (limit := self._limits["active_time"]) is not None:
             budget.require_room("active_time", limit, Decimal(f"{self._active_time():.3f}"))
 
-    def _require_room(self, name: str, *fields: str, wanted: int = 0) -> None:
-        if (limit := self._limits[name]) is None:
-            return
-        with budget.exactly():
-            used = sum(getattr(usage, field) for usage in (self._own, self._carried) for field in fields or [name])
-            budget.require_room(name, limit, used + self._held[name] + self._more[name], wanted)
+    def _used(self, name: str) -> Any:
+        return self._own[name] + getattr(self._carried, name) + self._held.get(name, 0)
+
+    def _require_one_more(self, name: str) -> None:
+        budget.require_room(name, self._limits[name], self._used(name), 1)
+
+    def _require_tokens_and_money(self) -> None:
+        if (limit := self._limits["tokens"]) is not None:
+            budget.require_room("tokens", limit, self._used("input_tokens") + self._used("output_tokens"))
+        if (limit := self._limits["cost"]) is not None:
+            budget.require_room("cost", limit, budget.total(self._own["cost"], self._carried.cost))
 
     def hold(self, name: str, *, regardless: bool) -> None:
         """Reserve one of `steps` or `tool_calls` until its task is over. Raises `Overspent`."""
         with self._lock:
             if not regardless:
-                self._require_room(name, wanted=1)
+                self._require_one_more(name)
             self._held[name] += 1
 
     def settle(self, **counts: int) -> None:
         with self._lock:
-            self._held.subtract(counts)
+            for name, count in counts.items():
+                self._held[name] -= count
             self._add(**counts)
 
     def finish(self, *, settle: bool) -> None:
@@ -102,9 +108,8 @@ class Meter:
         """Count a model call before it is made. Raises `Overspent`."""
         with self._lock:
             if not regardless:
-                self._require_room("tokens", "input_tokens", "output_tokens")
-                self._require_room("cost")
-                self._require_room("model_calls", wanted=1)
+                self._require_tokens_and_money()
+                self._require_one_more("model_calls")
             known = self._models.get(model, [])
             is_news = model not in self._models or prompt_hash not in (None, *known)
             if is_news and len(self._models) + sum(map(len, self._models.values())) < limits.PROMPTS:
@@ -118,15 +123,13 @@ class Meter:
 
     def _add(self, **more: int | Decimal) -> None:
         """Add to the counts. The caller holds the lock, so that totals reach the journal in order."""
-        self._more.update(more)
+        for name, amount in more.items():
+            self._own[name] += amount
         if self.budget.model_fields_set:  # The defaults are not worth a write with every commit.
             self._publish()
 
     def _publish(self) -> None:
-        with budget.exactly():
-            totals = {name: getattr(self._own, name) + amount for name, amount in self._more.items()}
-        self._own = replace(self._own, **totals, active_time=round(time.monotonic() - self._began, 3))
-        self._more.clear()
+        self._own["active_time"] = round(time.monotonic() - self._began, 3)
         with self._journal.adding() as batch:
-            batch.usage, batch.models = self._own, self._models if self._has_new_models else batch.models
+            batch.usage, batch.models = Usage(**self._own), self._models if self._has_new_models else batch.models
         self._has_new_models = False

@@ -8,11 +8,12 @@ saves no steps gives its tasks new ids each time.
 import itertools
 import logging
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import ormsgpack
@@ -46,7 +47,7 @@ class Scope:
     """Its host numbers a task's calls of subgraphs, and goes on counting in a retry. A replay begins at 0."""
     kept_calls: set[int] = field(default_factory=set)
     """The calls that get the same number in a replay, because their subgraphs save steps."""
-    children: Counter[str] = field(default_factory=Counter)
+    children: defaultdict[str, int] = field(default_factory=partial(defaultdict, int))
     taken: set[Key] = field(default_factory=set)
 
 

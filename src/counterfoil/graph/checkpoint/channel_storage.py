@@ -8,7 +8,8 @@ A chain of blobs is read whole. It starts afresh with a full copy once it holds 
 which bounds both the cost of a read and the total written.
 """
 
-import random
+import operator
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,6 @@ from counterfoil.graph.langgraph_internals import TRANSCRIPT_TYPES
 _INLINE_BYTES = 128
 _ROW_BYTES = 100  # What one more row is taken to cost a reader.
 _SLACK_BYTES = 16_384  # So that short lists are not copied for ever.
-_ids = random.SystemRandom()  # User code may seed the shared generator.
 
 # In a checkpoint: the value's bytes, or the chain and id of its blob.
 Reference = bytes | list[int]
@@ -64,10 +64,9 @@ def store(value: Any, earlier: Stored | None, codec: Codec, what: str) -> tuple[
         inline = content if isinstance(content, bytes) else codec.dump(value, what)
         return Stored(inline, inline), None
 
-    id = _ids.getrandbits(63)
+    id = int.from_bytes(os.urandom(8)) >> 1  # User code may seed `random`.
     if isinstance(content, list) and earlier and isinstance(earlier.content, list):
-        pairs = enumerate(zip(earlier.content, content, strict=False))
-        shared = next((i for i, (old, new) in pairs if old != new), min(len(earlier.content), len(content)))
+        shared = [*map(operator.eq, earlier.content, content), False].index(False)
         chain, base = earlier.reference
         data = ormsgpack.packb([base, shared, content[shared:]])
         chain_bytes = earlier.chain_bytes + len(data) + _ROW_BYTES

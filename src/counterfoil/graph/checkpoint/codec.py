@@ -1,7 +1,8 @@
 """Stores values as bytes, in LangGraph's own format. Nothing is ever pickled or unpickled.
 
 A message of plain data is stored as its fields instead. Each checkpoint writes out the whole conversation to see what
-has changed in it, and LangGraph's way takes over ten times as long.
+has changed in it, and LangGraph's way takes over ten times as long. So it does for a `Send`, which is stored as its
+node and its argument.
 """
 
 import hashlib
@@ -12,6 +13,7 @@ import ormsgpack
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, SystemMessage, ToolMessage
 from langgraph.checkpoint.serde.base import SerializerProtocol
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.types import Send
 
 from counterfoil.core.errors import InvalidInput
 from counterfoil.core.values import content_digest, too_large
@@ -23,8 +25,9 @@ _MESSAGES: dict[bytes, type[BaseMessage]] = {
     b"tool": ToolMessage,
     b"system": SystemMessage,
 }
-_KINDS: dict[type, bytes] = {message: kind for kind, message in _MESSAGES.items()}
-_FIELD_COUNTS = {kind: len(message.model_fields) for kind, message in _MESSAGES.items()}
+_FORMS: dict[type, tuple[bytes, int]] = {it: (kind + b":", len(it.model_fields)) for kind, it in _MESSAGES.items()}
+"""For each class of message, how its stored form begins and how many fields it has."""
+_LISTED = {*_FORMS, Send}
 # With these, whatever LangGraph's serializer would give back differently is an error.
 _PLAIN_ONLY = (
     ormsgpack.OPT_PASSTHROUGH_DATACLASS
@@ -46,8 +49,17 @@ class Codec:
         return cls(serde.with_msgpack_allowlist(types) if types else serde)
 
     def dump(self, value: Any, what: str) -> bytes:
-        if (plain := _plain(value)) is not None:
-            return plain
+        if form := _FORMS.get(type(value)):
+            fields = value.__dict__
+            if len(fields) == form[1]:  # Otherwise it has a private attribute, which must not be stored.
+                try:
+                    return form[0] + ormsgpack.packb(fields | value.__pydantic_extra__, option=_PLAIN_ONLY)
+                except ormsgpack.MsgpackEncodeError:
+                    pass
+        elif type(value) is Send and type(value.node) is str and getattr(value, "timeout", None) is None:
+            return b"send:" + ormsgpack.packb([value.node, self.dump(value.arg, what)])
+        elif type(value) is list and value and _LISTED.issuperset(map(type, value)):
+            return b"messages:" + ormsgpack.packb([self.dump(item, what) for item in value])
         try:
             kind, data = self.serde.dumps_typed(value)
         except (TypeError, ValueError) as error:
@@ -80,25 +92,14 @@ class Codec:
             return _message(_MESSAGES[kind], ormsgpack.unpackb(payload))
         if kind == b"messages":
             return [self.unpack(item) for item in ormsgpack.unpackb(payload)]
+        if kind == b"send":
+            node, argument = ormsgpack.unpackb(payload)
+            return Send(node, self.unpack(argument))
         return self.serde.loads_typed((kind.decode(), payload))
 
     def for_repeat(self, result: Any, tool_call_id: str | None, *, is_own_thread: bool) -> Any:
         fit = repeated_results.for_its_own_thread if is_own_thread else repeated_results.for_another_thread
         return fit(result, tool_call_id)
-
-
-def _plain(value: Any) -> bytes | None:
-    if (kind := _KINDS.get(type(value))) is not None:
-        if len(vars(value)) != _FIELD_COUNTS[kind]:  # It has a private attribute, which must not be stored.
-            return None
-        try:
-            return b"%b:%b" % (kind, ormsgpack.packb(vars(value) | value.model_extra, option=_PLAIN_ONLY))
-        except ormsgpack.MsgpackEncodeError:
-            return None
-    if type(value) is list and value and all(type(item) in _KINDS for item in value):
-        items = [_plain(item) for item in value]
-        return b"messages:" + ormsgpack.packb(items) if all(items) else None
-    return None
 
 
 def _message(kind: type[BaseMessage], fields: dict[str, Any]) -> BaseMessage:

@@ -48,9 +48,9 @@ def strand(tool_call_id: str | None) -> FrameType | None:
 
 def carrying_strand(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return what to give an executor so that its work counts as that of the running coroutine."""
-    outside, inside = (frames[0] if is_branch and frames else None for frames, is_branch in map(_frames, (False, True)))
-    if outside is None:
+    if (outside := _own_strand(is_in_tool=False)) is None:
         return function
+    inside = _own_strand(is_in_tool=True)
 
     def run(*args: Any) -> Any:
         _awaited_by.strands = outside, inside
@@ -62,6 +62,11 @@ def carrying_strand(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _own_strand(is_in_tool: bool) -> FrameType | None:
+    frames, is_branch = _frames(is_in_tool)
+    return frames[0] if is_branch and frames else None
+
+
 def _frames(is_in_tool: bool) -> tuple[list[FrameType], bool]:
     """Return the user's frames, outermost first, and whether they are in a coroutine or thread that the task began."""
     frames: list[FrameType] = []
@@ -69,10 +74,10 @@ def _frames(is_in_tool: bool) -> tuple[list[FrameType], bool]:
     while frame is not None:
         if (package := _package_of(frame)) in _SCHEDULERS and frame.f_code is not asyncio.to_thread.__code__:
             break
-        if calls_a_node(frame) or (is_in_tool and package in _HOSTS):
-            return frames, False
-        if is_users(frame):
+        if package not in _LIBRARIES:
             frames.insert(0, frame)
+        elif package in _HOSTS and (is_in_tool or calls_a_node(frame)):
+            return frames, False
         frame = frame.f_back
     return frames, True
 

@@ -22,6 +22,7 @@ from counterfoil.graph.checkpoint.codec import CODEC
 
 # These say how a reply travels or is traced, and not what it is.
 _INCIDENTAL = {"stream", "stream_usage", "streaming", "extra_headers", "timeout", "ls_structured_output_format"}
+_ALSO_SAID = ("role", "tool_calls", "tool_call_id", "status")
 _PACKING = ormsgpack.OPT_SORT_KEYS | ormsgpack.OPT_PASSTHROUGH_DATACLASS
 _WHAT = "A model's reply"
 
@@ -43,9 +44,7 @@ def digest_of(request: Any) -> str:
 
 
 def _said(message: BaseMessage) -> list[Any]:
-    values = vars(message)
-    more = (values.get(name) for name in ("role", "tool_calls", "tool_call_id", "status"))
-    return [message.type, message.name, message.content, message.additional_kwargs, *more]
+    return [message.type, message.name, message.content, message.additional_kwargs, *map(vars(message).get, _ALSO_SAID)]
 
 
 def _plain(value: Any) -> Any:

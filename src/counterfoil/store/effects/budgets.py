@@ -123,7 +123,7 @@ def usage_in(stored: dict[str, Any] | None) -> Usage:
 
 
 def _stored(usage: Usage) -> dict[str, Any]:
-    return {**asdict(usage), "cost": budget.plain(usage.cost)}
+    return {**vars(usage), "cost": budget.plain(usage.cost)}
 
 
 def record(tx: Tx, thread: Thread, run_id: str, usage: Usage, models: dict[str, list[str]] | None) -> None:

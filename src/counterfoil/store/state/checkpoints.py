@@ -1,6 +1,7 @@
 """Checkpoints, their values and their task writes, as opaque bytes. `graph.checkpoint.saver` knows what they mean."""
 
 from collections.abc import Collection, Sequence
+from operator import itemgetter
 from typing import Any
 
 from sqlalchemy import bindparam, literal, select
@@ -56,7 +57,7 @@ def save(
 
 def _last_of_each(rows: list[dict[str, Any]], *key: str) -> list[dict[str, Any]]:
     """Keep the last row for each key, since PostgreSQL refuses a statement that touches one row twice."""
-    return list({tuple(row[name] for name in key): row for row in rows}.values())
+    return list(dict(zip(map(itemgetter(*key), rows), rows, strict=True)).values())
 
 
 def find(tx: Tx, thread_id: int, ns: str, checkpoint_id: str | None = None) -> CheckpointRecord | None:
