@@ -215,7 +215,7 @@ class ServedCall:
             return outcomes.declined(UNDONE, _UNDONE, undone.id)
         problem = Problem(**run.error) if run.error else Problem("cancelled", "The call was cancelled.")
         message = _PRIVATE.get(problem.code, problem.message)
-        if sent := _sent(tx, run.thread_id, self._scope(run)):
+        if sent := _sent_among(bound):
             return outcomes.unknown(problem.code, message, sent.id)
         if problem.code == ERASED:  # It was done, and perhaps under this very key.
             return outcomes.unknown(problem.code, message)
@@ -247,8 +247,11 @@ def invalid(setup: Setup, caller: Caller, why: str) -> Outcome:
 
 
 def _sent(tx: Tx, thread_id: int, scope: str) -> CalledEffect | None:
+    return _sent_among(ledger_queries.calls_of(tx, thread_id, {scope}))
+
+
+def _sent_among(bound: Sequence[CalledEffect]) -> CalledEffect | None:
     """Return the effect that answers for the call, if one was or may have been carried out."""
-    bound = ledger_queries.calls_of(tx, thread_id, {scope})
     return next((effect for effect in bound if effect.status in HOLDS_KEY and not effect.conflict), None)
 
 
