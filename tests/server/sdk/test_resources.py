@@ -310,3 +310,13 @@ def test_the_store(serve):
         store.delete_item(["users", "ann"], "a")
     store.put_item(["users", "ann"], "brief", {}, ttl=0.001)
     eventually(lambda: keys(["users", "ann"], refresh_ttl=False) == ["b/?"])
+
+
+def test_a_new_thread_is_answered_as_it_will_be_read(serve):
+    threads = serve(speaking).sdk().threads
+    metadata = {"z": 1.0, "a": [1, {"é": None}], "graph_id": "agent"}
+
+    made = [threads.create(), threads.create(metadata=metadata, ttl=3), threads.create(thread_id="named")]
+
+    assert repr(made) == repr([threads.get(it["thread_id"]) for it in made])
+    assert (made[1]["metadata"], made[1]["ttl"]["ttl_minutes"]) == (metadata, 3)

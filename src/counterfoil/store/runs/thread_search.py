@@ -12,7 +12,7 @@ from sqlalchemy import ColumnElement, Select, bindparam, case, exists, func, or_
 from counterfoil.core.run import LIVE, MOVING, RunStatus
 from counterfoil.core.sdk_run import SdkRunStatus
 from counterfoil.store.db.prepared import Prepared
-from counterfoil.store.db.transaction import Tx
+from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.schema import ThreadRecord, labels, legs, runs, status_in, threads
 from counterfoil.store.waiting.asleep import IS_ASLEEP
 
@@ -69,6 +69,12 @@ class Search:
 
 def find(tx: Tx, tenant: str, name: str) -> ThreadDetails | None:
     return tx.record(ThreadDetails, _BY_NAME, tenant=tenant, name=name)
+
+
+def as_new(thread: Thread, metadata: dict[str, Any], ttl: float | None) -> ThreadDetails:
+    """Return what `find` would of a thread that was just made with these, and has had no run."""
+    unset: dict[str, Any] = {"is_temporary": False, "pruned_at": 0.0, "kept": None, "erased_at": None}
+    return ThreadDetails(**vars(thread), **unset, metadata=metadata, ttl=ttl, status="idle")
 
 
 def get(tx: Tx, thread_id: int) -> ThreadRecord:

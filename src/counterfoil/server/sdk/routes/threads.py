@@ -91,12 +91,12 @@ async def create_thread(service: ServiceDep, caller: CallerDep, body: ThreadCrea
     await authorization.grant(service, caller, "threads", "create", value)
     metadata, ttl = authorization.stamped(value), body.ttl.ttl * 60 if body.ttl else service.server_manifest.thread_ttl
 
-    def create(tx: Tx) -> int | None:
-        if runs.find_thread(tx, by.tenant, name):
+    def create(tx: Tx) -> ThreadDetails | None:
+        if (body.thread_id or caller.planned) and runs.find_thread(tx, by.tenant, name):  # Or else its id is fresh.
             return None
         thread = threads.create(tx, by, name, metadata, ttl=ttl)
         tx.emit(thread.id, None, "thread.created", by=by.id)
-        return thread.id
+        return thread_search.as_new(thread, metadata, ttl)
 
     if (made := await service.write(create)) is None:
         if body.if_exists == "raise" and not caller.is_replaying:
@@ -104,11 +104,13 @@ async def create_thread(service: ServiceDep, caller: CallerDep, body: ThreadCrea
         return Json(
             await responses.of_thread(service, caller, await authorization.thread(service, caller, "read", name))
         )
+    if not body.supersteps:
+        return Json(await responses.of_thread(service, caller, made))
     try:
         for step in body.supersteps:
             await _apply(service, caller, name, [(it.values, it.as_node) for it in step.updates])
     except CounterfoilError:
-        await service.write(lambda tx: threads.delete(tx, made, by))
+        await service.write(lambda tx: threads.delete(tx, made.id, by))
         raise
     return await _shown(service, caller, name)
 
