@@ -1,9 +1,7 @@
 """The database drops its connections, restarts, fills up or goes away."""
 
-import contextlib
 import resource
 import signal
-import socket
 import threading
 
 import pytest
@@ -14,6 +12,7 @@ from counterfoil.store.effects import ledger
 from tests.support.agents import HELLO, agent, call, recovered
 from tests.support.effects import finder, make_mail, make_refund
 from tests.support.processes import Process, at, freeze_anywhere
+from tests.support.wire import Wire
 
 REFUND, DUE = call("refund", order="A1", cents=50), call("mail", to="ann")
 
@@ -54,57 +53,19 @@ def test_the_server_restarts(postgres, postgres_db, service, hooks, point):
     restart.join()
 
 
-class CommitCutter:
-    """A proxy that, once armed, cuts the connection at the next COMMIT: before or after the server has it."""
-
-    def __init__(self, port, delivers):
-        self._port, self._delivers, self.cuts = port, delivers, 0
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.port, self.is_armed = self._listener.getsockname()[1], False
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def close(self):
-        self._listener.shutdown(socket.SHUT_RDWR)
-        self._listener.close()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                client, server = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
-                cut = threading.Event()
-                for side in ((client, server, cut, True), (server, client, cut, False)):
-                    side[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._pump, args=side, daemon=True).start()
-
-    def _pump(self, source, target, cut, is_client):
-        with contextlib.suppress(OSError):
-            while (data := source.recv(65536)) and not cut.is_set():
-                if is_client and self.is_armed and b"COMMIT\0" in data:
-                    self.is_armed, self.cuts = False, self.cuts + 1
-                    cut.set()
-                    if not self._delivers:
-                        break
-                target.sendall(data)
-        for end in (source, target):
-            with contextlib.suppress(OSError):
-                end.shutdown(socket.SHUT_RDWR)
-        source.close()
-
-
 @pytest.mark.parametrize("delivers", [True, False])
-def test_the_connection_is_cut_during_commits(postgres, postgres_db, service, delivers, monkeypatch):
-    proxy = CommitCutter(postgres.port, delivers)
+def test_the_connection_is_cut_during_commits(postgres_db, service, delivers, monkeypatch):
     write = database.Database.write
 
     def cut_once(self, work):
-        proxy.is_armed = True
+        wire.cut_commit(lambda: delivers)
         return write(self, work)
 
-    with contextlib.closing(proxy), App(desk(service), postgres_db.replace(str(postgres.port), str(proxy.port))) as app:
+    with Wire(postgres_db) as wire, App(desk(service), wire.url) as app:
         app.runs()
         monkeypatch.setattr(database.Database, "write", cut_once)
         finish(app, service)
-        assert proxy.cuts >= 8
+        assert wire.cuts >= 8
 
 
 def test_a_lost_database_lets_no_effect_start(postgres, postgres_db, service, hooks, monkeypatch):

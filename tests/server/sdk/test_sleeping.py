@@ -176,7 +176,8 @@ def test_an_accepted_effect_that_becomes_unknown_stops_the_run(desk):
     eventually(lambda: desk.listed("effects", "status") == [("unknown",)])
 
     due = schema.legs.update().where(schema.legs.c.id == run_id, schema.legs.c.due_at.is_not(None))
-    assert desk.server.write(lambda tx: tx.execute(due.values(due_at=tx.now)))  # It would wait a little for a lookup.
+    # It would wait a little for a lookup.
+    assert desk.server.write(lambda tx: tx.count_changed(due.values(due_at=tx.now)))
 
     assert chat.join(run_id)["__interrupt__"][0]["value"]["unknown_outcome"] == "hasty"
 

@@ -68,7 +68,7 @@ class Sweep:
         self._statement = table.delete().where(tuple_(*key).in_(select(*key).where(*where).limit(ROWS)))
 
     def __call__(self, tx: Tx) -> int:
-        return tx.execute(self._statement)
+        return tx.count_changed(self._statement)
 
 
 def advance(tx: Tx, pieces: list[Piece], at: int, thread_id: int | None) -> int:

@@ -3,6 +3,10 @@
 A transaction is a function, and may be run more than once: it must change nothing but the database.
 When the connection is cut during a commit, its first event shows whether the commit landed. A
 transaction that emits no event must be safe to apply twice.
+
+On PostgreSQL the last writes travel with the `COMMIT`, which is sent only after `work` has returned and every check has
+passed. By then the server has confirmed a lock that any later try will wait for, so a commit that is still on its way
+when its connection is cut cannot land behind that try.
 """
 
 import asyncio
@@ -53,7 +57,10 @@ class Database:
         self.name = engines.name_of(url)
         self.path = engines.path_of(url)
         self._file = SqliteFile(self.path) if self.path else None
-        self._engine = engines.create_sqlite(url, self._file.connect) if self._file else engines.create(url, lease)
+        if self._file:
+            self._engine = engines.create_sqlite(url, self._file.connect)
+        else:
+            self._engine = engines.create_pipelined(url, lease)
         # SQLite has one writer anyway, and a lock wakes the next one sooner than its busy handler would.
         self._turn = threading.Lock()
         self._established = False
@@ -187,12 +194,7 @@ class Database:
             outer = cipher.current.set(encryption)
             try:
                 with turn, self._connected() as connection:
-                    if not self.path and not write:
-                        connection.execution_options(isolation_level="REPEATABLE READ")
-                    connection.begin()
-                    if self._file:
-                        self._file.require_in_place()
-                        _BEGIN[write].execute(connection, [{}])
+                    self._begin(connection, write=write)
                     if in_doubt and _landed(Tx(connection), in_doubt[0]):
                         return in_doubt[1]
                     in_doubt = None
@@ -219,6 +221,15 @@ class Database:
                 delay = min(delay * 2, 0.5)
             finally:
                 cipher.current.reset(outer)
+
+    def _begin(self, connection: Connection, *, write: bool) -> None:
+        connection.begin()
+        if self._file:
+            self._file.require_in_place()
+            _BEGIN[write].execute(connection, [{}])
+        else:
+            pipeline: Any = connection.connection.dbapi_connection
+            pipeline.is_reading = not write
 
     def _passing(self, error: DBAPIError) -> bool:
         if isinstance(error.orig, sqlite3.Error):

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -104,39 +104,64 @@ def create_sqlite(url: URL, connect: Callable[[], sqlite3.Connection]) -> Engine
 
 
 def create(url: URL, lease: float, connections: int = _CONNECTIONS) -> Engine:
-    """Make the engine for a PostgreSQL database."""
-    engine = create_engine(
+    """Make an engine for a PostgreSQL database, with psycopg's ordinary connections."""
+    engine = _create(url, connections, isolation_level="READ COMMITTED")
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, record: Any) -> None:
+        record.info["settings"] = _configure(connection, lease)
+
+    @event.listens_for(engine, "begin")
+    def configure_transaction(connection: Connection) -> None:
+        if settings := connection.info["settings"]:
+            connection.exec_driver_sql(settings)
+
+    return engine
+
+
+def create_pipelined(url: URL, lease: float) -> Engine:
+    """Make an engine for a PostgreSQL database, each of whose connections is a `Pipeline`."""
+    from counterfoil.store.db.pipeline import Pipeline
+
+    engine = _create(url, _CONNECTIONS, use_native_hstore=False)
+
+    @event.listens_for(engine, "do_connect")
+    def connect(dialect: Any, record: Any, arguments: Any, options: Any) -> Pipeline:
+        with ExitStack() as unless_configured:
+            connection = unless_configured.enter_context(closing(dialect.connect(*arguments, **options)))
+            pipeline = Pipeline(connection, _configure(connection, lease))
+            unless_configured.pop_all()
+        return pipeline
+
+    return engine
+
+
+def _create(url: URL, connections: int, **options: Any) -> Engine:
+    return create_engine(
         with_timeouts(url),
         pool_size=connections,
         max_overflow=0,  # One beyond the pool would be closed after each use, and opening one costs a whole run's time.
         pool_timeout=None,
-        isolation_level="READ COMMITTED",
         hide_parameters=True,
+        **options,
     )
 
-    def settings(scope: str) -> str:
-        # A worker frozen inside a transaction would otherwise keep its thread locked for good.
-        return (
-            f"SELECT set_config('idle_in_transaction_session_timeout', '{int(max(lease, 2) * 1000)}', {scope}), "
-            "CASE current_setting('synchronous_commit') "
-            f"WHEN 'off' THEN set_config('synchronous_commit', 'on', {scope}) END"
-        )
 
-    @event.listens_for(engine, "connect")
-    def configure(connection: Any, record: Any) -> None:
-        record.info["is_pooled"] = is_pooled(connection)
-        if record.info["is_pooled"]:
-            connection.prepare_threshold = None
-        else:
-            connection.execute(settings("false"))
-        connection.commit()
-
-    @event.listens_for(engine, "begin")
-    def configure_transaction(connection: Connection) -> None:
-        if connection.info["is_pooled"]:
-            connection.exec_driver_sql(settings("true"))
-
-    return engine
+def _configure(connection: Any, lease: float) -> str | None:
+    """Set up a new session. A pooled one keeps nothing, so return the statement that sets up each transaction."""
+    is_local = is_pooled(connection)
+    # A worker frozen inside a transaction would otherwise keep its thread locked for good.
+    settings = (
+        f"SELECT set_config('idle_in_transaction_session_timeout', '{int(max(lease, 2) * 1000)}', {is_local}), "
+        "CASE current_setting('synchronous_commit') "
+        f"WHEN 'off' THEN set_config('synchronous_commit', 'on', {is_local}) END"
+    )
+    if is_local:
+        connection.prepare_threshold = None
+    else:
+        connection.execute(settings)
+    connection.commit()
+    return settings if is_local else None
 
 
 def connect_directly(url: URL, **options: Any) -> Any:
@@ -174,7 +199,7 @@ def is_pooled(connection: Any) -> bool:
 def look_for_schema(engine: Engine, name: str) -> tuple[bool, bool]:
     """Return whether the connection is pooled, and whether the database has the schema `name`."""
     with engine.connect() as connection:
-        return connection.info["is_pooled"], inspect(connection).has_schema(name)
+        return connection.info["settings"] is not None, inspect(connection).has_schema(name)
 
 
 def with_clock(connection: sqlite3.Connection) -> sqlite3.Connection:

@@ -2,49 +2,75 @@
 
 SQLAlchemy's way from a statement to its rows costs several times what the database does for one of these.
 They take no expanding parameters, and no column of ours has a default that Python computes.
+On PostgreSQL they are only queued, until a result is needed: see `pipeline`.
 """
 
+import re
 from collections import namedtuple
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Dialect
 from sqlalchemy.exc import DBAPIError
 
+T = TypeVar("T")
 Parameters = Mapping[str, Any]
 _Converters = list[tuple[Any, Callable[[Any], Any]]]
+_TABLE = re.compile(r"\bcf_\w+")
 
 
 class Prepared:
     def __init__(self, statement: Any) -> None:
         self.statement = statement
+        self.tables: frozenset[str] = frozenset()
+        """The names of the tables that it mentions, once it has been run."""
         self._forms: dict[tuple[str, ...], _Form] = {}
 
-    def rows(self, connection: Connection, parameters: Parameters) -> list[Any]:
-        """Run the statement once, and return its rows as named tuples."""
-        return self._run(connection, [parameters])[0]
+    def start(self, connection: Connection, parameters: Parameters) -> Callable[[], list[Any]]:
+        """Run or queue the statement, and return a function that gives its rows as named tuples."""
+        form, cursor = self._run(connection, [parameters])
+        return partial(call_driver, connection, form.sql, form.fetched, cursor, connection.dialect)
 
-    def execute(self, connection: Connection, each: Sequence[Parameters]) -> int:
-        """Run the statement for each set of parameters, all with the same names. Return the count of changed rows."""
-        return self._run(connection, each)[1]
+    def execute(self, connection: Connection, each: Sequence[Parameters]) -> None:
+        """Run or queue the statement for each set of parameters, all with the same names."""
+        self._run(connection, each)
 
-    def _run(self, connection: Connection, each: Sequence[Parameters]) -> tuple[list[Any], int]:
-        dialect = connection.dialect
-        key = dialect.name, *each[0]  # An INSERT or an UPDATE sets the columns that it is given.
-        form = self._forms.get(key) or self._forms.setdefault(key, _Form(self.statement, dialect, list(each[0])))
-        proxy: Any = connection.connection
-        try:
-            cursor = proxy.dbapi_connection.cursor()
-            if len(each) == 1:
-                cursor.execute(form.sql, form.bound(each[0]))
-            else:
-                cursor.executemany(form.sql, map(form.bound, each))
-            return form.fetched(cursor, dialect), cursor.rowcount
-        except dialect.loaded_dbapi.Error as error:
-            if is_lost := dialect.is_disconnect(error, proxy, None):
-                connection.invalidate(error)
-            base = dialect.loaded_dbapi.Error
-            raise DBAPIError.instance(form.sql, None, error, base, connection_invalidated=is_lost) from error
+    def count_changed(self, connection: Connection, parameters: Parameters) -> int:
+        form, cursor = self._run(connection, [parameters])
+        return int(call_driver(connection, form.sql, lambda: cursor.rowcount))
+
+    def _run(self, connection: Connection, each: Sequence[Parameters]) -> tuple["_Form", Any]:
+        key = connection.dialect.name, *each[0]  # An INSERT or an UPDATE sets the columns that it is given.
+        if (form := self._forms.get(key)) is None:
+            form = _Form(self.statement, connection.dialect, list(each[0]))
+            self.tables = frozenset(_TABLE.findall(form.sql))
+            self._forms[key] = form
+        driver: Any = connection.connection.dbapi_connection
+        cursor = driver.deferring_cursor() if can_defer(connection) else call_driver(connection, None, driver.cursor)
+        if len(each) == 1:
+            call_driver(connection, form.sql, cursor.execute, form.sql, form.bound(each[0]))
+        else:
+            call_driver(connection, form.sql, cursor.executemany, form.sql, map(form.bound, each))
+        return form, cursor
+
+
+def can_defer(connection: Connection) -> bool:
+    """Return whether statements can wait in a `Pipeline`. An error inside a savepoint has to be raised inside it."""
+    return (
+        hasattr(connection.connection.dbapi_connection, "deferring_cursor") and not connection.in_nested_transaction()
+    )
+
+
+def call_driver(connection: Connection, sql: str | None, function: Callable[..., T], /, *args: Any) -> T:
+    """Call a function of the driver, and raise its errors as SQLAlchemy would."""
+    try:
+        return function(*args)
+    except connection.dialect.loaded_dbapi.Error as error:
+        if is_lost := connection.dialect.is_disconnect(error, connection.connection, None):
+            connection.invalidate(error)
+        base = connection.dialect.loaded_dbapi.Error
+        raise DBAPIError.instance(sql, None, error, base, connection_invalidated=is_lost) from error
 
 
 class _Form:

@@ -2,6 +2,9 @@
 
 Whatever changes a thread locks the thread's row first, and only then effects. That one lock orders the
 thread's transitions, numbers its events without gaps and guards its lease.
+
+On PostgreSQL a `Prepared` write costs no round trip of its own, and its error is raised by a later read or by the
+commit. Each read costs one, unless it was `expect`ed or its record is `known`.
 """
 
 from collections.abc import Callable, Collection, Generator, Sequence
@@ -9,7 +12,21 @@ from dataclasses import dataclass, fields
 from functools import cache
 from typing import Any, TypeVar
 
-from sqlalchemy import BigInteger, Connection, Double, Executable, Select, Table, bindparam, func, select
+from sqlalchemy import (
+    BigInteger,
+    Connection,
+    CursorResult,
+    Double,
+    Executable,
+    Select,
+    Table,
+    bindparam,
+    func,
+    literal,
+    literal_column,
+    select,
+    true,
+)
 from sqlalchemy import Row as _Row
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
@@ -18,7 +35,8 @@ from sqlalchemy.sql.functions import FunctionElement
 from counterfoil.core.stream import Part
 from counterfoil.core.undo import UNDONE
 from counterfoil.store.db import engines
-from counterfoil.store.db.prepared import Prepared
+from counterfoil.store.db.known import Known, as_read
+from counterfoil.store.db.prepared import Parameters, Prepared, call_driver, can_defer
 from counterfoil.store.encryption.cipher import AS_STORED, Encryption
 from counterfoil.store.schema import ThreadRecord, events, threads, vault
 from counterfoil.store.schema.columns import RecordTable
@@ -83,18 +101,28 @@ class KeysChanged(Exception):
 _KEY_VERSION = select(vault.c.stamp).scalar_subquery()
 _NOW = Prepared(select(Clock(), _KEY_VERSION))
 _TRACKED = [threads.c[field.name] for field in fields(Thread)]
-_CREATE = Prepared(threads.insert().returning(*_TRACKED))
+_THREAD_LOCKS = int.from_bytes(b"cf") << 48  # Away from the numbers that other programs tend to pick.
+# A row that is not committed yet cannot be seen, and so cannot be waited on. An advisory lock stands in for it.
+_UNBORN = func.pg_advisory_xact_lock(threads.c.id + literal(_THREAD_LOCKS, BigInteger))
+_CREATE = {
+    "sqlite": Prepared(threads.insert().returning(*_TRACKED)),
+    "postgresql": Prepared(threads.insert().returning(*_TRACKED, _UNBORN)),
+}
 _LOCK = Prepared(
     select(*_TRACKED, Clock(), _KEY_VERSION).where(threads.c.id == bindparam("id")).with_for_update(key_share=True)
 )
-_LOCK_BY_NAME = Prepared(
-    select(threads, Clock(), _KEY_VERSION)
+_NAMED = (
+    select(threads)
     .where(threads.c.tenant == bindparam("tenant"), threads.c.name == bindparam("name"), threads.c.deleted_at.is_(None))
     .with_for_update(key_share=True)
+    .subquery()
+)
+# The outer join gives the time even when there is no such thread.
+_LOCK_BY_NAME = Prepared(
+    select(_NAMED, Clock(), _KEY_VERSION).select_from(select(literal_column("1")).subquery().outerjoin(_NAMED, true()))
 )
 _ADVISORY_LOCK = Prepared(select(func.pg_advisory_xact_lock(bindparam("key", type_=BigInteger))))
 _SCANNED = 200  # Rows at a time.
-_THREAD_LOCKS = int.from_bytes(b"cf") << 48  # Away from the numbers that other programs tend to pick.
 
 
 @cache
@@ -106,6 +134,11 @@ def _get(table: Table, lock: bool) -> Prepared:
 @cache
 def _insert(table: Table, returning: bool) -> Prepared:
     return Prepared(table.insert().returning(table) if returning else table.insert().inline())
+
+
+@cache
+def _nullable(table: Table) -> dict[str, None]:
+    return dict.fromkeys(column.name for column in table.c if column.nullable and column.server_default is None)
 
 
 @cache
@@ -133,13 +166,21 @@ class Tx:
         encryption: Encryption = AS_STORED,
         clock_offset: engines.ClockOffset = engines.clock_offset,
     ) -> None:
-        self.connection, self.encryption, self._clock_offset = connection, encryption, clock_offset
+        self._connection, self.encryption, self._clock_offset = connection, encryption, clock_offset
+        self.dialect = connection.dialect.name
         self.events: list[dict[str, Any]] = []
         self.parts: list[Part] = []
         self.notifications: set[str] = set()
         """The subjects to notify after the commit, besides those of the transaction's threads."""
         self._threads: dict[int, tuple[Thread, dict[str, Any]]] = {}
         self._now: float | None = None
+        self._known = Known()
+
+    @property
+    def connection(self) -> Connection:
+        """SQLAlchemy's connection. Anything may be done with it, so all that was known is forgotten."""
+        self._known.forget()
+        return self._connection
 
     @property
     def now(self) -> float:
@@ -182,34 +223,31 @@ class Tx:
 
     def lock_by_name(self, tenant: str, name: str) -> ThreadRecord | None:
         """Find a thread and lock it, in one statement."""
-        if (row := self.first(_LOCK_BY_NAME, tenant=tenant, name=name)) is None:
-            return None
-        *columns, now, stamp = row
+        *columns, now, stamp = self.one(_LOCK_BY_NAME, tenant=tenant, name=name)
         self._note(now, stamp)
+        if columns[0] is None:
+            return None
         found = ThreadRecord(*columns)
         if found.id not in self._threads:
             self._track(Thread(*(getattr(found, column.name) for column in _TRACKED)))
         return found
 
     def create_thread(self, **values: Any) -> Thread:
-        thread = Thread(*self.one(_CREATE, **values))
-        self._hold_unborn(thread.id)
-        return self._track(thread)
+        return self._track(Thread(*self.one(_CREATE[self.dialect], **values)[: len(_TRACKED)]))
 
     def await_writers(self, thread_id: int) -> None:
         """Wait for any transaction that is still writing to the thread, or creating it."""
-        self._hold_unborn(thread_id)
+        self._lock_number(_THREAD_LOCKS + thread_id)
         self.first(_LOCK, id=thread_id)
 
     def lock_digest(self, digest: str) -> None:
         """Wait for any other transaction that has locked this digest, which may stand for a row that is yet to come."""
-        if self.connection.dialect.name == "postgresql":  # SQLite has one writer.
-            self.first(_ADVISORY_LOCK, key=int(digest[:15], 16))
+        self._lock_number(int(digest[:15], 16))
 
-    def _hold_unborn(self, thread_id: int) -> None:
-        # A row that is not committed yet cannot be seen, and so cannot be waited on.
-        if self.connection.dialect.name == "postgresql":
-            self.first(_ADVISORY_LOCK, key=_THREAD_LOCKS + thread_id)
+    def _lock_number(self, key: int) -> None:
+        if self.dialect == "postgresql":  # SQLite has one writer.
+            self._known.forget_reads()
+            _ADVISORY_LOCK.execute(self._connection, [{"key": key}])
 
     def _track(self, thread: Thread) -> Thread:
         self._threads[thread.id] = thread, dict(vars(thread))
@@ -229,20 +267,38 @@ class Tx:
             }
         )
 
+    def expect(self, query: Prepared, /, **parameters: Any) -> None:
+        """Say that this read is to come, so that it goes just behind the next one, in the same round trip.
+
+        Expect reads in the order in which they are made. One that is expected in vain costs only time.
+        """
+        if can_defer(self._connection):
+            self._known.expected.append((query, parameters))
+
+    def expect_record(self, table: Table, id: str | int, *, lock: bool = False) -> None:
+        """Say that a `get` is to come."""
+        self.expect(_get(table, lock), id=id)
+
     def all(self, query: Executable | Prepared, /, **parameters: Any) -> Sequence[Row]:
-        if isinstance(query, Prepared):
-            return query.rows(self.connection, parameters)
-        return self.connection.execute(query, parameters).all()
+        if not isinstance(query, Prepared):
+            return self._through_sqlalchemy(query, parameters).all()
+        rows = self._known.rows(self._connection, query, parameters)
+        if not query.statement.is_select:
+            self._known.forget(query.tables or None)
+        return rows
 
     def first(self, query: Executable | Prepared, /, **parameters: Any) -> Row | None:
         if isinstance(query, Prepared):
-            return next(iter(query.rows(self.connection, parameters)), None)
-        return self.connection.execute(query, parameters).first()
+            return next(iter(self.all(query, **parameters)), None)
+        return self._through_sqlalchemy(query, parameters).first()
 
     def one(self, query: Prepared, /, **parameters: Any) -> Row:
-        rows: list[Row] = query.rows(self.connection, parameters)
-        [row] = rows
+        [row] = self.all(query, **parameters)
         return row
+
+    def _through_sqlalchemy(self, statement: Executable, parameters: Parameters) -> CursorResult[Any]:
+        self._known.forget_reads()
+        return (self._connection if statement.is_select else self.connection).execute(statement, parameters)
 
     def records(self, kind: type[R], query: Executable | Prepared, /, **parameters: Any) -> list[R]:
         """Read each row as a `kind`. The query's columns must be exactly its fields."""
@@ -259,36 +315,70 @@ class Tx:
         with self.connection.execute(query.execution_options(yield_per=rows)) as result:
             yield from (kind(**row._asdict()) for row in result)
 
-    def execute(self, statement: Executable | Prepared, /, **parameters: Any) -> int:
+    def execute(self, statement: Executable | Prepared, /, **parameters: Any) -> None:
         if isinstance(statement, Prepared):
-            return statement.execute(self.connection, [parameters])
+            self.execute_many(statement, [parameters])
+        else:
+            self.connection.execute(statement, parameters)
+
+    def execute_many(self, statement: Prepared, each: Sequence[Parameters]) -> None:
+        if each:
+            statement.execute(self._connection, each)
+            self._known.forget(statement.tables or None)
+
+    def count_changed(self, statement: Executable | Prepared, /, **parameters: Any) -> int:
+        """Run a write, and wait to hear how many rows it changed."""
+        if isinstance(statement, Prepared):
+            return statement.count_changed(self.connection, parameters)
         return self.connection.execute(statement, parameters).rowcount
 
     def get(self, table: RecordTable[R], id: str | int, *, lock: bool = False) -> R:
-        return self.records(table.record, _get(table, lock), id=id)[0]
+        held: R | None = self._known.records.get((table.name, id))
+        if held is not None:
+            return held
+        record = self.records(table.record, _get(table, lock), id=id)[0]
+        return self._hold(table, record) if lock else record
+
+    def _hold(self, table: Table, record: R) -> R:
+        if "id" in table.c and not self._connection.in_nested_transaction():  # A savepoint may be rolled back.
+            self._known.records[table.name, vars(record)["id"]] = record
+        return record
 
     def change(self, table: Table, id: str | int, /, **values: Any) -> None:
-        self.execute(_update(table, False), _id=id, **values)
+        _update(table, False).execute(self._connection, [{"_id": id, **values}])
+        self._known.forget_reads({table.name})
+        self._known.records.pop((table.name, id), None)
 
     def insert(self, table: RecordTable[R], /, **values: Any) -> R:
-        return self.records(table.record, _insert(table, True), **values)[0]
+        whole = {**_nullable(table), **as_read(table, values)}
+        if len(whole) < len(table.c):  # The database fills in the rest.
+            return self._hold(table, self.records(table.record, _insert(table, True), **values)[0])
+        self.append(table, [values])
+        return self._hold(table, table.record(**whole))
 
     def update(self, table: RecordTable[R], id: str, /, **values: Any) -> R:
-        return self.records(table.record, _update(table, True), _id=id, **values)[0]
+        if (held := self._known.records.get((table.name, id))) is None:
+            return self._hold(table, self.records(table.record, _update(table, True), _id=id, **values)[0])
+        self.change(table, id, **values)
+        return self._hold(table, table.record(**{**vars(held), **as_read(table, values)}))
 
     def append(self, table: Table, rows: list[dict[str, Any]]) -> None:
         if rows:
-            _insert(table, False).execute(self.connection, rows)
+            _insert(table, False).execute(self._connection, rows)
+            self._known.forget_reads({table.name})
 
     def append_if_absent(self, table: Table, row: dict[str, Any]) -> None:
-        self.execute(_insert_if_absent(table, self.connection.dialect.name), **row)
+        self.execute(_insert_if_absent(table, self.dialect), **row)
 
     def upsert(self, table: Table, rows: list[dict[str, Any]], keep: tuple[str, ...] = ()) -> None:
-        if rows:
-            _upsert(table, self.connection.dialect.name, keep).execute(self.connection, rows)
+        self.execute_many(_upsert(table, self.dialect, keep), rows)
 
     def finish(self) -> None:
         self.append(events, self.events)
         for thread, before in self._threads.values():
             if changed := {name: value for name, value in vars(thread).items() if value != before[name]}:
                 self.change(threads, thread.id, **changed)
+        # With no thread's lock to hold back a later try, the writes must have taken their own before COMMIT is sent.
+        if not self._threads and can_defer(self._connection):
+            pipeline: Any = self._connection.connection.dbapi_connection
+            call_driver(self._connection, None, pipeline.send)

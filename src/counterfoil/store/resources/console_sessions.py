@@ -76,7 +76,7 @@ def end_all(tx: Tx) -> int:
 
 
 def _end(tx: Tx, *which: ColumnElement[bool]) -> int:
-    return tx.execute(sessions.update().where(sessions.c.ends_at > tx.now, *which).values(ends_at=0))
+    return tx.count_changed(sessions.update().where(sessions.c.ends_at > tx.now, *which).values(ends_at=0))
 
 
 def purge(tx: Tx) -> None:

@@ -45,4 +45,4 @@ def due(tx: Tx) -> Sequence[CronDetails]:
 def advance_if_unchanged(tx: Tx, seen: CronDetails, next_at: float | None) -> bool:
     """Set a cron's next time, and return True to one caller only. Call this as its run is accepted, to fire once."""
     unchanged = (crons.c.id == seen.id, crons.c.next_at == seen.next_at, crons.c.updated_at == seen.updated_at)
-    return bool(tx.execute(crons.update().where(*unchanged).values(next_at=next_at)))
+    return bool(tx.count_changed(crons.update().where(*unchanged).values(next_at=next_at)))

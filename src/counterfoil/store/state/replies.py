@@ -21,8 +21,7 @@ def of_thread(tx: Tx, thread_id: int) -> dict[str, bytes]:
 def save(tx: Tx, thread_id: int, changes: Mapping[str, bytes | None]) -> None:
     """Store each value under its id, and delete those that are None. It is safe to apply twice."""
     tx.upsert(replies, [{"thread_id": thread_id, "id": id, "value": it} for id, it in changes.items() if it])
-    if gone := [{"thread": thread_id, "reply": id} for id, it in changes.items() if it is None]:
-        _DELETE.execute(tx.connection, gone)
+    tx.execute_many(_DELETE, [{"thread": thread_id, "reply": id} for id, it in changes.items() if it is None])
 
 
 def delete_all(tx: Tx, thread_id: int) -> None:

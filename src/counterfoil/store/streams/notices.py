@@ -176,7 +176,7 @@ def subject_of(tx: Tx, notice: Unsent) -> Subject:
 def take(tx: Tx, seen: ChannelRecord, seconds: float) -> bool:
     """Claim a channel's next message. Should this process die, another tries again after `seconds`."""
     unchanged = channels.update().where(channels.c.id == seen.id, channels.c.next_at == seen.next_at)
-    return bool(tx.execute(unchanged.values(next_at=tx.now + seconds)))
+    return bool(tx.count_changed(unchanged.values(next_at=tx.now + seconds)))
 
 
 def remove(tx: Tx, notices: Sequence[Unsent]) -> None:

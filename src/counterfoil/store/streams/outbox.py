@@ -93,7 +93,7 @@ def _goes_to(receivers: Collection[str]) -> ColumnElement[bool]:
 def take(tx: Tx, seen: WebhookRecord, seconds: float) -> bool:
     """Claim a webhook's next attempt. Should this process die, another tries again after `seconds`."""
     unchanged = outbox.update().where(outbox.c.id == seen.id, outbox.c.attempts == seen.attempts)
-    return bool(tx.execute(unchanged.values(attempts=seen.attempts + 1, due_at=tx.now + seconds)))
+    return bool(tx.count_changed(unchanged.values(attempts=seen.attempts + 1, due_at=tx.now + seconds)))
 
 
 def postpone(tx: Tx, id: str, seconds: float) -> None:

@@ -27,4 +27,4 @@ def add(tx: Tx, original_id: str, run_id: str, why: Problem) -> None:
 
 def remove(tx: Tx, original_id: str) -> bool:
     """Take an effect out of the inbox. Return whether it was there."""
-    return bool(tx.execute(schema.waits.delete().filter_by(subject_id=original_id, kind=WaitKind.STUCK_UNDO)))
+    return bool(tx.count_changed(schema.waits.delete().filter_by(subject_id=original_id, kind=WaitKind.STUCK_UNDO)))

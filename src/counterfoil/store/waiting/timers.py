@@ -47,7 +47,7 @@ def wake_if_due(tx: Tx, seen: Sequence[WaitRecord]) -> None:
     """Queue the runs of these waits. Whoever deletes a wait wakes its run, so processes that race wake it once."""
     for wait in sorted(seen, key=lambda wait: wait.thread_id):
         tx.lock(wait.thread_id)
-        if tx.execute(_TAKE, id=wait.subject_id, now=tx.now):
+        if tx.count_changed(_TAKE, id=wait.subject_id, now=tx.now):
             run_store.wake_if_waiting(tx, wait.thread_id, wait.run_id)
 
 
