@@ -207,6 +207,8 @@ class Database:
                     connection.commit()
                     if write and self._file:
                         self._file.checkpoint_if_due()
+                for then in tx.after_commit:
+                    then()
                 for listener in self.on_commit if write else ():
                     listener(tx)
                 return result

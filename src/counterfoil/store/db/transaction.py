@@ -172,6 +172,8 @@ class Tx:
         self.parts: list[Part] = []
         self.notifications: set[str] = set()
         """The subjects to notify after the commit, besides those of the transaction's threads."""
+        self.after_commit: list[Callable[[], object]] = []
+        """Called before anyone is notified, once this very try is known to have committed."""
         self._threads: dict[int, tuple[Thread, dict[str, Any]]] = {}
         self._now: float | None = None
         self._known = Known()
@@ -278,6 +280,10 @@ class Tx:
     def expect_record(self, table: Table, id: str | int, *, lock: bool = False) -> None:
         """Say that a `get` is to come."""
         self.expect(_get(table, lock), id=id)
+
+    def start_read(self, query: Prepared, /, **parameters: Any) -> Callable[[], Sequence[Row]]:
+        """Read now, in the next round trip, and return a function that gives the rows, whatever comes between."""
+        return query.start(self._connection, parameters)
 
     def all(self, query: Executable | Prepared, /, **parameters: Any) -> Sequence[Row]:
         if not isinstance(query, Prepared):
