@@ -4,13 +4,15 @@ import itertools
 import sqlite3
 from collections import Counter
 from contextlib import closing, suppress
+from unittest.mock import Mock
 
 import pytest
 from langchain_core.tools import tool
 from langgraph.errors import GraphInterrupt
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
-from langgraph.types import interrupt
+from langgraph.pregel import _algo
+from langgraph.types import Send, interrupt
 
 from counterfoil import App, Applied, NeverApplied, Policy, TimedOut, effect, sleep, wait_for
 from counterfoil.core import faults
@@ -309,6 +311,21 @@ def test_code_that_swallows_the_pause_of_a_skipped_branch_fails_the_run(make_app
     run = app.approve(approval_of(app.start(EMPTY), "a"))
 
     assert (run.status, run.error.code, work.sent) == ("failed", "pause_swallowed", ["a"])
+
+
+def test_a_waiting_runs_output_has_its_finished_steps_in_order_and_prepares_one_branch(make_app, monkeypatch):
+    work, items = Work(approve=True), list("abcdefghijkl")
+    graph = StateGraph(Log).add_node("plain", lambda _: {"log": ["plain"]}).add_edge(START, "plain")
+    graph.add_node("branch", lambda item: {"log": [work(item)]})
+    graph.add_conditional_edges(START, lambda _: [Send("branch", it) for it in items])
+    app = make_app(graph)
+    run = app.start(EMPTY)
+    for item in "lckb":
+        run = app.approve(approval_of(run, item))
+    monkeypatch.setattr(_algo, "prepare_push_task_send", prepare := Mock(wraps=_algo.prepare_push_task_send))
+
+    assert run.output == app.run(run.id).output == {"log": ["plain", *"bckl"]}
+    assert prepare.call_count == 1
 
 
 @pytest.mark.parametrize("db", ["sqlite"], indirect=True)

@@ -4,11 +4,15 @@ from datetime import datetime
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.types import StateSnapshot
+from langgraph.checkpoint.base import CheckpointTuple
+from langgraph.constants import TASKS
+from langgraph.types import Send, StateSnapshot
 
 from counterfoil.core.errors import CounterfoilError
 from counterfoil.core.run import Checkpoint
+from counterfoil.graph import checkpoint_internals
 from counterfoil.graph.checkpoint.saver import Saver
+from counterfoil.graph.checkpoint_internals import CONTROL_WRITES
 from counterfoil.graph.loading.loaded_graph import Graph, LoadedGraph, address
 from counterfoil.store.db.database import Database
 from counterfoil.store.runs.journal import Draft
@@ -37,9 +41,35 @@ def present(graph: Graph, where: RunnableConfig, *, subgraphs: bool = False) -> 
         raise
 
 
+class _WithOneSend(Saver):
+    """Gives a step's `Send` branches as one, which has the writes of them all, in their order.
+
+    The state adds up to the same. To read it LangGraph prepares each branch to be run, in a time that grows as the
+    square of their number.
+    """
+
+    def __init__(self, draft: Draft, graph: Graph) -> None:
+        super().__init__(lambda _: draft)
+        self._nodes = graph.nodes
+
+    def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
+        found = super().get_tuple(config)
+        if found is None or len(sends := found.checkpoint["channel_values"].get(TASKS, ())) < 2:
+            return found
+        if not all(isinstance(it, Send) and it.node in self._nodes for it in sends):  # LangGraph leaves those out.
+            return found
+        ids = checkpoint_internals.sent_tasks("", found.checkpoint["id"], found.metadata.get("step", -1) + 1, sends)
+        first, places = next(iter(ids)), {id: place for place, id in enumerate(ids)}
+        writes = sorted(found.pending_writes or (), key=lambda write: places.get(write[0], 0))
+        kept = [(first if id in ids else id, name, it) for id, name, it in writes if name not in CONTROL_WRITES]
+        found.checkpoint["channel_values"][TASKS] = sends[:1]
+        return found._replace(pending_writes=kept)
+
+
 def output_at(loaded: LoadedGraph, db: Database, thread_id: int, thread: str, checkpoint_id: str | None) -> Any:
     """Return the output at a checkpoint. With no id, return the present one, with an open step's finished writes."""
-    state = reader(loaded, db, thread_id).get_state(address(thread, "", checkpoint_id))
+    graph = loaded.bound_to(_WithOneSend(Draft(db, thread_id), loaded.graph))
+    state = graph.get_state(address(thread, "", checkpoint_id))
     return None if checkpoint_id and state.metadata is None else loaded.output_of(state)  # It has been removed.
 
 

@@ -434,3 +434,20 @@ _OF_RUN = Prepared(
 
 def unsettled(tx: Tx, run_id: str) -> list[EffectRecord]:
     return tx.records(EffectRecord, _OF_RUN, id=run_id)
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where an effect was called."""
+
+    id: str
+    scope: str
+    path: str
+
+
+_PLACES = Prepared(_OF_RUN.statement.with_only_columns(*effects.c["id", "scope", "path"]))
+
+
+def places_of_unsettled(tx: Tx, run_id: str) -> list[Place]:
+    """Do as `unsettled` does, without reading the arguments of every branch that waits."""
+    return tx.records(Place, _PLACES, id=run_id)

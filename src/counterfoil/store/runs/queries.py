@@ -285,8 +285,8 @@ def _pending(kind: str, status: str) -> Select[Any]:
     return _SELECTS[kind].where(ours).order_by(table.c.created_at, table.c.id)
 
 
-_PENDING_APPROVALS = _pending("approval", ApprovalStatus.PENDING)
-_PENDING_QUESTIONS = _pending("question", QuestionStatus.PENDING)
+_PENDING_APPROVALS = Prepared(_pending("approval", ApprovalStatus.PENDING))
+_PENDING_QUESTIONS = Prepared(_pending("question", QuestionStatus.PENDING))
 ASKS_FOR_IT = and_(~calls.c.conflict, or_(calls.c.reworded.is_not(True), calls.c.thread_id == effects.c.thread_id))
 """Whether a call asked for its effect, and did not only meet its key."""
 _ASKED_FOR = exists().where(calls.c.run_id == bindparam("id"), calls.c.effect_id == effects.c.id, ASKS_FOR_IT)

@@ -88,12 +88,12 @@ def park(tx: Tx, run: RunRecord, pause: Pause, owner: Owner) -> RunRecord:
 
 def _drop_stale_proposals(tx: Tx, run: RunRecord, pause: Pause) -> None:
     """Drop the proposals that no task waits on. An approved one stays while its node waits: its call may yet come."""
-    unsettled = ledger.unsettled(tx, run.id)
-    waiting = {_top_task(effect.path) for effect in unsettled if effect.id in pause.effects}
+    unsettled = ledger.places_of_unsettled(tx, run.id)
+    waiting = {_top_task(place.path) for place in unsettled if place.id in pause.effects}
     waiting |= set(map(_top_task, pause.skipped))
-    for effect in unsettled:
-        wanted = effect.id in pause.effects or effect.scope in pause.deferred_scopes or pause.has_skipped(effect.path)
-        if effect.status != EffectStatus.PROPOSED or wanted:
+    for place in unsettled:
+        wanted = place.id in pause.effects or place.scope in pause.deferred_scopes or pause.has_skipped(place.path)
+        if wanted or (effect := ledger.get(tx, place.id)).status != EffectStatus.PROPOSED:
             continue
         approval = ledger.approval_of(tx, effect.id)
         may_come = approval and approval.status == ApprovalStatus.APPROVED and _top_task(effect.path) in waiting
