@@ -1,8 +1,10 @@
 """The runs that a server or worker is driving, within its limit on them."""
 
 import asyncio
+import itertools
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any, TypeVar
@@ -23,6 +25,7 @@ T = TypeVar("T")
 # Runs that have died this often at one step go one at a time, so that the one to blame takes no other with it.
 SUSPECT = 2
 _AFTER_ERROR_SECONDS = 5.0
+_OTHERS_FIRST_SECONDS = 0.05
 
 
 async def guarded(work: Callable[[], Awaitable[object]], what: str) -> None:
@@ -38,7 +41,10 @@ async def guarded(work: Callable[[], Awaitable[object]], what: str) -> None:
 
 
 class Slots:
-    def __init__(self, worker: Worker[Any], notifier: Notifier, loop: GraphLoop, concurrency: int) -> None:
+    def __init__(
+        self, worker: Worker[Any], notifier: Notifier, loop: GraphLoop, concurrency: int, workers: int
+    ) -> None:
+        """`workers` is the number of those that share this one's port, itself included."""
         self.worker, self.notifier, self.loop, self.concurrency = worker, notifier, loop, concurrency
         self.driving: dict[str, RunRecord | QueuedRun] = {}
         self.in_turn: list[str] = []
@@ -47,6 +53,8 @@ class Slots:
         """The slots that are kept for runs which are being accepted, or which DBOS has handed over."""
         self._limit = asyncio.Semaphore(concurrency)  # DBOS hands over more than there is room for.
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._turns = itertools.cycle(range(workers))
+        self._left_until: dict[int, float] = {}
 
     @property
     def room(self) -> int:
@@ -63,8 +71,17 @@ class Slots:
         task.add_done_callback(self._tasks.discard)
         return task
 
+    def share(self, thread_ids: Iterable[int]) -> None:
+        """Leave the port's other workers their share of new runs, for a moment. One client may be sending all."""
+        now = time.monotonic()
+        left = {id: until for id, until in self._left_until.items() if until > now}
+        self._left_until = left | {id: now + _OTHERS_FIRST_SECONDS for id in thread_ids if next(self._turns)}
+
     def begin(self, run: RunRecord | QueuedRun, claimed: Claimed | None = None) -> None:
-        """Give a run a slot, unless it has one, or it is a suspect and another is being driven."""
+        """Give a run a slot, unless it has one, is left to others, or is a suspect and another is being driven."""
+        if not claimed and (seconds := self._left_until.get(run.thread_id, 0) - time.monotonic()) > 0:
+            asyncio.get_running_loop().call_later(seconds, self.notifier.notify_here, WORK)
+            return
         is_second_suspect = run.recoveries >= SUSPECT and any(it.recoveries >= SUSPECT for it in self.driving.values())
         if claimed or not (run.id in self.driving or is_second_suspect):
             self.driving[run.id] = run

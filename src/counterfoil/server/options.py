@@ -13,6 +13,7 @@ from pydantic_settings import NoDecode
 from counterfoil.core.errors import InvalidInput
 from counterfoil.runtime.environment import PREFIX, Environment, Seconds
 
+_MOST_WORKERS = 128
 _SHORTEST_SECRET = 24  # In bytes, as the Standard Webhooks specification asks.
 # Other characters would end a link in a chat service's markup, or a cookie's path.
 _PLAIN_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:\d+)?(/[\w.~%/-]*)?", re.IGNORECASE)
@@ -29,7 +30,8 @@ def _urls(given: Any) -> Any:
 
 
 class Options(Environment):
-    # Runs mostly wait on models and services, so this can be far above the number of cores.
+    workers: Annotated[int, Field(ge=1, le=_MOST_WORKERS)] = 1
+    # Of each worker. Runs mostly wait on models and services, so this can be far above the number of cores.
     concurrency: PositiveInt = 64
     lease: Seconds = 10
     # Inside the 30 seconds that Kubernetes allows between SIGTERM and SIGKILL.

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent import futures
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -19,6 +20,7 @@ from starlette.applications import Starlette
 from counterfoil.core import limits
 from counterfoil.core.addresses import is_loopback
 from counterfoil.core.errors import InvalidInput
+from counterfoil.engine.slots import guarded
 from counterfoil.gate.concurrency import in_thread
 from counterfoil.policy.source import Given, Source
 from counterfoil.runtime import local_client
@@ -31,11 +33,15 @@ from counterfoil.server.background.webhooks import Sender
 from counterfoil.server.http.custom_app import load_app
 from counterfoil.server.http.local_requests import LocalRequests
 from counterfoil.server.http.middleware import OuterMiddleware
+from counterfoil.server.listener import listen, url_of
 from counterfoil.server.options import Options
 from counterfoil.server.service import Service
+from counterfoil.server.workers.link import Link
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.engines import URL
+from counterfoil.store.db.notify import WORK
 from counterfoil.store.resources import api_keys
+from counterfoil.store.runs import workers
 
 if TYPE_CHECKING:
     from counterfoil.server.notices.sender import NoticeSender
@@ -54,6 +60,7 @@ def serve(
     project: Project,
     url: URL,
     policy: Given,
+    options: Options,
     address: tuple[str, int],
     announce: Callable[[str, str], None],
     *,
@@ -63,23 +70,38 @@ def serve(
 
     A node may still be blocked in a thread when this returns, so the caller has to end the process.
     """
-    host, port = address
     if not drives:
         _require_postgres(url, "--no-worker")
-    with _opened(project, url, policy, Options.from_environment(), drives=drives, listens=True) as (service, custom):
-        kind = "the project's auth" if service.auth else "API keys" if service.db.read(api_keys.are_in_use) else None
-        if service.sso:
-            kind = f"single sign-on and {kind or 'API keys'}"
-        listener = _listen(host, port, is_open=kind is None)
-        where = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        listening = partial(announce, where, kind or "none, so this machine only")
+    with _opened(project, url, policy, options, drives=drives) as (service, custom):
+        kind, listener = _authentication(service, address[0]), listen(*address)
+        listening = partial(announce, url_of(address[0], listener), kind)
         asyncio.run(_Server(service, custom, listening, project.root).serve([listener]))
+
+
+def serve_supervised(
+    project: Project, url: URL, policy: Given, options: Options, host: str, link: Link, on_started: Callable[[], None]
+) -> None:
+    """Serve the connections that a supervisor sends, as one of its workers."""
+
+    def is_worth_repeating(record: logging.LogRecord) -> bool:
+        return link.is_first or record.levelno > logging.WARNING
+
+    def announce() -> None:
+        log.removeFilter(is_worth_repeating)
+        on_started()
+        link.send("started", service.worker.owner.id, kind)
+
+    if link.await_turn():
+        log.addFilter(is_worth_repeating)
+        with _opened(project, url, policy, options, link=link) as (service, custom):
+            kind = _authentication(service, host)
+            asyncio.run(_Server(service, custom, announce, project.root).serve([]))
 
 
 def work(project: Project, url: URL, policy: Given, options: Options, announce: Callable[[], None]) -> None:
     """Run a worker. It is a server with no sockets, since the custom app's lifespan may open what graphs need."""
     _require_postgres(url, "A worker")
-    with _opened(project, url, policy, options, drives=True, listens=False) as (service, custom):
+    with _opened(project, url, policy, options, listens=False) as (service, custom):
         asyncio.run(_Server(service, custom, announce, project.root).serve([]))
 
 
@@ -90,7 +112,14 @@ def _require_postgres(url: URL, what: str) -> None:
 
 @contextmanager
 def _opened(
-    project: Project, url: URL, policy: Given, options: Options, *, drives: bool, listens: bool
+    project: Project,
+    url: URL,
+    policy: Given,
+    options: Options,
+    *,
+    drives: bool = True,
+    listens: bool = True,
+    link: Link | None = None,
 ) -> Iterator[tuple[Service, Starlette | None]]:
     keys_of_file, warnings = manifest.read(project)
     for warning in (*warnings, *misspelt_settings.warnings()):
@@ -103,7 +132,9 @@ def _opened(
     custom = load_app(project, keys_of_file.http.app) if keys_of_file.http.app else None
     if (options.webhook_hosts or keys_of_file.webhooks.url.allowed_domains) and not options.webhook_secret:
         log.warning("Runs' own webhooks will go unsigned, since $COUNTERFOIL_WEBHOOK_SECRET is not set.")
-    service = Service(url, graphs, Source(policy), options, keys_of_file, auth, drives=drives, listens=listens)
+    service = Service(
+        url, graphs, Source(policy), options, keys_of_file, auth, drives=drives, listens=listens, link=link
+    )
     try:
         yield service, custom
     except SystemExit:
@@ -121,22 +152,18 @@ def _notice_sender(service: Service, root: Path) -> "NoticeSender | None":
     return sender.NoticeSender(service.db, channels.load(options, root), options.public_url)
 
 
-def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
-    if is_open and not is_loopback(host):
+def _authentication(service: Service, host: str) -> str:
+    """Return how the server authenticates its callers, in words. With no way, it may serve only this machine."""
+    kind = "the project's auth" if service.auth else "API keys" if service.db.read(api_keys.are_in_use) else None
+    if service.sso:
+        return f"single sign-on and {kind or 'API keys'}"
+    if kind is None and not is_loopback(host):
         raise InvalidInput(
             f"With no authentication, anyone who reached {host or 'this machine'} could approve anything. Make an "
             "API key first with `counterfoil keys create`, set up single sign-on, or give langgraph.json an `auth`.",
             code="no_authentication",
         )
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, ValueError, TypeError) as error:
-        why = getattr(error, "strerror", None) or error
-        raise InvalidInput(f"Cannot listen on {host}, port {port}: {why}. Try another --port or --host.") from None
-    # asyncio does this only for sockets that name their protocol. Without it each reply would wait 40 ms.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
+    return kind or "none, so this machine only"
 
 
 class _Server(uvicorn.Server):
@@ -160,6 +187,7 @@ class _Server(uvicorn.Server):
 
             json_logs.write_as_json()
         self._service, self._announce, self._is_hurried = service, announce, False
+        self._stops_asked_by: set[str] = set()
         self._tasks: list[asyncio.Task[None]] = []
         # A stream that ends cleanly looks finished. One that is cut, as the process ends, is rejoined.
         AppStatus.disable_automatic_graceful_drain()  # type: ignore[no-untyped-call]
@@ -174,8 +202,27 @@ class _Server(uvicorn.Server):
         return not (is_cut or isinstance(error, TimeoutError))  # The last is a reader who stopped reading.
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.stop("a signal")
+
+    def stop(self, asked_by: str) -> None:
+        """Begin to drain, or hurry if asked again in the same way. One Ctrl-C reaches a supervised worker in two."""
         # Not uvicorn's `force_exit`, with which a custom app's lifespan would be cancelled and not closed.
-        self._is_hurried, self.should_exit = self.should_exit, True
+        self._is_hurried |= asked_by in self._stops_asked_by
+        self._stops_asked_by.add(asked_by)
+        self.should_exit = True
+
+    async def accept(self, connection: socket.socket) -> None:
+        """Serve a connection that another process has accepted."""
+        create: Callable[..., asyncio.Protocol] = self.config.http_protocol_class
+        protocol = partial(create, config=self.config, server_state=self.server_state, app_state=self.lifespan.state)
+        with suppress(OSError):  # Its client has left already.
+            await asyncio.get_running_loop().connect_accepted_socket(protocol, connection)
+
+    async def forget(self, worker_id: str) -> None:
+        """Take a worker that has died off the register, and look for its runs."""
+        leave = partial(workers.leave, owner=replace(self._service.worker.owner, id=worker_id))
+        await guarded(partial(self._service.write, leave), "note that a worker has died")
+        self._service.notifier.notify_here(WORK)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         service = self._service
@@ -185,6 +232,8 @@ class _Server(uvicorn.Server):
             await off_loop(self._notices.subscribe)
         local_client.server = LocalRequests(service, self._app, self.lifespan.state)
         await super().startup(sockets)  # The custom app's lifespan may open what the graphs need.
+        if service.link:
+            await service.link.open(self, service.notifier.notify_here)
         self._tasks += await service.dispatcher.start()
         work = [service.loops.watch(), sender.send(), cron_scheduler.keep(service)]
         if self._admitter.sessions:
@@ -197,6 +246,8 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         worker, slots = self._service.worker, self._service.slots
         self._service.dispatcher.drain()
+        if self._service.link:
+            self._service.link.send("leaving")
         for server in self.servers:
             server.close()
         seconds = self._service.options.drain

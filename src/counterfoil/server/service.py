@@ -28,6 +28,7 @@ from counterfoil.runtime.state import thread_state
 from counterfoil.server.manifest import ServerManifest
 from counterfoil.server.options import Options
 from counterfoil.server.sso.settings import SsoSettings
+from counterfoil.server.workers.link import Link
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.engines import URL
 from counterfoil.store.db.transaction import Tx
@@ -55,6 +56,7 @@ class Service:
         *,
         drives: bool,
         listens: bool,
+        link: Link | None,
     ) -> None:
         self.graphs, self.options, self.server_manifest, self.auth = graphs, options, server_manifest, auth
         self.sso = SsoSettings.if_set(options.public_url)
@@ -62,10 +64,12 @@ class Service:
         self.db, self.host, self.notifier = self.worker.db, self.worker.host, self.worker.notifier
         self.peek, self.loops = self.db.peek, GraphLoop()
         self.host.loop = self.loops.shared
-        self.slots = Slots(self.worker, self.notifier, self.loops, options.concurrency)
+        self.slots = Slots(self.worker, self.notifier, self.loops, options.concurrency, options.workers if link else 1)
         self.loans = SlotLoans(self.slots)
         self.dispatcher = Dispatcher(self.slots, _queue_for(self.slots, options, listens=listens) if drives else None)
-        self.started_at = time.time()
+        self.link, self.started_at = link, link.started_at if link else time.time()
+        if link and self.db.path:  # SQLite has no notifications of its own.
+            self.notifier._others = link  # type: ignore[assignment]
         self._probe: asyncio.Future[float] | None = None
 
     async def read(self, work: Callable[[Tx], T]) -> T:

@@ -32,18 +32,26 @@ def serve(
     policy: PolicyPath = None,
     mode: Mode = None,
     reload: Annotated[bool, Option("--reload", help="Restart when the project's files change.")] = False,
+    workers: Annotated[
+        int | None, Option(metavar="N", min=1, help="Processes that each answer requests and drive runs. By default 1.")
+    ] = None,
     no_worker: Annotated[bool, Option("--no-worker", help="Leave the runs to `counterfoil worker`.")] = False,
 ) -> None:
     """Serve the project's graphs to LangGraph's clients, and carry on its unfinished runs."""
     if reload and no_worker:
         raise InvalidInput("--reload would not restart the workers. Use either it or --no-worker.")
+    if (reload or no_worker) and workers not in (None, 1):
+        why = "--reload restarts a single process" if reload else "--no-worker drives no runs, and each worker does"
+        raise InvalidInput(f"{why}. Use either it or --workers.")
     if reload:
-        _restart_on_changes(partial(serve, db, host, port, config, policy, mode), config, policy)
+        _restart_on_changes(partial(serve, db, host, port, config, policy, mode, workers=1), config, policy)
         return
     started = _starting()
+    from counterfoil.server.workers.link import Link
 
+    link, shell = Link.inherited(), dict(os.environ)
     space = Scope(db=db, config=config, policy=policy, mode=mode).workspace()
-    from counterfoil.server import process
+    from counterfoil.server.options import Options
 
     def announce(address: str, authentication: str) -> None:
         started()
@@ -52,10 +60,22 @@ def serve(
         if file:
             now = file.current()
             print(visible(f"Policy: {short_hash(now.hash)}, mode {now.mode}, from {file.path}."), flush=True)
+        if options.workers > 1:
+            print(f"Workers: {options.workers}, each driving up to {options.concurrency} runs at a time.", flush=True)
 
     project, url, file = space.required_project(), space.url, space.policy
+    options = Options.from_environment(workers=1 if no_worker else workers)
+    if options.workers > 1 and link is None:
+        from counterfoil.server.workers.supervisor import supervise
+
+        sys.exit(supervise(options, (host, port), shell, announce))
+    from counterfoil.server import process
+
     with chdir(project.root):  # Graphs open their files as they would under `langgraph dev`.
-        process.serve(project, url, file, (host, port), announce, drives=not no_worker)
+        if link is None:
+            process.serve(project, url, file, options, (host, port), announce, drives=not no_worker)
+        else:
+            process.serve_supervised(project, url, file, options, host, link, started)
     sys.stdout.flush()
     os._exit(0)  # A normal exit would wait for any node that is blocked in a thread.
 

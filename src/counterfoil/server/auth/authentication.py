@@ -7,8 +7,6 @@ may have a session. With none of the three, whoever reaches the loopback address
 import asyncio
 import inspect
 import logging
-import math
-import time
 import traceback
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
@@ -22,7 +20,6 @@ from urllib.parse import unquote
 
 from langgraph_sdk import Auth
 from limits import parse
-from limits.aio import storage, strategies  # The other kind starts a thread at nearly every request.
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, HTTPConnection
 from starlette.types import Receive, Scope
@@ -36,6 +33,7 @@ from counterfoil.graph.loading.auth_user import User
 from counterfoil.graph.streaming import plain_json
 from counterfoil.runtime.project.manifest import Project, os_user
 from counterfoil.server.auth import confinement
+from counterfoil.server.auth.rate_limit import RateLimit
 from counterfoil.server.http.problems import Refused, too_many
 from counterfoil.server.http.request_body import CheckedRequest
 from counterfoil.server.service import Service
@@ -155,15 +153,14 @@ class Admitter:
         self.service, self._has_keys = service, service.db.read(api_keys.are_in_use)
         self._wanted = [name for name in _wanted(service.auth) if name in _PARAMETERS] if service.auth else []
         self.sessions = Sessions(service, service.sso) if service.sso else None
-        self._rate = parse(service.options.rate)
-        self._limiter = strategies.FixedWindowRateLimiter(storage.MemoryStorage())
+        self._limit = service.link or RateLimit(service.options.rate)
 
     async def admit(self, request: HTTPConnection) -> Caller:
         caller = await self.authenticate(request)
-        if not await self._limiter.hit(self._rate, caller.by.tenant):
-            wait = (await self._limiter.get_window_stats(self._rate, caller.by.tenant)).reset_time - time.time()
-            message = f"This tenant has passed its rate of requests, {self._rate}. Wait, and send this one again."
-            raise too_many("rate_limited", message, max(1, math.ceil(wait)))
+        if wait := await self._limit.count(caller.by.tenant):
+            rate = parse(self.service.options.rate)
+            message = f"This tenant has passed its rate of requests, {rate}. Wait, and send this one again."
+            raise too_many("rate_limited", message, wait)
         return caller
 
     async def admit_to_custom(self, scope: Scope, receive: Receive) -> Caller:

@@ -16,6 +16,7 @@ from counterfoil.cli.output import terminal
 from counterfoil.core.principal import Principal
 from counterfoil.runtime.sync_app import App
 from counterfoil.server import process
+from counterfoil.server.options import Options
 
 
 def serve(port: int) -> NoReturn:
@@ -32,7 +33,8 @@ def serve(port: int) -> NoReturn:
         space = Workspace(None, stage.folder)
         with space.app(graphs=True, policy=space.policy, create=True) as app:
             _make_work(app)
-        process.serve(space.required_project(), space.url, space.policy, ("127.0.0.1", port), announce, drives=True)
+        project, address = space.required_project(), ("127.0.0.1", port)
+        process.serve(project, space.url, space.policy, Options.from_environment(), address, announce, drives=True)
     sys.stdout.flush()
     os._exit(0)
 
