@@ -4,6 +4,9 @@ A model call counts from the moment that it is let through, and not when its rep
 calls are *held* until their task is over: a task that pauses or is killed comes back, and must count only once.
 
 What this cannot see: the tokens of a call that is cut short, and the requests that a client repeats by itself.
+
+A fork begins with what its earlier runs have used. Copies of a thread share `effects` and `amount`, but do not see each
+other's later calls. `active_time` stops the step in progress, though a sync node's thread runs on to its end.
 """
 
 import threading
