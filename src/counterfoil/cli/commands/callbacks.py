@@ -28,7 +28,10 @@ def signal(
     scope: Driving,
     as_json: Json = False,
 ) -> Code:
-    """Give a value to a thread's wait_for(), now or when it comes."""
+    """Give a value to a thread's wait_for(), now or when it comes.
+
+    It exits with 2 if the run refuses the value.
+    """
     if value is not None and text is not None:
         raise InvalidInput("Give the value either as JSON or with --text, but not both.")
     given = text if value is None else json_input.parse(value, "The value", "For plain text, use --text.")
@@ -78,7 +81,10 @@ def complete(
     scope: Driving,
     as_json: Json = False,
 ) -> None:
-    """Say how an effect ended that its service had accepted."""
+    """Say how an effect ended that its service had accepted.
+
+    A reference that no effect has yet is kept for an hour, and is not refused.
+    """
     is_applied = ending == Ending.APPLIED
     applied = Applied(json_input.result(result, is_applied=is_applied))
     if is_applied and message is not None:

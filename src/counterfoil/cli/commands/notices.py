@@ -57,7 +57,7 @@ def check(scope: OfProject, as_json: Json = False) -> None:
 def send_test(
     name: Annotated[str | None, Argument(metavar="CHANNEL", help="Only this channel.")] = None, *, scope: OfProject
 ) -> Code:
-    """Send a test notice to each channel, and say whether it went."""
+    """Send a test notice to each channel. Exits with 6 if any did not take it."""
     channels, console = _settings(scope)
     from counterfoil.policy.sections import suggestion
     from counterfoil.server.notices import sender, wording

@@ -45,7 +45,9 @@ def report(backend: Backend, run: Run, as_json: bool) -> Code:
 
 
 def run(
-    message: Annotated[str | None, Argument(metavar="MESSAGE", help="What the user says to the agent.")] = None,
+    message: Annotated[
+        str | None, Argument(metavar="MESSAGE", help="What the user says. It goes into the input's `messages`.")
+    ] = None,
     input: Annotated[str | None, json_option("--input", "The graph's input, in place of a message.")] = None,
     graph: Graph = None,
     thread: Annotated[
@@ -84,7 +86,9 @@ def approve(
     id: ApprovalId,
     changes: Annotated[
         list[str] | None,
-        Option("--set", metavar="NAME=VALUE", help="Change an editable argument. Repeat it for each."),
+        Option(
+            "--set", metavar="NAME=VALUE", help="Change an editable argument, as JSON or plain text. May be repeated."
+        ),
     ] = None,
     reason: Reason = None,
     rest_of_node: RestOfNode = False,
@@ -112,7 +116,10 @@ def reject(
     scope: Driving,
     as_json: Json = False,
 ) -> Code:
-    """Refuse an effect. The model is told the reason."""
+    """Refuse an effect. The model is told the reason.
+
+    Refusing to raise a spent budget fails the run.
+    """
     terms = Terms(reason, rest_of_node, person, tuple(roles or ()))
     backend = scope.backend()
     approval = backend.find("approval", id)
