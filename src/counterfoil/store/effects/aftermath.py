@@ -1,5 +1,6 @@
 """Reading what has come of some approvals, in the same few queries however many they are."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -47,14 +48,15 @@ class Aftermath:
         )
         query = select(*approvals.c["id", "effect_id", "replaces", "created_at"]).order_by(approvals.c.created_at)
         rows = self._tx.all(query.where(approvals.c.run_id.in_({it.run_id for it in voids}), is_related))
-        found = {}
-        for void in voids:
-            later = [
-                it for it in rows if it.effect_id and it.effect_id == void.effect_id and it.created_at > void.created_at
-            ]
-            if successors := [it for it in rows if it.replaces == void.id] or later:
-                found[void.id] = successors[0].id
-        return found
+        replacing, of_effect = {it.replaces: it.id for it in reversed(rows)}, defaultdict(list)
+        for row in rows:
+            of_effect[row.effect_id].append(row)
+
+        def successor(void: ApprovalRecord) -> str | None:
+            later = (it.id for it in of_effect[void.effect_id] if void.effect_id and it.created_at > void.created_at)
+            return replacing.get(void.id) or next(later, None)
+
+        return {void.id: id for void in voids if (id := successor(void))}
 
     @cached_property
     def runs_awaiting_budget(self) -> set[str]:
