@@ -13,7 +13,7 @@ from counterfoil.store.runs import held_requests, runs, sdk_runs, stops, threads
 from counterfoil.store.runs.journal import Batch
 from counterfoil.store.runs.runs import Request
 from counterfoil.store.runs.sdk_runs import SdkRun
-from counterfoil.store.schema import RunRecord
+from counterfoil.store.schema import RunRecord, filled
 from counterfoil.store.state import checkpoints
 from counterfoil.store.undoing import reliance
 from counterfoil.store.waiting.asleep import is_asleep
@@ -63,7 +63,8 @@ def accept(tx: Tx, start: Start, open_thread: Callable[[Tx], Thread] | None = No
     if earlier := runs.find_request(tx, request):
         return Intake(earlier)
     thread = open_thread(tx) if open_thread else runs.open_thread(tx, request.by, request.thread)
-    live = runs.live_run(tx, thread)
+    is_idle = start.sdk_run is not None and held_requests.is_idle(tx, thread)
+    live = None if is_idle else runs.live_run(tx, thread)
     has_moved = start.last_run not in (None, thread.last_run_id)
     if (live is not None or has_moved) and (earlier := runs.find_request(tx, request)):  # A twin got the lock first.
         return Intake(earlier)
@@ -72,17 +73,23 @@ def accept(tx: Tx, start: Start, open_thread: Callable[[Tx], Thread] | None = No
             f"Thread {thread.name!r} has had another run since {start.last_run}, so none was started. Read it again.",
             code="thread_moved",
         )
-    run = None
     if start.fork is not None:
-        run = _accept_fork(tx, start, start.fork, thread, live)
-    elif _make_room(tx, start, thread, live) and not start.delay:
-        run = runs.accept(tx, thread, request, start.sdk_run)
+        accepted = _accept_fork(tx, start, start.fork, thread, live)
+    elif ((is_idle and request.base_id is None) or _make_room(tx, start, thread, live)) and not start.delay:
+        accepted = _queue(tx, start, thread)
     else:
         assert start.sdk_run is not None
         held_requests.hold(tx, thread, replace(request, thread=thread.name), start.sdk_run, start.delay)
-    if run is not None and request.continues:
-        reliance.require_none_undone(tx, run, thread)
-    return Intake(run, sdk_runs.find(tx, start.sdk_run.id) if start.sdk_run else None, request.policy)
+        accepted = Intake(None, sdk_runs.find(tx, start.sdk_run.id), request.policy)
+    if accepted.run is not None and request.continues:
+        reliance.require_none_undone(tx, accepted.run, thread)
+    return accepted
+
+
+def _queue(tx: Tx, start: Start, thread: Thread) -> Intake:
+    new = start.sdk_run
+    run = runs.accept(tx, thread, start.request, new.id if new else None)
+    return Intake(run, sdk_runs.begin_first(tx, thread, run.id, new) if new else None, start.request.policy)
 
 
 def _make_room(tx: Tx, start: Start, thread: Thread, live: RunRecord | None) -> bool:
@@ -143,13 +150,14 @@ def _only_asks(tx: Tx, run: RunRecord) -> bool:
     ) and not ledger.unsettled(tx, run.id)
 
 
-def _accept_fork(tx: Tx, start: Start, fork: Fork, thread: Thread, live: RunRecord | None) -> RunRecord:
+def _accept_fork(tx: Tx, start: Start, fork: Fork, thread: Thread, live: RunRecord | None) -> Intake:
     runs.require_not_undoing(live, thread)
     if thread.checkpoint_seq != fork.checkpoint_seq or (live and live.status != RunStatus.WAITING):
         raise Conflict(f"Thread {thread.name!r} is busy. Let its run stop, or cancel it.", code="thread_busy")
     if live is not None:
         stops.cancel_if_live(tx, live, start.request.by, "forked")
-    run = runs.accept(tx, thread, start.request, start.sdk_run)
+    accepted = _queue(tx, start, thread)
+    run = filled(accepted.run)
     tx.emit(thread.id, run.id, "run.forked", checkpoint=start.request.base_id, parent=fork.parent_id)
     fork.state.save(tx, thread, run.id)
-    return run
+    return accepted

@@ -74,6 +74,10 @@ def find(tx: Tx, service: Service, tenant: str, id: str, *, lock: bool = False) 
     return built_in(service, tenant).get(id) if row is None else Assistant.of(row)
 
 
+def expect(tx: Tx, service: Service, tenant: str, id: str) -> None:
+    assistants.expect(tx, tenant, id_of(service, id))
+
+
 def visible(tx: Tx, service: Service, grant: Grant, id: str, *, lock: bool = False) -> Assistant:
     found = find(tx, service, grant.by.tenant, id, lock=lock)
     if found is None or not found.is_visible(grant):

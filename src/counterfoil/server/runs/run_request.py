@@ -158,9 +158,9 @@ async def _new_thread(service: Service, caller: Caller, asked: RunRequest, name:
 def look_up(tx: Tx, service: Service, permit: Permit, *, lock: bool = False) -> tuple[Intent, ThreadRecord | None]:
     """Work out a request's settings, and find its thread. The caller's access to that is not checked."""
     caller, asked = permit.caller, permit.asked
+    thread = runs.find_thread(tx, caller.by.tenant, asked.thread, lock=lock) if asked.thread else None
     assistant = permit.assistant or assistants.visible(tx, service, Grant(caller.by), asked.assistant)
     source, ours = service.graphs.named(assistant.graph), assistant.content
-    thread = runs.find_thread(tx, caller.by.tenant, asked.thread, lock=lock) if asked.thread else None
     # Older graphs read from `configurable` what clients now send as `context`. Headers are the server's word.
     config = merged(
         {"configurable": ours["context"], "metadata": {**ours["metadata"], **((thread and thread.metadata) or {})}},
@@ -193,6 +193,10 @@ def accept(
     tx: Tx, service: Service, permit: Permit, request_for: Callable[[Intent], Request], if_busy: IfBusy, **start: Any
 ) -> Intake:
     """Accept a request on its thread, which is made if it may be, and note the assistant in the thread's metadata."""
+    tenant = permit.caller.by.tenant
+    if permit.assistant is None:
+        assistants.expect(tx, service, tenant, permit.asked.assistant)
+    held_requests.expect_request(tx, tenant, permit.asked.thread)
     intent, found = look_up(tx, service, permit, lock=True)
     labels = {"graph_id": intent.source.name, "assistant_id": intent.new_sdk_run.options["assistant_id"]}
 
@@ -201,16 +205,18 @@ def accept(
             permit.grant.require(found)
         elif permit.new_thread is None:
             raise authorization.no_thread(permit.thread)
-        require_room(tx, service, permit.caller.by.tenant)
+        require_room(tx, service, tenant)
         if found is not None:
-            add_metadata(tx, found, labels)
             return tx.lock(found.id)
         columns = dict(permit.new_thread or {})
         metadata = authorization.checked_metadata(columns.pop("metadata") | labels, _METADATA)
         return threads.create(tx, permit.caller.by, permit.thread, metadata, **columns)
 
     command = intake.Start(request_for(intent), if_busy, intent.new_sdk_run, permit.asked.after_seconds, **start)
-    return intake.accept(tx, command, open_thread)
+    accepted = intake.accept(tx, command, open_thread)
+    if found is not None and accepted.policy is not None:
+        add_metadata(tx, found, labels)
+    return accepted
 
 
 def require_room(tx: Tx, service: Service, tenant: str) -> None:

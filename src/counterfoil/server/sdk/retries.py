@@ -24,6 +24,7 @@ from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import queries, runs, sdk_runs, thread_search
 from counterfoil.store.runs.runs import Request
 from counterfoil.store.runs.sdk_runs import SdkRun
+from counterfoil.store.schema import ThreadRecord
 
 # The SDK tries five times, and a gateway commonly waits a minute for each.
 _REPEAT_SECONDS = 600.0
@@ -45,7 +46,10 @@ class Identity:
 
     def earlier(self, tx: Tx, permit: Permit) -> SdkRun | None:
         """Return the SDK run that this request has already made, if any."""
-        found = self._by_message(tx, permit) if self.sdk_run_id is None else sdk_runs.find(tx, self.sdk_run_id)
+        return self._earlier_on(tx, permit, runs.find_thread(tx, permit.caller.by.tenant, permit.thread))
+
+    def _earlier_on(self, tx: Tx, permit: Permit, thread: ThreadRecord | None) -> SdkRun | None:
+        found = self._by_message(tx, thread) if self.sdk_run_id is None else sdk_runs.find(tx, self.sdk_run_id)
         if found is None:
             return None
         if not self.is_resume:  # An approver has no access to the thread, and is given only an approver's view.
@@ -66,17 +70,17 @@ class Identity:
             raise _gone()
         return found
 
-    def _by_message(self, tx: Tx, permit: Permit) -> SdkRun | None:
-        thread = runs.find_thread(tx, permit.caller.by.tenant, permit.thread)
+    def _by_message(self, tx: Tx, thread: ThreadRecord | None) -> SdkRun | None:
         recent = sdk_runs.made_since(tx, thread.id, tx.now - _REPEAT_SECONDS) if thread else ()
         same = (it for it in recent if it.options.get("request_digest") == self.digest)
         return next((it for it in same if not _is_worth_another_try(tx, it)), None)
 
     def once(self, permit: Permit, commit: Commit, tx: Tx) -> Intake:
         """Record the request, unless it has been recorded before."""
-        if permit.asked.thread is not None:  # Twins take turns. Those with no thread collide on a unique key.
-            runs.find_thread(tx, permit.caller.by.tenant, permit.thread, lock=True)
-        if (earlier := self.earlier(tx, permit)) is not None:
+        # Twins take turns. Those with no thread collide on a unique key.
+        name = permit.asked.thread
+        thread = None if name is None else runs.find_thread(tx, permit.caller.by.tenant, name, lock=True)
+        if (earlier := self._earlier_on(tx, permit, thread)) is not None:
             return Intake(None, earlier)
         if (accepted := commit(tx)).sdk_run is None:
             raise _gone()

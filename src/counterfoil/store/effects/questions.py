@@ -1,13 +1,13 @@
 """The graph's own questions, and their answers. An answer is stored first and delivered by a later leg."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from sqlalchemy import bindparam, or_, select
 
 from counterfoil.core.errors import Conflict
-from counterfoil.core.notice import Notice, NoticeKind
+from counterfoil.core.notice import Notice, NoticeKind, Route
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import QuestionStatus, WaitKind
 from counterfoil.store.db.prepared import Prepared
@@ -80,15 +80,16 @@ def insert(tx: Tx, run: RunRecord, asked: Asked, answer: bytes | None = None) ->
     )
 
 
-def ask(tx: Tx, run: RunRecord, asked: Asked) -> None:
+def ask(tx: Tx, run: RunRecord, asked: Asked, routes: Mapping[str, Route] | None = None) -> None:
+    """Record a question and queue its notices. `routes` saves reading the channels for each of many."""
     question = insert(tx, run, asked)
-    _await_answer(tx, question)
+    _await_answer(tx, question, routes)
     tx.emit(run.thread_id, run.id, "question.asked", question=question.id, node=asked.node)
 
 
-def _await_answer(tx: Tx, question: QuestionRecord) -> None:
+def _await_answer(tx: Tx, question: QuestionRecord, routes: Mapping[str, Route] | None = None) -> None:
     waits.add(tx, WaitKind.QUESTION, question)
-    outbox.add_notice(tx, question.thread_id, Notice(NoticeKind.QUESTION, question.id, question.tenant))
+    outbox.add_notice(tx, question.thread_id, Notice(NoticeKind.QUESTION, question.id, question.tenant), routes)
 
 
 def void(tx: Tx, question: QuestionRecord) -> None:

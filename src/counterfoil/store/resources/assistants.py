@@ -21,6 +21,10 @@ def find(tx: Tx, tenant: str, id: str, *, lock: bool = False) -> AssistantRecord
     return tx.record(AssistantRecord, _ONE.statement.with_for_update() if lock else _ONE, tenant=tenant, id=id)
 
 
+def expect(tx: Tx, tenant: str, id: str) -> None:
+    tx.expect(_ONE, tenant=tenant, id=id)
+
+
 def of_tenant(tx: Tx, tenant: str) -> Sequence[AssistantRecord]:
     return tx.records(
         AssistantRecord, select(assistants).where(assistants.c.tenant == tenant).order_by(assistants.c.id)

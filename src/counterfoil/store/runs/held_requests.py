@@ -20,7 +20,7 @@ from counterfoil.store.runs import runs, sdk_runs
 from counterfoil.store.runs.runs import Request
 from counterfoil.store.schema import RunRecord, SdkRunRecord, filled, status_in
 
-_SDK_RUNS, _RUNS = schema.legs, schema.runs
+_SDK_RUNS, _RUNS, _THREADS = schema.legs, schema.runs, schema.threads
 _IS_HELD = status_in(_SDK_RUNS, [SdkRunStatus.HELD])
 _IS_DUE = _IS_HELD & (_SDK_RUNS.c.due_at <= bindparam("now"))
 _HELD = Prepared(
@@ -34,6 +34,16 @@ _DUE_RESUMES = Prepared(
     select(_SDK_RUNS.c.id).where(_IS_DUE, _SDK_RUNS.c.run_id.is_not(None)).order_by(_SDK_RUNS.c.due_at)
 )
 _STILL_HELD = Prepared(select(_SDK_RUNS).where(_SDK_RUNS.c.id == bindparam("id"), _IS_HELD))
+# By the thread's name, so that it can be sent with the lock.
+_BUSY = Prepared(
+    select(_THREADS.c.id).where(
+        _THREADS.c.tenant == bindparam("tenant"),
+        _THREADS.c.name == bindparam("name"),
+        _THREADS.c.deleted_at.is_(None),
+        exists().where(_RUNS.c.thread_id == _THREADS.c.id, status_in(_RUNS, LIVE))
+        | exists().where(_SDK_RUNS.c.thread_id == _THREADS.c.id, _IS_HELD),
+    )
+)
 _WAITING = Prepared(
     select(
         select(func.count()).where(_SDK_RUNS.c.tenant == bindparam("tenant"), _IS_HELD).scalar_subquery()
@@ -88,6 +98,22 @@ def held(tx: Tx, thread_id: int) -> Sequence[HeldRequest]:
     return tx.records(HeldRequest, _HELD, id=thread_id)
 
 
+def expect_held(tx: Tx, thread_id: int) -> None:
+    tx.expect(_HELD, id=thread_id)
+
+
+def is_idle(tx: Tx, thread: Thread) -> bool:
+    """Return whether a locked thread, which is not deleted, has neither a live run nor a held request."""
+    return not thread.event_seq or tx.first(_BUSY, tenant=thread.tenant, name=thread.name) is None
+
+
+def expect_request(tx: Tx, tenant: str, thread: str | None) -> None:
+    """Say that a new request is about to ask for `size` and, if it names a thread, `is_idle`."""
+    tx.expect(_WAITING, tenant=tenant)
+    if thread is not None:
+        tx.expect(_BUSY, tenant=tenant, name=thread)
+
+
 def drop(tx: Tx, sdk_run_id: str, why: str) -> None:
     """Cancel a request if it is still held. The caller must have locked its thread."""
     if (sdk_run := sdk_runs.find(tx, sdk_run_id)) is not None and sdk_run.status == SdkRunStatus.HELD:
@@ -113,7 +139,8 @@ def promote(tx: Tx, thread_id: int) -> None:
         sdk_run = tx.get(_SDK_RUNS, first.id)
         packed = ormsgpack.unpackb(filled(sdk_run.request))
         request = Request(**{**packed, "by": restored(*packed["by"]), "policy": Pinned(*packed["policy"])})
-        run = runs.accept(tx, thread, request, NewSdkRun(sdk_run.opener, sdk_run.options, sdk_run.id))
+        run = runs.accept(tx, thread, request, sdk_run.id)
+        sdk_runs.begin(tx, thread, run.id, NewSdkRun(sdk_run.opener, sdk_run.options, sdk_run.id))
         if sdk_run.forgot_until is not None:
             tx.change(_RUNS, run.id, forgot_from=sdk_run.forgot_from, forgot_until=sdk_run.forgot_until)
 

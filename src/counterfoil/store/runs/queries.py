@@ -383,7 +383,8 @@ class RunRows:
 
     @classmethod
     def read(cls, tx: Tx, run_id: str) -> "RunRows":
-        run = get(tx, RunDetails, run_id)
+        tx.expect(_EFFECTS, id=run_id)
+        run, effects = get(tx, RunDetails, run_id), effects_of(tx, run_id)
         awaited = details_of_run(tx, run_id) if run.status in LIVE or run.undoing or run.has_undone else ()
         awaited = [wait for wait in awaited if run.status in LIVE or wait.kind == WaitKind.STUCK_UNDO]
         kinds = {wait.kind for wait in awaited}
@@ -392,5 +393,5 @@ class RunRows:
             pending_approvals(tx, run_id) if WaitKind.APPROVAL in kinds else (),
             pending_questions(tx, run_id) if WaitKind.QUESTION in kinds else (),
             awaited,
-            effects_of(tx, run_id),
+            effects,
         )

@@ -12,7 +12,6 @@ from counterfoil.core.erasure import ERASED
 from counterfoil.core.errors import Conflict, Forbidden, LeaseLost, NotFound
 from counterfoil.core.principal import OPERATOR, Principal, may_act_for, restored, stored_roles
 from counterfoil.core.run import LIVE, MCP_RUN, MOVING, NO_POLICY, Pinned, RunStatus
-from counterfoil.core.sdk_run import NewSdkRun
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import budgets
@@ -248,8 +247,8 @@ def note_redo(tx: Tx, run: RunRecord, since: int) -> None:
     tx.change(runs, run.id, **redo(tx.lock(run.thread_id), since, get(tx, run.id).redo_from))
 
 
-def accept(tx: Tx, thread: Thread, request: Request, sdk_run: NewSdkRun | None = None) -> RunRecord:
-    """Queue a run on a thread that has no live one."""
+def accept(tx: Tx, thread: Thread, request: Request, sdk_run_id: str | None = None) -> RunRecord:
+    """Queue a run on a thread that has no live one. The caller then opens its SDK run, if it is to have one."""
     run_id, by = new_id(), request.by
     inherited = {"lineage": run_id, "request_id": request.request_id, "request": request.text}
     inherited |= _inheritance(tx, thread, request)
@@ -271,7 +270,7 @@ def accept(tx: Tx, thread: Thread, request: Request, sdk_run: NewSdkRun | None =
         input=request.input,
         base_id=request.base_id,
         settings=request.settings,
-        leg_id=sdk_run and sdk_run.id,
+        leg_id=sdk_run_id,
         traceparent=request.traceparent,
         recoveries=0,
         created_at=tx.now,
@@ -281,8 +280,6 @@ def accept(tx: Tx, thread: Thread, request: Request, sdk_run: NewSdkRun | None =
     policies.keep(tx, by.tenant, request.policy)
     thread.last_run_id, thread.graph, thread.redo_from, thread.updated_at = run_id, request.graph, None, tx.now
     tx.emit(thread.id, run_id, "run.accepted", by=by.id, graph=request.graph, request_id=run.request_id)
-    if sdk_run is not None:
-        sdk_runs.begin(tx, thread, run_id, sdk_run)
     return run
 
 

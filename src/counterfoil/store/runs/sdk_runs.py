@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from sqlalchemy import ColumnElement, Select, bindparam, case, null, select
@@ -60,6 +61,10 @@ def find(tx: Tx, sdk_run_id: str | None) -> SdkRun | None:
     return tx.record(SdkRun, _BY_ID, id=sdk_run_id) if sdk_run_id else None
 
 
+def expect(tx: Tx, sdk_run_id: str) -> None:
+    tx.expect(_BY_ID, id=sdk_run_id)
+
+
 def open_of(tx: Tx, run: RunRecord) -> SdkRun | None:
     sdk_run = find(tx, run.leg_id)
     return sdk_run if sdk_run is not None and sdk_run.status == SdkRunStatus.OPEN else None
@@ -107,10 +112,20 @@ def row_for(tx: Tx, thread: Thread, new_sdk_run: NewSdkRun, **values: Any) -> di
 
 def begin(tx: Tx, thread: Thread, run_id: str, new_sdk_run: NewSdkRun) -> None:
     """Open an SDK run, which may have been held until now. The caller sets the run's `leg_id`."""
+    tx.upsert(legs, [_begin_stream(tx, thread, run_id, new_sdk_run)], keep=("number", "created_at"))
+
+
+def begin_first(tx: Tx, thread: Thread, run_id: str, new_sdk_run: NewSdkRun) -> SdkRun:
+    """Open the SDK run of a run that was queued as its request came, and return it as `find` would."""
+    record = tx.insert(legs, **_begin_stream(tx, thread, run_id, new_sdk_run))
+    return SdkRun(**vars(record), phase="pending", thread=thread.name, last_part=thread.part_seq)
+
+
+def _begin_stream(tx: Tx, thread: Thread, run_id: str, new_sdk_run: NewSdkRun) -> dict[str, Any]:
+    """Write an SDK run's first part, and return its row."""
     counters = {"checkpoint_seq": thread.checkpoint_seq, "part_seq": thread.part_seq}
-    row = row_for(tx, thread, new_sdk_run, status=SdkRunStatus.OPEN, run_id=run_id, **counters)
-    tx.upsert(legs, [row], keep=("number", "created_at"))
     stream_parts.add(tx, thread, [Part(new_sdk_run.id, BEGAN)])
+    return row_for(tx, thread, new_sdk_run, status=SdkRunStatus.OPEN, run_id=run_id, **counters)
 
 
 def begin_next(tx: Tx, run: RunRecord, new_sdk_run: NewSdkRun) -> str:
@@ -153,32 +168,36 @@ def end_subject(sdk_run_id: str) -> str:
 
 def close(tx: Tx, sdk_run: SdkRun, status: SdkRunStatus, outcome: dict[str, Any], last: Sequence[Part] = ()) -> None:
     thread = tx.lock(sdk_run.thread_id)
+    head = checkpoints.head_id(tx, thread.id) if sdk_run.status == SdkRunStatus.OPEN else None
+    _close_at(tx, sdk_run, head, status, outcome, last)
+
+
+def _close_at(
+    tx: Tx, sdk_run: SdkRun, head: str | None, status: SdkRunStatus, outcome: dict[str, Any], last: Sequence[Part] = ()
+) -> None:
+    thread = tx.lock(sdk_run.thread_id)
     values: dict[str, Any] = {"status": status, "outcome": outcome, "request": None, "due_at": None}
     if sdk_run.status == SdkRunStatus.OPEN:
         error = [Part(sdk_run.id, FAILED, json.dumps(outcome["error"]).encode())] if "error" in outcome else []
         stream_parts.add(tx, thread, [*last, *error, Part(sdk_run.id, ENDED)])
-        values |= {
-            "parts_until": tx.now + stream_parts.KEEP_SECONDS,
-            "checkpoint_id": checkpoints.head_id(tx, thread.id),
-        }
+        values |= {"parts_until": tx.now + stream_parts.KEEP_SECONDS, "checkpoint_id": head}
     tx.change(legs, sdk_run.id, updated_at=tx.now, **values)
     tx.notifications.add(end_subject(sdk_run.id))
     if sdk_run.options["webhook"]:
         outbox.add(tx, thread.id, sdk_run.options["webhook"], outbox.SDK_RUN_CLOSED, {"leg": sdk_run.id})
 
 
-def close_with(tx: Tx, run: RunRecord, error: Problem | None, why: str | None) -> None:
-    """Close the SDK run of a run that has just ended, with that run's outcome."""
-    if (sdk_run := open_of(tx, run)) is None:
-        return
+def close_with(tx: Tx, sdk_run: SdkRun, run: RunRecord, error: Problem | None, why: str | None) -> None:
+    """Close the open SDK run of a run that has just ended, with that run's outcome."""
+    close_as = partial(_close_at, tx, sdk_run, run.checkpoint_id)
     if run.status == RunStatus.CANCELLED:
-        close(tx, sdk_run, SdkRunStatus.INTERRUPTED, {"cancel_reason": why or "cancelled"})
+        close_as(SdkRunStatus.INTERRUPTED, {"cancel_reason": why or "cancelled"})
     elif error is None:
-        close(tx, sdk_run, SdkRunStatus.SUCCESS, {})
+        close_as(SdkRunStatus.SUCCESS, {})
     else:
         raised = _EXCEPTION.fullmatch(error.message) if error.code in ("graph_error", "recursion_limit") else None
         name, message = raised.groups("") if raised else (error.code, error.message)
-        close(tx, sdk_run, SdkRunStatus.ERROR, {"error": {"error": name, "message": message}})
+        close_as(SdkRunStatus.ERROR, {"error": {"error": name, "message": message}})
 
 
 def hide(tx: Tx, sdk_run_id: str) -> None:

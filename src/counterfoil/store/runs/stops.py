@@ -13,10 +13,11 @@ from counterfoil.core.errors import Conflict, Problem, RunProblem
 from counterfoil.core.principal import Principal
 from counterfoil.core.run import LIVE, NO_POLICY, QuestionStatus, RunStatus, WaitKind
 from counterfoil.store import schema
+from counterfoil.store.db.notify import WORK
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import budgets, ledger, questions
 from counterfoil.store.effects.questions import Asked
-from counterfoil.store.runs import queries, runs, sdk_runs, waits
+from counterfoil.store.runs import held_requests, queries, runs, sdk_runs, waits
 from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import QuestionRecord, RunRecord
 from counterfoil.store.state import checkpoints, replies
@@ -114,7 +115,10 @@ def note_shown(tx: Tx, run_id: str, checkpoint_id: str | None) -> None:
 def _record_questions(tx: Tx, run: RunRecord, pause: Pause) -> bool:
     for question, why in pause.refused:
         questions.reopen(tx, question, why)
+    if pause.asked:
+        outbox.expect_receivers(tx)
     known = {question.interrupt_id: question for question in questions.of_run(tx, run.id)}
+    routes = outbox.all_routes(tx) if pause.asked else {}
     answered_meanwhile = False
     for asked in pause.asked:
         earlier = known.pop(asked.interrupt_id, None)
@@ -123,7 +127,7 @@ def _record_questions(tx: Tx, run: RunRecord, pause: Pause) -> bool:
             continue
         if earlier is not None:  # An answer counts only for the question that was shown.
             questions.void(tx, earlier)
-        questions.ask(tx, run, asked)
+        questions.ask(tx, run, asked, routes)
     if pause.complete and not pause.effects:  # A parked effect can hide a question of the same task.
         for question in known.values():
             if question.status == QuestionStatus.PENDING and question.id not in pause.still_awaited:
@@ -144,6 +148,7 @@ def end(
     With `follows_policy`, the undo that its policy asks for is queued here too, so that no crash can lose it.
     """
     why_void, cause = _why_void(status, error)
+    _expect_ending(tx, run)
     for effect in ledger.unsettled(tx, run.id):
         if effect.status == EffectStatus.PROPOSED:
             if approval := ledger.approval_of(tx, effect.id):
@@ -165,14 +170,29 @@ def end(
     if isinstance(error, RunProblem):
         data.update(node=error.node)
     tx.emit(run.thread_id, run.id, f"run.{status}", **data)
+    sdk_run = sdk_runs.open_of(tx, tx.get(schema.runs, run.id, lock=True))
+    if sdk_run is not None and held_requests.held(tx, run.thread_id):
+        tx.notifications.add(WORK)
     run = _leave(tx, run, status, error=error and asdict(error))
     outbox.announce(tx, "run.ended", run.thread_id, run.id, status=status, code=error and error.code)
-    sdk_runs.close_with(tx, run, error, data.get("why"))
+    if sdk_run is not None:
+        sdk_runs.close_with(tx, sdk_run, run, error, data.get("why"))
     if run.undoing is not None and status != RunStatus.SUCCEEDED:
         undo_runs.report_rest(tx, run, error)
     if follows_policy:
         undo_runs.follow(tx, run)
     return run
+
+
+def _expect_ending(tx: Tx, run: RunRecord) -> None:
+    """Say what `end` reads after the run's unsettled effects, so that all of it takes one round trip."""
+    waits.expect_of_run(tx, run.id)
+    tx.expect_record(schema.runs, run.id, lock=True)
+    if run.leg_id is not None:
+        sdk_runs.expect(tx, run.leg_id)
+        held_requests.expect_held(tx, run.thread_id)
+    checkpoints.expect_head_id(tx, run.thread_id)
+    outbox.expect_receivers(tx)
 
 
 def _why_void(status: RunStatus, error: Problem | None) -> tuple[str, OutcomeStatus]:

@@ -124,6 +124,10 @@ def of_run(tx: Tx, run_id: str) -> list[WaitRecord]:
     return tx.records(WaitRecord, _OF_RUN, id=run_id)
 
 
+def expect_of_run(tx: Tx, run_id: str) -> None:
+    tx.expect(_OF_RUN, id=run_id)
+
+
 def holding_up(tx: Tx, run_id: str) -> list[WaitRecord]:
     """Return the waits at which a run's calls would only pause again."""
     found = (wait for wait in of_run(tx, run_id) if wait.kind != WaitKind.STUCK_UNDO)

@@ -112,6 +112,10 @@ def head_id(tx: Tx, thread_id: int) -> str | None:
     return head.id if head else None
 
 
+def expect_head_id(tx: Tx, thread_id: int) -> None:
+    tx.expect(_HEAD_ID, thread_id=thread_id, ns="")
+
+
 def seq_of(tx: Tx, thread_id: int, checkpoint_id: str) -> int | None:
     query = select(checkpoints.c.seq).where(checkpoints.c.thread_id == thread_id)
     found = tx.first(query.where(checkpoints.c.id == checkpoint_id))

@@ -49,16 +49,24 @@ def announce(tx: Tx, kind: str, thread_id: int, run_id: str, notice: Notice | No
         add_notice(tx, thread_id, notice, routes)
 
 
+def expect_receivers(tx: Tx) -> None:
+    tx.expect(_RECEIVERS)
+
+
 def _receivers(tx: Tx) -> tuple[list[str], dict[str, Route]]:
     """Return the endpoints' URLs, and the channels' routes by their ids."""
     rows = tx.all(_RECEIVERS)
     return [it.id for it in rows if it.route is None], {it.id: Route(**it.route) for it in rows if it.route}
 
 
+def all_routes(tx: Tx) -> dict[str, Route]:
+    return _receivers(tx)[1]
+
+
 def add_notice(tx: Tx, thread_id: int, notice: Notice, routes: Mapping[str, Route] | None = None) -> None:
     """Queue a notice, and any reminder, to each channel that takes it: of these, or else of all."""
     row = {"thread_id": thread_id, "subject_id": notice.subject_id, "data": {}, "attempts": 0, "created_at": tx.now}
-    for id, route in (_receivers(tx)[1] if routes is None else routes).items():
+    for id, route in (all_routes(tx) if routes is None else routes).items():
         for kind, due_at in route.schedule(notice, tx.now).items():
             tx.append(outbox, [row | {"id": uuid.uuid4().hex, "url": id, "kind": kind, "due_at": due_at}])
 
