@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from sqlalchemy import ColumnElement, bindparam, func, or_, select
 
 from counterfoil.core.run import MOVING
+from counterfoil.store.db import engines
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs.runs import QUEUED_RUNS, QueuedRun, new_id
@@ -36,7 +37,7 @@ _QUEUED = (
 def may_create_queue(tx: Tx) -> bool:
     """Return whether the connection may create the queue's tables: it is direct, and its role has the right."""
     has_right = tx.connection.scalar(select(func.has_database_privilege(func.current_database(), "CREATE")))
-    return bool(has_right) and not tx.connection.info["is_pooled"]
+    return bool(has_right) and not engines.is_pooled(tx.connection.connection.dbapi_connection)
 
 
 def due(tx: Tx) -> Sequence[QueuedRun]:
