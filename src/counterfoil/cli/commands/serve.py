@@ -3,6 +3,7 @@
 import gc
 import multiprocessing
 import os
+import platform
 import signal
 import sys
 import threading
@@ -20,6 +21,8 @@ from counterfoil.cli.options import Config, Db, Mode, PolicyPath, Scope, WithPol
 from counterfoil.cli.output.terminal import visible
 from counterfoil.cli.output.wording import short_hash
 from counterfoil.core.errors import InvalidInput
+
+_M_ARENA_MAX = -8  # In malloc.h.
 
 
 def serve(
@@ -112,6 +115,7 @@ def _starting() -> Callable[[], None]:
     gc.disable()  # Imports make little garbage, and looking for it takes a fifth of their time.
     # A transaction lets go of the interpreter at each statement, and would wait 5 ms each time to get it back.
     sys.setswitchinterval(0.0005)
+    _share_one_heap()
 
     def started() -> None:
         gc.freeze()
@@ -120,6 +124,19 @@ def _starting() -> Callable[[], None]:
         show_tracebacks()
 
     return started
+
+
+def _share_one_heap() -> None:
+    """Have glibc give all threads one arena, unless the operator has chosen. Call this before any thread starts.
+
+    Otherwise each has its own, which slowly grows to the most that it ever held and lends none of that to the others.
+    Separate arenas save threads from waiting for each other, and Python's do that anyway.
+    """
+    is_chosen = "MALLOC_ARENA_MAX" in os.environ or "arena_max" in os.environ.get("GLIBC_TUNABLES", "")
+    if not is_chosen and platform.libc_ver()[0] == "glibc":
+        import ctypes
+
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _restart_on_changes(start: Callable[[], None], config: Path | None, policy: str | None) -> None:
