@@ -4,9 +4,15 @@ import sys
 
 from benchmarks import command
 from benchmarks.library import latency, layers, storage
-from benchmarks.servers import targets
+from benchmarks.servers import streaming, targets
 
-_PARTS = {"servers": targets.measure, "library": latency.measure, "layers": layers.measure, "storage": storage.measure}
+_PARTS = {
+    "servers": targets.measure,
+    "streaming": streaming.measure,
+    "library": latency.measure,
+    "layers": layers.measure,
+    "storage": storage.measure,
+}
 
 if __name__ == "__main__":
     sys.exit(command.main("benchmarks", __doc__, _PARTS))

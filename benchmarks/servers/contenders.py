@@ -16,6 +16,7 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 
 import psutil
 
@@ -64,9 +65,9 @@ def dev_on_this_python() -> Path:
     return _installed("dev-{}.{}".format(*sys.version_info), "-r", _wanted_by("dev"), python=sys.executable)
 
 
-def _dev_command(programs: Path, port: int) -> list[object]:
+def _dev_command(programs: Path, port: int, runs_at_once: int = CLIENTS) -> list[object]:
     options = ["--no-reload", "--no-browser", "--allow-blocking", "--server-log-level", "ERROR"]
-    place = ["--host", "127.0.0.1", "--port", port, "--n-jobs-per-worker", CLIENTS]
+    place = ["--host", "127.0.0.1", "--port", port, "--n-jobs-per-worker", runs_at_once]
     return [programs / "langgraph", "dev", *options, *place]
 
 
@@ -116,8 +117,9 @@ def serving_on_dev(programs: Path, project: Path, **settings: str) -> AbstractCo
 
 
 class Contenders:
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
+    def __init__(self, bench: Bench, graph: ModuleType = job, runs_at_once: int = CLIENTS) -> None:
+        """Each serves the `graph` of that module, with room for at least `runs_at_once`."""
+        self._bench, self._graph, self._runs_at_once = bench, graph, runs_at_once
         self.launches = {OURS: self._ours, OURS_ON_POSTGRES: self._ours_on_postgres, DEV: self._dev, AEGRA: self._aegra}
         self.distant = {
             OURS_AWAY: partial(self._ours_on_postgres, away=True),
@@ -129,16 +131,18 @@ class Contenders:
         }
         python = subprocess.check_output([self._programs["ours"] / "python", "--version"], text=True).strip()
         pins = [line for peer in ("dev", "aegra") for line in _wanted_by(peer).read_text().split() if "==" in line]
-        bench.versions += [f"servers on {python}", *(pin.replace("==", " ") for pin in pins)]
+        versions = [f"servers on {python}", *(pin.replace("==", " ") for pin in pins)]
+        bench.versions += [it for it in versions if it not in bench.versions]
 
     def _ours(self, port: int, db: str = "sqlite:///counterfoil.db") -> Launch:
-        return [self._programs["ours"] / "counterfoil", "serve", "--port", port, "--db", db], {}
+        room = {"COUNTERFOIL_CONCURRENCY": str(self._runs_at_once)} if self._runs_at_once > CLIENTS else {}
+        return [self._programs["ours"] / "counterfoil", "serve", "--port", port, "--db", db], room
 
     def _ours_on_postgres(self, port: int, away: bool = False) -> Launch:
         return self._ours(port, self._bench.new_postgres(away=away))
 
     def _dev(self, port: int) -> Launch:
-        return _dev_command(self._programs["dev"], port), {}
+        return _dev_command(self._programs["dev"], port, self._runs_at_once), {}
 
     def _aegra(self, port: int, away: bool = False) -> Launch:
         """What `aegra serve` runs, without that command's own process."""
@@ -150,7 +154,7 @@ class Contenders:
     def prepared(self, name: str) -> Callable[[], AbstractContextManager[Running]]:
         """A project and an empty database. Entering what this gives starts the process, and does not wait for it."""
         project, port = Path(tempfile.mkdtemp(dir=self._bench.folder)), free_port()
-        shutil.copy(job.__file__, project)
+        shutil.copy(str(self._graph.__file__), project / "job.py")
         manifest = {"dependencies": ["."], "graphs": {"agent": "./job.py:graph"}}
         (project / "langgraph.json").write_text(json.dumps(manifest))
         command, settings = (self.launches | self.distant)[name](port)

@@ -13,6 +13,7 @@ export const useEvents = (thread: string, run: string) =>
 
 const WORDS: Record<string, string> = {
   "run.recovered": "Taken over from a process that had died",
+  "reply.withdrawn": "An unfinished reply was withdrawn, to be written again",
   "approval.signed": "Approved by one of several",
   "approval.void": "Approval ended unused",
   "approval.same": "Found to be the same as one that was sent",

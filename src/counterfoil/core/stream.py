@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import ormsgpack
 
-BEGAN, ASLEEP, FAILED, ENDED = "began", "asleep", "failed", "ended"
+BEGAN, ASLEEP, WITHDRAWN, FAILED, ENDED = "began", "asleep", "withdrawn", "failed", "ended"
+TOKENS = "tokens"
+"""The kind of a part that holds a row of tokens."""
 
 # No JSON begins with this.
 _DELTA = b"+"

@@ -12,17 +12,17 @@ from counterfoil.core.run import MOVING, Run
 from counterfoil.engine import claims, sweeper
 from counterfoil.engine.claims import Claimed
 from counterfoil.engine.intake import Intake
-from counterfoil.engine.notifier import POLL_SECONDS, Notifier
+from counterfoil.engine.notifier import POLL_SECONDS
 from counterfoil.engine.run_queue import Queue
 from counterfoil.engine.slots import Slots, guarded
 from counterfoil.engine.worker import H, Worker
 from counterfoil.gate.concurrency import in_thread
-from counterfoil.policy.source import Source
-from counterfoil.store.db.database import Database, off_loop
+from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.notify import WORK
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import held_requests, runs, workers
 from counterfoil.store.schema import EffectRecord
+from counterfoil.store.streams import topics
 
 T = TypeVar("T")
 
@@ -33,12 +33,9 @@ _TIMER_POLL_SECONDS = 0.25
 class DispatchedWorker(Worker[H]):
     """A worker whose runs only the dispatcher drives, so that its limit holds. A caller who waits just watches."""
 
-    def __init__(self, db: Database, host: H, policy: Source, lease: float, *, traces_content: bool) -> None:
-        super().__init__(db, host, policy, lease, traces_content=traces_content)
-        self.notifier = Notifier(db)
+    tells_others = True
 
     def release(self) -> None:
-        self.notifier.close()
         with suppress(Unavailable):
             self.db.write(partial(workers.leave, owner=self.owner))
         super().release()
@@ -51,9 +48,9 @@ class DispatchedWorker(Worker[H]):
 
     async def see_through(self, run_id: str, feed: Any = None, claimed: Claimed | None = None) -> Run:
         read = partial(off_loop, self.db.read, partial(runs.get, run_id=run_id))
-        with self.notifier.listening((await read()).thread_id) as pause:
+        with self.notifier.watching(topics.thread((await read()).thread_id)) as listener:
             while (run := await read()).status in MOVING and self.host.graph_name(run):
-                await pause()
+                await listener.wait()
         return await off_loop(self.read_run, run_id)
 
 

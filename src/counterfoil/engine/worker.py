@@ -18,6 +18,7 @@ from counterfoil.core.trace import trace_id_of
 from counterfoil.engine import claims, intake, stopping
 from counterfoil.engine.claims import Claim, Claimed
 from counterfoil.engine.host import UNREAD, Driver, Finished, Host, StopReason
+from counterfoil.engine.notifier import Notifier
 from counterfoil.gate.concurrency import in_thread
 from counterfoil.gate.current import Current
 from counterfoil.gate.leg import Halt, Leg, Services
@@ -58,10 +59,14 @@ class Turn:
 
 
 class Worker(Generic[H]):
+    tells_others = False
+    """Whether it exchanges notifications with the other processes on its database."""
+
     def __init__(self, db: Database, host: H, policy: Source, lease: float, *, traces_content: bool) -> None:
         self.pid, self.db, self.host, self.policy = os.getpid(), db, host, policy
         self.heartbeat = Heartbeat(db, lease)
         self.owner = self.heartbeat.owner
+        self.notifier = Notifier(db, tells_others=self.tells_others)
         self.services = Services(
             self.heartbeat, host.catalog, host.codec, self._current_of, self._effect_of, policy, traces_content
         )
@@ -159,6 +164,7 @@ class Worker(Generic[H]):
         """Keep a claim's lease while the block lasts. The leg begins closed if its context cannot be restored."""
         run, given, problem = claim.run, None, None
         with self.heartbeat.journal(claim.thread, run.id) as journal:
+            journal.hand_over = self.notifier.hand_over
             faults.reach("leg.claimed")
             try:
                 given = context()
@@ -251,6 +257,7 @@ class Worker(Generic[H]):
             leg.close(Halt.HANDED_BACK)
 
     def release(self) -> None:
+        self.notifier.close()
         self.heartbeat.close()
         self.host.close()
         self.db.close()

@@ -5,6 +5,7 @@ import os
 import threading
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing
 from enum import StrEnum
 from typing import Any, Literal, Self, TypeVar, get_args, overload
 from uuid import UUID
@@ -437,28 +438,32 @@ class AsyncApp:
 
     @overload
     def events(
-        self, thread: str, *, after: int = 0, follow: Literal[True], by: Principal = LOCAL
+        self, thread: str, *, after: int = 0, after_token: int = 0, follow: Literal[True], by: Principal = LOCAL
     ) -> AsyncIterator[Event]: ...
 
     def events(
-        self, thread: str, *, after: int = 0, follow: bool = False, by: Principal = LOCAL
+        self, thread: str, *, after: int = 0, after_token: int = 0, follow: bool = False, by: Principal = LOCAL
     ) -> Awaitable[list[Event]] | AsyncIterator[Event]:
         """A thread's events past the cursor `after`, as a list.
 
-        With `follow`, an iterator that goes on as they are written, tokens included, until the caller leaves.
+        With `follow`, an iterator that goes on as they are written, until the caller leaves. It also has the
+        tokens since `after`, but for those up to the `number` that is given as `after_token`.
         """
         if not isinstance(after, int) or not 0 <= after < 2**63:
             raise InvalidInput(f"after must be the seq of an event, or 0. Got {after!r:.80}.")
-        return self._follow(thread, after, by) if follow else self._events(thread, after, by)
+        if not isinstance(after_token, int):
+            raise InvalidInput(f"after_token must be the number of a token, or 0. Got {after_token!r:.80}.")
+        return self._follow(thread, after, after_token, by) if follow else self._events(thread, after, by)
 
     async def _events(self, thread: str, after: int, by: Principal) -> list[Event]:
         row = await self._thread(thread, by)
         return await self._read(lambda tx: events.after(tx, row.id, after))
 
-    async def _follow(self, thread: str, after: int, by: Principal) -> AsyncIterator[Event]:
+    async def _follow(self, thread: str, after: int, after_token: int, by: Principal) -> AsyncIterator[Event]:
         row = await self._thread(thread, by)
-        async for event in follower.follow(await self._opened(), row.id, after):
-            yield event
+        async with aclosing(follower.follow(await self._opened(), row.id, after, after_token)) as followed:
+            async for event in followed:
+                yield event
 
     async def _read(self, work: Callable[[Tx], T]) -> T:
         return await off_loop((await self._opened()).db.read, work)

@@ -133,15 +133,15 @@ class App:
 
     @overload
     def events(
-        self, thread: str, *, after: int = 0, follow: Literal[True], by: Principal = LOCAL
+        self, thread: str, *, after: int = 0, after_token: int = 0, follow: Literal[True], by: Principal = LOCAL
     ) -> Iterator[Event]: ...
 
     def events(
-        self, thread: str, *, after: int = 0, follow: bool = False, by: Principal = LOCAL
+        self, thread: str, *, after: int = 0, after_token: int = 0, follow: bool = False, by: Principal = LOCAL
     ) -> list[Event] | Iterator[Event]:
         """See `AsyncApp.events`."""
         if follow:
-            return _each(self._app.events(thread, after=after, follow=True, by=by))
+            return _each(self._app.events(thread, after=after, after_token=after_token, follow=True, by=by))
         return _wait(lambda: self._app.events(thread, after=after, by=by))
 
 

@@ -17,7 +17,7 @@ from sqlalchemy import func, select
 
 from counterfoil.core.stream import Deltas, Part
 from counterfoil.graph.streaming import sdk_json
-from counterfoil.server.sdk.frames import Frames, event
+from counterfoil.server.sdk.frames import Cursor, Frames, event
 from counterfoil.store import schema
 from counterfoil.store.state import checkpoints
 from tests.support.agents import agent, pipeline
@@ -110,7 +110,7 @@ def test_a_reader_adds_chunks_up_as_langchain_does(chunks):
 
     wholes = [sdk_json.dumps([message_chunk_to_message(it)]) for it in itertools.accumulate(chunks)]
     expected = b"".join(event("messages/partial", it, seq) for seq, it in enumerate(wholes, 1))
-    assert b"".join(Frames(0, lambda _: True).of(parts)) == expected
+    assert b"".join(Frames(Cursor(0), lambda _: True).of(parts)) == expected
 
 
 PIECES = st.lists(st.sampled_from(["", "a", ',"', "+", "b" * 200, "c" * 300, {"d": "é", "e": [1, 2]}]), max_size=8)

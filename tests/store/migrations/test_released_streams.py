@@ -5,7 +5,8 @@ from pathlib import Path
 import pytest
 import sqlalchemy as sa
 
-from counterfoil.server.sdk.frames import Frames, event
+from counterfoil.core.tokens import Token, TokenCursor, number_of, packed
+from counterfoil.server.sdk.frames import Cursor, Frames, event
 from counterfoil.store.admin import sessions
 from counterfoil.store.db import engines
 from counterfoil.store.db.database import Database
@@ -48,12 +49,13 @@ def test_parts_and_tokens_keep_their_bytes_and_cursors(request, name):
 
     db = Database(engines.parse(url), 10)
     request.addfinalizer(db.close)
-    db.write(lambda tx: stream_parts.add_token(tx, tx.lock(1), "r", {"text": "New"}))
+    new = Token(number_of(2, 1), "token", b'{"text": "New"}')
+    db.write(lambda tx: stream_parts.add_for_followers(tx, tx.lock(1), "r", packed([new])))
     parts = db.read(lambda tx: stream_parts.page(tx, 1, 0))
-    followed, _ = db.read(lambda tx: events.with_tokens(tx, 1, seq=0, token=0, limit=10_000))
+    followed, _ = db.read(lambda tx: events.with_tokens(tx, 1, seq=0, row_id=0))
 
     sent = [event("metadata" if name == "done" else name, data, seq) for seq, (name, data) in enumerate(SENT, 1)]
-    assert b"".join(Frames(0, lambda _: True).of(parts)) == b"".join(sent)
-    old, new = (it.data for it in followed if it.kind == "token")
-    assert (old, new["text"], new["number"] > 2) == ({"text": "One", "number": 1}, "New", True)
+    assert b"".join(Frames(Cursor(0), lambda _: True).of(parts)) == b"".join(sent)
+    cursor, rows = TokenCursor(), [it.data for it in followed if isinstance(it, events.TokenRow)]
+    assert [token for row in rows for token in cursor.from_row(row)] == [(1, "token", b'{"text": "One"}'), new]
     assert findings(url) == {}

@@ -6,7 +6,7 @@ broke it, and an answer sent twice with `Command(resume=...)` goes to the next q
 """
 
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -28,8 +28,10 @@ from counterfoil.graph.loading.loaded_graph import Graph, address
 from counterfoil.graph.replay import child_calls, waiting_tasks
 from counterfoil.graph.replay.child_calls import ChildCalls
 from counterfoil.graph.replay.waiting_tasks import WaitingTasks
+from counterfoil.graph.streaming.drafts import Drafts
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.effects.questions import Asked
+from counterfoil.store.runs.journal import Batch
 from counterfoil.store.schema import QuestionRecord, filled
 
 T = TypeVar("T")
@@ -79,6 +81,7 @@ class LegSaver(Saver):
         codec: Codec,
         answered: Sequence[QuestionRecord],
         replies: Replies,
+        drafts: Drafts,
         calls: ChildCalls,
         waiting: WaitingTasks,
         *,
@@ -86,7 +89,7 @@ class LegSaver(Saver):
         wait_for_commit: bool,
     ) -> None:
         super().__init__(lambda _: leg.journal, codec=codec, version=leg.run.version, wait_for_commit=wait_for_commit)
-        self._leg, self._replies, self._is_new_thread = leg, replies, is_new_thread
+        self._leg, self._replies, self._drafts, self._is_new_thread = leg, replies, drafts, is_new_thread
         self._calls, self._waiting = calls, waiting
         self._namespaces: dict[str, str] = {}
         """By id, those of the tasks that have begun."""
@@ -244,8 +247,12 @@ class LegSaver(Saver):
             self._leg.close(swallowed(park))
             return
         self._or_fail(super().queue_writes, config, writes, task_id, task_path, task=self._namespaces.get(task_id))
-        if written.keys() - {RESUME} and written.keys().isdisjoint((ERROR, INTERRUPT)):
+        if _is_result(written.keys()):
             self._replies.release(task_id)
+
+    def _with_writes(self, batch: Batch, task_id: str, channels: set[str]) -> None:
+        if _is_result(channels):
+            self._drafts.finish(task_id, batch)
 
     def _note_interrupts(
         self, config: RunnableConfig, interrupts: Sequence[Interrupt[Any]], task_id: str, position: int
@@ -255,6 +262,10 @@ class LegSaver(Saver):
             self.trail.raised.setdefault(interrupt.id, Raised(interrupt, ns, checkpoint_id or "", task_id, position))
             if not ns:
                 self.trail.surfaced[interrupt.id] = None
+
+
+def _is_result(channels: Set[str]) -> bool:
+    return bool(channels - {RESUME}) and channels.isdisjoint((ERROR, INTERRUPT))
 
 
 def swallowed(park: PausedCall) -> Problem | Halt:

@@ -32,7 +32,7 @@ from counterfoil.graph.langgraph_internals import NULL_TASK
 from counterfoil.graph.loading.loaded_graph import address
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.runs.journal import Draft, Journal
+from counterfoil.store.runs.journal import Batch, Draft, Journal
 from counterfoil.store.schema import CheckpointRecord
 from counterfoil.store.state import checkpoints
 
@@ -228,6 +228,10 @@ class Saver(BaseCheckpointSaver[int]):
         with journal.adding() as batch:
             batch.writes += rows
             batch.holds_input |= self._holds_input(ns, "command" if task_id == NULL_TASK else None)
+            self._with_writes(batch, task_id, {channel for channel, _ in writes})
+
+    def _with_writes(self, batch: Batch, task_id: str, channels: set[str]) -> None:
+        """Add whatever must commit together with a task's writes."""
 
     def _to_wait_for(self, config: RunnableConfig) -> Draft | None:
         journal = self._address(config)[0]

@@ -45,6 +45,7 @@ from counterfoil.graph.metering.langchain_models import Metering, PromptTooLarge
 from counterfoil.graph.replay.child_calls import ChildCalls
 from counterfoil.graph.replay.waiting_tasks import WaitingTasks
 from counterfoil.graph.streaming import silent_pauses, token_callback
+from counterfoil.graph.streaming.drafts import Drafts, without_drafts
 from counterfoil.graph.streaming.feed import NO_FEED, Feed
 from counterfoil.graph.streaming.sdk_recorder import Recorder
 from counterfoil.store.db.database import off_loop
@@ -121,14 +122,15 @@ class Driver:
     ) -> None:
         self._leg, self._settings, self._beginning = leg, settings, beginning
         self._shared, self._loaded_graph = loaded, loaded.with_breakpoints(settings.breakpoints)
+        self._drafts = Drafts(leg, beginning.replies)
         if feed is None and beginning.sdk_run is not None and beginning.sdk_run.options["stream_mode"]:
-            feed = Recorder(leg, beginning.sdk_run, beginning.recorded)
+            feed = Recorder(leg, beginning.sdk_run, beginning.recorded, self._drafts)
         self._feed = feed or NO_FEED
         self._control = control
         self._answered = [q for q in beginning.questions if q.status == QuestionStatus.ANSWERED]
         leg.answers = graph_questions.answers_for_services(self._answered)
-        self._replies = Replies(leg, beginning.replies)
-        self.observer, self._metering = Observer(leg, self._replies), Metering(leg)
+        self._replies = Replies(leg, without_drafts(beginning.replies))
+        self.observer, self._metering = Observer(leg, self._replies, self._drafts), Metering(leg)
         self._waiting = WaitingTasks(leg, settings, beginning.waits_by_interrupt())
         calls = ChildCalls(leg, self.observer, self._waiting)
         self._saver = LegSaver(
@@ -136,6 +138,7 @@ class Driver:
             loaded.codec,
             self._answered,
             self._replies,
+            self._drafts,
             calls,
             self._waiting,
             is_new_thread=beginning.is_new_thread,
@@ -229,6 +232,7 @@ class Driver:
 
     async def _run(self) -> Stop:
         leg, beginning = self._leg, self._beginning
+        self._drafts.withdraw(self._feed.withdraw)
         if leg.run.input is not None:
             input = self._loaded_graph.codec.unpack(leg.run.input)
             if graph_commands.ends(input) and leg.run.base_id is None:
@@ -293,6 +297,9 @@ class Driver:
             is_raw = isinstance(part["data"], dict) or isinstance(self._graph.output_channels, str)
             self._output = self._loaded_graph.output_in(part["data"]) if is_raw else UNREAD
         if part["type"] in self._feed.modes and (shown := silent_pauses.left_out_of(part)):
+            if part["type"] == "messages":
+                message, metadata = part["data"]
+                self._drafts.note_streamed(message.id, metadata, part["ns"])
             self._feed.put(shown)
 
     async def _await_siblings(self) -> None:

@@ -35,6 +35,7 @@ from counterfoil.graph.langgraph_internals import PUSH, STEP_TAG, is_in_tool_nod
 from counterfoil.graph.loading.loaded_graph import node_names, node_path
 from counterfoil.graph.replay import call_inputs
 from counterfoil.graph.streaming import token_callback
+from counterfoil.graph.streaming.drafts import Drafts
 from counterfoil.store.effects import ledger_queries
 
 
@@ -138,8 +139,8 @@ class Observer(BaseCallbackHandler):
     raise_error = True
     ignore_llm = ignore_chat_model = True  # Or LangChain would turn each whole prompt into text for `on_llm_start`.
 
-    def __init__(self, leg: Leg, replies: Replies) -> None:
-        self._leg, self._replies = leg, replies
+    def __init__(self, leg: Leg, replies: Replies, drafts: Drafts) -> None:
+        self._leg, self._replies, self._drafts = leg, replies, drafts
         self._lock = threading.Lock()
         self._namespaces: dict[UUID, str] = {}
         self._tools: dict[UUID, ToolRun] = {}
@@ -193,7 +194,8 @@ class Observer(BaseCallbackHandler):
             if self._leg.undos.is_in_use:
                 self._leg.undos.begin(scope_of(ns))
             task.reply_scope = self._enter_task(ns, metadata)
-            token_callback.attached.set(token_callback.Tap(self._leg, ns) if self._leg.journal.followed else None)
+            tap = token_callback.Tap(self._leg, ns, self._drafts) if self._leg.journal.followed else None
+            token_callback.attached.set(tap)
 
     def _enter_task(self, ns: str, metadata: dict[str, Any]) -> Scope:
         """Begin a task's scope. From a node's second call of a subgraph on, the namespace holds that call's number."""

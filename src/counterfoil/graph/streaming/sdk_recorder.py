@@ -1,17 +1,18 @@
 """Recording a leg's stream, in the modes that its client asked for.
 
-Parts go through the leg's journal, so a client sees only what is committed. Three rules keep a stream true
-across a kill:
+Parts go through the leg's journal, so a client sees only what is committed, but for the tokens of a reply (see
+`core.tokens`). Four rules keep a stream true across a kill:
 
 1. An update is queued behind its task's writes. So a task that has to run again was never shown as done.
 2. Writes and checkpoints commit together with the parts that tell of them, which arrive a little later.
 3. A recovered leg begins by repeating its state and its finished tasks. Those that are on record already are
    left out, and any that the kill lost are thereby made up for.
+4. It first withdraws the messages of the tasks that were cut short (see `drafts`).
 
 Interrupts are left out too. They are added with the stop, from the ledger, once they can be answered.
 
-What this cannot see: tokens and custom parts of a step that was cut short come again when the step does. And
-the first two rules count turns of the event loop, so they can miss a graph that is run in a thread.
+What this cannot see: custom parts of a step that was cut short come again when the step does. And the first two
+rules count turns of the event loop, so they can miss a graph that is run in a thread.
 """
 
 import asyncio
@@ -25,11 +26,12 @@ from langgraph.checkpoint.serde.types import INTERRUPT
 from langgraph.constants import TAG_HIDDEN
 from langgraph.types import StreamMode
 
-from counterfoil.core.stream import Deltas, Part
+from counterfoil.core.stream import WITHDRAWN, Deltas, Part
 from counterfoil.gate.concurrency import running_loop
 from counterfoil.gate.leg import Leg
 from counterfoil.graph.loading.loaded_graph import Graph
 from counterfoil.graph.streaming import sdk_json, silent_pauses
+from counterfoil.graph.streaming.drafts import Draft, Drafts, withdrawal_of
 from counterfoil.graph.streaming.feed import Feed
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.schema import SdkRunRecord
@@ -62,12 +64,14 @@ _LINEAGE = ("source", "step", "parents")
 
 
 class Recorder(Feed):
-    def __init__(self, leg: Leg, sdk_run: SdkRunRecord, recorded: Set[int]) -> None:
-        self._leg, self._id, self._recorded = leg, sdk_run.id, recorded
+    def __init__(self, leg: Leg, sdk_run: SdkRunRecord, recorded: Set[int], drafts: Drafts) -> None:
+        self._leg, self._id, self._recorded, self._drafts = leg, sdk_run.id, recorded, drafts
         self._wanted = set(sdk_run.options["stream_mode"])
         self._moved_on: set[tuple[str, ...]] = set()
         """The namespaces of the graphs in which a task has finished since the run was claimed."""
         self._messages: set[str | None] = set()
+        self._replies: set[str] = set()
+        """The messages that have had a token."""
         self._deltas = Deltas()
         self._turns_left = 0
         leg.journal.on_state = self._hold
@@ -77,6 +81,14 @@ class Recorder(Feed):
         modes |= {"checkpoints"} if leg.run.recoveries else set()
         put = self._put_recovered if leg.run.recoveries else self._put
         super().__init__(cast(list[StreamMode], sorted(modes)), sdk_run.options["subgraphs"], put)
+
+    def withdraw(self, drafts: list[Draft]) -> None:
+        self._add(WITHDRAWN, sdk_json.dumps(withdrawal_of(drafts)))
+        for part in (draft.removal() for draft in reversed(drafts)):
+            if "messages-tuple" in self._wanted:
+                self._add("|".join(("messages", *part["ns"])), sdk_json.dumps(part["data"]))
+            if "messages" in self._wanted:
+                self._add("messages.whole", sdk_json.dumps(part["data"]))
 
     async def parts(self, graph: Graph, input: Any, options: dict[str, Any]) -> AsyncIterator[Any]:
         source = self._with_events if "events" in self._wanted else self._without_events
@@ -131,7 +143,11 @@ class Recorder(Feed):
                     if event["run_id"] == root:
                         name = self._leg.run.graph if event["name"] == UNNAMED else event["name"]
                         shown |= {"run_id": self._id, "name": name}
-                    self._add("events", sdk_json.dumps(shown))
+                    if event["event"] == "on_chat_model_stream":
+                        self._drafts.note_streamed(message := event["data"]["chunk"].id, event["metadata"])
+                        self._add_token("events", sdk_json.dumps(shown), message)
+                    else:
+                        self._add("events", sdk_json.dumps(shown))
 
     def _hold(self) -> None:
         if running_loop() is self._leg.loop:
@@ -156,6 +172,12 @@ class Recorder(Feed):
             with self._leg.journal.adding() as batch:
                 batch.parts.append(part)
 
+    def _add_token(self, kind: str, data: bytes, message: str) -> None:
+        if self._leg.closure is None:
+            is_first = message not in self._replies
+            self._replies.add(message)
+            self._leg.journal.add_token(self._id, kind, data, self._deltas.pack(kind, data), is_first=is_first)
+
     def _put_recovered(self, part: Any) -> None:
         """Record a recovered leg's part, but not the opening state of a graph that had yet to apply its input."""
         opening, self._opening, ns = self._opening, None, tuple(part["ns"])
@@ -176,7 +198,11 @@ class Recorder(Feed):
         if mode == "messages":
             encoded = sdk_json.dumps(data)
             for kind in self._kinds_of(data[0]):
-                self._add("|".join((kind, *ns)) if kind == "messages" else kind, encoded)
+                placed = "|".join((kind, *ns)) if kind == "messages" else kind
+                if isinstance(data[0], BaseMessageChunk):
+                    self._add_token(placed, encoded, str(data[0].id))
+                else:
+                    self._add(placed, encoded)
         elif mode in self._wanted:
             kind, encoded = "|".join((mode, *ns)), sdk_json.dumps(_addresses_only(mode, data))
             identity = _identity(mode, data, encoded)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import partial
 from typing import Any, cast
 
@@ -10,27 +10,29 @@ from sse_starlette import EventSourceResponse
 
 from counterfoil.core.errors import CounterfoilError, InvalidInput, Unavailable
 from counterfoil.core.sdk_run import UNFINISHED, SdkRunStatus
-from counterfoil.core.stream import ASLEEP, ENDED, Part
-from counterfoil.engine.notifier import Tail
+from counterfoil.core.stream import ASLEEP, ENDED, WITHDRAWN, Part
+from counterfoil.core.tokens import Audience
+from counterfoil.engine.notifier import News, Tail
 from counterfoil.graph.loading.loaded_graph import address
 from counterfoil.graph.streaming import sdk_json
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.recheck import Recheck
 from counterfoil.server.http.problems import Refused
 from counterfoil.server.sdk import approver_replies, responses
-from counterfoil.server.sdk.frames import Frames, event
+from counterfoil.server.sdk.frames import Cursor, Frames, event
 from counterfoil.server.service import Service
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import sdk_runs, thread_search
 from counterfoil.store.runs.sdk_runs import SdkRun
 from counterfoil.store.schema import ThreadRecord, filled
 from counterfoil.store.state import checkpoints
-from counterfoil.store.streams import stream_parts
+from counterfoil.store.streams import stream_parts, topics
 
 # Well inside the idle timeouts of proxies and load balancers.
 _PING_SECONDS = 5
 # A reader who takes nothing for this long is cut off, and can rejoin.
 _STALL_SECONDS = 60
+_ALWAYS_SENT = ("metadata", "error", ASLEEP, WITHDRAWN)
 
 OnLeaving = Callable[[], Awaitable[None]] | None
 
@@ -70,14 +72,6 @@ def modes_in(given: Sequence[str], known: Collection[str]) -> set[str]:
     return modes
 
 
-def _cursor(last_event_id: str) -> int | None:
-    if last_event_id in ("-", "0-0"):  # How LangGraph's server is asked for everything.
-        return 0
-    with suppress(ValueError):
-        return max(int(last_event_id), 0) if len(last_event_id) < 19 else None
-    return None
-
-
 def _gap(reason: str) -> bytes:
     return event("gap", json.dumps({"reason": reason}).encode())
 
@@ -113,11 +107,11 @@ async def of_sdk_run(
     modes: Collection[str],
     tail: Tail | None = None,
 ) -> AsyncIterator[bytes]:
-    """Stream an SDK run from its start, or from `last_event_id`. A `tail` serves any choice of modes."""
-    after = _cursor(last_event_id or "0")
+    """Stream an SDK run from its start, or from `last_event_id`. A `tail` from before its start saves a read."""
+    after = Cursor.of(last_event_id or "0")
     thread = partial(thread_search.get, thread_id=seen.thread_id)
-    if after is None or (after and after > (await service.peek(thread)).part_seq):
-        after = 0
+    if after is None or (after.seq and after.seq > (await service.peek(thread)).part_seq):
+        after = Cursor(0)
         yield _gap("unknown_id")
 
     def read(tx: Tx) -> tuple[SdkRun | None, Sequence[Part]]:
@@ -127,13 +121,14 @@ async def of_sdk_run(
             return sdk_run, ()
         return sdk_run, stream_parts.page(tx, seen.thread_id, max(at, sdk_run.part_seq))
 
-    frames = Frames(after, lambda name: not modes or _mode_of(name) in (*modes, "metadata", "error", ASLEEP))
-    at, last = seen.part_seq or 0, 0
-    with service.notifier.listening(seen.thread_id) as pause:
+    frames = Frames(after, lambda name: not modes or _mode_of(name) in (*modes, *_ALWAYS_SENT))
+    at, last, tail = seen.part_seq or 0, 0, tail or service.notifier.tail_of(seen.id)
+    # One that is still held can close without ever having a part.
+    watched = topics.parts_of(seen.id), *recheck.topics, *([topics.end_of(seen.id)] if seen.part_seq is None else [])
+    with service.notifier.watching(*watched, tokens_for=Audience(seen.thread_id, are_followers=False)) as listener:
+        page: Sequence[Part] | None = tail.take(at) or None
         while True:
-            await recheck()
-            page: Sequence[Part] = tail.take(at) if tail else ()
-            if not page or await _is_locked_out(service, caller):
+            if page is None or (page and await _is_locked_out(service, caller)):
                 sdk_run, page = await service.peek(read)
                 if sdk_run is None:
                     return
@@ -141,13 +136,15 @@ async def of_sdk_run(
                     break
                 last = sdk_run.last_part
             ours = [part for part in page if part.leg_id == seen.id and part.kind != ENDED]
-            for chunk in frames.of(ours):
+            for chunk in frames.of(ours, listener.tokens):
                 yield chunk
             if len(ours) < len(page):
                 return
             at = page[-1].seq if page else at
-            if not page or at >= last:
-                await pause()
+            if page and at < last:
+                listener.wake()
+            news = await recheck.wait(listener)
+            page = None if News.ELSEWHERE in news or (news and not at) else tail.take(at)
     if sdk_run.part_seq is not None and sdk_run.parts_until is None:
         yield _gap("expired")
     if sdk_run.status == SdkRunStatus.ERROR and sdk_run.parts_until is None:  # They expired, or it never began.
@@ -162,34 +159,37 @@ async def of_thread(
     last_event_id: str | None,
     modes: Collection[str],
 ) -> AsyncIterator[bytes]:
-    after = _cursor(last_event_id) if last_event_id else seen.part_seq
-    if after is None or after > seen.part_seq:
-        after = seen.part_seq
+    after = Cursor.of(last_event_id) if last_event_id else Cursor(seen.part_seq)
+    if after is None or after.seq > seen.part_seq:
+        after = Cursor(seen.part_seq)
         yield _gap("unknown_id")
     head = await service.read(partial(checkpoints.head_id, thread_id=seen.id))
-    at = await service.read(partial(stream_parts.start_of_sdk_run, thread_id=seen.id, seq=after))
+    at = await service.read(partial(stream_parts.start_of_sdk_run, thread_id=seen.id, seq=after.seq))
     frames = Frames(after, lambda name: "run_modes" in modes or (name == "metadata" and "lifecycle" in modes))
 
     def read(tx: Tx) -> tuple[ThreadRecord, str | None, Sequence[Part]]:
         caller.require_key(tx)
         return thread_search.get(tx, seen.id), checkpoints.head_id(tx, seen.id), stream_parts.page(tx, seen.id, at)
 
-    with service.notifier.listening(seen.id) as pause:
+    audience = Audience(seen.id, are_followers=False) if "run_modes" in modes else None
+    with service.notifier.watching(topics.thread(seen.id), *recheck.topics, tokens_for=audience) as listener:
         while True:
-            await recheck()
             thread, latest, page = await service.read(read)
             if thread.deleted_at is not None:
                 return
-            if (page[0].seq - 1 if page else thread.part_seq) > max(at, after):
+            if (page[0].seq - 1 if page else thread.part_seq) > max(at, after.seq):
                 yield _gap("expired")
-            for chunk in frames.of(page):
+            for chunk in frames.of(page, listener.tokens):
                 yield chunk
             if "state_update" in modes and latest not in (head, None):
                 state = await responses.state_at(service, thread, address(seen.name), caller)
                 yield event("state_update", sdk_json.dumps_saved({"state": responses.of_state(state, [])}))
             head, at = latest, page[-1].seq if page else thread.part_seq
-            if not page:
-                await pause()
+            if at < thread.part_seq:
+                listener.wake()
+            while not await recheck.wait(listener):
+                for chunk in frames.of((), listener.tokens):
+                    yield chunk
 
 
 async def _closed(service: Service, caller: Caller, recheck: Recheck, seen: SdkRun) -> SdkRun | None:
@@ -199,12 +199,11 @@ async def _closed(service: Service, caller: Caller, recheck: Recheck, seen: SdkR
         caller.require_key(tx)
         return sdk_runs.find(tx, seen.id)
 
-    with service.notifier.listening(sdk_runs.end_subject(seen.id)) as pause:
+    with service.notifier.watching(topics.end_of(seen.id), *recheck.topics) as listener:
         sdk_run: SdkRun | None = seen
         while sdk_run and sdk_run.status in UNFINISHED:
-            await pause()
-            await recheck()
-            sdk_run = await service.peek(read)
+            if await recheck.wait(listener):
+                sdk_run = await service.peek(read)
     return sdk_run
 
 

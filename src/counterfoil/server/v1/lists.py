@@ -4,7 +4,7 @@ import json
 import re
 from base64 import urlsafe_b64decode, urlsafe_b64encode
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Annotated, Any, Generic, TypeVar
 
@@ -278,19 +278,26 @@ async def follow_events(
     caller: CallerDep,
     thread: Name,
     cursor: Seq = 0,
-    last_event_id: Annotated[Seq | None, Header()] = None,
+    after_token: Seq = 0,
+    last_event_id: Annotated[str | None, Header(pattern=r"^[0-9]{1,18}(-[0-9]{1,18})?$")] = None,
 ) -> Response:
-    """The same events as they are written, and tokens, until the caller leaves."""
+    """The same events as they are written, and tokens, until the caller leaves.
+
+    An id is the `seq`, and once there has been a token, a dash and the `number` of the last.
+    """
     row = await permissions.thread(service, caller, "read", thread)
     recheck = Recheck(caller, lambda present: permissions.thread(service, present, "read", thread))
+    if last_event_id is not None:
+        seq, _, number = last_event_id.partition("-")
+        cursor, after_token = int(seq), int(number or after_token)
 
-    async def follow() -> AsyncIterator[bytes]:
-        after = cursor if last_event_id is None else last_event_id
-        with service.notifier.listening(row.id) as pause:
-            async for it in follower.follow(service.worker, row.id, after, caller.require_key, pause, recheck=recheck):
-                yield frames.event(it.kind, plain_json.dumps(it), it.seq)
+    async def follow(number: int) -> AsyncIterator[bytes]:
+        async with aclosing(follower.follow(service.worker, row.id, cursor, number, recheck)) as followed:
+            async for it in followed:
+                number = it.data["number"] if it.kind == "token" else number
+                yield frames.event(it.kind, plain_json.dumps(it), f"{it.seq}-{number}" if number else it.seq)
 
-    return sse.EventStream(follow())
+    return sse.EventStream(follow(after_token))
 
 
 @histories.get("/checkpoints", response_model=Page[Checkpoint])

@@ -41,7 +41,6 @@ log = logging.getLogger("counterfoil")
 
 # For a connection to show who it is.
 _HELLO_SECONDS = 10.0
-# Each one polls the database twice a second.
 _SUBSCRIPTIONS = 100
 _INBOX = ""  # No thread has this name.
 _UNAUTHENTICATED, _TRY_AGAIN = 4401, 1013

@@ -222,6 +222,7 @@ class Happening(BaseModel):
 
 class Token(Happening):
     number: int
+    attempt: int = Field(description="It grows each time that a run is taken up again.")
     node: str
     message: str = Field(description="The same for all the tokens of one reply.")
     text: str
@@ -230,6 +231,18 @@ class Token(Happening):
 class TokenMessage(BaseMessage):
     action: Literal["token"] = "token"
     payload: Token
+
+
+class Withdrawal(Happening):
+    attempt: int
+    messages: list[str] = Field(description="Drop the tokens that have one of these as their `message`.")
+
+
+class WithdrawnMessage(BaseMessage):
+    """The step that was writing these replies stopped short. It runs again, and writes them anew."""
+
+    action: Literal["withdrawn"] = "withdrawn"
+    payload: Withdrawal
 
 
 class Step(Happening):
@@ -363,5 +376,5 @@ def with_progress(kind: type[Progress], where: dict[str, Any], node: str, value:
 
 PUSHED: list[type[BaseMessage]] = [
     *(TokenMessage, StepMessage, ApprovalMessage, QuestionMessage, EffectMessage, RunMessage, RunEndedMessage),
-    *(WaitMessage, EventMessage, InboxChanged),
+    *(WithdrawnMessage, WaitMessage, EventMessage, InboxChanged),
 ]

@@ -1,8 +1,7 @@
 """The WebSocket's subscriptions: a thread's events as messages, and notice that the inbox has changed."""
 
-import asyncio
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -26,13 +25,18 @@ from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import queries
 from counterfoil.store.runs.queries import ApprovalDetails, QuestionDetails
 from counterfoil.store.schema import ThreadRecord
+from counterfoil.store.streams import topics
 from counterfoil.store.waiting import inbox
 
-_INBOX_SECONDS = 1.0
 _STATUS_AFTER = {
     **dict.fromkeys(("run.accepted", "run.queued", "run.retried"), "queued"),
     **dict.fromkeys(("run.started", "run.recovered"), "running"),
     "run.waiting": "waiting",
+}
+_PLAIN: dict[str, type[BaseMessage]] = {
+    "token": messages.TokenMessage,
+    "reply.withdrawn": messages.WithdrawnMessage,
+    "step": messages.StepMessage,
 }
 
 
@@ -40,9 +44,7 @@ async def of_thread(
     service: Service, caller: Caller, thread: ThreadRecord, at: messages.Position
 ) -> AsyncIterator[BaseMessage]:
     recheck = Recheck(caller, lambda present: permissions.thread(service, present, "read", thread.name))
-    with service.notifier.listening(thread.id) as pause:
-        check = caller.require_key
-        events = follower.follow(service.worker, thread.id, at.cursor, check, pause, at.after_token, recheck)
+    async with aclosing(follower.follow(service.worker, thread.id, at.cursor, at.after_token, recheck)) as events:
         async for stored in events:
             event = replace(stored, data=encodable(stored.data))
             where = {"thread": thread.name, "seq": event.seq, "run_id": event.run_id, "at": event.at}
@@ -79,8 +81,7 @@ async def _typed(
         return made(messages.RunMessage, status=_STATUS_AFTER[event.kind])
     if topic == "progress" and (kind := progress.declared.get(event.data["type"])):
         return messages.with_progress(kind, where, event.data["node"], event.data["value"])
-    plain: dict[str, type[BaseMessage]] = {"token": messages.TokenMessage, "step": messages.StepMessage}
-    return made(plain[topic]) if topic in plain else None
+    return made(_PLAIN[event.kind]) if event.kind in _PLAIN else None
 
 
 async def of_inbox(service: Service, caller: Caller) -> AsyncIterator[BaseMessage]:
@@ -91,9 +92,10 @@ async def of_inbox(service: Service, caller: Caller) -> AsyncIterator[BaseMessag
         return inbox.fingerprint(tx, caller.by)
 
     before, recheck = None, Recheck(caller)
-    while True:
-        await recheck()
-        if (now := await service.read(read)) != before:
-            before = now
-            yield messages.InboxChanged()
-        await asyncio.sleep(_INBOX_SECONDS)
+    with service.notifier.watching(topics.inbox_of(caller.by.tenant), *recheck.topics) as listener:
+        while True:
+            if (now := await service.read(read)) != before:
+                before = now
+                yield messages.InboxChanged()
+            while not await recheck.wait(listener):
+                pass

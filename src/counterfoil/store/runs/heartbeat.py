@@ -95,16 +95,20 @@ class Heartbeat:
             with self._guard:
                 self._sends.remove(effect_id)
 
-    def _note_added(self, journal: Journal) -> None:
+    def _note_added(self, journal: Journal, wait: float | None) -> None:
+        """Set when a journal is to commit. With `wait`, all that is new is a token, which can wait that long."""
         now = time.monotonic()
-        if journal.has_parts_ready:
+        if wait is not None:
+            deadline = now + wait
+        elif journal.has_parts_ready:
             deadline = max(now, journal.parts_taken_at + _LINGER)
         else:
             deadline = now + (_LINGER if journal.followed else _LONGEST_LINGER)
         with self._guard:
             if journal in self._journals:
                 self._deadlines[journal] = deadline = min(deadline, self._deadlines.get(journal, inf))
-                self._due[journal] = due = min(deadline, now + _LINGER * (2 + len(self._due) - (journal in self._due)))
+                quiet = now + _LINGER * (2 + len(self._due) - (journal in self._due))
+                self._due[journal] = due = min(deadline, quiet if wait is None else self._due.get(journal, inf))
                 if due < self._wakes_at:
                     self._guard.notify()
 

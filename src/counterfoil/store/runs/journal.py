@@ -7,7 +7,7 @@ always ahead of any transaction that the leg makes. Each commit checks the lease
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -17,7 +17,8 @@ from typing import Any, Protocol, TypeVar
 from counterfoil.core import faults
 from counterfoil.core.errors import CounterfoilError, LeaseLost, Unavailable
 from counterfoil.core.run import Usage
-from counterfoil.core.stream import Part
+from counterfoil.core.stream import TOKENS, Part
+from counterfoil.core.tokens import Audience, Token, number_of, packed
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import budgets
@@ -32,6 +33,8 @@ T = TypeVar("T")
 _LONGEST_HOLD = 0.25
 # Commits in the background take spans no more often than this, so a quick run writes each just once.
 _SPAN_SECONDS = 0.5
+# How long a token waits to be stored. Where nobody here reads it, a reader in another process may be waiting.
+_TOKEN_SECONDS, _UNREAD_TOKEN_SECONDS = 0.25, 0.05
 
 
 class Recordable(Protocol):
@@ -45,8 +48,10 @@ class Batch:
     checkpoints: list[dict[str, Any]] = field(default_factory=list)
     blobs: list[dict[str, Any]] = field(default_factory=list)
     writes: list[dict[str, Any]] = field(default_factory=list)
-    events: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
-    parts: list[Part] = field(default_factory=list)
+    events: list[tuple[str, dict[str, Any]] | Token] = field(default_factory=list)
+    parts: list[Part | Token] = field(default_factory=list)
+    sdk_run_id: str = ""
+    """The SDK run of the tokens among `parts`."""
     holds_input: bool = False
     usage: Usage | None = None
     models: dict[str, list[str]] | None = None
@@ -54,9 +59,12 @@ class Batch:
     """Spans by id. They cause no commit, and wait for the next: at the latest, the lease's renewal."""
     replies: dict[str, bytes | None] = field(default_factory=dict)
     """Models' replies by id, with None for one to delete. They too wait for another commit."""
+    drafts: dict[str, bytes | None] = field(default_factory=dict)
+    """The same for the notes of messages that have been shown, which are stored with the replies."""
 
     def __len__(self) -> int:
-        return len(self.checkpoints) + len(self.writes) + len(self.events) + len(self.parts) + bool(self.usage)
+        state = len(self.checkpoints) + len(self.writes)
+        return state + len(self.events) + len(self.parts) + len(self.drafts) + bool(self.usage)
 
     def __add__(self, later: "Batch") -> "Batch":
         return Batch(
@@ -65,11 +73,13 @@ class Batch:
             self.writes + later.writes,
             self.events + later.events,
             self.parts + later.parts,
+            self.sdk_run_id or later.sdk_run_id,
             self.holds_input or later.holds_input,
             later.usage or self.usage,
             later.models or self.models,
             self.spans | later.spans,
             self.replies | later.replies,
+            self.drafts | later.drafts,
         )
 
     def save_state(self, tx: Tx, thread: Thread, run_id: str | None) -> None:
@@ -78,23 +88,41 @@ class Batch:
 
     def save(self, tx: Tx, thread: Thread, run_id: str) -> None:
         self.save_state(tx, thread, run_id)
-        stream_parts.add(tx, thread, self.parts)
-        replies.save(tx, thread.id, self.replies)
+        parts = _in_rows(self.parts)
+        stream_parts.add(
+            tx, thread, [Part(self.sdk_run_id, TOKENS, it) if isinstance(it, bytes) else it for it in parts]
+        )
+        replies.save(tx, thread.id, self.replies | self.drafts)
         traces.add(tx, thread, run_id, [span.record() for span in self.spans.values()])
         if self.holds_input:
             runs.note_input_stored(tx, run_id)
         if self.usage:
             budgets.record(tx, thread, run_id, self.usage, self.models)
-        for message, group in groupby(self.events, lambda e: e[0] == "token" and (e[1]["node"], e[1]["message"])):
-            entries = list(group)
-            if message:
-                text = "".join(data["text"] for _, data in entries)
-                stream_parts.add_token(tx, thread, run_id, {**entries[0][1], "text": text})
+        for entry in _in_rows(self.events):
+            if isinstance(entry, bytes):
+                stream_parts.add_for_followers(tx, thread, run_id, entry)
                 continue
-            for kind, data in entries:
-                tx.emit(thread.id, run_id, kind, **data)
-                if kind.startswith("gate.") and kind != "gate.passed":
-                    budgets.count_gate_failure(tx, thread.tenant, data["contract"])
+            kind, data = entry
+            tx.emit(thread.id, run_id, kind, **data)
+            if kind.startswith("gate.") and kind != "gate.passed":
+                budgets.count_gate_failure(tx, thread.tenant, data["contract"])
+
+
+def _in_rows(queued: Sequence[T | Token]) -> Iterator[T | bytes]:
+    """Pack each stretch of tokens as one row, and pass on what lies between them."""
+    for are_tokens, stretch in groupby(queued, lambda it: isinstance(it, Token)):
+        items: list[Any] = list(stretch)
+        yield from [packed(items)] if are_tokens else items
+
+
+@dataclass
+class _TokenLine:
+    """The tokens that a leg has queued for one audience."""
+
+    audience: Audience
+    count: int = 0
+    is_flowing: bool = False
+    """Whether nothing else has been queued for that audience since the last."""
 
 
 class Draft:
@@ -119,7 +147,12 @@ class Journal(Draft):
     """The queue of writes to a thread whose lease this process holds."""
 
     def __init__(
-        self, db: Database, thread: Thread, run_id: str, lease: float, on_added: Callable[["Journal"], None]
+        self,
+        db: Database,
+        thread: Thread,
+        run_id: str,
+        lease: float,
+        on_added: Callable[["Journal", float | None], None],
     ) -> None:
         super().__init__(db, thread.id)
         self.run_id, self.epoch, self.lease = run_id, thread.epoch, lease
@@ -135,6 +168,10 @@ class Journal(Draft):
 
         What it adds commits too.
         """
+        self.hand_over: Callable[[Audience, Token], bool] = lambda *_: False
+        """Gives a token to its readers in this process, and returns whether it has any."""
+        self.attempt = thread.event_seq
+        self._readers, self._followers = (_TokenLine(Audience(thread.id, it)) for it in (False, True))
         self.parts_taken_at = -inf
         self._spans_due = time.monotonic() + _SPAN_SECONDS
         self._held_until: float | None = None
@@ -147,11 +184,27 @@ class Journal(Draft):
     def adding(self) -> Iterator[Batch]:
         with self._adding:
             batch = self.pending
-            before = len(batch.checkpoints) + len(batch.writes)
+            state, events, parts = len(batch.checkpoints) + len(batch.writes), len(batch.events), len(batch.parts)
             yield batch
-            if len(batch.checkpoints) + len(batch.writes) > before:
+            self._followers.is_flowing &= len(batch.events) == events
+            self._readers.is_flowing &= len(batch.parts) == parts
+            if len(batch.checkpoints) + len(batch.writes) > state:
                 self.on_state()
-        self._on_added(self)
+        self._on_added(self, None)
+
+    def add_token(self, sdk_run_id: str | None, kind: str, data: bytes, stored: bytes, *, is_first: bool) -> None:
+        """Queue a token of an SDK run or, with None, one for followers. Show it at once if `core.tokens` allows."""
+        line, wait = self._followers if sdk_run_id is None else self._readers, None
+        with self._adding:
+            line.count += 1
+            number = number_of(self.attempt, line.count)
+            (self.pending.events if sdk_run_id is None else self.pending.parts).append(Token(number, kind, stored))
+            self.pending.sdk_run_id = sdk_run_id or self.pending.sdk_run_id
+            if line.is_flowing and not is_first:
+                is_read_here = self.hand_over(line.audience, Token(number, kind, data))
+                wait = _TOKEN_SECONDS if is_read_here else _UNREAD_TOKEN_SECONDS
+            line.is_flowing = True
+        self._on_added(self, wait)
 
     def note(self, span: Recordable) -> None:
         with self._adding:
@@ -194,7 +247,7 @@ class Journal(Draft):
     def flush_unless_held(self) -> None:
         with self._committing:
             if self.pending and self._still_held():
-                self._on_added(self)  # Asks to be called again, since a blocked loop lets its hold lapse unreleased.
+                self._on_added(self, None)  # Asks to be called again, since a blocked loop never releases its hold.
             elif self.pending:
                 self._commit(lambda _: None, waits=False)
 

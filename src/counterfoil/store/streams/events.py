@@ -1,13 +1,13 @@
 """Reading a thread's events, and the short-lived tokens that go between them."""
 
-import json
 from collections.abc import Collection, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import BigInteger, and_, bindparam, func, select, text
+from sqlalchemy import BigInteger, and_, bindparam, select, text
 
+from counterfoil.core import limits
 from counterfoil.core.run import Event, RunStatus
 from counterfoil.core.values import moment
 from counterfoil.store.db.transaction import Tx
@@ -24,14 +24,23 @@ _AFTER = (
     .limit(bindparam("limit", type_=BigInteger))
 )
 _OF_RUN = _AFTER.where(events.c.run_id == bindparam("run_id"))
-_OF_THREAD = stream.c.thread_id == bindparam("thread_id"), stream.c.at.is_not(None)
-_LAST_TOKEN = select(func.max(stream.c.id)).where(*_OF_THREAD)
+_TOKEN_ROWS = 100
 _TOKENS = (
-    select(stream)
-    .where(*_OF_THREAD, stream.c.id > bindparam("token"))
+    select(*stream.c["id", "after_seq", "run_id", "at", "data"])
+    .where(stream.c.thread_id == bindparam("thread_id"), stream.c.at.is_not(None), stream.c.id > bindparam("row_id"))
     .where(stream.c.after_seq.between(bindparam("first"), bindparam("last")))
     .order_by(stream.c.id)
+    .limit(_TOKEN_ROWS)
 )
+
+
+@dataclass(frozen=True)
+class TokenRow:
+    id: int
+    after_seq: int
+    run_id: str
+    at: float
+    data: bytes
 
 
 def after(tx: Tx, thread_id: int, seq: int, limit: int | None = None, run_id: str | None = None) -> list[Event]:
@@ -90,21 +99,21 @@ def findings(tx: Tx, effect: EffectRecord, *kinds: str) -> list[Event]:
     return [Event(e.seq, e.kind, e.data, e.run_id, moment(e.at)) for e in ours]
 
 
-def mark_followed(tx: Tx, thread_id: int) -> int:
-    """Ask the thread's driver for tokens, and return the cursor of the last token so far."""
+def mark_followed(tx: Tx, thread_id: int) -> None:
+    """Ask the thread's driver for tokens."""
     tx.lock(thread_id).followed_until = tx.now + FOLLOW_SECONDS
-    return int(tx.all(_LAST_TOKEN, thread_id=thread_id)[0][0] or 0)
 
 
-def with_tokens(tx: Tx, thread_id: int, seq: int, token: int, limit: int) -> tuple[list[Event], int]:
-    """Return a page of events with the tokens in their places, and the new token cursor."""
-    page = after(tx, thread_id, seq, limit)
+def with_tokens(tx: Tx, thread_id: int, seq: int, row_id: int) -> tuple[list[Event | TokenRow], bool]:
+    """Return a page of events with the rows of tokens in their places, and whether there may be more."""
+    page = after(tx, thread_id, seq, limits.PAGE)
     last = page[-1].seq if page else seq
-    rows = tx.all(_TOKENS, thread_id=thread_id, token=token, first=seq, last=last)
-    live = [
-        Event(it.after_seq, it.kind, json.loads(it.data) | {"number": it.id}, it.run_id, moment(it.at)) for it in rows
-    ]
-    return sorted([*page, *live], key=lambda event: event.seq), rows[-1].id if rows else token
+    rows = tx.records(TokenRow, _TOKENS, thread_id=thread_id, row_id=row_id, first=seq, last=last)
+    if len(rows) == _TOKEN_ROWS:
+        page = [event for event in page if event.seq <= rows[-1].after_seq]
+    merged: list[Event | TokenRow] = [*page, *rows]
+    merged.sort(key=lambda it: it.after_seq if isinstance(it, TokenRow) else it.seq)
+    return merged, len(rows) == _TOKEN_ROWS or len(page) == limits.PAGE
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,20 @@
-"""The short-lived stream. A part is numbered by its thread and committed before any client sees it.
+"""The short-lived stream. A part is numbered by its thread. Only a token is shown before it has committed.
 
 So a reader needs only a cursor: it holds up no run, and can go on in another process.
 """
 
-import json
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import Any
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import and_, bindparam, func, select
 
 from counterfoil.core.limits import MB
-from counterfoil.core.stream import Part
+from counterfoil.core.run import RunStatus
+from counterfoil.core.stream import TOKENS, Part
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.runs import parents
-from counterfoil.store.schema import SdkRunRecord, legs, stream
+from counterfoil.store.schema import SdkRunRecord, legs, runs, stream
 
 # How long a closed SDK run's stream can be rejoined.
 KEEP_SECONDS = 600.0
@@ -34,7 +33,24 @@ _DUE = Prepared(
     .limit(_PAGE_ROWS)
 )
 _PURGE = Prepared(stream.delete().where(*_LATER, stream.c.leg_id == bindparam("leg_id")))
-_PURGE_TOKENS = Prepared(stream.delete().where(stream.c.at < bindparam("before")))
+# A run's tokens go all at once, and not while it is running. Or a follower who came back would find a hole in a reply.
+_QUIET_RUNS = Prepared(
+    select(stream.c.thread_id, stream.c.run_id)
+    .outerjoin_from(stream, runs, and_(runs.c.id == stream.c.run_id, runs.c.status == RunStatus.RUNNING))
+    .where(stream.c.at.is_not(None), runs.c.id.is_(None))
+    .group_by(stream.c.thread_id, stream.c.run_id)
+    .having(func.max(stream.c.at) < bindparam("before"))
+)
+_PURGE_TOKENS = Prepared(
+    stream.delete().where(
+        stream.c.thread_id == bindparam("thread_id"), stream.c.at.is_not(None), stream.c.run_id == bindparam("run_id")
+    )
+)
+
+
+def subject(sdk_run_id: str) -> str:
+    """Return the subject that is notified when an SDK run has new parts."""
+    return f"parts:{sdk_run_id[-12:]}"
 
 
 def add(tx: Tx, thread: Thread, new: Sequence[Part]) -> None:
@@ -42,11 +58,12 @@ def add(tx: Tx, thread: Thread, new: Sequence[Part]) -> None:
     thread.part_seq += len(new)
     tx.append(stream, [{"thread_id": thread.id, **part._asdict()} for part in numbered])
     tx.parts += numbered
+    tx.notifications.update(subject(part.leg_id) for part in new)
 
 
-def add_token(tx: Tx, thread: Thread, run_id: str, data: dict[str, Any]) -> None:
+def add_for_followers(tx: Tx, thread: Thread, run_id: str, tokens: bytes) -> None:
     place = {"thread_id": thread.id, "after_seq": thread.event_seq, "run_id": run_id, "at": tx.now}
-    tx.append(stream, [{**place, "kind": "token", "data": json.dumps(data).encode()}])
+    tx.append(stream, [{**place, "kind": TOKENS, "data": tokens}])
 
 
 def page(tx: Tx, thread_id: int, after: int) -> Sequence[Part]:
@@ -67,7 +84,8 @@ def digests(tx: Tx, sdk_run: SdkRunRecord) -> set[int]:
 
 
 def purge(tx: Tx) -> None:
-    tx.execute(_PURGE_TOKENS, before=tx.now - _TOKEN_SECONDS)
+    for quiet in tx.all(_QUIET_RUNS, before=tx.now - _TOKEN_SECONDS):
+        tx.execute(_PURGE_TOKENS, **quiet._asdict())
     for sdk_run in tx.all(_DUE, now=tx.now):
         tx.execute(_PURGE, thread_id=sdk_run.thread_id, after=sdk_run.part_seq, leg_id=sdk_run.id)
         tx.change(legs, sdk_run.id, parts_until=None)

@@ -5,10 +5,11 @@ a caller sees, and `contents` reads the encrypted ones for a single page.
 """
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cache
+from itertools import groupby
 from typing import Any
 
 from sqlalchemy import BigInteger, ColumnElement, Text, and_, case, cast, func, null, or_, select, type_coerce
@@ -102,6 +103,18 @@ _CONTENTS = (
     .join(runs, runs.c.id == waits.c.run_id)
     .outerjoin(questions, questions.c.id == waits.c.subject_id)
 )
+_SUMS = (
+    select(
+        *waits.c["tenant", "kind"],
+        func.count(),
+        func.sum(cast(waits.c.created_at * 1000, BigInteger)),
+        func.sum(func.length(type_coerce(approvals.c.approved_by, Text))),
+        func.sum(effects.c.attempts),
+    )
+    .select_from(_SUBJECTS)
+    .group_by(*waits.c["tenant", "kind"])
+    .order_by(*waits.c["tenant", "kind"])
+)
 
 
 def _seen_by(by: Principal) -> ColumnElement[bool]:
@@ -142,12 +155,10 @@ def asked(tx: Tx, by: Principal) -> list[Content]:
 
 def fingerprint(tx: Tx, by: Principal) -> list[tuple[Any, ...]]:
     """Return a few sums that change when an item comes, goes, gets a signature or is sent again."""
-    sums = select(
-        waits.c.kind,
-        func.count(),
-        func.sum(cast(waits.c.created_at * 1000, BigInteger)),
-        func.sum(func.length(type_coerce(approvals.c.approved_by, Text))),
-        func.sum(effects.c.attempts),
-    )
-    query = sums.select_from(_SUBJECTS).where(_seen_by(by)).group_by(waits.c.kind).order_by(waits.c.kind)
-    return [tuple(row) for row in tx.all(query)]
+    return [tuple(row) for row in tx.all(_SUMS.where(_seen_by(by)))]
+
+
+def fingerprints(tx: Tx, tenants: Sequence[str]) -> dict[str, object]:
+    """Return the same for whole tenants."""
+    rows = tx.all(_SUMS.where(waits.c.tenant.in_(tenants), waits.c.kind.in_(_KINDS)))
+    return {tenant: list(map(tuple, its)) for tenant, its in groupby(rows, lambda row: row.tenant)}

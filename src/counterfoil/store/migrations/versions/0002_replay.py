@@ -2,6 +2,7 @@
 
 import json
 
+import ormsgpack
 import sqlalchemy as sa
 from alembic import op
 
@@ -23,7 +24,7 @@ _COPY_PARTS = """
 INSERT INTO cf_stream (thread_id, seq, leg_id, digest, data, kind) SELECT thread_id, seq, leg_id, digest, data,
 CASE event WHEN 'metadata' THEN 'began' WHEN 'error' THEN 'failed' WHEN 'done' THEN 'ended' ELSE event END FROM cf_parts
 """
-# Followers hold a token's id as their cursor, so the numbering goes on from where it was.
+# Tokens' rows keep their ids, so the numbering goes on from where it was.
 _KEEP_NUMBERING = {
     "sqlite": "UPDATE sqlite_sequence SET name = 'cf_stream' WHERE name = 'cf_tokens'",
     "postgresql": "SELECT setval('cf_stream_id_seq', nextval(pg_get_serial_sequence('cf_tokens', 'id')))",
@@ -272,7 +273,8 @@ def _merge_streams() -> None:
     op.execute(_KEEP_NUMBERING[op.get_bind().dialect.name])
     with sessions.decrypting(op.get_bind()) as tx:
         for it in tx.all(sa.text("SELECT * FROM cf_tokens").columns(data=EncryptedJson)):
-            tx.execute(stream.insert(), **it._asdict() | {"kind": "token", "data": json.dumps(it.data).encode()})
+            row = ormsgpack.packb([(it.id, "token", json.dumps(it.data).encode())])  # Followers know it by its id.
+            tx.execute(stream.insert(), **it._asdict() | {"kind": "tokens", "data": row})
     op.execute(_COPY_PARTS)
     op.drop_table("cf_tokens")
     op.drop_table("cf_parts")
