@@ -2,6 +2,9 @@
 
 The reason comes from what the gate and the checkpointer saw, never from the graph's return
 value or its next nodes: user code can swallow an exception, and only one pause of a task surfaces.
+
+A graph runs through `astream`. An agent whose middleware has only sync hooks cannot, so it runs through `stream` in a
+thread. Where that shows only when the hook is reached, the leg runs again from its checkpoint.
 """
 
 import asyncio
