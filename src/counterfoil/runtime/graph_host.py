@@ -56,8 +56,14 @@ log = logging.getLogger("counterfoil")
 W = TypeVar("W")
 
 
-class Outputs(dict[str | None, Any]):
-    """A run's output, keyed by its last checkpoint because the transaction that notes an output may not commit."""
+class Awaited:
+    """Gets the output of an SDK run that succeeds in this process, once its end has committed."""
+
+    output: Any = UNREAD
+
+    @property
+    def has_output(self) -> bool:
+        return self.output is not UNREAD
 
 
 class GraphHost:
@@ -72,7 +78,7 @@ class GraphHost:
         self.db = Database(url, lease)
         if self._exporter is not None:
             self._exporter.start(self.db)
-        self.awaited: WeakValueDictionary[str, Outputs] = WeakValueDictionary()
+        self.awaited: WeakValueDictionary[str, Awaited] = WeakValueDictionary()
         self.loop: asyncio.AbstractEventLoop | None = None
         """The loop of the project's code, in a server. Elsewhere that is the caller's."""
 
@@ -80,9 +86,9 @@ class GraphHost:
         if self._exporter is not None:
             self._exporter.close()
 
-    def outputs_of(self, sdk_run_id: str) -> Outputs:
-        """Return a mapping that gets the SDK run's output, if it succeeds here while the caller holds the mapping."""
-        return self.awaited.setdefault(sdk_run_id, Outputs())
+    def awaiting(self, sdk_run_id: str) -> Awaited:
+        """Return the place for an SDK run's output, which lasts as long as the caller keeps a reference to it."""
+        return self.awaited.setdefault(sdk_run_id, Awaited())
 
     def memory(self, by: Principal, leg: Leg | None = None, loaded: LoadedGraph | None = None) -> Memory:
         return Memory(self.db, by, self.graphs.memory_ttl, leg, self.graphs.memory_index_for(loaded), self.loop)
@@ -228,6 +234,6 @@ class _LegDriver:
         if isinstance(stop, Pause):
             sdk_interrupts.after_parking(tx, run, stop)
         elif isinstance(stop, Finished) and stop.output is not UNREAD:
-            outputs = self._host.awaited.get(run.leg_id or "")
-            if outputs is not None and self._loaded.keeps_its_output:
-                outputs[run.checkpoint_id] = stop.output
+            awaited = self._host.awaited.get(run.leg_id or "")
+            if awaited is not None and self._loaded.keeps_its_output:
+                tx.after_commit.append(partial(setattr, awaited, "output", stop.output))

@@ -15,6 +15,7 @@ from counterfoil.core.tokens import Audience
 from counterfoil.engine.notifier import News, Tail
 from counterfoil.graph.loading.loaded_graph import address
 from counterfoil.graph.streaming import sdk_json
+from counterfoil.runtime.graph_host import Awaited
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.recheck import Recheck
 from counterfoil.server.http.problems import Refused
@@ -192,17 +193,25 @@ async def of_thread(
                     yield chunk
 
 
-async def _closed(service: Service, caller: Caller, recheck: Recheck, seen: SdkRun) -> SdkRun | None:
-    """Wait for an SDK run to close. Return None if its thread is deleted first; raise if the caller is shut out."""
+async def _closed(
+    service: Service, caller: Caller, recheck: Recheck, seen: SdkRun, awaited: Awaited | None = None
+) -> SdkRun | None:
+    """Wait for an SDK run to close. Return None if its thread is deleted first; raise if the caller is shut out.
+
+    If `awaited` gets its output, the SDK run is not read again, and is returned as it was last seen.
+    """
 
     def read(tx: Tx) -> SdkRun | None:
         caller.require_key(tx)
         return sdk_runs.find(tx, seen.id)
 
-    with service.notifier.watching(topics.end_of(seen.id), *recheck.topics) as listener:
+    end = topics.end_of(seen.id)._replace(is_urgent=seen.run_id not in service.slots.driving)
+    with service.notifier.watching(end, *recheck.topics) as listener:
         sdk_run: SdkRun | None = seen
         while sdk_run and sdk_run.status in UNFINISHED:
             if await recheck.wait(listener):
+                if awaited and awaited.has_output and not await _is_locked_out(service, caller):
+                    break
                 sdk_run = await service.peek(read)
     return sdk_run
 
@@ -220,11 +229,10 @@ async def for_approver(
 
 
 async def result(
-    service: Service, caller: Caller, recheck: Recheck, seen: SdkRun, *, is_approver: bool
+    service: Service, caller: Caller, recheck: Recheck, seen: SdkRun, awaited: Awaited, *, is_approver: bool
 ) -> AsyncIterator[bytes]:
-    outputs = service.host.outputs_of(seen.id)
     try:
-        sdk_run = await _closed(service, caller, recheck, seen)
+        sdk_run = await _closed(service, caller, recheck, seen, None if is_approver else awaited)
     except Refused as refusal:
         yield sdk_json.dumps({"__error__": _error_of(refusal)})
         return
@@ -232,8 +240,8 @@ async def result(
     try:
         if sdk_run is not None and is_approver:
             reply = await service.peek(partial(approver_replies.result, sdk_run=sdk_run, by=caller.by))
-        elif sdk_run is not None and sdk_run.status == SdkRunStatus.SUCCESS and sdk_run.checkpoint_id in outputs:
-            reply = outputs[sdk_run.checkpoint_id]
+        elif sdk_run is not None and awaited.has_output:
+            reply = awaited.output
         elif sdk_run is not None:
             reply = await responses.result_of(service, sdk_run)
     except Unavailable:  # Cutting the connection makes the client rejoin.

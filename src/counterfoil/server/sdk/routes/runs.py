@@ -1,8 +1,9 @@
 """`client.runs`."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import quote
 
 from fastapi import Body as InBody
@@ -17,6 +18,7 @@ from counterfoil.server.auth import authorization
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.recheck import Recheck
 from counterfoil.server.http.routing import CallerDep, Json, Limit, Name, Offset, ServiceDep, router
+from counterfoil.server.runs.run_request import Commit
 from counterfoil.server.sdk import approver_replies, new_runs, responses, retries, sse
 from counterfoil.server.sdk.requests import Body, Ids, NewId, RunCreate, Selection, selected
 from counterfoil.server.service import Service
@@ -27,6 +29,8 @@ from counterfoil.store.schema import ThreadRecord, filled
 from counterfoil.store.waiting.asleep import is_asleep
 
 routes = router("runs")
+
+T = TypeVar("T")
 
 Action = Literal["interrupt", "rollback"]
 IdempotencyKey = Annotated[
@@ -46,11 +50,21 @@ class Cancellation(Body):
     status: Literal["pending", "running", "all"] | None = None
 
 
-async def _create(
-    service: Service, caller: Caller, thread: str | None, body: RunCreate, key: str | None, *, waits: bool = False
-) -> SdkRun:
+async def _create(service: Service, caller: Caller, thread: str | None, body: RunCreate, key: str | None) -> SdkRun:
     commit = await new_runs.prepare_for_client(service, caller, thread, body, key)
-    return filled((await service.dispatcher.submit(commit, eager=waits)).sdk_run)
+    return filled((await service.dispatcher.submit(commit)).sdk_run)
+
+
+async def _begin(service: Service, commit: Commit, subscribe: Callable[[str], T]) -> tuple[SdkRun, T]:
+    """Accept a run for a client that stays. `subscribe` is given the SDK run's id before that can have any output."""
+    subscriptions = []
+
+    def commit_and_subscribe(tx: Tx) -> Intake:
+        accepted = commit(tx)
+        subscriptions.append(subscribe(filled(accepted.sdk_run).id))
+        return accepted
+
+    return filled((await service.dispatcher.submit(commit_and_subscribe, eager=True)).sdk_run), subscriptions[-1]
 
 
 def _where(sdk_run: SdkRun, rejoin: str | None = None) -> dict[str, str]:
@@ -167,19 +181,13 @@ async def create_runs(
 
 
 async def _stream(service: Service, caller: Caller, thread: str | None, body: RunCreate, key: str | None) -> Response:
-    commit, tails = await new_runs.prepare_for_client(service, caller, thread, body, key), []
-
-    def commit_and_follow(tx: Tx) -> Intake:
-        accepted = commit(tx)
-        tails.append(service.notifier.tail_of(filled(accepted.sdk_run).id))
-        return accepted
-
-    sdk_run = filled((await service.dispatcher.submit(commit_and_follow, eager=True)).sdk_run)
+    commit = await new_runs.prepare_for_client(service, caller, thread, body, key)
+    sdk_run, tail = await _begin(service, commit, service.notifier.tail_of)
     on_leaving = _cancel_on_leaving(service, caller, sdk_run, body.on_disconnect == "cancel")
     if await _is_approver(service, caller, sdk_run, body):
         parts = sse.for_approver(service, caller, Recheck(caller), sdk_run, ())
     else:
-        parts = sse.of_sdk_run(service, caller, Recheck(caller), sdk_run, None, (), tails[-1])
+        parts = sse.of_sdk_run(service, caller, Recheck(caller), sdk_run, None, (), tail)
     return sse.EventStream(parts, _where(sdk_run, "stream"), on_leaving)
 
 
@@ -200,10 +208,11 @@ async def stream_stateless_run(
 async def _wait(service: Service, caller: Caller, thread: str | None, body: RunCreate, key: str | None) -> Response:
     if "stream_mode" not in body.model_fields_set:  # Nobody is going to read one.
         body.stream_mode = []
-    sdk_run = await _create(service, caller, thread, body, key, waits=True)
+    commit = await new_runs.prepare_for_client(service, caller, thread, body, key)
+    sdk_run, awaited = await _begin(service, commit, service.host.awaiting)
     on_leaving = _cancel_on_leaving(service, caller, sdk_run, body.on_disconnect == "cancel")
     is_approver = await _is_approver(service, caller, sdk_run, body)
-    result = sse.result(service, caller, Recheck(caller), sdk_run, is_approver=is_approver)
+    result = sse.result(service, caller, Recheck(caller), sdk_run, awaited, is_approver=is_approver)
     return sse.late_json(result, _where(sdk_run, "join"), on_leaving)
 
 
@@ -247,7 +256,7 @@ async def join_run(
 ) -> Response:
     sdk_run, is_approver, recheck = await _joined(service, caller, thread_id, run_id)
     on_leaving = _cancel_on_leaving(service, caller, sdk_run, cancel_on_disconnect)
-    result = sse.result(service, caller, recheck, sdk_run, is_approver=is_approver)
+    result = sse.result(service, caller, recheck, sdk_run, service.host.awaiting(sdk_run.id), is_approver=is_approver)
     return sse.late_json(result, _where(sdk_run, "join"), on_leaving)
 
 
