@@ -78,9 +78,15 @@ class Dispatcher:
 
     async def submit(self, record: Callable[[Tx], T], *, eager: bool = False) -> T:
         """Record a request. With `eager`, and room, and nothing queued, claim its run in the same transaction."""
+
+        def record_and_share(tx: Tx) -> T:
+            recorded = record(tx)
+            self._slots.share(tx.locked_threads)
+            return recorded
+
         self._is_behind |= self._slots.room <= 0
         if not eager or self._is_behind or self._worker.is_closing:
-            accepted: T = await off_loop(self._worker.db.write, record)
+            accepted: T = await off_loop(self._worker.db.write, record if eager else record_and_share)
         else:
             self._slots.reserved += 1
             accepted = await asyncio.shield(self._slots.spawn(self._accept_into_slot(record)))

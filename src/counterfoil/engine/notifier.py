@@ -6,10 +6,11 @@ A notification can be lost. So a background task also polls for itself, and the 
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Flag, auto
 from functools import partial
+from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 from counterfoil.core.limits import KB
@@ -95,6 +96,13 @@ class Listener:
         return news
 
 
+class Others(Protocol):
+    """A way to notify other processes: PostgreSQL's, or that of the workers on one port."""
+
+    def tell(self, subjects: Iterable[int | str]) -> None: ...
+    def close(self) -> None: ...
+
+
 class Notifier:
     def __init__(self, db: Database, *, tells_others: bool) -> None:
         self._guard = threading.Lock()
@@ -102,13 +110,13 @@ class Notifier:
         self._tails: WeakValueDictionary[str, WeakSet[Tail]] = WeakValueDictionary()
         self._latest: deque[Hashable] = deque(maxlen=_REMEMBERED)
         self._watcher = Watcher(db, self._followed)
-        self._others = Notifications(db, self.notify_here) if tells_others and not db.path else None
+        self.others: Others | None = Notifications(db, self.notify_here) if tells_others and not db.path else None
         db.on_commit.append(self.on_commit)
 
     def close(self) -> None:
         self._watcher.close()
-        if self._others is not None:
-            self._others.close()
+        if self.others is not None:
+            self.others.close()
         self.notify_here(*list(self._listeners))
 
     def tail_of(self, sdk_run_id: str) -> Tail:
@@ -126,10 +134,10 @@ class Notifier:
         self.announce(*tx.locked_threads, *tx.notifications, *([WORK] if brings_work else []))
 
     def announce(self, *subjects: int | str) -> None:
-        """Wake the listeners to these subjects, here and in the other processes on a PostgreSQL database."""
+        """Wake the listeners to these subjects, here and in the other processes that can be reached."""
         self._wake(subjects, News.HERE)
-        if self._others is not None:
-            self._others.tell(subjects)
+        if self.others is not None:
+            self.others.tell(subjects)
 
     def notify_here(self, *subjects: Hashable) -> None:
         self._wake(subjects, News.ELSEWHERE)

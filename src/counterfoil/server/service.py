@@ -69,7 +69,7 @@ class Service:
         self.dispatcher = Dispatcher(self.slots, _queue_for(self.slots, options, listens=listens) if drives else None)
         self.link, self.started_at = link, link.started_at if link else time.time()
         if link and self.db.path:  # SQLite has no notifications of its own.
-            self.notifier._others = link  # type: ignore[assignment]
+            self.notifier.others = link
         self._probe: asyncio.Future[float] | None = None
 
     async def read(self, work: Callable[[Tx], T]) -> T:

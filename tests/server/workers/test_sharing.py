@@ -55,7 +55,7 @@ def test_connections_are_dealt_out_evenly(server):
     assert Counter(server.client().pid for _ in range(10)) == dict.fromkeys(server.workers, 5)
 
 
-def later_background_runs_from_one_connection_are_shared(server, service, asked):
+def test_background_runs_from_one_connection_are_shared(server, service, asked):
     if "sqlite" not in server.db:
         pytest.skip("Only with no polling is the other worker sure to be in time.")
     one, other = server.both()

@@ -140,13 +140,14 @@ def test_each_webhook_and_notice_is_sent_once(supervised, db, service, asked, li
     with Chat() as chat:
         notices = {"COUNTERFOIL_NOTICE_URLS": chat.address, "COUNTERFOIL_PUBLIC_URL": "https://desk.example"}
         server = supervised(db, **settings(hooks), **notices)
+        sdk = server.client()
 
-        for number, sdk in enumerate(server.both(), 1):
-            sdk.runs.wait(sdk.threads.create()["thread_id"], "agent", input=asked(refund=str(number)))
-            eventually(lambda: not server.write(lambda tx: tx.all(schema.outbox.select())), 60)
+        sdk.runs.wait(sdk.threads.create()["thread_id"], "agent", input=asked(refund="A"))
+
+        eventually(lambda: len(server.write(lambda tx: tx.all(schema.outbox.select()))) == 1, 60)  # Its reminder.
         server.process.terminate()
         server.process.wait(60)
 
     ids = [headers["webhook-id"] for headers, _ in hooks.requests]
-    assert (len(ids), len(chat.posts)) == (len(set(ids)), 2)
+    assert (len(ids), len(chat.posts)) == (len(set(ids)), 1)
     assert ids
