@@ -37,7 +37,8 @@ class Bench(ExitStack):
 
     @cached_property
     def _postgres(self) -> Postgres:
-        postgres = self.enter_context(Postgres())
+        connections = 200 + 100 * (os.cpu_count() or 1)  # A server may have pools in a process for each core.
+        postgres = self.enter_context(Postgres(connections=connections))
         with psycopg.connect(postgres.url()) as connection:
             self.versions.append(f"PostgreSQL {connection.info.parameter_status('server_version').split()[0]}")
         return postgres

@@ -29,6 +29,8 @@ class Result:
     is_absolute: bool = False
     database: str | None = None
     """The column in the table of ratios, where results with the same `measure` share a row."""
+    setup: str = ""
+    """How ours was run, if not as it comes."""
 
     @property
     def ratio(self) -> float:
@@ -62,6 +64,7 @@ def table(results: Sequence[Result]) -> bool:
     for it in results:
         ours, theirs = (f"{figure:.{1 if figure >= 10 else 2}f} {it.unit}" for figure in (it.ours, it.theirs))
         name = f"{it.measure}, on {it.database}" if it.database else it.measure
+        ours = f"{it.setup}, {ours}" if it.setup else ours
         print(f"| {name} | {ours} | {it.peer}, {theirs} | {it.ratio:.2f} | {it.verdict} |")
     _ratios([it for it in results if it.database])
     return all(it.is_met for it in results)

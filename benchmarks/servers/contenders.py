@@ -2,10 +2,15 @@
 
 Each keeps its own default durability. Aegra saves in the background. `langgraph dev` works in memory, and looks for new
 runs twice a second, which no setting changes.
+
+Where there are many clients, each is also run with a process for each core, and its better setup counts. `langgraph
+dev` can have only one, since its data is in that one's memory. Aegra needs Redis for several, and then a `runs.wait`
+looks for its result every two seconds, which no setting changes either.
 """
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -22,12 +27,20 @@ import psutil
 
 from benchmarks import job
 from benchmarks.command import Bench
+from benchmarks.report import Invalid
 from tests.support.postgres import free_port
 
 OURS, OURS_ON_POSTGRES, DEV, AEGRA = "Counterfoil, SQLite", "Counterfoil, PostgreSQL", "langgraph dev", "Aegra"
 PEERS = (DEV, AEGRA)
 OURS_AWAY, AEGRA_AWAY = f"{OURS_ON_POSTGRES}, 1 ms away", f"{AEGRA}, 1 ms away"
 CLIENTS = 32
+PROCESSES = os.cpu_count() or 1
+SEVERAL = {
+    OURS: f"{OURS}, {PROCESSES} workers",
+    OURS_ON_POSTGRES: f"{OURS_ON_POSTGRES}, {PROCESSES} workers",
+    AEGRA: f"{AEGRA}, {PROCESSES} processes and Redis",
+}
+"""The name of each contender's setup with several processes."""
 
 _ROOT = Path(__file__).parents[2]
 _SHARED = ("langchain==", "langchain-core==", "langgraph==")
@@ -36,8 +49,21 @@ _QUIET = {
     "LANGGRAPH_CLI_NO_ANALYTICS": "1",
     "LANGGRAPH_NO_VERSION_CHECK": "true",
     "LOG_LEVEL": "WARNING",
-    "REDIS_BROKER_ENABLED": "false",  # Aegra's quicker way on one machine.
+    "REDIS_BROKER_ENABLED": "false",  # Aegra's quicker way in one process.
 }
+
+# Several of Aegra's processes race to make its tables, so its guide to deploying has that done beforehand.
+_MIGRATE_AEGRA = """
+import asyncio
+from aegra_api.core import database, migrations
+
+async def make_the_savers_tables():
+    await database.db_manager.initialize()
+    await database.db_manager.close()
+
+migrations.run_migrations()
+asyncio.run(make_the_savers_tables())
+"""
 
 Launch = tuple[list[object], dict[str, str]]
 
@@ -63,6 +89,17 @@ def _installed(name: str, *wanted: object, python: str | None = None) -> Path:
 def dev_on_this_python() -> Path:
     """Install `langgraph dev` on the Python that runs this, and return the folder of its programs."""
     return _installed("dev-{}.{}".format(*sys.version_info), "-r", _wanted_by("dev"), python=sys.executable)
+
+
+def _redis() -> Path:
+    """Return redis-server. Where the machine has none, micromamba fetches conda-forge's."""
+    folder = _ROOT / ".peers" / "redis"
+    if found := shutil.which("redis-server") or shutil.which("redis-server", path=folder / "bin"):
+        return Path(found)
+    if not shutil.which("micromamba"):
+        sys.exit("Aegra needs Redis for several processes. Install redis-server, or micromamba to fetch it.")
+    subprocess.run(["micromamba", "create", "-qy", "-p", folder, "-c", "conda-forge", "redis-server"], check=True)
+    return folder / "bin" / "redis-server"
 
 
 def _dev_command(programs: Path, port: int, runs_at_once: int = CLIENTS) -> list[object]:
@@ -121,6 +158,11 @@ class Contenders:
         """Each serves the `graph` of that module, with room for at least `runs_at_once`."""
         self._bench, self._graph, self._runs_at_once = bench, graph, runs_at_once
         self.launches = {OURS: self._ours, OURS_ON_POSTGRES: self._ours_on_postgres, DEV: self._dev, AEGRA: self._aegra}
+        self.several = {
+            SEVERAL[OURS]: partial(self._with_workers, self._ours),
+            SEVERAL[OURS_ON_POSTGRES]: partial(self._with_workers, self._ours_on_postgres),
+            SEVERAL[AEGRA]: self._aegra_with_redis,
+        }
         self.distant = {
             OURS_AWAY: partial(self._ours_on_postgres, away=True),
             AEGRA_AWAY: partial(self._aegra, away=True),
@@ -141,6 +183,10 @@ class Contenders:
     def _ours_on_postgres(self, port: int, away: bool = False) -> Launch:
         return self._ours(port, self._bench.new_postgres(away=away))
 
+    def _with_workers(self, launch: Callable[[int], Launch], port: int) -> Launch:
+        command, settings = launch(port)
+        return [*command, "--workers", PROCESSES], settings
+
     def _dev(self, port: int) -> Launch:
         return _dev_command(self._programs["dev"], port, self._runs_at_once), {}
 
@@ -151,11 +197,27 @@ class Contenders:
         settings = {"AEGRA_CONFIG": "langgraph.json", "DATABASE_URL": self._bench.new_postgres(away=away)}
         return [*command, "--no-access-log"], settings | {name: str(size) for name, size in pools.items()}
 
+    def _aegra_with_redis(self, port: int) -> Launch:
+        """Start Redis as a child of Aegra's first process, so that it is counted and ended with it."""
+        (command, settings), redis_port = self._aegra(port), free_port()
+        migrate = [self._programs["aegra"] / "python", "-c", _MIGRATE_AEGRA]
+        done = subprocess.run(migrate, cwd=self._bench.folder, env=_QUIET | settings, capture_output=True, check=False)
+        if done.returncode:
+            raise Invalid(f"Aegra's tables could not be made:\n{done.stderr.decode()[-2000:]}")
+        redis = shlex.join(map(str, [_redis(), "--bind", "127.0.0.1", "--port", redis_port, "--save", ""]))
+        settings |= {
+            "REDIS_BROKER_ENABLED": "true",
+            "REDIS_URL": f"redis://127.0.0.1:{redis_port}/0",
+            "RUN_MIGRATIONS_ON_STARTUP": "false",
+            "N_JOBS_PER_WORKER": str(self._runs_at_once),
+        }
+        return ["sh", "-c", f'{redis} & exec "$@"', "sh", *command, "--workers", PROCESSES], settings
+
     def prepared(self, name: str) -> Callable[[], AbstractContextManager[Running]]:
         """A project and an empty database. Entering what this gives starts the process, and does not wait for it."""
         project, port = Path(tempfile.mkdtemp(dir=self._bench.folder)), free_port()
         shutil.copy(str(self._graph.__file__), project / "job.py")
         manifest = {"dependencies": ["."], "graphs": {"agent": "./job.py:graph"}}
         (project / "langgraph.json").write_text(json.dumps(manifest))
-        command, settings = (self.launches | self.distant)[name](port)
+        command, settings = (self.launches | self.several | self.distant)[name](port)
         return partial(_running, project, port, command, settings)

@@ -114,4 +114,5 @@ async def started(stack: AsyncExitStack, contenders: Contenders, names: Iterable
         await first_answer(server, clients[name])
         for _ in range(_WARM_UP):
             await first_update(clients[name])
+        await asyncio.gather(*(first_update(clients[name]) for _ in range(CLIENTS)))  # Every process, and its pools.
     return clients

@@ -128,7 +128,7 @@ async def sample(server: Running, postmaster: psutil.Process, streams: int, toke
 async def measure(bench: Bench) -> list[Result]:
     contenders, postmaster = Contenders(bench, talker, runs_at_once=MANY), postmaster_of(bench)
     cpu, few, many = (defaultdict[str, list[float]](list) for _ in range(3))
-    tokens, names = 100 if bench.short else 250, list(contenders.launches)
+    tokens, names = 100 if bench.short else 250, [*contenders.launches, *contenders.several]
     for _ in range(1 if bench.short else 3):
         for name in random.sample(names, len(names)):
             with contenders.prepared(name)() as server:

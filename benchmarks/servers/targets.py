@@ -1,6 +1,7 @@
 """The server's figures beside its peers', with a target for each database.
 
 Aegra runs only on PostgreSQL, so ours on SQLite is compared with that. Where our database is 1 ms away, so is Aegra's.
+A lone client, a start and idle memory gain nothing from more processes, so for those rows each contender has one.
 """
 
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from benchmarks.servers.contenders import (
     OURS_AWAY,
     OURS_ON_POSTGRES,
     PEERS,
+    SEVERAL,
     Contenders,
 )
 
@@ -33,13 +35,21 @@ def against(
     *,
     more_is_better: bool = False,
 ) -> list[Result]:
-    """Compare ours with the best of `peers`, on each database that `targets` names."""
+    """Compare ours with the best of `peers`, each in its best setup, on each database that `targets` names."""
     medians = show(f"{measure}, {unit}", samples)
-    best = (max if more_is_better else min)(peers, key=medians.__getitem__)
-    return [
-        Result(measure, unit, medians[_OURS_ON[on]], best, medians[best], target, more_is_better, database=on)
-        for on, target in targets.items()
-    ]
+
+    def best_of(*names: str) -> str:
+        setups = [setup for name in names for setup in (name, SEVERAL.get(name)) if setup in medians]
+        return (max if more_is_better else min)(setups, key=medians.__getitem__)
+
+    def result(on: str, target: float | None) -> Result:
+        ours, peer = best_of(_OURS_ON[on]), best_of(*peers)
+        setup = ours.removeprefix(_OURS_ON[on]).removeprefix(", ")
+        return Result(
+            measure, unit, medians[ours], peer, medians[peer], target, more_is_better, database=on, setup=setup
+        )
+
+    return [result(on, target) for on, target in targets.items()]
 
 
 async def measure(bench: Bench) -> list[Result]:
@@ -48,6 +58,7 @@ async def measure(bench: Bench) -> list[Result]:
         clients = await measures.started(stack, contenders, contenders.launches)
         waits = await interleaved(clients, measures.wait, runs)
         updates = await interleaved(clients, measures.first_update, runs)
+        clients |= await measures.started(stack, contenders, contenders.several)
         rates = await interleaved(clients, measures.runs_a_second, rounds)
     async with AsyncExitStack() as stack:
         clients = await measures.started(stack, contenders, contenders.distant)

@@ -54,7 +54,8 @@ def free_port():
 
 
 class Postgres:
-    def __init__(self, binaries=None):
+    def __init__(self, binaries=None, connections=200):
+        self._connections = connections
         self._binaries = binaries or find_binaries()
         self._folder = Path(tempfile.mkdtemp(prefix="counterfoil-postgres-"))
         self.user = "nobody" if os.geteuid() == 0 else None  # It refuses to run as root.
@@ -85,7 +86,8 @@ class Postgres:
         subprocess.run(command, user=self.user, cwd=self._folder, check=True, stdout=subprocess.DEVNULL)
 
     def start(self):
-        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories='' -c max_connections=200"
+        options = f"-p {self.port} -c listen_addresses=127.0.0.1 -c unix_socket_directories=''"
+        options += f" -c max_connections={self._connections}"
         self._run("pg_ctl", "start", "--wait", "-l", self._folder / "log", "-o", options)
 
     def crash(self):
