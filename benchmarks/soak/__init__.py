@@ -1,1 +1,1 @@
-"""A server under steady, mixed traffic, in which nothing may grow but the database."""
+"""A server under steady, mixed traffic, in which nothing may grow but a row for each key."""

@@ -23,10 +23,11 @@ def _pin_the_wal() -> sqlite3.Connection:
 
 
 LEAKS = {
-    "memory": lambda: _kept.append(os.urandom(20_000)),
+    "memory": lambda: _kept.append(os.urandom(460)),  # About 0.1 MB a minute.
     "threads": lambda: threading.Thread(target=threading.Event().wait, daemon=True).start(),
     "handles": lambda: os.open(os.devnull, os.O_RDONLY),
     "wal": _pin_the_wal,
+    "rows": lambda: None,  # The server is started without retention.
 }
 """What each call of the model can be made to leave behind, to see the soak fail."""
 

@@ -91,7 +91,7 @@ async def lists(client: LangGraphClient) -> None:
 async def websocket(client: LangGraphClient) -> None:
     """Half of them end without a closing handshake."""
     url: httpx.URL = client.http.client.base_url.copy_with(scheme="ws", path="/v1/ws")
-    async with connect(str(url), proxy=None) as socket:
+    async with connect(str(url), proxy=None, open_timeout=None) as socket:
 
         async def ask(action: str, until: str, **payload: object) -> dict:
             await socket.send(json.dumps({"action": action, "payload": payload or None}))
