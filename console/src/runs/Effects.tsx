@@ -6,8 +6,8 @@ import { Brief, Exact, Text } from "../ui/text";
 
 type Effect = Schemas["Effect"];
 
-/** Another user's effect, which only answered a call, has no thread here and cannot be opened. */
-const canOpen = (it: Effect) => !!it.thread;
+/** Another user's effect, which only answered a call, has no thread here, and a removed one has no run. */
+const canOpen = (it: Effect) => !!it.thread && !!it.run_id;
 
 /** An effect in a list: its name and status, and what it was for. */
 export const EffectLine = ({ of, inWords }: { of: Effect; inWords?: boolean }) => (
@@ -68,8 +68,10 @@ export function Effects({ run, of, inherited = [], shown = 50, inWords }: Props)
                       <>
                         run <RunLink id={it.run_id} />
                       </>
-                    ) : (
+                    ) : it.run_id ? (
                       "another user's run"
+                    ) : (
+                      "a run that is no longer kept"
                     )}
                   </span>
                 )}

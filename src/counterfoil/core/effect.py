@@ -69,6 +69,7 @@ class Effect:
     """The id of the effect that it reverses."""
     undone_by: str | None
     run_id: str
+    """Empty, like its arguments and result, where a run met its key after retention had removed its own."""
     thread: str
     """Empty where a run was only given its result, and the thread is another user's."""
     node: str

@@ -8,6 +8,8 @@ Kind = Literal["thread", "user", "tenant"]
 
 ERASED = "erased"
 """The error code that replaces an erased one, and that refuses an action whose result has been erased."""
+GONE = "Erased."
+"""What stands in the place of an erased message."""
 
 
 @dataclass(frozen=True)

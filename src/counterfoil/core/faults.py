@@ -33,7 +33,7 @@ POINTS: tuple[Point, ...] = get_args(Point)
 # These are no part of an ordinary run.
 Chore = Literal[
     "effect.held",  # a call that may repeat an earlier one has begun to wait for its siblings
-    "prune.committed",  # a batch of a thread's checkpoints or blobs is gone, or the thread itself
+    "prune.committed",  # a batch of a thread's checkpoints, blobs or runs is gone, or the thread itself
     "audit.read",  # a page of the audit has been read; the export is not complete
 ]
 

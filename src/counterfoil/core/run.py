@@ -24,10 +24,15 @@ NO_POLICY = Pinned(hashlib.sha256(b"{}").hexdigest(), None, "{}")
 
 MCP_RUN = "served"
 """The `shape` of a run that has no graph, and is one call of an effect that an MCP client made."""
+MCP_KEYED_SCOPE = "call"
+"""The scope of an MCP call that has a client's key, in every run of its thread."""
 MCP_PREFIX = "mcp:"
 """An MCP run's `graph` is this prefix and the effect's name."""
 MCP_UNDO = "served_undo"
 """The `shape` of a run that undoes an MCP run's effect. It has no client, so any worker may drive it."""
+
+EVENTS_REMOVED = "events.removed"
+"""The kind of the event that stands for all of a thread's events up to its own number, once retention has them."""
 
 
 class RunStatus(StrEnum):

@@ -28,6 +28,8 @@ class SdkRunOptions(TypedDict):
     webhook: str | None
     request_digest: NotRequired[str]
     """Set where a repeat of the request can be recognised."""
+    chosen_id: NotRequired[str]
+    """The id of the SDK run that the request made, where that follows from its `Idempotency-Key`."""
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,14 @@ def _with_unit(value: Any) -> Any:
 SecondsWithUnit = Annotated[Seconds, BeforeValidator(_with_unit)]
 
 
+def _not_in_minutes(value: Any) -> Any:
+    """Refuse what may be meant as months, since the audit cannot be brought back."""
+    if isinstance(value, str) and value.strip().lower().endswith("m"):
+        raise ValueError(f"Give it in days or hours, such as 180d, since m would be minutes. Got {value!r:.80}")
+    return value
+
+
 class Retention(Environment):
     keep_threads: SecondsWithUnit | None = None
     keep_checkpoints: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    keep_runs: Annotated[SecondsWithUnit, BeforeValidator(_not_in_minutes)] | None = None

@@ -167,9 +167,12 @@ def approvals_for(tx: Tx, rows: Sequence[ApprovalDetails], by: Principal) -> lis
         approval = replace(approval_of(row), outcome=approval_outcomes.of(after, row))
         if not (approval.doubtful and _may_compare(by, row)):
             return approval
-        sent = (after.effects[it["id"]] for it in approval.already_sent)
-        shown = ({"id": it.id, "status": it.status, "arguments": None if it.erased_at else it.arguments} for it in sent)
-        return replace(approval, already_sent=tuple(shown))
+        return replace(approval, already_sent=tuple(map(as_it_is_now, approval.already_sent)))
+
+    def as_it_is_now(sent: dict[str, Any]) -> dict[str, Any]:
+        if (it := after.effects.get(sent["id"])) is None:  # Retention has removed it.
+            return sent | {"arguments": None}
+        return {"id": it.id, "status": it.status, "arguments": None if it.erased_at else it.arguments}
 
     return list(map(seen, rows))
 

@@ -8,7 +8,8 @@ from counterfoil import (
     Declined,
     Failed,
 )
-from tests.mcp.serving.governed import Shop, code, one_database, raising, told, value
+from tests.keeping.whole import prune
+from tests.mcp.serving.governed import A1, Shop, code, one_database, raising, told, value
 from tests.support.agents import FINANCE
 from tests.support.effects import make_mail, make_refund
 
@@ -44,6 +45,20 @@ async def test_a_clients_key_holds_for_a_keyed_effect_too(db, service):
     assert [value(await shop(key="k")) for _ in range(2)] == [{"number": 1}] * 2
     assert value(await shop("mail", {"to": "ann"}, "k")) == {"number": 2}
     assert code(await shop("mail", {"to": "bob"}, "k")) == "declined key_conflict"
+
+
+@one_database
+@pytest.mark.parametrize("key", [None, lambda counter=itertools.count(): next(counter)])  # noqa: B008
+async def test_a_clients_key_outlives_its_thread_and_its_run(db, service, key):
+    shop, other = Shop(db, make_refund(service, key=key)), {"order": "B2", "cents": 5}
+    first = value(await shop(key="k"))
+
+    prune(db, 3600, keep_threads=60)
+    assert code(await shop("refund", other, "k")) == "declined key_conflict"
+    assert value(await shop(key="k")) == first
+    assert prune(db, 3600, keep_threads=60, keep_runs=60).removed_runs == 2
+    assert [code(await shop("refund", it, "k")) for it in (A1, other)] == ["unknown erased"] * 2
+    assert service.count() == 1
 
 
 @one_database

@@ -25,7 +25,7 @@ from counterfoil import App, Applied, Forbidden, NeverApplied, Principal, effect
 from counterfoil.store.effects import questions
 from counterfoil.store.encryption import cipher
 from tests.cli.command import Project
-from tests.keeping.whole import findings
+from tests.keeping.whole import findings, prune
 from tests.store.desk import content
 from tests.support.agents import ALICE, HELLO, OPERATOR, Log, agent, call, pipeline
 from tests.support.processes import die
@@ -259,6 +259,21 @@ def test_a_step_that_the_old_program_had_begun_asks_before_it_sends(db, saver, b
 
     assert [it["order"] for it in service.received()[before:]] == ["after paused", "after broken"]
     assert findings(db) == {}
+
+
+def test_going_back_still_asks_once_the_imported_run_has_been_removed(db, saver, bring, service):
+    def build():
+        return {"main": paying(service, effect(key="{order}"))}
+
+    using(saver, paying(service)).invoke({"log": ["paid"]}, on("t"))
+    bring(build).exits(0)
+    with App({"main": pipeline(("ask", lambda _: None), ("act", lambda _: None))}, db) as app:
+        app.start({"log": []}, thread="t", by=ALICE)
+    assert prune(db, 3600, keep_checkpoints=1, keep_runs=60).removed_runs == 1
+
+    with App(build(), db) as app:
+        [approval] = app.start(Command(goto="act"), thread="t", by=ALICE).approvals
+    assert (approval.doubtful, service.count(), findings(db)) == (True, 1, {})
 
 
 def test_killed(db, saver, bring, service):

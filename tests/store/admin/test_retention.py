@@ -314,7 +314,7 @@ def test_a_keyless_effect_is_not_sent_again_unasked_and_a_failed_run_is_retried(
 
 def test_threads_that_need_nothing_cost_a_sweep_nothing(sqlite_db):
     """Counted in the steps of SQLite's own machine."""
-    rules = Retention(keep_threads=10 * DAY, keep_checkpoints=5)
+    rules = Retention(keep_threads=10 * DAY, keep_checkpoints=5, keep_runs=10 * DAY)
     request = runs.Request(LOCAL, None, "graph", None, "", b"", b"")
 
     def add(tx, count):
@@ -354,7 +354,8 @@ def test_the_command(db, make_app, store, tmp_path):
     command("prune", "--keep-threads", "90").refuses(2, "needs a unit")
     command("prune", COUNTERFOIL_KEEP_THREADS="90").refuses(2, "needs a unit")
     dry = command("prune", "--keep-threads", "2d", "--keep-checkpoints", "1", "--dry-run", "--json").json()
-    assert (dry, rows(store)) == ({**counts, "dry_run": True}, before)
+    no_runs = dict.fromkeys(("removed_runs", "removed_effects", "removed_events", "needed_runs"), 0)
+    assert (dry, rows(store)) == ({**counts, **no_runs, "dry_run": True}, before)
 
     done = command("prune", "--keep-threads", "2d", COUNTERFOIL_KEEP_CHECKPOINTS="1").exits(0)
     assert [line.rpartition(" ")[2] for line in done.out.splitlines()[1:]] == list(map(str, counts.values()))

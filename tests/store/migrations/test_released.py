@@ -18,8 +18,8 @@ RELEASES = sorted(it.parent for it in Path(__file__).parents[2].glob("keeping/re
 
 @pytest.fixture(params=RELEASES, ids=lambda it: it.name)
 def release(request, monkeypatch):
-    for name in ("COUNTERFOIL_KEEP_THREADS", "COUNTERFOIL_KEEP_CHECKPOINTS", "COUNTERFOIL_POLICY", "COUNTERFOIL_MODE"):
-        monkeypatch.delenv(name, raising=False)
+    for name in ("KEEP_THREADS", "KEEP_CHECKPOINTS", "KEEP_RUNS", "POLICY", "MODE"):
+        monkeypatch.delenv(f"COUNTERFOIL_{name}", raising=False)
     return request.param
 
 

@@ -13,7 +13,7 @@ from counterfoil.gate.undo import steps
 from counterfoil.gate.undo.steps import Step
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger
-from counterfoil.store.runs import queries, runs
+from counterfoil.store.runs import queries, removed, runs
 from counterfoil.store.runs.queries import EffectDetails, RunDetails
 from counterfoil.store.schema import EffectRecord, RunRecord, filled
 from counterfoil.store.undoing import reliance, undo_lists, undo_runs
@@ -46,8 +46,11 @@ class Subject:
     def standing(self, tx: Tx) -> list[EffectRecord]:
         """Return the effects in question that have happened or may have, newest first."""
         if self.effect_id is None and self.run.undoing is None:
+            removed.require_runs(tx, self.run.forked_from or ())
             return undo_lists.standing(tx, self.run)
         ids = [self.effect_id] if self.effect_id else filled(self.run.undoing)["effects"]
+        if self.effect_id is None:
+            removed.require_runs(tx, [filled(self.run.undoing)["of"]])
         return [row for id in ids if (row := ledger.get(tx, id)).status in HOLDS_KEY]
 
     def is_covered_by(self, undo_run: RunRecord) -> bool:

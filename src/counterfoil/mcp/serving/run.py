@@ -21,7 +21,7 @@ from counterfoil.core.effect import HOLDS_KEY, Declined, EffectStatus
 from counterfoil.core.erasure import ERASED
 from counterfoil.core.errors import Conflict, Forbidden, InvalidInput, LegClosed, Problem, Unavailable
 from counterfoil.core.principal import Principal, stored_roles
-from counterfoil.core.run import LIVE, MCP_PREFIX, MCP_RUN, RunStatus
+from counterfoil.core.run import LIVE, MCP_KEYED_SCOPE, MCP_PREFIX, MCP_RUN, RunStatus
 from counterfoil.core.undo import UNDONE
 from counterfoil.core.values import digest
 from counterfoil.engine import claims, intake, stopping
@@ -43,7 +43,7 @@ from counterfoil.mcp.serving.setup import Setup
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger, ledger_queries
 from counterfoil.store.effects.ledger_queries import CalledEffect
-from counterfoil.store.runs import queries, runs
+from counterfoil.store.runs import mcp_runs, queries, removed, runs
 from counterfoil.store.runs.stops import Pause
 from counterfoil.store.schema import RunRecord, filled
 
@@ -53,8 +53,6 @@ log = logging.getLogger("counterfoil")
 _LONGEST_WAIT = 30.0
 _LONGEST_POLL = 0.1
 _SETTINGS = Settings(None, {}, "sync")
-# The scope of a call that has a client's key, in every run of its thread.
-_KEYED_SCOPE = "call"
 _UNDONE = "This action was done and has since been undone, so it does not stand. A new call would do it again."
 # These problems quote the server's own exceptions. They are on the run, for an operator.
 _PRIVATE = {
@@ -141,10 +139,17 @@ class ServedCall:
         # A thread's name is never encrypted, so it must not let anyone test a guess at the arguments.
         thread = runs.open_thread(tx, request.by, self._caller.thread(self._name, tx.encryption.digest(content)))
         run = runs.get(tx, thread.last_run_id) if thread.last_run_id else None
-        sent = None if self._caller.key is None else _sent(tx, thread.id, _KEYED_SCOPE)
+        sent = None if self._caller.key is None else _sent(tx, thread.id, MCP_KEYED_SCOPE)
         if run is not None and run.shape != MCP_RUN:
             raise Conflict(f"Thread {thread.name!r} has run a graph.")
-        if run is not None and run.input != request.input:
+        is_other = run is not None and run.input != request.input
+        if run is None and self._caller.key is not None:  # Its thread may have been deleted, or removed.
+            earlier = (_sent(tx, id, MCP_KEYED_SCOPE) for id in mcp_runs.earlier_threads(tx, thread))
+            sent = next(filter(None, earlier), None)
+            is_other = sent is not None and sent.erased_at is None and not sent.has_arguments(content)
+            if sent is None and removed.time_of(tx, mcp_runs.key_digest(tx, thread)) is not None:
+                return outcomes.unknown(ERASED, "This key was used before, and its record is no longer kept.")
+        if is_other:
             message = "This idempotency key was already used with other arguments, so this call was not carried out."
             return outcomes.declined("key_conflict", message)
         if run is None or run.status not in LIVE:
@@ -156,7 +161,7 @@ class ServedCall:
         return claims.claim(tx, run, owner, roles=stored_roles(request.by)), sent
 
     def _scope(self, run: RunRecord) -> str:
-        return str(run.id) if self._caller.key is None else _KEYED_SCOPE
+        return str(run.id) if self._caller.key is None else MCP_KEYED_SCOPE
 
     def _drive(self, worker: Worker[Any], claim: Claim, sent: CalledEffect | None) -> Done | Outcome | None:
         """Run the call's leg. Return None if a decision came while the run was parking."""
@@ -233,7 +238,7 @@ def invalid(setup: Setup, caller: Caller, why: str) -> Outcome:
 
     def find(tx: Tx) -> CalledEffect | None:
         thread = runs.find_thread(tx, caller.by.tenant, caller.thread())
-        return _sent(tx, thread.id, _KEYED_SCOPE) if thread else None
+        return _sent(tx, thread.id, MCP_KEYED_SCOPE) if thread else None
 
     try:
         sent = None if caller.key is None else setup.worker().db.read(find)

@@ -1,7 +1,7 @@
-"""Deleting idle threads and pruning old checkpoints, a little at a time beside live traffic.
+"""Deleting idle threads, pruning old checkpoints and removing old runs, a little at a time beside live traffic.
 
-Each batch locks its thread, and gives up unless the thread is at rest and as it was found. Events and the ledger
-are never removed.
+Each batch locks its thread. One that takes state gives up unless the thread is at rest and as it was found. One that
+takes runs chooses them under that lock, and comes last, since a run stays for as long as its checkpoints do.
 """
 
 import logging
@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from counterfoil.core import faults
 from counterfoil.core.errors import CounterfoilError
@@ -16,13 +17,16 @@ from counterfoil.core.principal import Principal
 from counterfoil.graph.checkpoint import pruning
 from counterfoil.graph.checkpoint.pruning import Stub
 from counterfoil.runtime.environment import Retention
-from counterfoil.store.admin import retention
+from counterfoil.store.admin import old_runs, remove_runs, retention
+from counterfoil.store.admin.old_runs import Batch, Foreseen
 from counterfoil.store.admin.retention import CheckpointOutline, IdleThread
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs import threads
 
 log = logging.getLogger("counterfoil")
+
+T = TypeVar("T")
 
 # Checkpoints or blobs in one transaction: a few milliseconds, for which SQLite's other writers wait.
 _BATCH = 100
@@ -38,9 +42,65 @@ class Removed:
     deleted_threads: int = 0
     pruned_threads: int = 0
     pruned_checkpoints: int = 0
+    removed_runs: int = 0
+    removed_effects: int = 0
+    removed_events: int = 0
+    needed_runs: int = 0
+    """Those that are old enough, but have to stay."""
 
 
 def sweep(db: Database, rules: Retention) -> None:
+    _sweep_threads(db, rules)
+    if rules.keep_runs:
+        _sweep_runs(db, rules.keep_runs)
+
+
+def _sweep_runs(db: Database, seconds: float) -> None:
+    deadline = time.monotonic() + _SWEEP_SECONDS
+    for thread_id in db.read(lambda tx: old_runs.due(tx, tx.now - seconds)):
+        try:
+            for _ in _run_batches(db, thread_id, seconds):
+                if time.monotonic() > deadline:
+                    return
+        except CounterfoilError:
+            raise
+        except Exception:
+            log.exception("Could not remove the old runs of the thread numbered %s. It is tried later.", thread_id)
+            db.write(partial(remove_runs.look_again, thread_id=thread_id, seconds=seconds))
+
+
+def _run_batches(db: Database, thread_id: int, seconds: float, foreseen: Foreseen | None = None) -> Iterator[Batch]:
+    """Remove a thread's old runs and events, and yield each batch. With `foreseen`, only find them."""
+
+    def find(tx: Tx, after: int) -> Batch | None:
+        thread = old_runs.find_thread(tx, thread_id)
+        return None if thread is None else old_runs.next_batch(tx, thread, tx.now - seconds, after, foreseen)
+
+    remove, after = partial(remove_runs.remove_batch, thread_id=thread_id, seconds=seconds), 0
+    while batch := _paced(db, remove) if foreseen is None else db.read(partial(find, after=after)):
+        yield batch
+        if not batch.has_more:
+            return
+        after = batch.events[-1].seq
+
+
+def _remove_all_runs(db: Database, seconds: float, removed: Removed, foreseen: Foreseen | None) -> None:
+    before, below = db.read(lambda tx: tx.now) - seconds, 2**63
+    while page := db.read(partial(old_runs.page, before=before, below=below)):
+        for thread_id in page:
+            runs, effects = set[str](), set[str]()  # A dry run meets a run in each batch that has events of it.
+            for batch in _run_batches(db, thread_id, seconds, foreseen):
+                runs |= {run.id for run in batch.runs}
+                effects |= {effect.id for effect in batch.effects}
+                removed.removed_events += len(batch.events)
+            removed.removed_runs += len(runs)
+            removed.removed_effects += len(effects)
+        below = page[-1]
+    left = db.read(partial(old_runs.count, before=before))
+    removed.needed_runs = left if foreseen is None else max(left - removed.removed_runs, 0)
+
+
+def _sweep_threads(db: Database, rules: Retention) -> None:
     def due(tx: Tx) -> tuple[dict[int, IdleThread], float]:
         found = retention.expired(tx)
         found += retention.too_old(tx, rules.keep_threads) if rules.keep_threads else ()
@@ -74,7 +134,7 @@ def sweep(db: Database, rules: Retention) -> None:
 
 
 def apply_to_all(db: Database, rules: Retention, *, dry_run: bool) -> Removed:
-    removed, after = Removed(), 0
+    removed, after, foreseen = Removed(), 0, Foreseen() if dry_run else None
 
     def read(tx: Tx) -> tuple[Sequence[IdleThread], float]:
         return retention.page(tx, after, rules.keep_threads, rules.keep_checkpoints), tx.now
@@ -83,8 +143,10 @@ def apply_to_all(db: Database, rules: Retention, *, dry_run: bool) -> Removed:
         page, now = found
         for thread in page:
             if not thread.is_live:
-                _apply(db, thread, rules, _is_old(thread, rules, now), removed, dry_run=dry_run)
+                _apply(db, thread, rules, _is_old(thread, rules, now), removed, foreseen)
         after = page[-1].id
+    if rules.keep_runs:
+        _remove_all_runs(db, rules.keep_runs, removed, foreseen)
     return removed
 
 
@@ -104,12 +166,15 @@ def _may_be_long(thread: IdleThread, rules: Retention) -> bool:
 
 
 def _apply(
-    db: Database, thread: IdleThread, rules: Retention, is_old: bool, removed: Removed, dry_run: bool = False
+    db: Database, thread: IdleThread, rules: Retention, is_old: bool, removed: Removed, foreseen: Foreseen | None = None
 ) -> None:
+    """Delete or prune a thread. With `foreseen`, only note there what would go."""
     if is_old:
-        removed.deleted_threads += dry_run or _delete(db, thread)
+        removed.deleted_threads += foreseen is not None or _delete(db, thread)
+        if foreseen is not None:
+            foreseen.deleted.add(thread.id)
     elif rules.keep_checkpoints and _may_be_long(thread, rules):
-        _prune(db, thread, rules.keep_checkpoints, removed, dry_run)
+        _prune(db, thread, rules.keep_checkpoints, removed, foreseen)
 
 
 def _delete(db: Database, thread: IdleThread) -> bool:
@@ -124,7 +189,9 @@ def _delete(db: Database, thread: IdleThread) -> bool:
     return batches is not None and _paced(db, partial(delete, batches=batches))
 
 
-def _prune(db: Database, thread: IdleThread, keep: int, removed: Removed, dry_run: bool = False) -> int | None:
+def _prune(
+    db: Database, thread: IdleThread, keep: int, removed: Removed, foreseen: Foreseen | None = None
+) -> int | None:
     """Prune a thread to `keep` checkpoints. Return the number of batches, or None if it was put to use meanwhile."""
     try:
         plan = pruning.plan(db, thread, keep)
@@ -138,11 +205,14 @@ def _prune(db: Database, thread: IdleThread, keep: int, removed: Removed, dry_ru
             work(tx)
         return may
 
-    batches = [] if dry_run else list(_batches(thread.id, plan))
+    batches = [] if foreseen else list(_batches(thread.id, plan))
     if not all(_paced(db, partial(run, number=number, work=work)) for number, work in enumerate(batches)):
         return None
-    if not dry_run:
+    if foreseen is None:
         db.write(partial(retention.note_seen, seen=thread, kept=plan.kept))
+    else:
+        going = {row.id for row, _ in plan.checkpoints}
+        foreseen.authors[thread.id] = db.read(partial(old_runs.authors_but_for, thread_id=thread.id, ids=going))
     count = sum(not row.is_stub for row, _ in plan.checkpoints)
     removed.pruned_threads += bool(count)
     removed.pruned_checkpoints += count
@@ -162,7 +232,7 @@ def _batches(thread_id: int, plan: pruning.Plan) -> Iterator[Callable[[Tx], None
         yield partial(retention.drop_blobs, thread_id=thread_id, keys=plan.blobs[at : at + _BATCH])
 
 
-def _paced(db: Database, work: Callable[[Tx], bool]) -> bool:
+def _paced(db: Database, work: Callable[[Tx], T]) -> T:
     """Write, then pause. SQLite's lock has no queue, so other writers get a turn only while it is left free."""
     began = time.monotonic()
     done = db.write(work)

@@ -24,7 +24,7 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace import NonRecordingSpan, SpanContext, SpanKind, StatusCode, TraceFlags
 
-from counterfoil.core.errors import InvalidInput
+from counterfoil.core.errors import InvalidInput, NotFound
 from counterfoil.core.run import LIVE
 from counterfoil.core.trace import Span, caller_of, is_sampled
 from counterfoil.runtime.environment import Tracing
@@ -125,6 +125,7 @@ class Exporter:
         self._collector = _otlp() if settings.trace_export != "file" else None
         self._replay, self._changed, self._is_closed = _Replay(), threading.Condition(), False
         self._waiting: dict[str, None] = {}
+        self._has_begun = False
         try:
             if self._file is not None:
                 self._file.touch(0o600)
@@ -167,8 +168,14 @@ class Exporter:
 
     def _export(self, run_ids: Sequence[str]) -> None:
         spans, reached = list[ReadableSpan](), dict[str, int]()
+        if not self._has_begun:
+            self._db.write(traces.note_exporting)
+            self._has_begun = True
         for run_id in run_ids:
-            material = self._db.read(partial(Material.read, run_id=run_id))
+            try:
+                material = self._db.read(partial(Material.read, run_id=run_id))
+            except NotFound:  # It was removed with its deleted thread, and must not take the others with it.
+                continue
             reached[run_id] = stop = _exportable_until(material)
             done = material.run.exported_seq or 0
             spans += self._replay.made_from(

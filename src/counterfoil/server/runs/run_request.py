@@ -83,6 +83,8 @@ class Permit:
     """The assistant's config merged with the request's, if a handler has seen it."""
     request_digest: str | None = None
     """Set where a repeat of the request can be recognised."""
+    has_key: bool = False
+    """Whether `sdk_run_id` follows from the request, so that a repeat would have the same."""
 
 
 @dataclass(frozen=True)
@@ -185,6 +187,8 @@ def look_up(tx: Tx, service: Service, permit: Permit, *, lock: bool = False) -> 
     }
     if permit.request_digest is not None:
         options["request_digest"] = permit.request_digest
+    if permit.has_key:
+        options["chosen_id"] = permit.sdk_run_id
     new_sdk_run = NewSdkRun(caller.by.id, options, permit.sdk_run_id)
     return Intent(caller, replace(permit, assistant=assistant), source, settings, new_sdk_run), thread
 

@@ -25,7 +25,7 @@ from counterfoil.store.schema import RunRecord, ThreadRecord
 from counterfoil.store.state import checkpoints
 
 SEVERAL_PAUSES = "This thread has paused for something else too, and a stale page would send the same request."
-NOT_ON_RECORD = "The thread was imported, restored or made again, so its earlier pauses are not on record."
+NOT_ON_RECORD = "The thread was imported, restored, pruned or made again, so its earlier pauses are not on record."
 
 
 def meant(tx: Tx, thread: ThreadRecord, run: RunRecord, at: str | None, value: Any) -> dict[str, Any]:
@@ -53,6 +53,8 @@ def _for_approvals(
     """Return the decisions by id, or None if the value cannot be about any approval, past or pending."""
     given = resume_values.decisions_in(value)
     fitting = [row for row in history.approvals if not given or any(it.fits(row) for it in given)]
+    if history.lacks_approvals:
+        raise undecided(NOT_ON_RECORD)
     if not (pending or fitting):
         return None
     if not fitting:

@@ -63,7 +63,7 @@ async def prepare_for_client(
     permit = await run_request.authorize(service, caller, body.on(name), identity.sdk_run_id if identity else None)
     if identity is None:
         return await _prepare(service, permit, body, drops_questions=True)
-    permit = replace(permit, request_digest=identity.digest)
+    permit = replace(permit, request_digest=identity.digest, has_key=identity.sdk_run_id is not None)
     try:
         commit = await _prepare(service, permit, body, identity.stamp, drops_questions=True)
     except CounterfoilError:  # The request may no longer apply just because it has been carried out.
@@ -115,7 +115,9 @@ async def _prepare(
             meant := await service.read(partial(remote_graph.meant, body=body, thread=thread))
         ):
             again = await run_request.authorize(service, caller, meant.on(thread.name), permit.sdk_run_id)
-            return await _prepare(service, replace(again, request_digest=permit.request_digest), meant)
+            return await _prepare(
+                service, replace(again, request_digest=permit.request_digest, has_key=permit.has_key), meant
+            )
         snapshot = await service.peek(partial(_ThreadSnapshot.read, thread=thread, at=body.at))
         permit = replace(permit, new_thread=None)  # What is worked out here holds only for this thread.
     if thread and (last := snapshot.last) and input is None and snapshot.base is None and not commands.ends(command):

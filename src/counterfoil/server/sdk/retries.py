@@ -51,6 +51,9 @@ class Identity:
     def _earlier_on(self, tx: Tx, permit: Permit, thread: ThreadRecord | None) -> SdkRun | None:
         found = self._by_message(tx, thread) if self.sdk_run_id is None else sdk_runs.find(tx, self.sdk_run_id)
         if found is None:
+            tenant = permit.caller.by.tenant
+            if self.sdk_run_id is not None and runs.was_removed(tx, tenant, sdk_runs.request_id(self.sdk_run_id)):
+                raise _gone()
             return None
         if not self.is_resume:  # An approver has no access to the thread, and is given only an approver's view.
             permit.grant.require(thread_search.get(tx, found.thread_id))

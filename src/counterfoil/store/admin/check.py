@@ -6,19 +6,34 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from sqlalchemy import URL, ColumnElement, Connection, Select, Table, and_, exists, func, inspect, or_, select, text
+from sqlalchemy import (
+    URL,
+    ColumnElement,
+    Connection,
+    Select,
+    Table,
+    and_,
+    case,
+    exists,
+    func,
+    inspect,
+    or_,
+    select,
+    text,
+)
 from sqlalchemy.exc import DBAPIError
 
 from counterfoil.core.approval import STANDING, ApprovalStatus
 from counterfoil.core.effect import OPEN, EffectStatus
 from counterfoil.core.errors import CounterfoilError, Unavailable, describe
-from counterfoil.core.run import LIVE, QuestionStatus, WaitKind
+from counterfoil.core.run import EVENTS_REMOVED, LIVE, QuestionStatus, WaitKind
 from counterfoil.store import migrations, schema
 from counterfoil.store.admin import backups, copy_rows, sessions
 from counterfoil.store.admin.copy_rows import Report
 from counterfoil.store.db import engines
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import (
+    NO_RUN,
     BlobRecord,
     CheckpointRecord,
     approvals,
@@ -143,9 +158,10 @@ def _of_thread(table: Table, aggregate: ColumnElement[Any]) -> ColumnElement[Any
 
 def _events(tx: Tx) -> Iterator[str]:
     count, last = _of_thread(events, func.count()), _of_thread(events, func.max(events.c.seq))
-    broken = or_(count != threads.c.event_seq, last != threads.c.event_seq)
-    query = select(threads.c.name, threads.c.event_seq, count, last).where(broken)
-    return _each(tx, query, "Thread {!r} should have the events 1 to {}. It has {}, and the last is {}.")
+    first = _of_thread(events, func.max(case((events.c.kind == EVENTS_REMOVED, events.c.seq - 1)))) + 1
+    broken = or_(count != threads.c.event_seq - first + 1, last != threads.c.event_seq)
+    query = select(threads.c.name, first, threads.c.event_seq, count, last).where(broken)
+    return _each(tx, query, "Thread {!r} should have the events {} to {}. It has {}, and the last is {}.")
 
 
 def _counters(tx: Tx) -> Iterator[str]:
@@ -208,7 +224,7 @@ def _ledger(tx: Tx) -> Iterator[str]:
     is_undone = exists().where(
         undo.c.id == effects.c.undone_by, undo.c.undoes == effects.c.id, undo.c.state == "committed"
     )
-    query = select(effects.c.id).where(effects.c.undone_by.is_not(None), ~is_undone)
+    query = select(effects.c.id).where(effects.c.undone_by.is_not(None), effects.c.run_id != NO_RUN, ~is_undone)
     yield from _each(tx, query, "Effect {} is undone, but its undo is not on record as committed.")
     for subjects, statuses in awaited:
         has_wait = exists().where(
@@ -218,7 +234,9 @@ def _ledger(tx: Tx) -> Iterator[str]:
         )
         query = select(subjects.c.id).where(status_in(subjects, statuses) != has_wait)
         yield from _each(tx, query, f"The row {{}} of {subjects.name} disagrees with {schema.waits.name}.")
-    if tx.first(select(effects.c.id).limit(1)) and not tx.first(select(schema.vault.c.id)):
+    if any(tx.first(select(it).limit(1)) for it in (effects.c.id, schema.spent_keys.c.digest)) and not tx.first(
+        select(schema.vault.c.id)
+    ):
         yield f"The table {schema.vault.name} is empty, so no business key would be recognised."
 
 

@@ -12,19 +12,19 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Table, bindparam, select, tuple_
 
-from counterfoil.core.erasure import ERASED
+from counterfoil.core.erasure import ERASED, GONE
 from counterfoil.core.principal import Principal
 from counterfoil.core.values import digest
 from counterfoil.core.vouching import folded
 from counterfoil.store import schema
 from counterfoil.store.db.transaction import Row, Tx
+from counterfoil.store.effects import stubs
 from counterfoil.store.runs import runs as run_store
 from counterfoil.store.runs import thread_search, threads
 from counterfoil.store.schema import IS_IN_DOUBT, approvals, effects, events, runs
 from counterfoil.store.streams import outbox
 
 ROWS = 500
-_GONE = "Erased."
 _PSEUDONYM = re.compile(rf"{ERASED}-[0-9a-f]{{32}}")
 # Of an event or a webhook: ids, counts, and names from the code. Whatever else it has, now or later, is erased.
 _KEPT = {
@@ -144,7 +144,7 @@ def _run(tx: Tx, run: Row, terms: Terms) -> dict[str, Any]:
         "requester": terms.person(tx, run.requester),
         "request_id": request_id or (run_store.erased_request(tx, run.tenant, run.request_id) if made_it else None),
         "request_digest": ERASED if made_it else None,
-        "error": run.error and {"code": ERASED, "message": _GONE},
+        "error": run.error and {"code": ERASED, "message": GONE},
     }
 
 
@@ -155,7 +155,7 @@ def _approval(tx: Tx, approval: Row, terms: Terms) -> dict[str, Any]:
         tx.execute(listed.values(person=folded(now["by"])))
     return {
         "decisions": decisions or None,
-        "why": _GONE,
+        "why": GONE,
         "already_sent": [],
         "reason": None,
         "former_arguments": None,
@@ -168,16 +168,7 @@ def _approval(tx: Tx, approval: Row, terms: Terms) -> dict[str, Any]:
 
 
 def _effect(tx: Tx, effect: Row, terms: Terms) -> dict[str, Any]:
-    """Redact an effect. Its `identity` and its status stay, and with them its hold on its business key."""
-    return {
-        **dict.fromkeys(("key", "literal_key", "idempotency_key", "reference")),
-        **dict.fromkeys(("facts", "amount", "charge", "result", "packed_result")),
-        **dict.fromkeys(("summary", "asked", "edited_digest")),
-        "arguments": {},
-        "arguments_digest": ERASED,
-        "error": effect.ending and {"code": effect.ending, "message": _GONE},
-        "erased_at": effect.erased_at or tx.now,
-    }
+    return stubs.without_text(effect.ending, effect.erased_at or tx.now)
 
 
 def _redact_events(tx: Tx, thread_id: int, terms: Terms, after: int, count: int = ROWS) -> int:

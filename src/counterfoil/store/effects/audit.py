@@ -21,6 +21,7 @@ from counterfoil.core.effect_state import STATUS
 from counterfoil.core.values import moment
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Row, Tx
+from counterfoil.store.runs import removed
 from counterfoil.store.schema import approvals, effects, events, runs, threads
 from counterfoil.store.schema.events_and_spans import FINDINGS, REPEATS, SIGNALS
 
@@ -135,7 +136,8 @@ _OF_GRANT: dict[str, str] = {
 
 
 def has_tenant(tx: Tx, tenant: str) -> bool:
-    return tx.first(select(threads.c.id).where(threads.c.tenant == tenant).limit(1)) is not None
+    has_thread = tx.first(select(threads.c.id).where(threads.c.tenant == tenant).limit(1)) is not None
+    return has_thread or removed.until(tx, tenant) is not None
 
 
 def entries(db: Database, tenant: str, since: float | None, until: float | None) -> Iterator[Entry]:
@@ -143,13 +145,36 @@ def entries(db: Database, tenant: str, since: float | None, until: float | None)
     now = db.read(lambda tx: tx.now)
     # Times are shown to the nearest microsecond, and a row that is shown at a bound has to count as on it.
     paged = partial(_paged, db, tenant, (since or 0) - 5e-7, now if until is None else min(now, until - 5e-7))
-    return heapq.merge(
+    kept = heapq.merge(
         paged(_EFFECTS.where(effects.c.tenant == _TENANT), effects.c["created_at", "id"], _of_effects),
         paged(_GRANTS.where(approvals.c.tenant == _TENANT), approvals.c["created_at", "id"], _of_grants),
         paged(_REPEATS, events.c["at", "thread_id", "seq"], _of_repeats),
         paged(_SIGNALS, events.c["at", "thread_id", "seq"], _of_signals),
         key=lambda entry: entry.asked_at,
     )
+    return _with_removals(db, tenant, since or 0, kept)
+
+
+def _with_removals(db: Database, tenant: str, since: float, kept: Iterator[Entry]) -> Iterator[Entry]:
+    """Say in a first entry if retention has removed some of the period, and in a last if it has done so meanwhile."""
+    told = None
+    of_no_run: dict[str, Any] = dict.fromkeys(("policy_hash", "policy_mode", "graph", "run_id", "request_id"))
+    for rows in (kept, ()):
+        until = db.read(partial(removed.until, tenant=tenant))
+        if until is not None and since <= until != told:
+            told = until
+            yield Entry(
+                **of_no_run,
+                asked_at=moment(until),
+                tenant=tenant,
+                requester="",
+                thread="",
+                name="retention",
+                outcome="removed",
+                reason="Retention has removed runs up to this time, so the audit is complete only after it.",
+                erased=False,
+            )
+        yield from rows
 
 
 def _paged(
@@ -298,16 +323,17 @@ def _of_repeats(tx: Tx, rows: Sequence[Row]) -> list[Entry]:
     holders = {it.id: it for it in tx.all(_REPEATED, ids=list({row.data["effect"] for row in rows}))}
 
     def entry(row: Row) -> Entry:
-        holder, outcome = holders[row.data["effect"]], row.kind.removeprefix("effect.")
-        is_erased = holder.erased_at is not None or row.thread_erased_at is not None
+        holder, outcome = holders.get(row.data["effect"]), row.kind.removeprefix("effect.")
+        if holder is not None and (holder.erased_at is not None or row.thread_erased_at is not None):
+            holder = None
         return Entry(
             **_asked(row, row.at),
             name=row.data["name"],
             outcome=outcome,
-            arguments=holder.arguments if outcome == "repeated" and not is_erased else None,
-            key=None if is_erased else holder.key,
-            effect_id=holder.id,
-            erased=is_erased,
+            arguments=holder.arguments if holder and outcome == "repeated" else None,
+            key=holder.key if holder else None,
+            effect_id=row.data["effect"],
+            erased=holder is None,
         )
 
     return list(map(entry, rows))

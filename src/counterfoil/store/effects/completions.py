@@ -8,6 +8,7 @@ it against the effect's type and `verify` before any caller gets it.
 """
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 from sqlalchemy import bindparam, func, select
 
 from counterfoil.core import limits
-from counterfoil.core.effect import OPEN, EffectStatus, Ending
+from counterfoil.core.effect import HAPPENED, OPEN, EffectStatus, Ending
 from counterfoil.core.errors import Conflict, Problem
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
@@ -23,6 +24,8 @@ from counterfoil.store.effects import ledger, receipts
 from counterfoil.store.effects.ledger import Receipt, reference_digest
 from counterfoil.store.schema import EarlyCompletionRecord, EffectRecord, ReferenceRecord, effects, references
 from counterfoil.store.schema import early_completions as early
+
+log = logging.getLogger("counterfoil")
 
 IsSame = Callable[[EffectRecord, Receipt], bool]
 """Returns whether a receipt has the result that a committed effect has."""
@@ -95,9 +98,25 @@ def complete(tx: Tx, tenant: str, reference: str, completion: Completion, is_sam
 
 def _apply(tx: Tx, seen: EffectRecord, digest: str, completion: Completion, is_same: IsSame) -> Conflict | None:
     effect, evidence = ledger.locked(tx, seen), {"evidence": "callback", "by": completion.by}
+    if effect.is_stub:
+        return _check_against_stub(effect, completion)
     if isinstance(completion.outcome, Receipt):
         return _commit(tx, effect, digest, completion.outcome, is_same, evidence)
     return _decline(tx, effect, digest, completion.outcome, evidence)
+
+
+def _check_against_stub(effect: EffectRecord, completion: Completion) -> Conflict | None:
+    """Take a late callback as a repeat, unless it disagrees on whether the effect happened. No thread can be told."""
+    if isinstance(completion.outcome, Receipt) == (effect.status in HAPPENED):
+        return None
+    log.error(
+        "A callback from %r contradicts the %s effect %s (%s).", completion.by, effect.status, effect.id, effect.name
+    )
+    return Conflict(
+        "This effect already has another outcome, which stands. Retention has removed its run, so the contradiction is "
+        "only in the log. Tell an operator.",
+        code="contradicted",
+    )
 
 
 def _commit(

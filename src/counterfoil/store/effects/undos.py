@@ -58,7 +58,8 @@ class Pairing:
         if original.ending is not None:
             return f"{name} turned out not to have happened, so there is nothing to undo."
         if original.erased_at is not None:
-            return f"The record of {name} has been erased, so nothing shows what was done or who may undo it."
+            since = "is no longer kept" if original.is_stub else "has been erased"
+            return f"The record of {name} {since}, so nothing shows what was done or who may undo it."
         if _unpaired_undo(call, original) is not None:
             return f"{call.action.name!r} has already been sent under this key, with other arguments."
         return reversal.mismatch

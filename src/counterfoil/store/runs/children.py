@@ -51,7 +51,9 @@ def may_act(tx: Tx, tenant: str, child: ChildRecord, above: tuple[str, ...] = ()
     if child.kind == "cron":
         return crons.find(tx, tenant, child.id) is not None
     if (run := _run_of(tx, tenant, child)) is None:
-        return (held := sdk_runs.find(tx, child.id)) is not None and held.status in UNFINISHED
+        if (held := sdk_runs.find(tx, child.id)) is None:  # Of one that retention has removed, nobody can tell.
+            return runs.was_removed(tx, tenant, sdk_runs.request_id(child.id))
+        return held.status in UNFINISHED
     if run.status in LIVE or any(effect.attempts for effect in queries.effects_of(tx, run.id)):
         return True
     own = select(children).where(children.c.thread_id == run.thread_id, children.c.run_id == run.id)

@@ -3,20 +3,21 @@
 Only that client can carry one on, by calling again, so a decision leaves it waiting and does not queue it.
 """
 
-from sqlalchemy import bindparam, exists, literal_column, or_
+from sqlalchemy import bindparam, exists, literal_column, or_, select
 
 from counterfoil.core import limits
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import Problem
 from counterfoil.core.run import LIVE, MCP_RUN, MOVING, RunStatus
 from counterfoil.store import schema
+from counterfoil.store.admin.erase_thread import pseudonym
 from counterfoil.store.db.prepared import Prepared
-from counterfoil.store.db.transaction import Tx
+from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import approvals, ledger
 from counterfoil.store.runs import queries, runs, stops
 from counterfoil.store.runs.runs import Owner, QueuedRun
 from counterfoil.store.runs.stops import Pause
-from counterfoil.store.schema import IS_IN_DOUBT, status_in
+from counterfoil.store.schema import IS_IN_DOUBT, ThreadRecord, status_in
 
 _RUNS, _APPROVALS, _EFFECTS = schema.runs, schema.approvals, schema.effects
 _IS_CLIENT_GONE = (
@@ -31,7 +32,23 @@ _IDLE = Prepared(
 )
 _ONE_IDLE = _IDLE.statement.where(_RUNS.c.id == bindparam("id"))
 
+_DELETED = Prepared(
+    select(schema.threads.c.id)
+    .filter_by(tenant=bindparam("tenant"), name=bindparam("name"))
+    .where(schema.threads.c.deleted_at.is_not(None))
+)
+
 _CLIENT_GONE = Problem("unclaimed", "The call was not made again in time, so it was not done.")
+
+
+def earlier_threads(tx: Tx, thread: Thread) -> list[int]:
+    """Return the deleted threads of this name, which the same client's key made."""
+    return [row.id for row in tx.all(_DELETED, tenant=thread.tenant, name=thread.name)]
+
+
+def key_digest(tx: Tx, thread: Thread | ThreadRecord) -> str:
+    """Return what retention keeps of the client's key for which a thread is named."""
+    return f"call-{pseudonym(tx, thread.tenant, 'thread', thread.name)}"
 
 
 def deserted(tx: Tx, owner: Owner) -> list[QueuedRun]:

@@ -1,16 +1,21 @@
 """Reading every pause that a client of a thread may have been shown."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sqlalchemy import func, or_, select, true
 
 from counterfoil.store.admin.erase_thread import pseudonym
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.runs import queries
+from counterfoil.store.runs import queries, removed
 from counterfoil.store.runs.queries import ApprovalDetails, QuestionDetails
 from counterfoil.store.schema import RunRecord, ThreadRecord, gaps, legs, runs, threads
 from counterfoil.store.state import checkpoints
+
+# By the event that tells of it, each kind of pause whose removal is noted.
+_PAUSES = {"approval.requested": "approval"} | dict.fromkeys(
+    ("question.asked", "effect.unknown", "thread.imported"), "other"
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class History:
     """The ids of the interrupts with which SDK runs ended. Unknown outcomes are on record only here."""
     is_whole: bool
     """False if a client may have been shown a pause of which there is no record."""
+    lacks_approvals: bool
+    """True if retention has removed an approval that would be among these."""
 
 
 def history(tx: Tx, thread: ThreadRecord, run: RunRecord, at: str | None) -> History:
@@ -36,13 +43,29 @@ def history(tx: Tx, thread: ThreadRecord, run: RunRecord, at: str | None) -> His
     namesakes = tx.all(select(threads.c.id, threads.c.deleted_at).where(*is_namesake))
     ids = [thread.id, *(row.id for row in namesakes)]
     stops = select(legs.c.outcome).where(legs.c.thread_id == thread.id, legs.c.checkpoint_id == at if at else true())
+    approvals = queries.ever_shown(tx, ApprovalDetails, ids, run.id, at)
+    questions = queries.ever_shown(tx, QuestionDetails, ids, run.id, at)
+    streamed = frozenset(it["id"] for row in tx.all(stops) for it in (row.outcome or {}).get("interrupts", ()))
     lost = [*(row.deleted_at for row in namesakes), *_times_of_loss(tx, thread)]
-    return History(
-        queries.ever_shown(tx, ApprovalDetails, ids, run.id, at),
-        queries.ever_shown(tx, QuestionDetails, ids, run.id, at),
-        frozenset(it["id"] for row in tx.all(stops) for it in (row.outcome or {}).get("interrupts", ())),
-        is_whole=not lost or _was_written_after(tx, thread, at, max(lost)),
-    )
+    # Read last, so that what retention takes meanwhile is either in the lists or noted here.
+    approval, other = (removed.time_of(tx, _digest(tx, thread, kind)) for kind in ("approval", "other"))
+
+    def misses(*times: float | None) -> bool:
+        known = [time for time in times if time is not None]
+        return bool(known) and not _was_written_after(tx, thread, at, max(known))
+
+    return History(approvals, questions, streamed, not misses(*lost, approval, other), misses(approval))
+
+
+def note_removed(tx: Tx, thread: ThreadRecord, last: Mapping[str, float]) -> None:
+    """Remember under the thread's name that it has had pauses. `last` has the latest time of each kind of event."""
+    for event in last.keys() & _PAUSES.keys():
+        digest = _digest(tx, thread, _PAUSES[event])
+        removed.note_keys(tx, [digest], max(last[event], removed.time_of(tx, digest) or 0))
+
+
+def _digest(tx: Tx, thread: ThreadRecord, kind: str) -> str:
+    return f"{kind}-{pseudonym(tx, thread.tenant, 'thread', thread.name)}"
 
 
 def _times_of_loss(tx: Tx, thread: ThreadRecord) -> list[float]:

@@ -148,7 +148,9 @@ def selection(kind: type[InThread]) -> Select[Any]:
 
 def get(tx: Tx, kind: type[R], id: str) -> R:
     """Return a record without checking its tenant. Use this only for ids that came from the database."""
-    return tx.records(kind, _BY_ID[kind.noun], id=id)[0]
+    if (row := tx.record(kind, _BY_ID[kind.noun], id=id)) is None:  # Retention has removed it since.
+        raise NotFound(f"The {kind.noun} is no longer on record.")
+    return row
 
 
 def find(tx: Tx, kind: type[R], id: object, by: Principal) -> R:
@@ -206,7 +208,7 @@ def listing(
         query = query.join(deciders, deciders.c.approval_id == table.c.id)
         query, index, time = query.where(deciders.c.person == folded(decided_by)), deciders, deciders.c.decided_at
     if thread is not None and (live := run_store.find_thread(tx, by.tenant, thread)):
-        query = query.where(table.c.thread_id == live.id)
+        query = query.where(table.c.thread_id == live.id, table.c.tenant.concat("") == by.tenant)  # Not its stubs.
     else:  # A deleted thread's rows stay on record, and are found the slow way.
         query = query.where(index.c.tenant == by.tenant, true() if thread is None else threads.c.name == thread)
     if graph is not None:

@@ -15,7 +15,7 @@ from counterfoil.core.run import LIVE, MCP_RUN, MOVING, NO_POLICY, Pinned, RunSt
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import budgets
-from counterfoil.store.runs import policies, sdk_runs
+from counterfoil.store.runs import policies, removed, sdk_runs
 from counterfoil.store.schema import (
     CheckpointRecord,
     Descent,
@@ -138,15 +138,21 @@ def with_request_id(tx: Tx, tenant: str, id: str) -> RunRecord | None:
     return tx.record(RunRecord, _REQUEST, tenant=tenant, id=id, erased=erased_request(tx, tenant, id))
 
 
+def was_removed(tx: Tx, tenant: str, request_id: str) -> bool:
+    """Return whether retention has removed what this request made. Look for that first, or it may go in between."""
+    return removed.time_of(tx, erased_request(tx, tenant, request_id)) is not None
+
+
 def find_request(tx: Tx, request: Request) -> RunRecord | None:
     """Return the run that this request already made, if any."""
     if request.request_id is None:
         return None
     tenant, id = request.by.tenant, request.request_id
     run = with_request_id(tx, tenant, id)
-    if run is not None and run.request_digest == ERASED:
+    if was_removed(tx, tenant, id) if run is None else run.request_digest == ERASED:
+        since = "erased" if run else "removed by retention"
         raise Conflict(
-            f"request_id {id!r} already made a run, which has since been erased. For a new run, use a new request_id.",
+            f"request_id {id!r} already made a run, which has since been {since}. For a new run, use a new request_id.",
             code=ERASED,
         )
     if run is not None and run.request_digest != request.digest:
@@ -168,7 +174,7 @@ def open_thread(tx: Tx, by: Principal, name: str | None) -> Thread:
 
 def new_thread(tx: Tx, by: Principal, name: str, **values: Any) -> Thread:
     empty = {"epoch": 0, "event_seq": 0, "checkpoint_seq": 0, "part_seq": 0, "is_temporary": False}
-    times = {"created_at": tx.now, "updated_at": tx.now}
+    times = {"created_at": tx.now, "updated_at": tx.now, "oldest_at": tx.now}
     return tx.create_thread(tenant=by.tenant, name=name, starter=by.id, **{**empty, **times, **values})
 
 

@@ -134,7 +134,8 @@ def withdraw(tx: Tx, thread_id: int, by: Principal) -> None:
         return
     tx.emit(thread.id, None, "thread.deleted", by=by.id)
     tx.execute(schema.crons.delete().where(schema.crons.c.thread_id == thread.id))
-    tx.change(schema.threads, thread.id, ttl=None)  # The metadata stays, since access to the ledger may rest on it.
+    # The metadata stays, since access to the ledger may rest on it.
+    tx.change(schema.threads, thread.id, ttl=None, oldest_at=thread.created_at)
     thread.last_run_id, thread.deleted_at = None, tx.now
 
 

@@ -68,6 +68,7 @@ approvals = table(
     ),
     CheckConstraint("(effect_id IS NULL) != (budget IS NULL)", name="cf_approvals_subject"),
     partial_index("cf_approvals_one_per_effect", "effect_id", statuses=(*STANDING, ApprovalStatus.USED), unique=True),
+    Index("cf_approvals_effect", "effect_id"),
     Index("cf_approvals_run", "run_id"),
     Index("cf_approvals_thread", "thread_id"),
     Index("cf_approvals_recent", "tenant", "created_at"),
@@ -137,6 +138,7 @@ waits = table(
     "cf_waits",
     WaitRecord,
     Index("cf_waits_run", "run_id"),
+    Index("cf_waits_thread", "thread_id"),
     Index("cf_waits_inbox", "tenant", "kind", "created_at"),
     Index("cf_waits_due", "kind", "due_at", "tenant"),
 )

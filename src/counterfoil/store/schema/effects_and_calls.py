@@ -23,6 +23,7 @@ from counterfoil.store.schema.columns import (
     status_in,
     table,
 )
+from counterfoil.store.schema.threads_and_runs import NO_RUN
 
 
 def _in_status(*statuses: str) -> str:
@@ -92,6 +93,11 @@ class EffectRecord:
     @property
     def status(self) -> EffectStatus:
         return STATUS[self.state]
+
+    @property
+    def is_stub(self) -> bool:
+        """Return whether retention has removed its run. See `store.effects.stubs`."""
+        return self.run_id == NO_RUN
 
     @property
     def first_arguments(self) -> dict[str, Any]:

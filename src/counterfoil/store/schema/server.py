@@ -35,6 +35,7 @@ class LabelRecord:
 labels = table(
     "cf_labels",
     LabelRecord,
+    Index("cf_labels_thread", "thread_id"),
     sqlite_with_rowid=False,
 )
 
@@ -75,6 +76,7 @@ legs = table(
     index_where("cf_legs_due", "due_at", condition="due_at IS NOT NULL"),
     index_where("cf_legs_parts", "parts_until", condition="parts_until IS NOT NULL"),
     Index("cf_legs_thread", "thread_id", "number"),
+    Index("cf_legs_run", "run_id"),
 )
 
 

@@ -26,6 +26,10 @@ from counterfoil.store.schema.columns import (
 UNPRUNED = "deleted_at IS NULL AND pruned_at != updated_at"
 AGEING = "deleted_at IS NULL AND (kept IS NOT NULL OR pruned_at != updated_at)"
 MORTAL = "ttl IS NOT NULL AND (kept IS NOT NULL OR pruned_at != updated_at)"
+IS_FORK = "lineage != id"
+
+NO_THREAD, NO_RUN = -1, ""
+"""The ids of the thread and the run to which a row refers once retention has removed its own."""
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,10 @@ class ThreadRecord:
     updated_at: float
     pruned_at: Annotated[float, Stored(server_default=text("0"))]  # Its `updated_at` when last looked at.
     kept: Big | None  # It then had at most this many checkpoints. NULL if it had a live run.
-    deleted_at: float | None  # The row stays, because the ledger refers to it.
+    deleted_at: float | None  # The row stays for as long as its runs and events do.
     erased_at: float | None
     undone_at: float | None  # When an effect that its state may tell of was last undone.
+    oldest_at: Annotated[float, Stored(server_default=text("0"))]  # Retention looks at its runs once this time is old.
 
 
 threads = table(
@@ -72,6 +77,7 @@ threads = table(
     index_where("cf_threads_copies", "tenant", condition="ancestors IS NOT NULL"),
     Index("cf_threads_starter", "tenant", "starter", "created_at"),
     Index("cf_threads_recent", "tenant", "created_at"),
+    Index("cf_threads_oldest", "oldest_at"),
 )
 
 
@@ -151,9 +157,21 @@ runs = table(
     index_where("cf_runs_served", "updated_at", condition=f"shape = '{MCP_RUN}' AND {among(LIVE)}"),
     index_where("cf_runs_unqueued", "updated_at", condition=f"{among(MOVING)} AND ticket IS NULL"),
     index_where("cf_runs_traced", "tenant", "traceparent", condition="traceparent IS NOT NULL"),
+    index_where("cf_runs_forks", "lineage", condition=IS_FORK),
     Index("cf_runs_recent", "tenant", "created_at"),
     Index("cf_runs_thread", "thread_id"),
 )
+
+
+@dataclass(frozen=True)
+class SpentKeyRecord:
+    """A request's key, or the name of a thread that has paused, whose run retention has removed."""
+
+    digest: Key[str]  # Keyed.
+    at: float
+
+
+spent_keys = table("cf_spent_keys", SpentKeyRecord, sqlite_with_rowid=False)
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ wait_calls = table(
     CheckConstraint(among(WaitCallStatus), name="cf_wait_calls_status"),
     CheckConstraint("(status = 'received') = (signal_id IS NOT NULL)", name="cf_wait_calls_signal"),
     Index("cf_wait_calls_scope", "thread_id", "scope"),
+    Index("cf_wait_calls_run", "run_id"),
 )
 
 
@@ -63,7 +64,7 @@ class SignalRecord:
     id: Key[str]
     thread_id: ThreadId
     seq: Big  # Of its event, which orders the thread's signals.
-    run_id: RunId | None  # The run that it is for. NULL if that had not begun.
+    run_id: RunId | None  # The run that it is for. NULL if that had not begun, and `NO_RUN` once it has been removed.
     name: str
     request_id: str | None  # A keyed digest of the sender's.
     value: EncryptedValue
@@ -75,5 +76,6 @@ signals = table(
     "cf_signals",
     SignalRecord,
     Index("cf_signals_request", "thread_id", "name", "request_id", unique=True),
+    Index("cf_signals_run", "run_id"),
     index_where("cf_signals_unused", "thread_id", "seq", condition="spent_at IS NULL"),
 )

@@ -12,6 +12,7 @@ class UndoListRecord:
     call: Key[str]  # The effects that the call names, and which of its scope's like calls it is.
     path: str
     effect_ids: AsJson[list[str]]  # Newest first.
+    run_id: str | None = None  # The run that made it. It is set when the list is stored.
 
 
 undo_lists = table("cf_undo_lists", UndoListRecord)

@@ -9,7 +9,7 @@ children without a parent.
 from collections.abc import Sequence
 from typing import Any
 
-from sqlalchemy import bindparam, func, select
+from sqlalchemy import ColumnElement, bindparam, exists, false, func, select
 
 from counterfoil.store.db import shared_settings
 from counterfoil.store.db.prepared import Prepared
@@ -20,6 +20,7 @@ from counterfoil.store.schema import RunRecord, SpanRecord, runs, spans
 _AT_ONCE = 2000
 _RUNS_OF_A_TRACE = 100
 _KEEP, _USUAL_KEEP = "trace_keep", 7 * 86400
+_IS_EXPORTED = "trace_export"
 _OF_RUN = (
     select(spans)
     .where(spans.c.thread_id == bindparam("thread_id"), spans.c.run_id == bindparam("run_id"))
@@ -50,6 +51,17 @@ def note_exported(tx: Tx, reached: dict[str, int]) -> None:
     for run_id, seq in sorted(reached.items()):
         is_behind = func.coalesce(runs.c.exported_seq, 0) < seq
         tx.execute(runs.update().where(runs.c.id == run_id, is_behind).values(exported_seq=seq))
+
+
+def note_exporting(tx: Tx) -> None:
+    shared_settings.state(tx, _IS_EXPORTED, 1)
+
+
+def await_export(tx: Tx) -> ColumnElement[bool]:
+    """Match the runs that have spans still to be exported, if any process exports. Those last until they are purged."""
+    is_behind = spans.c.seq > func.coalesce(runs.c.exported_seq, 0)
+    ours = spans.c.thread_id == runs.c.thread_id, spans.c.run_id == runs.c.id
+    return exists().where(*ours, is_behind) if shared_settings.read(tx, _IS_EXPORTED) else false()
 
 
 def kept_since(tx: Tx, keep: float | None) -> float:

@@ -19,7 +19,7 @@ from counterfoil.core.principal import OPERATOR
 from counterfoil.core.run import LIVE, MCP_RUN
 from counterfoil.core.undo import UNDONE
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.schema import EffectRecord, RunRecord, calls, effects, runs, status_in, threads
+from counterfoil.store.schema import EffectRecord, RunRecord, ThreadRecord, calls, effects, runs, status_in, threads
 from counterfoil.store.state import checkpoints
 
 SHARED = "Another run was given this effect as a repeat, and may rely on it."
@@ -117,6 +117,7 @@ def with_operator(tx: Tx, run: RunRecord, action: Action) -> Action:
 
 @dataclass(frozen=True)
 class Untold:
+    id: str
     name: str
     arguments: dict[str, Any] | None
     """None where they are not what the thread itself asked for."""
@@ -128,7 +129,11 @@ def untold(tx: Tx, run: RunRecord) -> Sequence[Untold]:
     One that an earlier run of the thread has sent again is left out. The present run's sends change nothing, so that a
     replayed node asks its model what it asked before.
     """
-    thread = tx.get(threads, run.thread_id)
+    return untold_in(tx, tx.get(threads, run.thread_id), run.id)
+
+
+def untold_in(tx: Tx, thread: ThreadRecord, run_id: str | None = None) -> Sequence[Untold]:
+    """Return `untold` for a run of the thread or, without `run_id`, for its next."""
     later, theirs = effects.alias(), calls.alias()
 
     def in_thread(call: Any, effect: Any) -> ColumnElement[bool]:
@@ -138,13 +143,13 @@ def untold(tx: Tx, run: RunRecord) -> Sequence[Untold]:
     by_graph = and_(in_thread(theirs, later), theirs.c.run_id == runs.c.id, runs.c.undoing.is_(None))
     is_seen = exists().where(by_graph, later.c.id == effects.c.undone_by)
     is_redone = exists().where(
-        by_graph, later.c.identity == effects.c.identity, status_in(later, HOLDS_KEY), runs.c.id != run.id
+        by_graph, later.c.identity == effects.c.identity, status_in(later, HOLDS_KEY), runs.c.id != run_id
     )
     is_other = and_(effects.c.thread_id != thread.id, or_(calls.c.reworded, effects.c.asked.is_not(None)))
     query = select(*effects.c["id", "name", "arguments", "erased_at"], is_other.label("is_other"))
     query = query.where(in_thread(calls, effects), _IS_UNDONE, ~is_seen, ~is_redone)
     rows = {row.id: row for row in tx.all(query.order_by(effects.c.created_at, effects.c.id))}
     return [
-        Untold(row.name, None if row.erased_at or row.is_other else row.arguments)
+        Untold(row.id, row.name, None if row.erased_at or row.is_other else row.arguments)
         for row in list(rows.values())[-limits.UNDONE_TOLD :]
     ]

@@ -82,7 +82,7 @@ def at_site(tx: Tx, run: RunRecord, site: Site, call: str, names: Collection[str
 
 
 def keep(tx: Tx, run: RunRecord, listed: UndoListRecord) -> UndoListRecord:
-    tx.append_if_absent(undo_lists, vars(listed))
+    tx.append_if_absent(undo_lists, vars(listed) | {"run_id": run.id})
     tx.change(runs, run.id, has_undone=True)
     return listed
 

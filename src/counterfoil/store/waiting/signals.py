@@ -76,7 +76,7 @@ def _longest_waiting(tx: Tx, run_id: str, named: ColumnElement[bool]) -> WaitCal
 
 def _is_repeat(tx: Tx, thread: Thread, name: str, value: Any, request: str) -> bool:
     earlier = tx.record(SignalRecord, select(signals).filter_by(thread_id=thread.id, name=name, request_id=request))
-    if earlier is not None and earlier.value != value:
+    if earlier is not None and earlier.run_id != schema.NO_RUN and earlier.value != value:
         raise Conflict(
             f"This request_id was already used for the signal {name!r} with another value. Use a new request_id.",
             code="request_mismatch",

@@ -54,7 +54,27 @@ def upgrade() -> None:
     _notices()
     _sessions_and_key_expiry()
     _run_descent()
+    _removal_of_runs()
     decisions_0002.upgrade()
+
+
+def _removal_of_runs() -> None:
+    op.add_column("cf_threads", sa.Column("oldest_at", sa.Double(), nullable=False, server_default=sa.text("0")))
+    op.execute("UPDATE cf_threads SET oldest_at = created_at")
+    op.create_index("cf_threads_oldest", "cf_threads", ["oldest_at"])
+    op.add_column("cf_undo_lists", sa.Column("run_id", sa.Text()))
+    op.create_table(
+        "cf_spent_keys",
+        sa.Column("digest", sa.Text(), primary_key=True),
+        sa.Column("at", sa.Double(), nullable=False),
+        sqlite_with_rowid=False,
+    )
+    _partial_index("cf_runs_forks", "cf_runs", ["lineage"], "lineage != id")
+    # Deleting a row has the database look for those that refer to it.
+    referring = {"run": ("legs", "wait_calls", "signals"), "thread": ("labels", "waits"), "effect": ("approvals",)}
+    for parent, tables in referring.items():
+        for table in tables:
+            op.create_index(f"cf_{table}_{parent}", f"cf_{table}", [f"{parent}_id"])
 
 
 def _run_descent() -> None:
