@@ -117,13 +117,13 @@ class TestLists:
         ("change", "items_written"),
         [
             pytest.param(lambda items: items.append({"text": text(99)}), 1, id="append"),
-            pytest.param(lambda items: items[-2].update(text=text(99)), 2, id="edit in place"),
-            pytest.param(lambda items: items.pop(-3), 2, id="remove"),
+            pytest.param(lambda items: items[-2].update(text=text(99)), 1, id="edit in place"),
+            pytest.param(lambda items: items.pop(-3), 0, id="remove"),
             pytest.param(lambda items: items.pop(), 0, id="shorten"),
             pytest.param(lambda items: None, 0, id="leave"),
         ],
     )
-    def test_only_what_follows_the_shared_prefix_is_written(self, database, journal_of, change, items_written):
+    def test_only_new_items_are_written(self, database, journal_of, change, items_written):
         saver, items = Saver(journal_of, wait_for_commit=True), [{"text": text(n)} for n in range(20)]
         first = put(saver, address("t"), items)
         before = stored_bytes(database, schema.blobs.c.data)

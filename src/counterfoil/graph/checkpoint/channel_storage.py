@@ -1,16 +1,20 @@
 """How a channel's value is stored, so that a thread grows with its text and not with its square.
 
 A small value sits in its checkpoint. A larger one is a blob, shared by the checkpoints that leave it
-unchanged. A list's blob is (earlier blob, length of the shared prefix, new items). Items are compared as
+unchanged. A list's blob is (earlier blob, length of the shared prefix, the other items), where an item that has only
+moved is its earlier position. A dict of large values is stored as a list of its keys and values. Items are compared as
 bytes, since nodes change messages in place.
 
 A chain of blobs is read whole. It starts afresh with a full copy once it holds twice what the list does,
 which bounds both the cost of a read and the total written.
+
+A node often returns much of the state that it was given. So a large write of a task is stored as its changes to the
+value in its own checkpoint, which is kept for as long as the write is.
 """
 
 import operator
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,9 +27,13 @@ from counterfoil.graph.langgraph_internals import TRANSCRIPT_TYPES
 _INLINE_BYTES = 128
 _ROW_BYTES = 100  # What one more row is taken to cost a reader.
 _SLACK_BYTES = 16_384  # So that short lists are not copied for ever.
+# A smaller write or dict is stored whole, as is a dict that has less than `_ROW_BYTES` more for each key and value.
+_LARGE_BYTES = 2048
+_DICT, _CHANGES = b"dict:", b"changes:"  # Neither is a kind that `Codec` writes.
 
 # In a checkpoint: the value's bytes, or the chain and id of its blob.
 Reference = bytes | list[int]
+_Content = bytes | list[bytes]
 
 
 @dataclass(frozen=True)
@@ -33,13 +41,41 @@ class Stored:
     """Holds a channel's value in the form that the database has."""
 
     reference: Reference
-    content: bytes | list[bytes]
+    content: _Content
     chain_bytes: int = 0
 
     def value(self, codec: Codec) -> Any:
-        if isinstance(self.content, list):
-            return [codec.unpack(item) for item in self.content]
-        return codec.unpack(self.content)
+        return _value_of(self.content, codec)
+
+
+def _content_of(value: Any, codec: Codec, what: str) -> _Content:
+    if type(value) is list:
+        return [codec.dump(item, what) for item in value]
+    whole = codec.dump(value, what)
+    is_bulky = type(value) is dict and len(whole) > _LARGE_BYTES + 2 * _ROW_BYTES * len(value)
+    if is_bulky and all(type(key) is str for key in value):
+        return [_DICT, *(codec.dump(it, what) for entry in value.items() for it in entry)]
+    return whole
+
+
+def _value_of(content: _Content, codec: Codec) -> Any:
+    if isinstance(content, bytes):
+        return codec.unpack(content)
+    if content[:1] == [_DICT]:
+        return dict(zip(map(codec.unpack, content[1::2]), map(codec.unpack, content[2::2]), strict=True))
+    return [codec.unpack(item) for item in content]
+
+
+def _changes(earlier: list[bytes], content: list[bytes]) -> tuple[int, Sequence[bytes | int]]:
+    shared = [*map(operator.eq, earlier, content), False].index(False)
+    if shared == len(earlier):
+        return shared, content[shared:]
+    places = {item: place for place, item in enumerate(earlier[shared:], shared)}
+    return shared, [places.get(item, item) for item in content[shared:]]
+
+
+def _apply(content: list[bytes], shared: int, rest: Sequence[bytes | int]) -> None:
+    content[shared:] = [content[item] if isinstance(item, int) else item for item in rest]
 
 
 def refuse_transcripts(by_key: Mapping[str, Any]) -> None:
@@ -55,8 +91,7 @@ def refuse_transcripts(by_key: Mapping[str, Any]) -> None:
 
 def store(value: Any, earlier: Stored | None, codec: Codec, what: str) -> tuple[Stored, dict[str, Any] | None]:
     """Return the value's stored form, and the blob to write if it needs one."""
-    is_list = type(value) is list
-    content = [codec.dump(item, what) for item in value] if is_list else codec.dump(value, what)
+    content = _content_of(value, codec, what)
     if earlier is not None and earlier.content == content:
         return earlier, None
     size = len(content) if isinstance(content, bytes) else sum(map(len, content))
@@ -66,11 +101,10 @@ def store(value: Any, earlier: Stored | None, codec: Codec, what: str) -> tuple[
 
     id = int.from_bytes(os.urandom(8)) >> 1  # User code may seed `random`.
     if isinstance(content, list) and earlier and isinstance(earlier.content, list):
-        shared = [*map(operator.eq, earlier.content, content), False].index(False)
         chain, base = earlier.reference
-        data = ormsgpack.packb([base, shared, content[shared:]])
+        data = ormsgpack.packb([base, *_changes(earlier.content, content)])
         chain_bytes = earlier.chain_bytes + len(data) + _ROW_BYTES
-        if shared and chain_bytes <= 2 * (size + _ROW_BYTES * len(content)) + _SLACK_BYTES:
+        if len(data) < size and chain_bytes <= 2 * (size + _ROW_BYTES * len(content)) + _SLACK_BYTES:
             return Stored([chain, id], content, chain_bytes), {"chain": chain, "id": id, "data": data}
     data = ormsgpack.packb([None, 0, content])
     return Stored([id, id], content, len(data)), {"chain": id, "id": id, "data": data}
@@ -87,8 +121,36 @@ def load(reference: Reference, blobs: Mapping[int, bytes]) -> Stored:
         changes.append((shared, added))
     _, content = changes.pop()
     for shared, added in reversed(changes):
-        content[shared:] = added
+        _apply(content, shared, added)
     return Stored(reference, content, chain_bytes)
+
+
+def store_write(value: Any, given: Stored | None, codec: Codec, what: str) -> bytes:
+    """Return the stored form of a task's write. `given` is the channel's value in the task's own checkpoint."""
+    whole = codec.dump(value, what)
+    if len(whole) < _LARGE_BYTES or given is None or isinstance(given.reference, bytes):
+        return whole
+    if isinstance(given.content, bytes):
+        return _CHANGES + ormsgpack.packb([given.reference, None]) if whole == given.content else whole
+    if isinstance(content := _content_of(value, codec, what), bytes):
+        return whole
+    changes = _CHANGES + ormsgpack.packb([given.reference, _changes(given.content, content)])
+    return changes if len(changes) < len(whole) - _LARGE_BYTES // 2 else whole
+
+
+def base_of_write(data: bytes) -> list[int] | None:
+    """Return the chain and id of the blob that a stored write needs, if any."""
+    return ormsgpack.unpackb(data[len(_CHANGES) :])[0] if data.startswith(_CHANGES) else None
+
+
+def load_write(data: bytes, blobs: Mapping[int, bytes], codec: Codec) -> Any:
+    if not data.startswith(_CHANGES):
+        return codec.unpack(data)
+    reference, changes = ormsgpack.unpackb(data[len(_CHANGES) :])
+    content = load(reference, blobs).content
+    if isinstance(content, list):
+        _apply(content, *changes)
+    return _value_of(content, codec)
 
 
 def needed_by(ids: Iterable[int], blobs: Mapping[int, bytes]) -> set[int]:

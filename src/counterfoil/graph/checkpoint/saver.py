@@ -151,7 +151,7 @@ class Saver(BaseCheckpointSaver[int]):
                 checkpoint,
                 codec.unpack(body.metadata),
                 _config(config, row.ns, row.parent_id) if row.parent_id else None,
-                [(write.task_id, write.channel, codec.unpack(write.value)) for write in writes],
+                [(it.task_id, it.channel, channel_storage.load_write(it.value, blobs, codec)) for it in writes],
             )
             self._loaded.add((row.thread_id, row.ns, row.id))
             yield found, _Latest(row.id, dict(checkpoint["channel_versions"]), stored)
@@ -213,7 +213,13 @@ class Saver(BaseCheckpointSaver[int]):
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         journal, ns, checkpoint_id = self._address(config)
-        codec = self._codec
+        codec, latest = self._codec, self._latest.get((journal.thread_id, ns))
+        given = latest.values if latest and latest.id == checkpoint_id else {}
+
+        def stored(channel: str, value: Any) -> bytes:
+            what = "The question" if channel == INTERRUPT else f"The value for {channel!r}"
+            return channel_storage.store_write(value, given.get(channel), codec, what)
+
         task = {"thread_id": journal.thread_id, "ns": ns, "checkpoint_id": checkpoint_id, "task_id": task_id}
         rows = [
             {
@@ -221,7 +227,7 @@ class Saver(BaseCheckpointSaver[int]):
                 "idx": WRITES_IDX_MAP.get(channel, index),
                 "task_path": task_path,
                 "channel": channel,
-                "value": codec.dump(value, "The question" if channel == INTERRUPT else f"The value for {channel!r}"),
+                "value": stored(channel, value),
             }
             for index, (channel, value) in enumerate(writes)
         ]
@@ -282,7 +288,7 @@ class Saver(BaseCheckpointSaver[int]):
             if name in seeds:
                 entry["seed"] = channel_storage.load(seeds[name], blobs).value(codec)
             entry["writes"] = [
-                (write.task_id, name, codec.unpack(write.value))
+                (write.task_id, name, channel_storage.load_write(write.value, blobs, codec))
                 for write in writes
                 if write.channel == name and name in order[write.checkpoint_id][1]
             ]

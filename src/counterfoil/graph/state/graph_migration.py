@@ -16,12 +16,14 @@ from langgraph.checkpoint.serde.types import TASKS
 from langgraph.types import Send
 
 from counterfoil.core.errors import Conflict, describe
+from counterfoil.graph.checkpoint import channel_storage
 from counterfoil.graph.checkpoint.saver import Saver
 from counterfoil.graph.langgraph_internals import BRANCH, JOIN
 from counterfoil.graph.loading.loaded_graph import Graph, LoadedGraph, Migration, address, node_names, node_path
 from counterfoil.store.db.database import Database
+from counterfoil.store.db.transaction import Tx
 from counterfoil.store.runs.journal import Batch, Draft
-from counterfoil.store.schema import CheckpointRecord, RunRecord, ThreadRecord
+from counterfoil.store.schema import CheckpointRecord, RunRecord, ThreadRecord, WriteRecord
 from counterfoil.store.state import checkpoints
 
 
@@ -110,8 +112,15 @@ def _migrated(
     parent = found.parent_config or address(where["thread_id"], ns)
     saver.queue(CheckpointTuple(parent, checkpoint, found.metadata), checkpoint["channel_versions"])
 
-    rows = draft.db.read(lambda tx: checkpoints.writes_of(tx, draft.thread_id, ns, [checkpoint["id"]]))
-    writes = [(row.task_id, *rename.entry(row.channel, loaded.codec.unpack(row.value))) for row in rows]
+    def read(tx: Tx) -> tuple[list[WriteRecord], dict[int, bytes]]:
+        rows = checkpoints.writes_of(tx, draft.thread_id, ns, [checkpoint["id"]])
+        bases = filter(None, (channel_storage.base_of_write(row.value) for row in rows))
+        return rows, checkpoints.chains(tx, draft.thread_id, {chain for chain, _ in bases})
+
+    rows, blobs = draft.db.read(read)
+    values = (channel_storage.load_write(row.value, blobs, loaded.codec) for row in rows)
+    # Each is stored whole again, since the values that it built on are no longer the checkpoint's.
+    writes = [(row.task_id, *rename.entry(row.channel, value)) for row, value in zip(rows, values, strict=True)]
     with draft.adding() as batch:
         for row, (_, channel, value) in zip(rows, writes, strict=True):
             batch.writes.append({**vars(row), "channel": channel, "value": loaded.codec.dump(value, "A write")})
