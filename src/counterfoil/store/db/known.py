@@ -39,7 +39,8 @@ class Known:
 
     def forget_reads(self, tables: Set[str] | None = None) -> None:
         """Drop what was read ahead from these tables, or from any."""
-        self._ahead = [it for it in self._ahead if tables is not None and tables.isdisjoint(it[0].tables)]
+        if self._ahead:
+            self._ahead = [it for it in self._ahead if tables is not None and tables.isdisjoint(it[0].tables)]
 
     def forget(self, tables: Set[str] | None = None) -> None:
         """Drop all that is known of these tables, or of any."""
@@ -61,7 +62,7 @@ def _readers(table: Table) -> dict[str, Callable[[Any], Any]]:
 def _reader(column: Column[Any]) -> Callable[[Any], Any]:
     match column.type:
         case Json() | EncryptedJson():
-            return lambda value: json.loads(json.dumps(value))
+            return lambda value: value if type(value) is str else json.loads(json.dumps(value))
         case Enumerated(members=members):
             return members
         case EncryptedBinary():

@@ -46,20 +46,14 @@ class Prepared:
             form = _Form(self.statement, connection.dialect, list(each[0]))
             self.tables = frozenset(_TABLE.findall(form.sql))
             self._forms[key] = form
-        driver: Any = connection.connection.dbapi_connection
-        cursor = driver.deferring_cursor() if can_defer(connection) else call_driver(connection, None, driver.cursor)
-        if len(each) == 1:
-            call_driver(connection, form.sql, cursor.execute, form.sql, form.bound(each[0]))
-        else:
-            call_driver(connection, form.sql, cursor.executemany, form.sql, map(form.bound, each))
-        return form, cursor
+        return form, call_driver(connection, form.sql, form.run, connection, each)
 
 
 def can_defer(connection: Connection) -> bool:
     """Return whether statements can wait in a `Pipeline`. An error inside a savepoint has to be raised inside it."""
-    return (
-        hasattr(connection.connection.dbapi_connection, "deferring_cursor") and not connection.in_nested_transaction()
-    )
+    if connection.dialect.name == "sqlite" or connection.in_nested_transaction():
+        return False
+    return hasattr(connection.connection.dbapi_connection, "deferring_cursor")
 
 
 def call_driver(connection: Connection, sql: str | None, function: Callable[..., T], /, *args: Any) -> T:
@@ -88,11 +82,20 @@ class _Form:
         self._types = [column.type for column in getattr(statement, "exported_columns", ())]
         self._reading: tuple[Any, _Converters] | None = None
 
-    def bound(self, parameters: Parameters) -> Any:
+    def run(self, connection: Connection, each: Sequence[Parameters]) -> Any:
+        driver: Any = connection.connection.dbapi_connection
+        cursor = driver.deferring_cursor() if can_defer(connection) else driver.cursor()
+        if len(each) == 1:
+            return cursor.execute(self.sql, self._bound(each[0]))
+        cursor.executemany(self.sql, map(self._bound, each))
+        return cursor
+
+    def _bound(self, parameters: Parameters) -> Any:
         values = {**self._constants, **parameters}
         for name, convert in self._to_driver:
-            values[name] = convert(values[name])
-        return values if self._order is None else [values[name] for name in self._order]
+            if values[name] is not None:
+                values[name] = convert(values[name])
+        return values if self._order is None else [*map(values.__getitem__, self._order)]
 
     def fetched(self, cursor: Any, dialect: Dialect) -> list[Any]:
         if not self._types:

@@ -8,9 +8,9 @@ commit. Each read costs one, unless it was `expect`ed or its record is `known`.
 """
 
 from collections.abc import Callable, Collection, Generator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from sqlalchemy import (
     BigInteger,
@@ -157,6 +157,21 @@ def _upsert(table: Table, dialect: str, keep: tuple[str, ...]) -> Prepared:
 @cache
 def _insert_if_absent(table: Table, dialect: str) -> Prepared:
     return Prepared((sqlite if dialect == "sqlite" else postgresql).insert(table).on_conflict_do_nothing())
+
+
+@cache
+def _maker(kind: Any, names: tuple[str, ...]) -> Callable[[Row], Any]:
+    is_plain = is_dataclass(kind) and not hasattr(kind, "__slots__") and not hasattr(kind, "__post_init__")
+    if is_plain and {field.name for field in fields(kind)} == set(names):
+        return lambda row: _made(kind, zip(names, row, strict=True))
+    return lambda row: kind(**row._asdict())
+
+
+def _made(kind: type[R], values: Any) -> R:
+    """Make a record without its `__init__`. A frozen dataclass's takes longer than the database does for the row."""
+    record = object.__new__(kind)
+    vars(record).update(values)
+    return record
 
 
 class Tx:
@@ -308,11 +323,12 @@ class Tx:
 
     def records(self, kind: type[R], query: Executable | Prepared, /, **parameters: Any) -> list[R]:
         """Read each row as a `kind`. The query's columns must be exactly its fields."""
-        return [kind(**row._asdict()) for row in self.all(query, **parameters)]
+        rows = self.all(query, **parameters)
+        return list(map(_maker(cast(type, kind), rows[0]._fields), rows)) if rows else []
 
     def record(self, kind: type[R], query: Executable | Prepared, /, **parameters: Any) -> R | None:
         row = self.first(query, **parameters)
-        return None if row is None else kind(**row._asdict())
+        return None if row is None else _maker(cast(type, kind), row._fields)(row)
 
     def scan(
         self, kind: Callable[..., R], query: Select[*tuple[Any, ...]], rows: int = _SCANNED
@@ -360,13 +376,13 @@ class Tx:
         if len(whole) < len(table.c):  # The database fills in the rest.
             return self._hold(table, self.records(table.record, _insert(table, True), **values)[0])
         self.append(table, [values])
-        return self._hold(table, table.record(**whole))
+        return self._hold(table, _made(table.record, whole))
 
     def update(self, table: RecordTable[R], id: str, /, **values: Any) -> R:
         if (held := self._known.records.get((table.name, id))) is None:
             return self._hold(table, self.records(table.record, _update(table, True), _id=id, **values)[0])
         self.change(table, id, **values)
-        return self._hold(table, table.record(**{**vars(held), **as_read(table, values)}))
+        return self._hold(table, _made(table.record, vars(held) | as_read(table, values)))
 
     def append(self, table: Table, rows: list[dict[str, Any]]) -> None:
         if rows:
