@@ -28,6 +28,7 @@ from counterfoil.store.effects import (
     forgotten_undos,
     gaps,
     ledger,
+    read_ahead,
     receipts,
     refusals,
     undos,
@@ -84,6 +85,7 @@ def admit(
     call = RecordedCall(tx, run, action, site, recorded or Recorded())
     undos.take_turn(call)
     if action.reversal is None:
+        read_ahead.after_turn(call)
         return _Admitter(call, owner, may_hold).decide()
     pairing = undos.Pairing.of(call)
     if (original := pairing.original) is not None:
@@ -368,6 +370,7 @@ class _Admitter:
             if effect.asked is None:
                 return Admission(NextAction.REVISE, effect)
         tx, call, action = self.tx, self.call, self.action
+        read_ahead.for_start(tx, self.run)
         approval = ledger.approval_of(tx, effect.id)
         why: str | None
         if denied := self._abandon_if_denied(effect):

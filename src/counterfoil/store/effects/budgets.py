@@ -98,6 +98,11 @@ class Charge:
         return [self._ours.name, self._day.name, str(self._size)]
 
 
+def expect_charge(tx: Tx, run: RunRecord) -> None:
+    """Say that a `Charge` is to come. The name of the day's account depends on a time that is yet to be read."""
+    tx.expect(_LOCK, of=run.tenant, name=run.lineage)
+
+
 def release(tx: Tx, effect: EffectRecord) -> None:
     """Give back the amount of an effect that certainly did not happen.
 

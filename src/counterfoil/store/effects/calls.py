@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from sqlalchemy import bindparam, select
 
@@ -35,6 +36,29 @@ class Recorded:
     outlines: dict[str, likeness.Outline] = field(default_factory=dict)
 
 
+def expect_calls(tx: Tx, run: RunRecord, action: Action, site: Site, recorded: Recorded) -> None:
+    """Say that a `RecordedCall` is to come."""
+    query, parameters = _lookup(tx, run, action, site, recorded)
+    tx.expect(query, **parameters)
+
+
+def _lookup(tx: Tx, run: RunRecord, action: Action, site: Site, recorded: Recorded) -> tuple[Prepared, dict[str, Any]]:
+    where = {"thread_id": run.thread_id, "scope": site.scope, "name": action.name}
+    return (_EQUAL, where | _digests_of(tx, action)) if recorded.is_read else (_ALL, where)
+
+
+def _digests_of(tx: Tx, action: Action) -> dict[str, str]:
+    """Return the digest under which a call is recorded, and the one that it had in 0.1.0."""
+
+    def under(key: str | None) -> str:
+        if action.reversal is not None and action.reversal.is_listed:
+            key = action.undoes
+        return tx.encryption.digest(call_digest(key, action.arguments_digest))[:32]
+
+    ours = under(action.key)
+    return {"digest": ours, "literal": ours if action.literal_key is None else under(action.literal_key)}
+
+
 class RecordedCall:
     """One call, in the transaction that admits it."""
 
@@ -42,16 +66,11 @@ class RecordedCall:
         self.tx, self.run, self.action, self.site, self._recorded = tx, run, action, site, recorded
         self.thread = tx.lock(run.thread_id)
         site.claims.release(site.ordinal)  # Its transaction may be running again.
-        self._digest = self._digest_of(action.key)
+        self._digest, self._literal = _digests_of(tx, action).values()
         self.slot, self.binding = self._take_slot()
         self.is_repeat, self.is_conflict, self.is_reworded = (
             bool(self.binding and getattr(self.binding, flag)) for flag in ("repeat", "conflict", "reworded")
         )
-
-    def _digest_of(self, key: str | None) -> str:
-        if self.action.reversal is not None and self.action.reversal.is_listed:
-            key = self.action.undoes
-        return self.tx.encryption.digest(call_digest(key, self.action.arguments_digest))[:32]
 
     def _take_slot(self) -> tuple[int, CallRecord | None]:
         taken, ordinal, equal = self.site.claims.slots, self.site.ordinal, self._equal_calls()
@@ -69,14 +88,12 @@ class RecordedCall:
         return slot, None if binding is not None and binding.conflict and is_keyless else binding
 
     def _equal_calls(self) -> Sequence[CallRecord]:
-        where = {"thread_id": self.thread.id, "scope": self.site.scope, "name": self.action.name}
-        literal = self._digest if self.action.literal_key is None else self._digest_of(self.action.literal_key)
-        if self._recorded.is_read:
-            return self.tx.records(CallRecord, _EQUAL, **where, digest=self._digest, literal=literal)
-        rows = self.tx.records(CallRecord, _ALL, **where)
-        self._recorded.effects.update(dict.fromkeys(row.effect_id for row in rows if not row.conflict))
-        self._recorded.is_read = True
-        return [row for row in rows if row.digest in (self._digest, literal)]
+        query, parameters = _lookup(self.tx, self.run, self.action, self.site, self._recorded)
+        rows = self.tx.records(CallRecord, query, **parameters)
+        if not self._recorded.is_read:
+            self._recorded.effects.update(dict.fromkeys(row.effect_id for row in rows if not row.conflict))
+            self._recorded.is_read = True
+        return [row for row in rows if row.digest in (self._digest, self._literal)]
 
     def account_for(self, effect: EffectRecord) -> None:
         self._recorded.effects.setdefault(effect.id, None)

@@ -62,6 +62,10 @@ def current(tx: Tx) -> Gap | None:
     return None if since is None else Gap(since, until)
 
 
+def expect_current(tx: Tx) -> None:
+    tx.expect(_OPEN)
+
+
 def reconcile(tx: Tx) -> Gap | None:
     """Close the open gap, and return it. The timeouts that it held back are due."""
     gap = current(tx)

@@ -6,6 +6,8 @@ An effect is found by `identity`, a keyed digest of its key, and by `folded`, on
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from sqlalchemy import bindparam, or_, select
 
@@ -19,13 +21,13 @@ from counterfoil.store.effects.calls import RecordedCall
 from counterfoil.store.schema import EffectRecord, effects, filled
 
 _USES_UP_KEY = (EffectStatus.FAILED, EffectStatus.UNDONE)
+_RECENT_KEYS = 64  # A key is folded when its history is expected, and again when that is read.
 _RELATED = Prepared(
     select(effects)
     .where(
         or_(
             effects.c.identity.in_([bindparam("identity"), bindparam("literal")]),
             effects.c.folded.in_([bindparam("folded"), bindparam("loose")]),
-            effects.c.id == bindparam("bound"),
         )
     )
     .order_by(effects.c.created_at)
@@ -46,18 +48,13 @@ class History:
     @classmethod
     def of(cls, call: RecordedCall, action: Action | None = None) -> "History":
         """Read the history of a call's action, or of another in its place, and lock its rows."""
-        tx, tenant, action = call.tx, call.run.tenant, action or call.action
-        ours = tx.encryption.digest(identity(tenant, call.thread.name, action, call.site, call.slot))
-        literal, folded, loose = ours, None, None
-        if action.key is not None and action.undoes is None:
-            folded = tx.encryption.digest(digest(tenant, action.name, keys.folded(action.key)))
-            loose = loose_digest(tx, tenant, action.name, action.literal_key or action.key)
-        if action.literal_key is not None and action.undoes is None:
-            literal = tx.encryption.digest(digest(tenant, action.name, action.literal_key))
+        tx, action = call.tx, action or call.action
+        sought = _sought(tx, call.run.tenant, call.thread.name, action, call.site, call.slot)
+        ours, literal, folded, loose = sought
+        rows = tx.records(EffectRecord, _RELATED, **sought._asdict())
         bound = call.binding.effect_id if call.binding else None
-        rows = tx.records(
-            EffectRecord, _RELATED, identity=ours, literal=literal, folded=folded, loose=loose, bound=bound
-        )
+        if bound is not None and all(row.id != bound for row in rows):
+            rows = sorted([*rows, tx.get(effects, bound, lock=True)], key=lambda row: row.created_at)
         # A call is bound to another effect while it waits for that: an undo to its original, or the reverse.
         rows = [row for row in rows if row.identity == ours or (row.name, row.undoes) == (action.name, action.undoes)]
         same = [row for row in rows if row.identity in (ours, literal) or _is_respelled(row, action)]
@@ -74,6 +71,34 @@ class History:
         return [row for row in reversed(self.lookalikes) if row.status in HOLDS_KEY]
 
 
+class _Sought(NamedTuple):
+    identity: str
+    literal: str
+    folded: str | None
+    loose: str | None
+
+
+def _sought(tx: Tx, tenant: str, thread: str, action: Action, site: Site, slot: int) -> _Sought:
+    keyed = tx.encryption.digest
+    ours = keyed(identity(tenant, thread, action, site, slot))
+    if action.key is None or action.undoes is not None:
+        return _Sought(ours, ours, None, None)
+    literal = ours if action.literal_key is None else keyed(digest(tenant, action.name, action.literal_key))
+    folded = keyed(_folded_digest(tenant, action.name, action.key))
+    return _Sought(ours, literal, folded, loose_digest(tx, tenant, action.name, action.literal_key or action.key))
+
+
+def expect_history(tx: Tx, tenant: str, thread: str, action: Action, site: Site) -> None:
+    """Say that `History.of` is to come. A keyless call is taken to be the first of its equals."""
+    tx.expect(_RELATED, **_sought(tx, tenant, thread, action, site, 0)._asdict())
+
+
+@lru_cache(_RECENT_KEYS)
+def _folded_digest(tenant: str, name: str, key: str, *, is_loose: bool = False) -> str:
+    parts = (keys.folded(keys.loose(key)), "loose") if is_loose else (keys.folded(key),)
+    return digest(tenant, name, *parts)
+
+
 def _is_respelled(effect: EffectRecord, action: Action) -> bool:
     if effect.key is None or action.key is None or effect.arguments_digest != action.arguments_digest:
         return False
@@ -81,7 +106,7 @@ def _is_respelled(effect: EffectRecord, action: Action) -> bool:
 
 
 def loose_digest(tx: Tx, tenant: str, name: str, literal_key: str) -> str:
-    return tx.encryption.digest(digest(tenant, name, keys.folded(keys.loose(literal_key)), "loose"))
+    return tx.encryption.digest(_folded_digest(tenant, name, literal_key, is_loose=True))
 
 
 def idempotency_key_of(tx: Tx, effect: EffectRecord, slot: int, history: list[EffectRecord]) -> str:

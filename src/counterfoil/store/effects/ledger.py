@@ -87,6 +87,14 @@ def locked(tx: Tx, effect: EffectRecord) -> EffectRecord:
     return tx.get(effects, effect.id, lock=True)
 
 
+def _locked_for_outcome(tx: Tx, effect: EffectRecord) -> EffectRecord:
+    """Lock an effect and its thread, and read who waits for it, in one round trip. An undo has more to lock between."""
+    if effect.undoes is None and effect.thread_id not in tx.locked_threads:
+        tx.expect_record(effects, effect.id, lock=True)
+        waits.expect_for_subject(tx, effect.id)
+    return locked(tx, effect)
+
+
 def approval_of(tx: Tx, effect_id: str) -> ApprovalRecord | None:
     """Return the effect's approval that is pending, given or used."""
     return tx.record(ApprovalRecord, _APPROVAL, id=effect_id)
@@ -196,7 +204,7 @@ def commit(
     tx: Tx, effect: EffectRecord, receipt: Receipt, *, unverified: bool = False, **evidence: Any
 ) -> EffectRecord:
     """Record that the effect happened. The first receipt stands."""
-    effect = locked(tx, effect)
+    effect = _locked_for_outcome(tx, effect)
     if effect.status == EffectStatus.FAILED:  # Whoever said that it could no longer land was wrong.
         return note_contradiction(tx, effect, result=receipt.json)
     is_flawed = effect.status == EffectStatus.COMMITTED and effect.error
@@ -247,7 +255,7 @@ def note_flaw(tx: Tx, effect: EffectRecord, flaw: str) -> None:
 
 def _current(tx: Tx, seen: EffectRecord) -> tuple[EffectRecord, bool]:
     """Lock and return the effect, and whether news about the attempt in `seen` still applies to it."""
-    effect = locked(tx, seen)
+    effect = _locked_for_outcome(tx, seen)
     return effect, effect.status in OPEN and effect.attempts == seen.attempts
 
 

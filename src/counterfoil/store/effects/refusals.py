@@ -1,32 +1,42 @@
 """Finding the earlier refusals of a call: those that make it need an approval, end its run, or already answer it."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from sqlalchemy import bindparam, func, select
 
 from counterfoil.core import likeness, limits
 from counterfoil.core.effect import EffectStatus, Ending
+from counterfoil.store.db.prepared import Prepared
+from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects.calls import RecordedCall, facts_of
 from counterfoil.store.effects.history import History
-from counterfoil.store.schema import EffectRecord, effects, runs, status_in
+from counterfoil.store.schema import EffectRecord, RunRecord, effects, runs, status_in
 
 _KEYLESS = (effects.c.name == bindparam("name"), effects.c.key.is_(None))
-_KEYLESS_REFUSALS = (
+_REFUSED = (
     select(effects)
     .join(runs)
-    .where(runs.c.thread_id.in_(bindparam("family", expanding=True)), runs.c.lineage == bindparam("lineage"), *_KEYLESS)
+    .where(runs.c.lineage == bindparam("lineage"), *_KEYLESS)
     .where(status_in(effects, [EffectStatus.ABANDONED]), effects.c.ending != Ending.DROPPED)
-    .order_by(effects.c.created_at)
 )
+_REFUSED_IN_THREAD = Prepared(_REFUSED.where(runs.c.thread_id == bindparam("thread_id")))
+_REFUSED_IN_THREADS = _REFUSED.where(runs.c.thread_id.in_(bindparam("ids", expanding=True)))
 
 
 def earlier(call: RecordedCall, history: History) -> list[EffectRecord]:
     """Return the refusals of the call's key, however it is written. For a keyless call: of its effect, in this run."""
-    rows: Sequence[EffectRecord] = sorted((*history.same, *history.lookalikes), key=lambda row: row.created_at)
+    rows = [*history.same, *history.lookalikes]
     if call.action.key is None:
-        family, lineage = call.thread.family, call.run.lineage
-        rows = call.tx.records(EffectRecord, _KEYLESS_REFUSALS, family=family, lineage=lineage, name=call.action.name)
-    return [row for row in rows if row.ending in (Ending.REJECTED, Ending.DENIED, Ending.EXPIRED)]
+        read = partial(call.tx.records, EffectRecord, lineage=call.run.lineage, name=call.action.name)
+        rows = read(_REFUSED_IN_THREAD, thread_id=call.thread.id)
+        rows += read(_REFUSED_IN_THREADS, ids=call.thread.ancestors) if call.thread.ancestors else ()
+    refused = (row for row in rows if row.ending in (Ending.REJECTED, Ending.DENIED, Ending.EXPIRED))
+    return sorted(refused, key=lambda row: row.created_at)
+
+
+def expect_keyless(tx: Tx, run: RunRecord, name: str) -> None:
+    tx.expect(_REFUSED_IN_THREAD, lineage=run.lineage, thread_id=run.thread_id, name=name)
 
 
 def too_many(call: RecordedCall, refusals: list[EffectRecord]) -> EffectRecord | None:

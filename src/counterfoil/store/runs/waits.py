@@ -116,6 +116,10 @@ def mark_woken(tx: Tx, run_id: str, subject_id: str | None = None) -> None:
     tx.execute(marking if subject_id is None else marking.where(waits.c.subject_id == subject_id), now=tx.now)
 
 
+def expect_for_subject(tx: Tx, subject_id: str) -> None:
+    tx.expect(_FOR, id=subject_id)
+
+
 def for_subject(tx: Tx, subject_id: str) -> list[WaitRecord]:
     return tx.records(WaitRecord, _FOR, id=subject_id)
 
