@@ -11,7 +11,7 @@ wait. It does so as it starts wherever that might be refused, so that the refusa
 import asyncio
 import contextvars
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
@@ -180,7 +180,10 @@ class DbosQueue(Queue):
         for name in self._queues if self._stopping is None else ():
             DBOS.wake_queue(name)
 
-    def has_waiting(self, tx: Tx) -> bool:
+    def look_for_waiting(self, tx: Tx) -> Callable[[], bool]:
+        return queue_entries.look_for_queued(tx, self._graphs)
+
+    def _has_waiting(self, tx: Tx) -> bool:
         return queue_entries.is_any_queued(tx, self._graphs)
 
     async def hand_out(self) -> bool:
@@ -188,7 +191,7 @@ class DbosQueue(Queue):
 
         def read(tx: Tx) -> tuple[list[QueuedRun], bool]:
             due = [run for run in queue_entries.due(tx) if self._worker.host.graph_name(run) and run.id not in taken]
-            return due, bool(due) and self.has_waiting(tx)
+            return due, bool(due) and self._has_waiting(tx)
 
         found, others_wait = await off_loop(self._db.read, read)
         for run in found:
@@ -236,7 +239,7 @@ class DbosQueue(Queue):
 
     async def tidy(self) -> None:
         if not self._is_launched:
-            if await off_loop(self._db.read, self.has_waiting):  # Another process queued it, and may have died.
+            if await off_loop(self._db.read, self._has_waiting):  # Another process queued it, and may have died.
                 await self._launch()
             return
         for run in await off_loop(self._tidy):

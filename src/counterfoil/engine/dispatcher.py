@@ -1,6 +1,7 @@
 """A server's or worker's background tasks: handing queued runs to its slots, and sweeping."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -28,6 +29,8 @@ T = TypeVar("T")
 
 _LOOKUPS_AT_ONCE = 16
 _TIMER_POLL_SECONDS = 0.25
+# Nobody waits for expired rows to go, and looking for them is a third of a sweep.
+_SWEEPS_A_PURGE = 4
 
 
 class DispatchedWorker(Worker[H]):
@@ -59,8 +62,6 @@ class Dispatcher:
         """Set up the dispatcher. With no `queue`, the process accepts runs and sweeps, but drives none."""
         self._slots, self._queue, self._worker = slots, queue, slots.worker
         self._attending: set[str] = set()
-        self._is_behind = True
-        """Whether runs may be waiting for a slot, so that a new run must not pass them."""
 
     async def start(self) -> list[asyncio.Task[None]]:
         """Begin the background tasks, and return them."""
@@ -84,8 +85,8 @@ class Dispatcher:
             self._slots.share(tx.locked_threads)
             return recorded
 
-        self._is_behind |= self._slots.room <= 0
-        if not eager or self._is_behind or self._worker.is_closing:
+        self._slots.is_behind |= self._slots.room <= 0
+        if not eager or self._slots.is_behind or self._worker.is_closing:
             accepted: T = await off_loop(self._worker.db.write, record if eager else record_and_share)
         else:
             self._slots.reserved += 1
@@ -95,8 +96,9 @@ class Dispatcher:
 
     async def _accept_into_slot(self, record: Callable[[Tx], T]) -> T:
         def accept(tx: Tx) -> tuple[T, Claimed | None]:
+            others_wait = self._queue.look_for_waiting(tx) if self._queue else None
             accepted, worker = record(tx), self._worker
-            if not isinstance(accepted, Intake) or self._queue is None or self._queue.has_waiting(tx):
+            if not isinstance(accepted, Intake) or others_wait is None or others_wait():
                 return accepted, None
             return accepted, claims.claim_accepted(tx, accepted, worker.owner, worker.host)
 
@@ -105,7 +107,7 @@ class Dispatcher:
             accepted, claimed = await off_loop(self._worker.db.write, accept)
         finally:
             self._slots.reserved -= 1
-            if self._is_behind:
+            if self._slots.is_behind:
                 self._slots.notifier.notify_here(WORK)
         if claimed is not None:
             self._slots.begin(claimed[0].run, claimed)
@@ -131,7 +133,7 @@ class Dispatcher:
 
     async def _find_work(self) -> None:
         assert self._queue is not None
-        self._is_behind = await self._queue.hand_out()
+        self._slots.is_behind = await self._queue.hand_out()
         for thread_id in await self._worker.db.peek(held_requests.ready_threads):
             await off_loop(self._worker.db.write, partial(held_requests.promote, thread_id=thread_id))
 
@@ -142,12 +144,13 @@ class Dispatcher:
             await asyncio.sleep(_TIMER_POLL_SECONDS)
 
     async def _sweep(self) -> None:
+        sweeps = itertools.count()
         while not self._worker.is_closing:
-            await guarded(self._sweep_once, "do what is due")
+            await guarded(partial(self._sweep_once, purges=next(sweeps) % _SWEEPS_A_PURGE == 0), "do what is due")
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _sweep_once(self) -> None:
-        for effect in await off_loop(sweeper.do_what_is_due, self._worker):
+    async def _sweep_once(self, *, purges: bool) -> None:
+        for effect in await off_loop(partial(sweeper.do_what_is_due, self._worker, purges=purges)):
             if effect.id not in self._attending and len(self._attending) < _LOOKUPS_AT_ONCE:
                 self._attending.add(effect.id)
                 self._slots.spawn(self._attend(effect))

@@ -96,4 +96,7 @@ class Host(Protocol):
     def do_what_is_due(self) -> None:
         """Do the part of a sweep that has to understand the framework's state."""
 
+    def purge(self, tx: Tx) -> None:
+        """Delete what the host's own settings say has expired."""
+
     def close(self) -> None: ...

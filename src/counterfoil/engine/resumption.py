@@ -5,6 +5,7 @@ can only count for what was pending when it was sent. Until then the thread stay
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -85,9 +86,9 @@ def _unpacked(packed: bytes) -> Resume:
     return Resume(by, decisions, *rest)
 
 
-def record_due(db: Database) -> None:
+def record_due(db: Database, sdk_run_ids: Sequence[str]) -> None:
     """Record the held resumes whose time has come. One that no longer applies ends its SDK run with the reason."""
-    for sdk_run_id in db.read(held_requests.due_resumes):
+    for sdk_run_id in sdk_run_ids:
         try:
             db.write(partial(_record_held, sdk_run_id=sdk_run_id))
         except (Conflict, Expired, Forbidden) as stale:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from counterfoil.engine.slots import Slots
@@ -21,9 +21,9 @@ class Queue:
     def stop(self) -> None:
         """Take no more of them."""
 
-    def has_waiting(self, tx: Tx) -> bool:
-        """Return whether other processes have queued runs that a new one must not pass."""
-        return False
+    def look_for_waiting(self, tx: Tx) -> Callable[[], bool]:
+        """Ask whether other processes have queued runs that a new one must not pass. The result gives the answer."""
+        return lambda: False
 
     async def hand_out(self) -> bool:
         """Give claimable runs to slots, and return whether any may be left waiting."""

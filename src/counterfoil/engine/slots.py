@@ -13,7 +13,7 @@ from counterfoil.core.errors import Conflict, Unavailable
 from counterfoil.engine.claims import Claimed
 from counterfoil.engine.graph_loop import GraphLoop
 from counterfoil.engine.notifier import POLL_SECONDS, Notifier
-from counterfoil.engine.worker import Worker
+from counterfoil.engine.worker import Turn, Worker
 from counterfoil.store.db.notify import WORK
 from counterfoil.store.runs.runs import QueuedRun
 from counterfoil.store.schema import RunRecord
@@ -51,6 +51,8 @@ class Slots:
         """The runs whose legs are going on, however they came by a slot. A late workflow may list one twice."""
         self.reserved = 0
         """The slots that are kept for runs which are being accepted, or which DBOS has handed over."""
+        self.is_behind = True
+        """Whether runs may be waiting for a slot, so that a new run must not pass them."""
         self._limit = asyncio.Semaphore(concurrency)  # DBOS hands over more than there is room for.
         self._tasks: set[asyncio.Task[Any]] = set()
         self._turns = itertools.cycle(range(workers))
@@ -93,19 +95,24 @@ class Slots:
         return self.spawn(self._drive(run.id, None, is_lent=True))
 
     async def _drive(self, run_id: str, claimed: Claimed | None, *, is_lent: bool = False) -> None:
+        turn = None
         try:
-            await self.take_turn(run_id, claimed, is_lent=is_lent)
+            turn = await self.take_turn(run_id, claimed, is_lent=is_lent)
         finally:
             self.driving.pop(run_id, None)
-            self.notifier.notify_here(WORK)
+            # One that came with its claim has held nothing back but its thread's requests, which its end announces.
+            if self.is_behind or not (claimed and turn and turn.has_ended):
+                self.notifier.notify_here(WORK)
 
-    async def take_turn(self, run_id: str, claimed: Claimed | None = None, *, is_lent: bool = False) -> None:
-        """Drive one leg, after which the run has to queue again."""
+    async def take_turn(self, run_id: str, claimed: Claimed | None = None, *, is_lent: bool = False) -> Turn | None:
+        """Drive one leg, after which the run has to queue again. Return None if that went wrong."""
+        turn = None
 
         async def take_turn() -> None:
+            nonlocal turn
             self.in_turn.append(run_id)
             try:
-                await self.loop.run(partial(self.worker.take_turn, run_id, claimed=claimed))
+                turn = await self.loop.run(partial(self.worker.take_turn, run_id, claimed=claimed))
             except Conflict as refusal:  # Left queued, it would keep its client waiting. It can be retried.
                 await self.worker.fail_unclaimed(run_id, refusal)
             finally:
@@ -113,3 +120,4 @@ class Slots:
 
         async with nullcontext() if is_lent else self._limit:
             await guarded(take_turn, f"drive run {run_id}")
+        return turn

@@ -10,6 +10,7 @@ from counterfoil.core.effect import EffectStatus
 from counterfoil.core.errors import Conflict, Unavailable
 from counterfoil.core.run import MOVING, Run
 from counterfoil.engine import resumption
+from counterfoil.engine.host import Host
 from counterfoil.engine.run_queue import in_turns
 from counterfoil.engine.worker import Turn, Worker
 from counterfoil.gate.call import disabled_effects
@@ -75,25 +76,29 @@ async def wake_timers(worker: Worker[Any]) -> None:
             return
 
 
-def do_what_is_due(worker: Worker[Any]) -> list[EffectRecord]:
+def do_what_is_due(worker: Worker[Any], *, purges: bool = True) -> list[EffectRecord]:
     """End the waits whose time has come, and delete what has expired. Return the effects that need a lookup."""
     db = worker.db
-    overdue, deserted = db.read(lambda tx: (approvals.overdue(tx), mcp_runs.deserted(tx, worker.owner)))
+    overdue, deserted, resumes = db.read(
+        lambda tx: (approvals.overdue(tx), mcp_runs.deserted(tx, worker.owner), held_requests.due_resumes(tx))
+    )
     for approval in overdue:
         db.write(partial(approvals.expire_if_due, seen=approval))
     for run in deserted:
         db.write(partial(mcp_runs.tidy_if_deserted, seen=run, owner=worker.owner))
     disabled_effects.void_approvals(db)
-    resumption.record_due(db)
-    db.write(_purge)
+    resumption.record_due(db, resumes)
+    if purges:
+        db.write(partial(_purge, host=worker.host))
     worker.host.do_what_is_due()
     return db.read(partial(ledger_queries.unattended, owner=worker.owner))
 
 
-def _purge(tx: Tx) -> None:
+def _purge(tx: Tx, host: Host) -> None:
     memories.purge_expired(tx)
     stream_parts.purge(tx)
     completions.purge(tx)
+    host.purge(tx)
 
 
 def attend(worker: Worker[Any], seen: EffectRecord, loop: asyncio.AbstractEventLoop) -> None:

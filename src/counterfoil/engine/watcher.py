@@ -87,9 +87,11 @@ class Watcher:
         while not self._is_closed:
             with self._guard:
                 if not self._lively():
-                    self._is_resting = True
+                    self._is_resting, was_idle = True, not self._subjects
                     self._guard.wait(polled_at + _POLL_SECONDS - time.monotonic() if self._subjects else None)
                     self._is_resting = False
+                    if was_idle:  # Or a lone request would begin with a poll.
+                        polled_at = time.monotonic()
             time.sleep(_QUICK_SECONDS if self._lively() else 0)
             if is_whole := (now := time.monotonic()) >= polled_at + _POLL_SECONDS:
                 polled_at = now

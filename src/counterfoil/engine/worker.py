@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from counterfoil.core import faults
 from counterfoil.core.effect import Effect
 from counterfoil.core.errors import CounterfoilError, InvalidInput, LeaseLost, Problem, describe
-from counterfoil.core.run import MOVING, Run, RunStatus
+from counterfoil.core.run import LIVE, MOVING, Run, RunStatus
 from counterfoil.core.trace import trace_id_of
 from counterfoil.engine import claims, intake, stopping
 from counterfoil.engine.claims import Claim, Claimed
@@ -56,6 +56,8 @@ class Turn:
     """Whether the run's policy may have queued an undo as the run ended."""
     has_output: bool = False
     """Whether `stopped` has the run's output from its leg."""
+    has_ended: bool = False
+    """Whether this turn ended the run."""
 
 
 class Worker(Generic[H]):
@@ -199,7 +201,8 @@ class Worker(Generic[H]):
         if (task := asyncio.current_task()) and task.cancelling():  # The event loop itself is shutting down.
             raise asyncio.CancelledError
         has_output = isinstance(reason, Finished) and reason.output is not UNREAD
-        return Turn(status in MOVING, True, None if status in MOVING else read, bool(run.undo_on), has_output)
+        stopped = None if status in MOVING else read
+        return Turn(status in MOVING, True, stopped, bool(run.undo_on), has_output, has_ended=status not in LIVE)
 
     def _stopped(
         self, driver: Driver, reason: StopReason, tx: Tx, run: RunRecord

@@ -174,8 +174,10 @@ class GraphHost:
     def do_what_is_due(self) -> None:
         for sdk_run in self.db.read(sdk_runs.done_lingering):
             self.db.write(partial(sdk_interrupts.stop_lingering, seen=sdk_run))
-        self.db.write(partial(spans.purge, keep=self.tracing.trace_keep))
         retention.sweep(self.db, self._retention)
+
+    def purge(self, tx: Tx) -> None:
+        spans.purge(tx, self.tracing.trace_keep)
 
 
 def _declares_served(run: RunRecord | QueuedRun) -> bool:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Select, select
+from sqlalchemy import Select, bindparam, select
 
+from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.schema import CronRecord, crons, threads
 
@@ -16,6 +17,7 @@ class CronDetails(CronRecord):
 
 
 _SHOWN: Select[Any] = select(crons, threads.c.name.label("thread")).outerjoin_from(crons, threads)
+_DUE = Prepared(_SHOWN.where(crons.c.next_at <= bindparam("now")).order_by(crons.c.next_at))
 
 
 def find(tx: Tx, tenant: str, id: str) -> CronDetails | None:
@@ -39,7 +41,7 @@ def delete(tx: Tx, id: str) -> None:
 
 
 def due(tx: Tx) -> Sequence[CronDetails]:
-    return tx.records(CronDetails, _SHOWN.where(crons.c.next_at <= tx.now).order_by(crons.c.next_at))
+    return tx.records(CronDetails, _DUE, now=tx.now)
 
 
 def advance_if_unchanged(tx: Tx, seen: CronDetails, next_at: float | None) -> bool:

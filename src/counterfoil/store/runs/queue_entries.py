@@ -4,9 +4,9 @@ A run that could be claimed and has no ticket is due to be queued, and gets its 
 it. A claim takes the ticket away. So a new run, a woken one and one whose lease has lapsed are all found alike.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
-from sqlalchemy import ColumnElement, bindparam, func, or_, select
+from sqlalchemy import ARRAY, ColumnElement, Text, any_, bindparam, func, or_, select
 
 from counterfoil.core.run import MOVING
 from counterfoil.store.db import engines
@@ -27,9 +27,10 @@ _LOCK = (
     .where(runs.c.id.in_(bindparam("ids", expanding=True)), *_IS_DUE)
     .with_for_update(key_share=True, skip_locked=True)
 )
-_QUEUED = (
+_QUEUED = Prepared(
     select(runs.c.id)
-    .where(status_in(runs, MOVING), runs.c.ticket.is_not(None), runs.c.graph.in_(bindparam("graphs", expanding=True)))
+    .where(status_in(runs, MOVING), runs.c.ticket.is_not(None))
+    .where(runs.c.graph == any_(bindparam("graphs", type_=ARRAY(Text))))
     .limit(1)
 )
 
@@ -46,7 +47,13 @@ def due(tx: Tx) -> Sequence[QueuedRun]:
 
 
 def is_any_queued(tx: Tx, graphs: Sequence[str]) -> bool:
-    return tx.first(_QUEUED, graphs=graphs) is not None
+    return look_for_queued(tx, graphs)()
+
+
+def look_for_queued(tx: Tx, graphs: Sequence[str]) -> Callable[[], bool]:
+    """Start `is_any_queued`, and return a function that gives its answer."""
+    rows = tx.start_read(_QUEUED, graphs=list(graphs))
+    return lambda: bool(rows())
 
 
 def issue(tx: Tx, seen: Sequence[QueuedRun]) -> dict[str, str]:
