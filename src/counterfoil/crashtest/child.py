@@ -2,8 +2,6 @@
 
 What this cannot see: anything that a node does other than through a LangChain tool or an effect, and what a tool
 did before an `interrupt()`, since a call counts when it ends.
-
-A call counts when it ends, so nor can it see what a tool did before `interrupt()`.
 """
 
 import asyncio

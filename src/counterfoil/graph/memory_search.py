@@ -5,9 +5,6 @@ start-up waits for nothing, and no search misses a memory.
 
 To do that work beforehand, search each tenant once with an empty prefix. A search's progress is kept. A score
 is the cosine of the memory's nearest text. Memories with nothing embedded come last, with no score.
-
-A search's progress in that is kept, and one search of each tenant with an empty prefix does it all beforehand. A score
-is the cosine of the memory's nearest text. Memories with nothing embedded come last, with no score.
 """
 
 import asyncio

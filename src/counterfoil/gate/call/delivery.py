@@ -2,10 +2,6 @@
 
 A resend inside a `dedupe_window` does not show what became of the first attempt. So only a result or an explicit
 `Declined` ends the effect then: `Failed`, `NotSent` and the types in `declines` leave it unknown.
-
-A resend inside a `dedupe_window` must begin the effect's `timeout` (or 30 s, and at most half the window) before the
-window ends. The first attempt may still have landed, so only a result or an explicit `Declined` ends the effect then:
-`Failed`, `NotSent` and the types in `declines` leave it unknown.
 """
 
 import math
