@@ -274,11 +274,18 @@ def test_a_draft_that_is_revised_in_a_loop_gets_its_answers_in_order(make_app):
     assert go_on(app, run).output == ["shorter", "yes"]
 
 
-def test_a_task_that_nobody_waits_for_goes_on_after_its_approval(make_app, service):
+@pytest.mark.parametrize("first", ["either", "the task"])
+def test_a_task_that_nobody_waits_for_goes_on_after_its_approval(make_app, service, first):
     notify = task(name="notify")(lambda to: mail(to))
     mail = mailer(service, key="{to}", approve=True)
-    app = make_app(entrypoint()(lambda people: len([notify(to) for to in people])))
 
+    @entrypoint()
+    def notify_all(people):
+        futures = [notify(to) for to in people]
+        eventually(lambda: first == "either" or all(it.done() for it in futures))
+        return len(futures)
+
+    app = make_app(notify_all)
     run = app.start(["ann", "bob"])
     while run.approvals:
         run = app.approve(run.approvals[0].id, by=OPERATOR)

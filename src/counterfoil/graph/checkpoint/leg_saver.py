@@ -243,7 +243,7 @@ class LegSaver(Saver):
         elif not self._waiting.finish(task_id, self.save_note):
             self._leg.close(Halt.AGAIN)
             return
-        elif park := next((p for p in list(self._leg.paused_calls.values()) if task_id in p.site.path), None):
+        elif park := self._swallowed_by(task_id):
             self._leg.close(swallowed(park))
             return
         self._or_fail(super().queue_writes, config, writes, task_id, task_path, task=self._namespaces.get(task_id))
@@ -253,6 +253,12 @@ class LegSaver(Saver):
     def _with_writes(self, batch: Batch, task_id: str, channels: set[str]) -> None:
         if _is_result(channels):
             self._drafts.finish(task_id, batch)
+
+    def _swallowed_by(self, task_id: str) -> PausedCall | None:
+        """Return a paused call that this task, which has returned, went on past."""
+        ns = self._namespaces.get(task_id, "")
+        below = (it for it in list(self._leg.paused_calls.values()) if task_id in it.site.path)
+        return next((it for it in below if it.is_lost or not self._calls.lies_in_future(ns, it.site.path)), None)
 
     def _note_interrupts(
         self, config: RunnableConfig, interrupts: Sequence[Interrupt[Any]], task_id: str, position: int

@@ -147,6 +147,8 @@ class Observer(BaseCallbackHandler):
         self._spans: dict[UUID, Span] = {}
         self._root: UUID | None = None
         self.tasks: dict[str, Task] = {}
+        self.went_past_pause: set[str] = set()
+        """The tasks that caught a pause, and returned."""
         self.disturbed: dict[str, set[str]] = {}
         """Tasks in which something failed or ran twice, each with the effects reached since."""
         self.failed_calls: set[str] = set()
@@ -241,6 +243,8 @@ class Observer(BaseCallbackHandler):
             self._require_sent_calls_reached(ns, task, outputs)
             if self._leg.undos.is_in_use:
                 replays.settle(self._leg, self._leg.undos.of(scope_of(ns)))
+            if task.pauses.caught():
+                self.went_past_pause.add(ns)
             del self.tasks[ns]
             _leave(task.reply_scope)
             self._settle(task)

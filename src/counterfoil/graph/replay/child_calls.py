@@ -293,6 +293,12 @@ class ChildCalls:
             call = caller.call_above(path) if caller else None
             return bool(caller and call and call.kind == "task" and call.callee[0] in caller.fanned)
 
+    def lies_in_future(self, ns: str, path: str) -> bool:
+        """Return whether a pause at `path` is that of a `@task` which `ns` began, and returned without waiting for."""
+        with self._lock:
+            call = caller.call_above(path) if (caller := self._callers.get(ns)) else None
+        return call is not None and call.kind == "task" and ns not in self._observer.went_past_pause
+
     def note_skipped_task(self, task_id: str, pause: GraphInterrupt) -> None:
         """Tell the observer of a pause that a `@task` raises without running, and so without any callback."""
         if (ns := self._task_paths.get(task_id)) and (pauses := self._observer.pauses_in(ns.rpartition("|")[0])):
