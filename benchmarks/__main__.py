@@ -3,13 +3,14 @@
 import sys
 
 from benchmarks import command
-from benchmarks.library import latency, layers, storage
+from benchmarks.library import latency, layers, slow_disk, storage
 from benchmarks.servers import streaming, targets
 
 _PARTS = {
     "servers": targets.measure,
     "streaming": streaming.measure,
     "library": latency.measure,
+    "disk": slow_disk.measure,
     "layers": layers.measure,
     "storage": storage.measure,
 }
