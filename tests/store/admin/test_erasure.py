@@ -59,7 +59,7 @@ def test_erasure_has_decided_on_every_table_and_payload_column():
     """A new one belongs in `store/admin/erase_thread.py` or `store/admin/erasure.py`, and then here."""
     deleted = "checkpoints blobs writes replies stream legs spans questions calls labels memories crons spending "
     deleted += "assistants assistant_versions children wait_calls signals early_completions undo_lists sessions"
-    no_text = "policies endpoints workers vault erasures gaps settings waits embedders references channels"
+    no_text = "policies endpoints workers vault erasures gaps settings waits embedders references channels spent_keys"
     redacted = {
         "threads": "metadata",
         "runs": "request_digest input settings models error begun_elsewhere request",  # begun_elsewhere has only ids.

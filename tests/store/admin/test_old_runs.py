@@ -422,6 +422,9 @@ def test_a_follower_of_a_thread_that_has_gone_is_not_given_another(shop):
     shop.prune(6)
     shop.prune(2)
     assert shop.thread(shop.do("say").thread).id != chat
+    shop.prune(2)
+    with pytest.raises(NotFound, match="no longer on record"):
+        shop.store.write(lambda tx: tx.lock(chat))
 
 
 def test_a_key_is_still_used_after_an_erasure_a_rotation_and_a_restore(shop, service, blank, tmp_path, monkeypatch, db):

@@ -1,19 +1,21 @@
 """What 0.1.0 paid under one spelling of a value is not paid again under any, and its migration survives a kill."""
 
 import itertools
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
 from sqlalchemy import Engine, MetaData, event, select
 
-from counterfoil import Applied, NeverApplied
+from counterfoil import Applied, Declined, NeverApplied, effect
 from counterfoil.store.admin import sessions
 from counterfoil.store.db import engines, probe
 from counterfoil.store.encryption import cipher
 from tests.keeping.released import books
 from tests.keeping.released.desk import CUSTOMER, STAFF
 from tests.keeping.released.load import DATABASES, loaded, unpacked
-from tests.keeping.whole import findings, restore
+from tests.keeping.whole import findings, prune, restore
 from tests.support.processes import Process, die
 
 KEPT = Path(__file__).parents[2] / "keeping/released/books-0.1.0"
@@ -55,14 +57,39 @@ def test_its_runs_finish_and_nothing_is_paid_again(request, name, spell, service
     finishes_and_pays_nothing_again(*loaded(request, KEPT, name), service, spell)
 
 
+@pytest.mark.parametrize("name", ["sqlite-encrypted.db", "postgres-encrypted.sql"])
+def test_nothing_is_paid_again_once_its_runs_have_been_removed(request, name, service, monkeypatch):
+    def going_on(**options):
+        def call(declared, value):
+            with suppress(Declined):
+                return declared(value)
+
+        return lambda body: partial(call, effect(**options)(body))
+
+    db, _ = loaded(request, KEPT, name)
+    with books.open_books(db, sender(service), books.as_first_spelled) as app:
+        for run in app.runs(status="waiting", by=STAFF):
+            app.cancel(run.id, by=STAFF)
+        for lost in app.effects(status="unknown", by=STAFF):
+            app.resolve(lost.id, Applied("found"), by=STAFF)
+        prune(db, 10**9, keep_threads=60, keep_runs=60)
+        assert app.runs(by=STAFF) == app.effects(by=STAFF) == []
+
+    monkeypatch.setattr(books, "effect", going_on)
+    for spell in SPELLINGS:
+        with books.open_books(db, sender(service), spell) as app:
+            assert app.start({"day": 1}, by=CUSTOMER).status == "succeeded"
+    assert ([it["name"] for it in service.received()], findings(db)) == (["keyless"] * 3, {})
+
+
 def test_nothing_in_its_backup_is_paid_again(request, db, service, tmp_path):
     loaded(request, KEPT, "sqlite-encrypted.db")  # For its key.
     restore(unpacked(KEPT, "backup-encrypted", tmp_path), db)
     with books.open_books(db, sender(service), books.in_a_third_way) as app:
         assert sent_now(app.start({"day": 1}, by=CUSTOMER)) == ["keyless"]
         app.recover()
-        for effect in app.effects(status="unknown", by=STAFF):
-            assert sent_now(app.resolve(effect.id, Applied("found by 0.1.0"), by=STAFF)) == []
+        for lost in app.effects(status="unknown", by=STAFF):
+            assert sent_now(app.resolve(lost.id, Applied("found by 0.1.0"), by=STAFF)) == []
         assert {run.status for run in app.runs(by=STAFF)} == {"succeeded"}
     assert service.count() == 1
 

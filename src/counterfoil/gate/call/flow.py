@@ -318,9 +318,8 @@ class Call:
         if effect.ending is not None:
             raise self._refusal(" ".join(filter(None, (effect.problem.message, note))), effect.problem.code)
         if effect.erased_at is not None:
-            raise self._refusal(
-                "This action was already done, so it was not done again. Its result has been erased.", ERASED
-            )
+            since = "is no longer kept" if effect.is_stub else "has been erased"
+            raise self._refusal(f"This action was already done, so it was not done again. Its result {since}.", ERASED)
         if note is not None:
             if admission.repeat and self.definition.has_authorize and not self._may_see(effect):
                 raise self._conflict(effect)

@@ -21,7 +21,7 @@ import httpx
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from counterfoil.core.errors import Conflict, CounterfoilError
+from counterfoil.core.errors import Conflict, CounterfoilError, NotFound
 from counterfoil.engine import event_loop
 from counterfoil.gate.concurrency import running_loop
 from counterfoil.gate.current import Current, current, is_in_run
@@ -123,7 +123,7 @@ def _requester(tx: Tx, run: Current, path: str, *, has_auth: bool) -> Caller:
     """Return who asked for the run, as they were authenticated then. Refuse a wait that could never end."""
     try:
         record, by = runs.get(tx, run.run_id), run.principal
-    except IndexError:  # It is that of an `App` on another database.
+    except NotFound:  # It is that of an `App` on another database.
         raise Conflict("This run is not one of this server's. Give its client a url=.", code="no_server") from None
     origin = Settings.unpack(record.settings).origin
     user = origin["user"] if origin else None

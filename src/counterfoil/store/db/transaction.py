@@ -32,6 +32,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
 
+from counterfoil.core.errors import NotFound
 from counterfoil.core.stream import Part
 from counterfoil.core.undo import UNDONE
 from counterfoil.store.db import engines
@@ -174,6 +175,13 @@ def _made(kind: type[R], values: Any) -> R:
     return record
 
 
+def _found(row: R | None, table: Table) -> R:
+    """Return a row that was read by an id which came from the database. Retention may have removed it since."""
+    if row is None:
+        raise NotFound(f"The {table.name.removeprefix('cf_').removesuffix('s')} is no longer on record.")
+    return row
+
+
 class Tx:
     def __init__(
         self,
@@ -233,7 +241,7 @@ class Tx:
 
     def lock(self, thread_id: int) -> Thread:
         if thread_id not in self._threads:
-            *columns, now, key_version = self.one(_LOCK, id=thread_id)
+            *columns, now, key_version = _found(self.first(_LOCK, id=thread_id), threads)
             self._note(now, key_version)
             self._track(Thread(*columns))
         return self._threads[thread_id][0]
@@ -358,7 +366,7 @@ class Tx:
         held: R | None = self._known.records.get((table.name, id))
         if held is not None:
             return held
-        record = self.records(table.record, _get(table, lock), id=id)[0]
+        record = _found(self.record(table.record, _get(table, lock), id=id), table)
         return self._hold(table, record) if lock else record
 
     def _hold(self, table: Table, record: R) -> R:

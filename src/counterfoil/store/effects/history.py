@@ -57,7 +57,7 @@ class History:
             rows = sorted([*rows, tx.get(effects, bound, lock=True)], key=lambda row: row.created_at)
         # A call is bound to another effect while it waits for that: an undo to its original, or the reverse.
         rows = [row for row in rows if row.identity == ours or (row.name, row.undoes) == (action.name, action.undoes)]
-        same = [row for row in rows if row.identity in (ours, literal) or _is_respelled(row, action)]
+        same = [row for row in rows if row.identity in (ours, literal) or _is_respelled(tx, row, action, loose)]
         others = [row for row in rows if folded and row.folded in (folded, loose) and row not in same]
         return cls(ours, folded, next((row for row in rows if row.id == bound), None), same, others)
 
@@ -99,7 +99,9 @@ def _folded_digest(tenant: str, name: str, key: str, *, is_loose: bool = False) 
     return digest(tenant, name, *parts)
 
 
-def _is_respelled(effect: EffectRecord, action: Action) -> bool:
+def _is_respelled(tx: Tx, effect: EffectRecord, action: Action, loose: str | None) -> bool:
+    if effect.is_stub:
+        return effect.folded == loose and effect.arguments_digest == tx.encryption.digest(action.arguments_digest)
     if effect.key is None or action.key is None or effect.arguments_digest != action.arguments_digest:
         return False
     return keys.loose(effect.key) in (keys.loose(action.key), keys.loose(action.literal_key or action.key))
