@@ -206,8 +206,11 @@ def test_a_kill_while_one_branch_runs_leaves_the_others_waiting(db, make_app, se
     assert (app.approve(other.id).status, service.count("refund")) == ("succeeded", 2)
 
 
-def test_a_branch_that_a_budget_stopped_runs_once_more_is_granted(make_app):
-    work = Work(approve=lambda item: item == "a")
+def test_a_branch_that_a_budget_stopped_runs_once_more_is_granted(make_app, hooks):
+    reached = []
+    hooks.append(reached.append)
+    # The others wait until "a" has asked, or the budget could stop that one too.
+    work = Work(approve=lambda item: item == "a" or not eventually(lambda: "effect.proposed" in reached))
     app, run = begin(make_app, sends, work, policy=Policy({"budget": {"effects": 1, "when_spent": "ask"}}))
     [more] = (it for it in run.approvals if it.effect != "pay")
 
