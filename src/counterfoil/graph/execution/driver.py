@@ -93,13 +93,16 @@ class Beginning:
     def read(cls, tx: Tx, run: RunRecord, thread: Thread, sdk_run: SdkRunRecord | None) -> "Beginning":
         has_input = run.input is not None
         has_parts = sdk_run is not None and thread.part_seq > filled(sdk_run.part_seq) + 1
+        if thread.checkpoint_seq:
+            questions.expect_of_run(tx, run.id)
+            replies.expect_of_thread(tx, thread.id)
         return cls(
             is_new_thread=has_input and not thread.checkpoint_seq,
             needs_repair=has_input and run.base_id is None and runs.follows_unfinished_work(tx, thread),
             questions=questions.of_run(tx, run.id) if thread.checkpoint_seq else (),
+            replies=replies.of_thread(tx, thread.id) if thread.checkpoint_seq else {},
             sdk_run=sdk_run,
             recorded=stream_parts.digests(tx, sdk_run) if sdk_run and has_parts else set(),
-            replies=replies.of_thread(tx, thread.id) if thread.checkpoint_seq else {},
             waits=() if has_input else waits.holding_up(tx, run.id),
         )
 

@@ -40,6 +40,10 @@ def of_run(tx: Tx, run_id: str) -> Sequence[QuestionRecord]:
     return tx.records(QuestionRecord, _OF_RUN, id=run_id)
 
 
+def expect_of_run(tx: Tx, run_id: str) -> None:
+    tx.expect(_OF_RUN, id=run_id)
+
+
 def raised_as(tx: Tx, thread_id: int, interrupt_id: str) -> Sequence[QuestionRecord]:
     """Return a thread's questions that have this LangGraph interrupt id, which all questions of a task share."""
     return tx.records(

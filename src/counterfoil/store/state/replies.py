@@ -18,6 +18,10 @@ def of_thread(tx: Tx, thread_id: int) -> dict[str, bytes]:
     return {row.id: row.value for row in tx.all(_ALL, thread=thread_id)}
 
 
+def expect_of_thread(tx: Tx, thread_id: int) -> None:
+    tx.expect(_ALL, thread=thread_id)
+
+
 def save(tx: Tx, thread_id: int, changes: Mapping[str, bytes | None]) -> None:
     """Store each value under its id, and delete those that are None. It is safe to apply twice."""
     tx.upsert(replies, [{"thread_id": thread_id, "id": id, "value": it} for id, it in changes.items() if it])
