@@ -422,8 +422,15 @@ def share(tx: Tx, seen: EffectRecord, run: RunRecord) -> EffectRecord:
     return effect
 
 
-def blocks(tx: Tx, effect_id: str, run: RunRecord, awaited: Collection[str], owner: Owner) -> bool:
-    """Return whether a call that paused for this effect would only pause again. `awaited` has its run's waits."""
+def all_block(tx: Tx, effect_ids: Collection[str], run: RunRecord, awaited: Collection[str], owner: Owner) -> bool:
+    """Return whether the calls that paused for these effects would only pause again. `awaited` has the run's waits."""
+    for id in effect_ids:
+        tx.expect_record(effects, id)
+        tx.expect(_APPROVAL, id=id)
+    return all(_blocks(tx, id, run, awaited, owner) for id in effect_ids)
+
+
+def _blocks(tx: Tx, effect_id: str, run: RunRecord, awaited: Collection[str], owner: Owner) -> bool:
     effect = tx.get(effects, effect_id)
     if effect.run_id != run.id:
         return effect.id in awaited

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, field
 from itertools import accumulate
 from typing import Any
 
+from sqlalchemy import bindparam
+
 from counterfoil.core.approval import ApprovalStatus
 from counterfoil.core.approval_outcome import OutcomeStatus
 from counterfoil.core.budget import Spent, is_code
@@ -14,6 +16,7 @@ from counterfoil.core.principal import Principal
 from counterfoil.core.run import LIVE, NO_POLICY, QuestionStatus, RunStatus, WaitKind
 from counterfoil.store import schema
 from counterfoil.store.db.notify import WORK
+from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import budgets, ledger, questions
 from counterfoil.store.effects.questions import Asked
@@ -24,6 +27,16 @@ from counterfoil.store.state import checkpoints, replies
 from counterfoil.store.streams import outbox
 from counterfoil.store.undoing import undo_runs
 from counterfoil.store.waiting import signals, timers
+
+_NOTE_SHOWN = [
+    Prepared(
+        table.update()
+        .where(table.c.run_id == bindparam("run"), table.c.status == "pending")
+        .where(table.c.shown_at.is_distinct_from(bindparam("at")))
+        .values(shown_at=bindparam("at"))
+    )
+    for table in (schema.approvals, schema.questions)
+]
 
 
 @dataclass(frozen=True)
@@ -78,7 +91,7 @@ def park(tx: Tx, run: RunRecord, pause: Pause, owner: Owner) -> RunRecord:
     awaited = {wait.subject_id: wait.woken_at for wait in standing}
     woken_meanwhile = not (pause.waits <= awaited.keys() and pause.still_awaited.items() <= awaited.items())
     woken_meanwhile |= any(wait.kind == WaitKind.SIGNAL for wait in standing) and signals.pass_on(tx, run)
-    settled_meanwhile = not all(ledger.blocks(tx, id, run, awaited, owner) for id in pause.effects)
+    settled_meanwhile = not ledger.all_block(tx, pause.effects, run, awaited, owner)
     if answered_meanwhile or granted_meanwhile or settled_meanwhile or woken_meanwhile:
         return hand_back(tx, run)
     tx.emit(run.thread_id, run.id, "run.waiting")
@@ -107,9 +120,8 @@ def _top_task(path: str) -> str:
 
 
 def note_shown(tx: Tx, run_id: str, checkpoint_id: str | None) -> None:
-    for table in (schema.approvals, schema.questions):
-        pending = table.update().where(table.c.run_id == run_id, table.c.status == "pending")
-        tx.execute(pending.where(table.c.shown_at.is_distinct_from(checkpoint_id)).values(shown_at=checkpoint_id))
+    for statement in _NOTE_SHOWN:
+        tx.execute(statement, run=run_id, at=checkpoint_id)
 
 
 def _record_questions(tx: Tx, run: RunRecord, pause: Pause) -> bool:
@@ -117,6 +129,7 @@ def _record_questions(tx: Tx, run: RunRecord, pause: Pause) -> bool:
         questions.reopen(tx, question, why)
     if pause.asked:
         outbox.expect_receivers(tx)
+    waits.expect_of_run(tx, run.id)
     known = {question.interrupt_id: question for question in questions.of_run(tx, run.id)}
     routes = outbox.all_routes(tx) if pause.asked else {}
     answered_meanwhile = False
