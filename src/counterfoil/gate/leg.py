@@ -34,7 +34,7 @@ from counterfoil.policy.source import Source
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects.calls import Recorded
 from counterfoil.store.runs.heartbeat import Heartbeat
-from counterfoil.store.runs.journal import Journal
+from counterfoil.store.runs.journal import Expect, Journal
 from counterfoil.store.schema import RunRecord
 from counterfoil.store.undoing import undo_lists
 from counterfoil.store.waiting.calls import Request
@@ -185,7 +185,7 @@ class Leg:
         if self._closed.wait(seconds):
             raise LegClosed
 
-    def transact(self, work: Callable[[Tx], T]) -> T:
+    def transact(self, work: Callable[[Tx], T], expect: Expect | None = None) -> T:
         """Run `work` in a transaction that checks the lease, after everything that the leg has queued."""
 
         def if_open(tx: Tx) -> T:
@@ -194,7 +194,7 @@ class Leg:
             return work(tx)
 
         try:
-            return self.journal.transact(if_open)
+            return self.journal.transact(if_open, expect)
         except Unavailable:
             raise LegClosed from None
 

@@ -35,7 +35,7 @@ from counterfoil.gate.leg import Halt, Leg, PausedCall
 from counterfoil.gate.undo import original, replays
 from counterfoil.gate.undo.branches import Branch
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.effects import ledger, undos
+from counterfoil.store.effects import ledger, read_ahead, undos
 from counterfoil.store.effects.admission import Admission, NextAction, admit
 from counterfoil.store.effects.calls import RecordedCall
 from counterfoil.store.runs import runs
@@ -194,7 +194,9 @@ class Call:
             faults.reach("effect.starting")
             self._check()
             try:
-                admission = self.leg.transact(partial(self._admit, action=action, may_hold=may_hold))
+                admission = self.leg.transact(
+                    partial(self._admit, action=action, may_hold=may_hold), partial(self._expect, action=action)
+                )
             except replays.UndoOwed:
                 replays.before_send(self.leg, self.place.site, self._check, may_hold=running_loop() is None)
                 continue
@@ -266,6 +268,10 @@ class Call:
     def _veto(self) -> Spent | None:
         leg = self.leg
         return leg.spent if leg.spent is not None and not self._listed and leg.has_vetoed(self.place.site) else None
+
+    def _expect(self, tx: Tx, action: Action) -> None:
+        leg, site = self.leg, self.place.site
+        read_ahead.with_fence(tx, leg.run, leg.current.thread, action, site, leg.recorded[site.scope, action.name])
 
     def _admit(self, tx: Tx, action: Action, may_hold: bool) -> Admission:
         leg, site = self.leg, self.place.site

@@ -28,6 +28,8 @@ from counterfoil.store.streams import spans as traces
 from counterfoil.store.streams import stream_parts
 
 T = TypeVar("T")
+Expect = Callable[[Tx], None]
+"""Says what a transaction will read. It is called ahead of the fence, so it may use nothing but `Tx.expect`."""
 
 # A hold lasts a few turns of an event loop, unless user code blocks that loop.
 _LONGEST_HOLD = 0.25
@@ -257,10 +259,10 @@ class Journal(Draft):
             if self.pending:
                 self._commit(lambda _: None)
 
-    def transact(self, work: Callable[[Tx], T]) -> T:
+    def transact(self, work: Callable[[Tx], T], expect: Expect | None = None) -> T:
         self._require_own_process()
         with self._committing:
-            return self._commit(work)
+            return self._commit(work, expect)
 
     def _require_own_process(self) -> None:
         """Raise in a forked child, which has a copy of the queue and would commit it a second time."""
@@ -279,7 +281,7 @@ class Journal(Draft):
             finally:
                 self._committing.release()
 
-    def _commit(self, work: Callable[[Tx], T], *, waits: bool = True) -> T:
+    def _commit(self, work: Callable[[Tx], T], expect: Expect | None = None, *, waits: bool = True) -> T:
         if self._broken is not None:
             raise self._broken
         counted = self._count_replies()
@@ -303,6 +305,8 @@ class Journal(Draft):
         def fenced(tx: Tx) -> T:
             nonlocal part_seq
             began = time.monotonic()
+            if expect is not None:
+                expect(tx)
             thread = runs.fence(tx, self.thread_id, self.epoch, self.lease)
             if part_seq not in (None, thread.part_seq):  # The connection was cut during a commit that landed.
                 batch.parts = []
