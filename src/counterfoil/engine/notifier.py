@@ -5,7 +5,8 @@ A notification can be lost. So a background task also polls for itself, and the 
 
 import asyncio
 import threading
-from collections import deque
+import time
+from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Flag, auto
@@ -14,7 +15,7 @@ from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
 from counterfoil.core.limits import KB
-from counterfoil.core.stream import Part
+from counterfoil.core.stream import IN_OUTCOME, Part
 from counterfoil.core.tokens import Audience, Token
 from counterfoil.engine.watcher import Watcher
 from counterfoil.store.db.database import Database
@@ -32,6 +33,9 @@ _BRING_WORK = ("run.accepted", "run.queued", "run.retried", "run.cancelled", "ru
 # What is held for a slow reader, at most. It finds the rest in the database.
 _TAIL_PARTS, _TAIL_PART_BYTES, _TOKENS = 64, 16 * KB, 256
 
+# A reader who hears of a commit elsewhere asks, at most this often, that its driver store tokens without delay.
+_HASTE, _ASKING_SECONDS, _HASTE_SECONDS = "haste:", 1.0, 3.0
+
 
 class Tail:
     """The parts of an SDK run that this process has just committed. Reading them back would slow the run."""
@@ -42,7 +46,7 @@ class Tail:
         siblings.add(self)
 
     def add(self, part: Part) -> None:
-        self._parts.append(part if len(part.data) <= _TAIL_PART_BYTES else None)
+        self._parts.append(part if len(part.data) <= _TAIL_PART_BYTES and part.data != IN_OUTCOME else None)
 
     def take(self, after: int) -> list[Part] | None:
         """Remove and return the parts past the cursor `after`, or return None if that would leave a gap."""
@@ -64,7 +68,8 @@ _NO_NEWS = News(0)
 class Listener:
     """One task's place to wait. Any thread may wake it."""
 
-    def __init__(self) -> None:
+    def __init__(self, audience: Audience | None) -> None:
+        self.audience, self.asks_after = audience, 0.0
         self.tokens: deque[Token] = deque()
         self._loop, self._event = asyncio.get_running_loop(), asyncio.Event()
         self._guard, self._news, self._is_woken = threading.Lock(), _NO_NEWS, False
@@ -109,6 +114,8 @@ class Notifier:
         self._listeners: dict[Hashable, frozenset[Listener]] = {}
         self._tails: WeakValueDictionary[str, WeakSet[Tail]] = WeakValueDictionary()
         self._latest: deque[Hashable] = deque(maxlen=_REMEMBERED)
+        self._hurried: OrderedDict[int, float] = OrderedDict()
+        """The threads that another process is reading, and until when that holds. The earliest comes first."""
         self._watcher = Watcher(db, self._followed)
         self.others: Others | None = Notifications(db, self.notify_here) if tells_others and not db.path else None
         db.on_commit.append(self.on_commit)
@@ -117,7 +124,7 @@ class Notifier:
         self._watcher.close()
         if self.others is not None:
             self.others.close()
-        self.notify_here(*list(self._listeners))
+        self._wake(tuple(self._listeners), News.ELSEWHERE)
 
     def tail_of(self, sdk_run_id: str) -> Tail:
         """Return a tail for one reader, which is filled for as long as the reader keeps a reference to it."""
@@ -140,23 +147,34 @@ class Notifier:
             self.others.tell(subjects)
 
     def notify_here(self, *subjects: Hashable) -> None:
-        self._wake(subjects, News.ELSEWHERE)
+        now = time.monotonic()
+        for listener in self._wake(subjects, News.ELSEWHERE):
+            if listener.audience and now >= listener.asks_after and self.others is not None:
+                listener.asks_after = now + _ASKING_SECONDS
+                self.others.tell([f"{_HASTE}{listener.audience.thread_id}"])
+        with self._guard:
+            for asked in (it for it in subjects if isinstance(it, str) and it.startswith(_HASTE)):
+                self._hurried[thread_id := int(asked.removeprefix(_HASTE))] = now + _HASTE_SECONDS
+                self._hurried.move_to_end(thread_id)
+            while next(iter(self._hurried.values()), now) < now:
+                self._hurried.popitem(last=False)
 
-    def _wake(self, subjects: tuple[Hashable, ...], news: News) -> None:
+    def _wake(self, subjects: tuple[Hashable, ...], news: News) -> frozenset[Listener]:
         with self._guard:
             self._latest += subjects
             heard = {subject: self._listeners[subject] for subject in subjects if subject in self._listeners}
         if heard:
             self._watcher.note_announced(heard)
-        for listener in frozenset[Listener]().union(*heard.values()):
+        for listener in (woken := frozenset[Listener]().union(*heard.values())):
             listener.wake(news)
+        return woken
 
     def hand_over(self, audience: Audience, token: Token) -> bool:
-        """Give a token to its readers in this process, and return whether it has any."""
+        """Give a token to its readers in this process, and return whether those seem to be all that it has."""
         listeners = self._listeners.get(audience, ())
         for listener in listeners:
             listener.hand(token)
-        return bool(listeners)
+        return bool(listeners) and self._hurried.get(audience.thread_id, 0) < time.monotonic()
 
     def _followed(self) -> list[int]:
         return [it.thread_id for it in list(self._listeners) if isinstance(it, Audience) and it.are_followers]
@@ -170,8 +188,7 @@ class Notifier:
     @contextmanager
     def watching(self, *topics: Topic, tokens_for: Audience | None = None) -> Iterator[Listener]:
         """Yield a listener that is woken when a topic may have changed, and so has no need to poll."""
-        subjects = [topic.subject for topic in topics]
-        with self._listener([*subjects, tokens_for] if tokens_for else subjects) as listener:
+        with self._listener([topic.subject for topic in topics], tokens_for) as listener:
             for topic in topics:
                 self._watcher.add(topic, listener.wake)
             try:
@@ -181,8 +198,8 @@ class Notifier:
                     self._watcher.remove(topic, listener.wake)
 
     @contextmanager
-    def _listener(self, subjects: list[Hashable]) -> Iterator[Listener]:
-        listener = Listener()
+    def _listener(self, subjects: list[Hashable], audience: Audience | None = None) -> Iterator[Listener]:
+        listener, subjects = Listener(audience), [*subjects, audience] if audience else subjects
         with self._guard:
             for subject in subjects:
                 self._listeners[subject] = self._listeners.get(subject, frozenset()) | {listener}

@@ -4,23 +4,28 @@ import itertools
 import json
 import operator
 import secrets
+from collections import Counter
 from typing import Annotated, TypedDict
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessageChunk, ChatMessageChunk, message_chunk_to_message
+from langchain_core.tools import tool
 from langgraph.channels import UntrackedValue
 from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 from sqlalchemy import func, select
 
-from counterfoil.core.stream import Deltas, Part
+from counterfoil.core.stream import TOKENS, Deltas, Part
+from counterfoil.core.tokens import Token, packed
 from counterfoil.graph.streaming import sdk_json
+from counterfoil.graph.streaming.sdk_recorder import MODES
 from counterfoil.server.sdk.frames import Cursor, Frames, event
 from counterfoil.store import schema
 from counterfoil.store.state import checkpoints
-from tests.support.agents import agent, pipeline
+from tests.support import fans
+from tests.support.agents import agent, call, pipeline
 from tests.support.server import HELLO
 
 
@@ -61,6 +66,58 @@ def test_a_large_value_is_not_stored_again_with_each_state(serve):
     assert stored_bytes(server) < 2.1 * len(image["image"])
     server.write(lambda tx: checkpoints.delete_all(tx, tx.first(schema.threads.select()).id))
     assert list(sdk.runs.join_stream(thread, stream[0].data["run_id"])) == stream
+
+
+def test_no_mode_stores_the_conversation_again_at_each_step(serve_on, sqlite_db):
+    turns, size = 12, 40_000
+
+    def build():
+        @tool
+        def read() -> str:
+            """Read a page."""
+            return secrets.token_hex(size // 2)
+
+        return agent([read], *[call("read")] * turns)
+
+    server = serve_on(sqlite_db, build)
+    sdk = server.sdk()
+    thread = sdk.threads.create()["thread_id"]
+    sdk.runs.join(thread, sdk.runs.create(thread, "agent", input=HELLO, stream_mode=MODES)["run_id"])
+
+    stored = Counter()
+    for row in server.write(lambda tx: tx.all(schema.stream.select())):
+        stored[row.kind.partition(".")[0]] += len(row.data) / (turns * size)
+    assert stored.keys() >= {"values", "updates", "messages", "tasks", "checkpoints", "debug", "events", "tools"}
+    assert {mode: times for mode, times in stored.items() if times > 4.5} == {}
+
+
+def test_interrupts_that_are_answered_one_by_one_are_stored_once(serve):
+    count, size = 12, 5000
+    server = serve(lambda: fans.sends(lambda item: interrupt(item * size), "abcdefghijkl")[0])
+    sdk = server.sdk()
+    thread, options = sdk.threads.create()["thread_id"], {"stream_mode": ["values", "updates"]}
+
+    streams = [list(sdk.runs.stream(thread, "agent", input={"log": []}, **options))]
+    while waiting := streams[-1][-1].data.get("__interrupt__"):
+        resume = {waiting[len(waiting) // 2]["id"]: "Yes"}
+        streams.append(list(sdk.runs.stream(thread, "agent", command={"resume": resume}, **options)))
+
+    outcomes = server.write(lambda tx: [row.outcome for row in tx.all(select(schema.legs.c.outcome))])
+    assert len(json.dumps(outcomes)) + stored_bytes(server) < 3 * count * size
+    for left, stream in zip(range(count, 0, -1), streams, strict=False):
+        run, shown = stream[0].data["run_id"], stream[-1].data["__interrupt__"]
+        assert (len(shown), sdk.runs.join(thread, run)["__interrupt__"]) == (left, shown)
+        assert list(sdk.runs.join_stream(thread, run)) == stream
+
+
+def test_a_reader_who_is_far_behind_gets_the_latest_sum_of_a_long_reply():
+    chunk = sdk_json.dumps([AIMessageChunk("word ", id="reply"), {}])
+    rows = (packed(Token(first + it, "messages.chunk", chunk) for it in range(500)) for first in range(1, 3000, 500))
+    parts = [Part("leg", TOKENS, row, seq=seq) for seq, row in enumerate(rows, 1)]
+
+    sums = b"".join(Frames(Cursor(0), lambda _: True).of(parts)).split(b"data: ")[1:]
+
+    assert [it.count(b"word") for it in sums] == [*range(1, 1001), 1500, 2000, 2500, 3000]
 
 
 def test_a_reader_who_rejoins_gets_whole_replies_and_states_from_any_cursor(serve):
@@ -121,5 +178,5 @@ def test_any_parts_are_unpacked_to_the_bytes_that_were_packed(parts):
     writer, reader = Deltas(), Deltas()
     for kind, value in parts:
         data = json.dumps(value, separators=",:").encode()
-        packed = writer.pack(kind, data)
-        assert (reader.unpack(kind, packed), len(packed) <= len(data)) == (data, True)
+        stored = writer.pack(kind, data)
+        assert (reader.unpack(kind, stored), len(stored) <= len(data)) == (data, True)

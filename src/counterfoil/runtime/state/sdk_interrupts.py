@@ -18,7 +18,7 @@ from counterfoil.core import edit
 from counterfoil.core.effect import EffectStatus
 from counterfoil.core.run import RunStatus
 from counterfoil.core.sdk_run import SdkRunStatus
-from counterfoil.core.stream import ASLEEP, Part
+from counterfoil.core.stream import ASLEEP, IN_OUTCOME, Part
 from counterfoil.core.values import moment
 from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.graph.streaming import sdk_json
@@ -37,6 +37,8 @@ from counterfoil.store.waiting.asleep import is_asleep
 _LINGER_SECONDS = 15.0
 # A stream tells of its run's waits each time that it falls asleep, which a thousand timers would make it do as often.
 _WAITS_TOLD = 10
+# A stream's part holds a copy of up to this many interrupts.
+_COPIED = 3
 
 
 @dataclass(frozen=True)
@@ -220,6 +222,20 @@ def _tell_of_sleep(tx: Tx, sdk_run: SdkRun) -> None:
     stream_parts.add(tx, tx.lock(sdk_run.thread_id), [Part(sdk_run.id, ASLEEP, sdk_json.dumps({"waits": told}))])
 
 
+def page_of_stream(tx: Tx, thread_id: int, after: int) -> list[Part]:
+    """Return a page of a thread's stream, with the interrupts that only their SDK run's outcome holds."""
+    page = list(stream_parts.page(tx, thread_id, after))
+    for at, part in enumerate(page):
+        if part.data == IN_OUTCOME:  # They can fill a page by themselves.
+            outcome = filled(sdk_runs.find(tx, part.leg_id)).outcome or {}
+            return [*page[:at], part._replace(data=_told(outcome.get("interrupts", [])))]
+    return page
+
+
+def _told(interrupts: list[Any]) -> bytes:
+    return sdk_json.dumps({INTERRUPT: interrupts})
+
+
 def _close(tx: Tx, sdk_run: SdkRun) -> None:
     """End an SDK run that waits. Each graph that stops tells its interrupts, the innermost first."""
     shown = pending(tx, sdk_run.run_id)
@@ -229,7 +245,7 @@ def _close(tx: Tx, sdk_run: SdkRun) -> None:
             inner.setdefault(f"|{ns}", []).append(it.interrupt)
     interrupts = [it.interrupt for it in shown]
     last = [
-        Part(sdk_run.id, f"waiting.{mode}{ns}", sdk_json.dumps({INTERRUPT: some}))
+        Part(sdk_run.id, f"waiting.{mode}{ns}", IN_OUTCOME if len(some) == len(shown) > _COPIED else _told(some))
         for ns, some in [*sorted(inner.items(), key=lambda it: -it[0].count("|")), ("", interrupts)]
         for mode in (("updates", "values") if some else ("updates",))
         if mode in sdk_run.options["stream_mode"]

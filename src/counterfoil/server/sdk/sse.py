@@ -16,6 +16,7 @@ from counterfoil.engine.notifier import News, Tail
 from counterfoil.graph.loading.loaded_graph import address
 from counterfoil.graph.streaming import sdk_json
 from counterfoil.runtime.graph_host import Awaited
+from counterfoil.runtime.state.sdk_interrupts import page_of_stream
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.server.auth.recheck import Recheck
 from counterfoil.server.http.problems import Refused
@@ -120,7 +121,7 @@ async def of_sdk_run(
         sdk_run = sdk_runs.find(tx, seen.id)
         if sdk_run is None or sdk_run.part_seq is None or sdk_run.last_part <= at:
             return sdk_run, ()
-        return sdk_run, stream_parts.page(tx, seen.thread_id, max(at, sdk_run.part_seq))
+        return sdk_run, page_of_stream(tx, seen.thread_id, max(at, sdk_run.part_seq))
 
     frames = Frames(after, lambda name: not modes or _mode_of(name) in (*modes, *_ALWAYS_SENT))
     at, last, tail = seen.part_seq or 0, 0, tail or service.notifier.tail_of(seen.id)
@@ -170,7 +171,7 @@ async def of_thread(
 
     def read(tx: Tx) -> tuple[ThreadRecord, str | None, Sequence[Part]]:
         caller.require_key(tx)
-        return thread_search.get(tx, seen.id), checkpoints.head_id(tx, seen.id), stream_parts.page(tx, seen.id, at)
+        return thread_search.get(tx, seen.id), checkpoints.head_id(tx, seen.id), page_of_stream(tx, seen.id, at)
 
     audience = Audience(seen.id, are_followers=False) if "run_modes" in modes else None
     with service.notifier.watching(topics.thread(seen.id), *recheck.topics, tokens_for=audience) as listener:

@@ -35,8 +35,8 @@ Expect = Callable[[Tx], None]
 _LONGEST_HOLD = 0.25
 # Commits in the background take spans no more often than this, so a quick run writes each just once.
 _SPAN_SECONDS = 0.5
-# How long a token waits to be stored. Where nobody here reads it, a reader in another process may be waiting.
-_TOKEN_SECONDS, _UNREAD_TOKEN_SECONDS = 0.25, 0.05
+# How long a token waits to be stored, and how long if a reader in another process may be waiting for it.
+_TOKEN_SECONDS, _AWAITED_TOKEN_SECONDS = 0.25, 0.05
 
 
 class Recordable(Protocol):
@@ -171,7 +171,7 @@ class Journal(Draft):
         What it adds commits too.
         """
         self.hand_over: Callable[[Audience, Token], bool] = lambda *_: False
-        """Gives a token to its readers in this process, and returns whether it has any."""
+        """Gives a token to its readers in this process, and returns whether those seem to be all that it has."""
         self.attempt = thread.event_seq
         self._readers, self._followers = (_TokenLine(Audience(thread.id, it)) for it in (False, True))
         self.parts_taken_at = -inf
@@ -203,8 +203,8 @@ class Journal(Draft):
             (self.pending.events if sdk_run_id is None else self.pending.parts).append(Token(number, kind, stored))
             self.pending.sdk_run_id = sdk_run_id or self.pending.sdk_run_id
             if line.is_flowing and not is_first:
-                is_read_here = self.hand_over(line.audience, Token(number, kind, data))
-                wait = _TOKEN_SECONDS if is_read_here else _UNREAD_TOKEN_SECONDS
+                has_reached_all = self.hand_over(line.audience, Token(number, kind, data))
+                wait = _TOKEN_SECONDS if has_reached_all else _AWAITED_TOKEN_SECONDS
             line.is_flowing = True
         self._on_added(self, wait)
 

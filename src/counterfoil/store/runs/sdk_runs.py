@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from counterfoil.core.sdk_run import NewSdkRun, SdkRunStatus
 from counterfoil.core.stream import BEGAN, ENDED, FAILED, Part
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Thread, Tx
+from counterfoil.store.runs import shared_interrupts
 from counterfoil.store.schema import RunRecord, SdkRunRecord, legs, runs, status_in, threads
 from counterfoil.store.state import checkpoints
 from counterfoil.store.streams import outbox, stream_parts
@@ -58,7 +59,10 @@ def request_id(sdk_run_id: str) -> str:
 
 
 def find(tx: Tx, sdk_run_id: str | None) -> SdkRun | None:
-    return tx.record(SdkRun, _BY_ID, id=sdk_run_id) if sdk_run_id else None
+    found = tx.record(SdkRun, _BY_ID, id=sdk_run_id) if sdk_run_id else None
+    if found is not None and "shared" in (found.outcome or ()):
+        return replace(found, outcome={"interrupts": shared_interrupts.whole(tx, found)})
+    return found
 
 
 def expect(tx: Tx, sdk_run_id: str) -> None:
@@ -181,6 +185,7 @@ def _close_at(
         error = [Part(sdk_run.id, FAILED, json.dumps(outcome["error"]).encode())] if "error" in outcome else []
         stream_parts.add(tx, thread, [*last, *error, Part(sdk_run.id, ENDED)])
         values |= {"parts_until": tx.now + stream_parts.KEEP_SECONDS, "checkpoint_id": head}
+        shared_interrupts.take_from_last(tx, sdk_run, head, outcome.get("interrupts", []))
     tx.change(legs, sdk_run.id, updated_at=tx.now, **values)
     tx.notifications.add(end_subject(sdk_run.id))
     if sdk_run.options["webhook"]:
