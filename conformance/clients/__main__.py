@@ -1,11 +1,14 @@
 """Drive real front ends against a served agent, on both databases, and count what reaches the service."""
 
 import argparse
+import itertools
 import json
 import shutil
 import sys
 import tempfile
-from contextlib import ExitStack
+import threading
+import time
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +19,16 @@ from tests.support import service as stand_in
 from tests.support.postgres import Postgres, find_binaries
 from tests.support.server import Server
 
-CLIENTS = ("useStream-1.8", "useStream-1.17", "agent-chat-ui", "agent-inbox", "ag-ui", "assistant-ui", "retries")
+CLIENTS = (
+    "useStream-1.8",
+    "useStream-1.17",
+    "agent-chat-ui",
+    "agent-inbox",
+    "ag-ui",
+    "assistant-ui",
+    "retries",
+    "kills",
+)
 _SOURCE = Path(__file__).with_name("javascript")
 _QUIET = {"DO_NOT_TRACK": "1", "SCARF_ANALYTICS": "false", "COPILOTKIT_TELEMETRY_DISABLED": "true"}
 
@@ -30,6 +42,14 @@ def install(folder: Path) -> None:
         run(folder, "npm", "ci", **_QUIET)
 
 
+def _kill_on_request(server: Server, service: stand_in.Service) -> None:
+    with suppress(OSError):  # The check is over.
+        for done in itertools.count():
+            while service.count("kill") == done:
+                time.sleep(0.1)
+            server.restart()
+
+
 def check(folder: Path, project: Path, db: str, clients: list[str], short: bool) -> str:
     process, port = stand_in.launch()
     service = stand_in.Service(port)
@@ -38,6 +58,7 @@ def check(folder: Path, project: Path, db: str, clients: list[str], short: bool)
         Provider(desk.model) as model,
         Server(project, db, partial(desk.graphs, service, model.url)) as server,
     ):
+        threading.Thread(target=_kill_on_request, args=(server, service), daemon=True).start()
         settings = {
             "apiUrl": server.url,
             "apiKey": server.key("alice"),

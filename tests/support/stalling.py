@@ -15,17 +15,17 @@ def words(name, count):
 class Stall(BaseCallbackHandler):
     """Stalls the first reply that has the words "old".
 
-    At the third it waits for the signal "reading", and then lets nothing more commit. After the sixth it stops.
+    At the third it waits for its signal, and then lets nothing more commit. After the sixth it stops.
     """
 
-    run_inline = raise_error = True
+    raise_error = True
 
-    def __init__(self, service):
-        self._service = service
+    def __init__(self, service, signal="reading"):
+        self.service, self.signal = service, signal
 
     def on_llm_new_token(self, token, **_):
         if token == "old-02 ":
-            self._service.wait("reading")
+            self.service.wait(self.signal)
             journal = active_leg().journal
             journal.flush()
             journal._committing.acquire()

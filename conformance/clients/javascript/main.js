@@ -1,5 +1,6 @@
 // Runs the scenarios for each client that SETTINGS names, and prints a line for each client that passes.
 import "./page.js";
+import { dropsCutReply } from "./kills.js";
 import { always, extra, longer } from "./scenarios.js";
 import { clients, short } from "./support.js";
 import { withAgentChatUi, withUseStream } from "./tabs/use-stream.js";
@@ -13,6 +14,7 @@ const FRONT_ENDS = {
   "ag-ui": () => import("./tabs/ag-ui.js"),
   "assistant-ui": () => import("./tabs/assistant-ui.js"),
 };
+const REJOINING = ["useStream-1.8", "useStream-1.17", "assistant-ui"];
 
 async function attempt(client, name, scenario) {
   try {
@@ -28,6 +30,10 @@ async function drive(name) {
     const scenarios = Object.entries((await import("./retries.js")).scenarios);
     await Promise.all(scenarios.map((scenario) => attempt(name, ...scenario)));
     return scenarios.length;
+  }
+  if (name === "kills") {
+    for (const it of REJOINING) await attempt(it, "a kill", async (id) => dropsCutReply(await FRONT_ENDS[it](), id));
+    return REJOINING.length;
   }
   const client = await FRONT_ENDS[name]();
   const tab = await client.open();

@@ -12,6 +12,7 @@ async function ask(verb, fields) {
 }
 
 export const signal = (name) => ask("signal", { name });
+export const kill = () => ask("send", { what: "kill", key: null, arguments: {}, dedupe: false });
 export const signalled = async (name) => assert.ok(await ask("wait", { name }), `nobody signalled ${name}`);
 
 /** The arguments of every request that reached the service with this order or recipient. */

@@ -12,13 +12,14 @@ from langgraph.graph import MessagesState
 
 from counterfoil import wait_for
 from counterfoil.core.stream import TOKENS
-from counterfoil.core.tokens import Token, TokenCursor, number_of, packed
+from counterfoil.core.tokens import Audience, Token, TokenCursor, number_of, packed
 from counterfoil.gate.leg import active_leg
 from counterfoil.store import schema
 from counterfoil.testing import Provider
 from tests.support.agents import pipeline
 from tests.support.providers import chat_openai
 from tests.support.server import HELLO
+from tests.support.service import eventually
 from tests.support.stalling import Stall, words
 
 GREETING, OLD, NEW = words("hey", 3), words("old", 12), words("new", 9)
@@ -161,6 +162,33 @@ def test_tokens_keep_their_places_among_other_parts_and_share_rows(serve_on, sql
     assert live == list(sdk.runs.join_stream(thread, live[0].data["run_id"]))
     rows = server.write(lambda tx: tx.all(schema.stream.select().where(schema.stream.c.kind == TOKENS)))
     assert max(len(list(TokenCursor().from_row(row.data))) for row in rows) >= 3
+
+
+def test_a_reader_in_another_process_has_the_driver_store_tokens_sooner(serve_on, postgres_db, service):
+    class Holding(BaseCallbackHandler):
+        raise_error = True
+
+        def on_llm_new_token(self, token, **_):
+            if token == OLD[2]:
+                service.wait("reading")
+                leg = active_leg()
+                audience, stale = Audience(leg.run.thread_id, are_followers=False), Token(0, "", b"")
+                # Each part is a commit for the other reader to hear of.
+                eventually(lambda: get_stream_writer()("Here") or not leg.journal.hand_over(audience, stale))
+
+    with Provider(*map("".join, (GREETING, OLD))) as provider:
+        url = provider.url
+        driver = serve_on(postgres_db, lambda: talking(url, Holding())).sdk()
+        other = serve_on(postgres_db, lambda: talking(url), arguments=["--no-worker"]).sdk()
+        thread = driver.threads.create()["thread_id"]
+        run = driver.runs.stream(thread, "agent", input=HELLO, stream_mode=["messages-tuple", "custom"])
+        here = until(run, OLD[1])
+        joined = other.runs.join_stream(thread, here[0].data["run_id"])
+        there = until(joined, OLD[1])
+        service.signal("reading")
+
+        assert [*here, *run] == (there := [*there, *joined])
+    assert said(there) == [*GREETING, *OLD]
 
 
 def test_a_reader_takes_no_token_from_a_driver_that_has_been_replaced():

@@ -72,6 +72,7 @@ export async function open(thread) {
 
   await until(() => sendCommand);
   await until(() => isLoaded);
+  runtime.thread.subscribe(() => tab.onDraw?.(runtime.thread.getState().messages.map(textOf)));
   await settled();
   return Object.assign(tab, {
     say,

@@ -16,6 +16,7 @@ async function page(useStream, options, thread) {
     Object.assign(tab, { thread: threadId, messages: tab.stream.messages.map(textOf) });
     tab.interrupts = [tab.stream.interrupt ?? []].flat().filter((it) => it.value !== undefined);
     tab.cards = tab.interrupts.map(card);
+    tab.onDraw?.(tab.messages);
     return null;
   });
   tab.submit = async (values, submitOptions) => {
