@@ -25,6 +25,8 @@ ADD = Prepared(NOTES.insert())
 SET = Prepared(NOTES.update().where(NOTES.c.id == bindparam("which")))
 IDS = Prepared(select(NOTES.c.id).order_by(NOTES.c.id))
 COUNT = Prepared(select(func.count()).select_from(NOTES))
+ECHO = Prepared(select(bindparam("text", "").label("echo")))
+IN_TRANSACTION = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND backend_xid IS NOT NULL"
 SETTINGS = Prepared(select(schema.settings.c.value))
 
 
@@ -140,7 +142,7 @@ def test_nothing_is_sent_of_work_that_raises(notes, wire):
     assert notes.ids() == []
 
 
-def test_a_race_for_a_key_that_is_lost_at_the_commit_is_run_again(notes, other):
+def test_a_race_for_a_key_that_is_lost_at_the_commit_is_run_again(notes, wire, other):
     def work(tx):
         taken = ids(tx)
         other.execute("INSERT INTO cf_notes VALUES (0) ON CONFLICT DO NOTHING")
@@ -149,6 +151,8 @@ def test_a_race_for_a_key_that_is_lost_at_the_commit_is_run_again(notes, other):
         return taken
 
     assert notes.locked(work) == [0]
+    assert verbs(wire)[2:4] == [["INSERT", "INSERT", "INSERT", "UPDATE", "COMMIT"], ["ROLLBACK"]]
+    assert verbs(wire)[4][0] == "BEGIN"
     assert notes.ids() == [0, 1, 100]
 
 
@@ -292,12 +296,12 @@ def test_an_interrupt_leaves_no_result_to_be_taken_for_a_later_one(notes, monkey
 
 
 def test_more_than_the_sockets_hold_goes_both_ways_at_once(postgres_db):
-    echo, size = Prepared(select(bindparam("text", "").label("echo"))), 20_000_000
+    size = 20_000_000
     large = Prepared(select(func.repeat("x", size)))
 
     def work(tx):
-        tx.expect(echo, text="y" * size)
-        sizes = len(tx.one(large)[0]), len(tx.one(echo, text="y" * size)[0])
+        tx.expect(ECHO, text="y" * size)
+        sizes = len(tx.one(large)[0]), len(tx.one(ECHO, text="y" * size)[0])
         add(tx, *range(3000), body="z" * 1000)
         return sizes
 
@@ -306,8 +310,8 @@ def test_more_than_the_sockets_hold_goes_both_ways_at_once(postgres_db):
         assert len(notes.ids()) == 3000
 
 
-@pytest.mark.parametrize("how", ["frozen", "killed"])
-def test_a_process_that_stops_while_sending_leaves_nothing_and_loses_its_lock(notes, postgres_db, how, service):
+@pytest.mark.parametrize(("how", "sending"), [("frozen", "writes"), ("frozen", "its lock"), ("killed", "writes")])
+def test_a_process_that_stops_while_sending_leaves_no_row_and_no_lock(notes, postgres_db, other, how, sending, service):
     def work():
         ours, start = Notes(postgres_db, lease=1), pipeline.Pipeline._start
 
@@ -317,13 +321,21 @@ def test_a_process_that_stops_while_sending_leaves_nothing_and_loses_its_lock(no
                 service.signal("stopping")
                 freeze_anywhere()
 
+        def write(tx):
+            for body in ["x" * 1000] * 30 + ["stop"] if sending == "its lock" else ():
+                tx.expect(ECHO, text=body)
+            tx.lock(ours.thread)
+            add(tx, *range(30), body="x" * 1000)
+            add(tx, 30, body="stop")
+
         pipeline.Pipeline._start = start_and_stop
-        ours.locked(lambda tx: (add(tx, *range(30), body="x" * 1000), add(tx, 30, body="stop")))
+        ours.write(write)
 
     with Process(work) as process:
         service.wait("stopping")
         if how == "killed":
             process.kill()
+        eventually(lambda: not other.execute(IN_TRANSACTION).fetchall())
         notes.locked(lambda tx: add(tx, 100))
 
         assert notes.ids() == [100]

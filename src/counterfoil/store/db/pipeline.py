@@ -115,8 +115,11 @@ class Pipeline:
         sql, keys = (sql, ()) if given is None else _numbered(sql)
         text, dumper = sql.encode(self._encoding), self._transformer
         values = dumper.dump_sequence([given[key] for key in keys], [PyFormat.AUTO] * len(keys))
-        size = 100 + len(text) + 10 * len(keys) + sum(map(len, filter(None, values)))
-        self._queue.append(_Statement(text, values, dumper.types or (), dumper.formats, size, cursor))
+        types = dumper.types or ()
+        size = 100 + 10 * len(keys) + sum(map(len, filter(None, values)))
+        if not self._names.get((text, types)):
+            size += len(text)
+        self._queue.append(_Statement(text, values, types, dumper.formats, size, cursor))
         self._queued_bytes += size
 
     def send(self, *, waits: bool = True) -> None:
@@ -134,12 +137,15 @@ class Pipeline:
             raise error
 
     def _transmit(self, queue: list[_Statement]) -> None:
-        # The server times out a frozen client only while the last whole message that it got is a Sync. Outside a
-        # transaction a Sync would let what follows run on its own if BEGIN had failed, and no lock is held yet.
-        is_open, buffered = self._libpq.transaction_status == TransactionStatus.INTRANS, 0
+        # The server times out a frozen client only while the last whole message that it got is a Sync, so each write to
+        # the socket ends with one. But if BEGIN has failed, what follows a Sync runs outside any transaction.
+        is_safe = self._libpq.transaction_status == TransactionStatus.INTRANS or all(
+            statement.sql.startswith((b"BEGIN", b"DEALLOCATE", b"SELECT")) for statement in queue
+        )
+        buffered = 0
         self._libpq.enter_pipeline_mode()
         for statement in queue:
-            if is_open and buffered and buffered + statement.size >= _LIBPQ_BUFFER:
+            if is_safe and buffered and buffered + statement.size >= _LIBPQ_BUFFER:
                 self._libpq.send_flush_request()  # Tells whoever reads the wire that this Sync is not waited for.
                 self._sync()
                 buffered = 0
