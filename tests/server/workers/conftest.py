@@ -31,7 +31,7 @@ class Supervised:
         (folder / "langgraph.json").write_text(json.dumps(manifest))
         self.folder, self.db, self._open = folder, db, ExitStack()
         command = [sys.executable, "-m", "counterfoil", "serve", "--port", "0", "--db", db]
-        env = environment(PYTHONPATH=IMPORTS, COUNTERFOIL_LEASE="3", **env)
+        env = environment(PYTHONPATH=IMPORTS, **env)
         with (folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, cwd=folder, env=env, stdout=log, stderr=log, process_group=0)
 
@@ -57,6 +57,14 @@ class Supervised:
     @property
     def workers(self):
         return {it.pid for it in psutil.Process(self.process.pid).children()}
+
+    @property
+    def is_listening(self):
+        return any(it.status == psutil.CONN_LISTEN for it in psutil.Process(self.process.pid).net_connections())
+
+    @property
+    def deaths(self):
+        return [it for it in self.log.splitlines() if it.startswith("Warning: Worker ")]
 
     def http(self):
         """A client with one connection, which it keeps."""

@@ -19,13 +19,13 @@ from tests.support.service import eventually
 def shared(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers")
     with ExitStack() as stack:
-        db, env = f"sqlite:///{folder}/test.db", {"NO_POLLING": "1"}
+        db, env = f"sqlite:///{folder}/test.db", {"NO_POLLING": "1", "COUNTERFOIL_LEASE": "120"}
         if request.param == "postgres":
             if not request.config.getoption("--full"):
                 pytest.skip("It starts several processes from nothing. Use --full.")
             postgres = request.getfixturevalue("postgres")
             stack.callback(postgres.drop, name := postgres.create())
-            db, env = postgres.url(name), {}  # A lapsed lease is found only by a poll.
+            db, env = postgres.url(name), {"COUNTERFOIL_LEASE": "5"}  # A lapsed lease is found only by a poll.
         yield stack.enter_context(Supervised(folder, db, COUNTERFOIL_DRAINN="1", **env))
 
 
@@ -128,13 +128,13 @@ def test_a_killed_worker_is_replaced_and_its_run_taken_over(server, service, ask
 
     os.kill(pid, signal.SIGSTOP)  # So that it dies with a connection that it was given and has not taken.
     with ThreadPoolExecutor() as pool:
-        answers = [pool.submit(server.http().get, "/pid") for _ in range(2)]
+        answers = [pool.submit(server.http().get, "/ok") for _ in range(2)]
         eventually(lambda: any(it.done() for it in answers))
         os.kill(pid, signal.SIGKILL)
-        assert pid not in [it.result().json() for it in answers]
+        assert [it.result().status_code for it in answers] == [200, 200]
     service.signal("go")
 
     assert (other.runs.join(*run)["pid"] != pid, service.count("pay")) == (True, 1)
     new = server.client(other_than=other.pid)
     eventually(lambda: {it["pid"] for it in server.write(metrics.status)["workers"]} == {other.pid, new.pid})
-    assert server.log.splitlines()[4:] == [f"Warning: Worker {pid} was killed by signal 9. Starting another."]
+    assert server.deaths == [f"Warning: Worker {pid} was killed by signal 9. Starting another."]

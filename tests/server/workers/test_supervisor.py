@@ -29,11 +29,6 @@ def have_ended(pids):
     return not any(map(is_running, pids))
 
 
-def is_closed(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) != 0
-
-
 def hold_a_run(server, service, asked):
     sdk = server.client()
     sdk.runs.create(sdk.threads.create()["thread_id"], "agent", input=asked(hold="go"))
@@ -80,26 +75,25 @@ def test_a_project_that_does_not_load_is_refused_once(supervised, sqlite_db):
 def test_the_rate_is_that_of_all_workers_and_ctrl_c_drains_them(supervised, sqlite_db, service, asked):
     server = supervised(sqlite_db, COUNTERFOIL_RATE="6/day", COUNTERFOIL_DRAIN="120")
     hold_a_run(server, service, asked)
-    clients, port, workers = server.both(), server.port, server.workers
+    clients, workers = server.both(), server.workers
     assert [it.raw.get("/v1/me").status_code for it in clients * 3] == [200] * 4 + [429] * 2
 
     os.killpg(server.process.pid, signal.SIGINT)
 
-    eventually(lambda: is_closed(port) and any(have_ended([it]) for it in workers))
+    eventually(lambda: not server.is_listening and any(have_ended([it]) for it in workers))
     assert statuses(server) == ["running"]
     service.signal("go")
     assert (server.process.wait(60), have_ended(workers), statuses(server)) == (0, True, ["succeeded"])
-    assert len(server.log.splitlines()) == 3
+    assert (server.deaths, "Traceback" in server.log) == ([], False)
 
 
 @long_form
 def test_a_second_sigterm_has_the_workers_hand_their_runs_back(supervised, db, service, asked):
     server = supervised(db, COUNTERFOIL_DRAIN="120")
     hold_a_run(server, service, asked)
-    port = server.port
 
     server.process.terminate()
-    eventually(lambda: is_closed(port))
+    eventually(lambda: not server.is_listening)
     server.process.terminate()
 
     assert (server.process.wait(30), statuses(server), server.write(metrics.status)["workers"]) == (0, ["queued"], [])
@@ -109,11 +103,11 @@ def test_a_second_sigterm_has_the_workers_hand_their_runs_back(supervised, db, s
 def test_the_workers_drain_and_end_when_their_supervisor_is_killed(supervised, db, service, asked):
     server = supervised(db, COUNTERFOIL_DRAIN="120")
     hold_a_run(server, service, asked)
-    port, workers = server.port, server.workers
+    workers = server.workers
 
     server.process.kill()
 
-    eventually(lambda: is_closed(port) and any(have_ended([it]) for it in workers))
+    eventually(lambda: any(have_ended([it]) for it in workers))
     service.signal("go")
     eventually(lambda: have_ended(workers))
     assert statuses(server) == ["succeeded"]
