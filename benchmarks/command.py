@@ -92,11 +92,12 @@ def main(name: str, description: str, parts: Mapping[str, Callable[[Bench], Awai
     parser.add_argument("--strict", action="store_true", help="exit with 1 if a target is missed")
     args = parser.parse_args()
     os.environ["LANGSMITH_TRACING_V2"] = "false"  # It outranks the other names of this switch.
-    load = os.getloadavg()[0]
+    load, began = os.getloadavg()[0], time.monotonic()
     with Bench(short=args.short) as bench:
         try:
             results = [result for part in args.only for result in asyncio.run(parts[part](bench))]
         except Invalid as error:
             parser.exit(1, f"Invalid: {error}\n")
         print(f"\n{bench.describe()} The load at the start was {load:.1f}.", *bench.simulations, sep="\n")
+        print(f"It took {(time.monotonic() - began) / 60:.1f} minutes.")
     return int(not table(results) and args.strict)

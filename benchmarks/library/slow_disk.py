@@ -1,8 +1,8 @@
 """The library's job on a disk that flushes in 2 ms, as a cloud's network disk does.
 
 `slow_disk.c` is compiled and preloaded into a new process, and so into the PostgreSQL that it starts. There every
-`fsync` and `fdatasync` is done, and then waits out the rest of 2 ms, for the stock savers as for us. A bare commit is
-timed on each database first, to show that it pays.
+`fsync` and `fdatasync` is done, and then waits out the rest of 2 ms, for the stock savers as for us. Bare commits are
+timed on each database first, to show that even the quickest pays.
 """
 
 import asyncio
@@ -17,7 +17,6 @@ import timeit
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import psycopg
@@ -29,7 +28,7 @@ from benchmarks.report import POSTGRES, SQLITE, Invalid, Result
 _FLUSH_MILLISECONDS = 2
 _DISK = f"a disk that flushes in {_FLUSH_MILLISECONDS} ms"
 _Outcome = tuple[dict[str, float], list[Result]]
-"""The time of a bare commit on each database, and the job's figures."""
+"""The time of the quickest bare commit on each database, and the job's figures."""
 
 
 async def measure(bench: Bench) -> list[Result]:
@@ -41,7 +40,8 @@ async def measure(bench: Bench) -> list[Result]:
     if min(commits.values()) < _FLUSH_MILLISECONDS:
         raise Invalid(f"The disk was not slowed: a commit took {timed}.")
     bench.simulations.append(
-        f"{_DISK.capitalize()}: a preloaded library draws out each fsync, for every contender. A commit takes {timed}."
+        f"{_DISK.capitalize()}: a preloaded library draws out each fsync, for every contender. "
+        f"The quickest commit took {timed}."
     )
     return [replace(it, measure=f"{it.measure}, {_DISK}", target=None) for it in results]
 
@@ -61,7 +61,7 @@ def _commit_milliseconds(connection: Any) -> float:
     with closing(connection):
         connection.execute("CREATE TABLE flushed (n integer)")
         samples = timeit.repeat(lambda: connection.execute("INSERT INTO flushed VALUES (1)"), number=1, repeat=20)
-    return 1000 * median(samples)
+    return 1000 * min(samples)
 
 
 async def _slowed(rounds: int) -> _Outcome:

@@ -129,7 +129,7 @@ async def measure(bench: Bench) -> list[Result]:
     contenders, postmaster = Contenders(bench, talker, runs_at_once=MANY), postmaster_of(bench)
     cpu, few, many = (defaultdict[str, list[float]](list) for _ in range(3))
     tokens, names = 100 if bench.short else 250, [*contenders.launches, *contenders.several]
-    for _ in range(1 if bench.short else 3):
+    for _ in range(1 if bench.short else 2):
         for name in random.sample(names, len(names)):
             with contenders.prepared(name)() as server:
                 await measures.listening(server)
@@ -137,7 +137,8 @@ async def measure(bench: Bench) -> list[Result]:
                 taken = await sample(server, postmaster, FEW, tokens)
                 cpu[name].append(taken.cpu)
                 few[name].append(taken.delay)
-                many[name].append((await sample(server, postmaster, MANY, tokens)).delay)
+                if not many[name]:  # It takes half a minute, and is already the median of thousands of tokens.
+                    many[name].append((await sample(server, postmaster, MANY, tokens)).delay)
     return [
         *against(f"{FEW} streams, CPU a token", "ms", cpu, {SQLITE: 1.0, POSTGRES: 1.1}),
         *against(f"{FEW} streams, median delay", "ms", few, {SQLITE: 1.0, POSTGRES: 1.1}),

@@ -53,7 +53,7 @@ def against(
 
 
 async def measure(bench: Bench) -> list[Result]:
-    contenders, runs, rounds = Contenders(bench), 10 if bench.short else 30, 1 if bench.short else 5
+    contenders, runs, rounds = Contenders(bench), 10 if bench.short else 30, 1 if bench.short else 3
     async with AsyncExitStack() as stack:
         clients = await measures.started(stack, contenders, contenders.launches)
         waits = await interleaved(clients, measures.wait, runs)
