@@ -202,7 +202,7 @@ def test_a_batch_costs_the_same_however_many_threads_there_are(shop, monkeypatch
         steps, chat = itertools.count(), shop.thread("chat").id
         connection = shop.store.read(lambda tx: tx.connection.connection.dbapi_connection)
         connection.set_progress_handler(lambda: next(steps) and None, 1)
-        assert len(shop.store.write(lambda tx: remove_runs.remove_batch(tx, chat, DAY)).runs) == 1
+        assert len(shop.store.write(lambda tx: remove_runs.remove_next(tx, [chat], DAY))[0].runs) == 1
         connection.set_progress_handler(None, 1)
         return next(steps)
 
@@ -320,6 +320,7 @@ def test_a_run_stays_while_a_checkpoint_a_copy_or_a_fork_needs_it(shop, service,
     shop.prune(2)
     assert not any(map(shop.has, (mailed, fork)))
     shop.forget()
+    shop.prune()  # The original's row goes after its copy's.
     assert shop.sizes()["cf_effects"] == 0
 
 

@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TypeVar
 
 from counterfoil.core import faults
-from counterfoil.core.errors import CounterfoilError
+from counterfoil.core.errors import CounterfoilError, Unavailable
 from counterfoil.core.principal import Principal
 from counterfoil.graph.checkpoint import pruning
 from counterfoil.graph.checkpoint.pruning import Stub
@@ -56,45 +57,51 @@ def sweep(db: Database, rules: Retention) -> None:
 
 
 def _sweep_runs(db: Database, seconds: float) -> None:
-    deadline = time.monotonic() + _SWEEP_SECONDS
-    for thread_id in db.read(lambda tx: old_runs.due(tx, tx.now - seconds)):
+    deadline, due = time.monotonic() + _SWEEP_SECONDS, db.read(lambda tx: old_runs.due(tx, tx.now - seconds))
+    groups = [due[at : at + old_runs.THREADS] for at in range(0, len(due), old_runs.THREADS)]
+    while groups:
+        ids = groups.pop(0)
         try:
-            for _ in _run_batches(db, thread_id, seconds):
+            for _ in _remove_runs(db, ids, seconds):
                 if time.monotonic() > deadline:
                     return
-        except CounterfoilError:
+        except Unavailable:
             raise
         except Exception:
-            log.exception("Could not remove the old runs of the thread numbered %s. It is tried later.", thread_id)
-            db.write(partial(remove_runs.look_again, thread_id=thread_id, seconds=seconds))
+            if len(ids) > 1:  # Find the one that is to blame, so that it holds up no other.
+                groups[:0] = [[id] for id in ids]
+                continue
+            log.exception("Could not remove the old runs of the thread numbered %s. It is tried later.", *ids)
+            db.write(partial(remove_runs.look_again, thread_id=ids[0], seconds=seconds))
 
 
-def _run_batches(db: Database, thread_id: int, seconds: float, foreseen: Foreseen | None = None) -> Iterator[Batch]:
-    """Remove a thread's old runs and events, and yield each batch. With `foreseen`, only find them."""
+def _remove_runs(
+    db: Database, ids: list[int], seconds: float, foreseen: Foreseen | None = None
+) -> Iterator[list[Batch]]:
+    """Remove threads' old runs and events, and yield what each transaction took. With `foreseen`, only find them."""
 
-    def find(tx: Tx, after: int) -> Batch | None:
-        thread = old_runs.find_thread(tx, thread_id)
-        return None if thread is None else old_runs.next_batch(tx, thread, tx.now - seconds, after, foreseen)
+    def work(tx: Tx) -> list[Batch]:
+        if foreseen is None:
+            return remove_runs.remove_next(tx, cursors, seconds)
+        return old_runs.next_batches(tx, cursors, tx.now - seconds, foreseen)
 
-    remove, after = partial(remove_runs.remove_batch, thread_id=thread_id, seconds=seconds), 0
-    while batch := _paced(db, remove) if foreseen is None else db.read(partial(find, after=after)):
-        yield batch
-        if not batch.has_more:
-            return
-        after = batch.events[-1].seq
+    cursors = dict.fromkeys(ids, 0)
+    while cursors:
+        yield (batches := _paced(db, work) if foreseen is None else db.read(work))
+        unfinished = (it for it in batches if it.has_more)
+        cursors = {it.thread.id: it.events[-1].seq if it.events else cursors[it.thread.id] for it in unfinished}
 
 
 def _remove_all_runs(db: Database, seconds: float, removed: Removed, foreseen: Foreseen | None) -> None:
     before, below = db.read(lambda tx: tx.now) - seconds, 2**63
     while page := db.read(partial(old_runs.page, before=before, below=below)):
-        for thread_id in page:
-            runs, effects = set[str](), set[str]()  # A dry run meets a run in each batch that has events of it.
-            for batch in _run_batches(db, thread_id, seconds, foreseen):
-                runs |= {run.id for run in batch.runs}
-                effects |= {effect.id for effect in batch.effects}
-                removed.removed_events += len(batch.events)
-            removed.removed_runs += len(runs)
-            removed.removed_effects += len(effects)
+        runs, effects = set[str](), set[str]()  # A dry run meets a run in each batch that has events of it.
+        for batch in chain.from_iterable(_remove_runs(db, page, seconds, foreseen)):
+            runs |= {run.id for run in batch.runs}
+            effects |= {effect.id for effect in batch.effects}
+            removed.removed_events += len(batch.events)
+        removed.removed_runs += len(runs)
+        removed.removed_effects += len(effects)
         below = page[-1]
     left = db.read(partial(old_runs.count, before=before))
     removed.needed_runs = left if foreseen is None else max(left - removed.removed_runs, 0)

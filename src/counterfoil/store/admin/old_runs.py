@@ -5,15 +5,31 @@ after it. Every run that a checkpoint belongs to is needed. So wherever a fork, 
 was sent since then is on record.
 """
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import Any
 
-from sqlalchemy import ColumnElement, Text, and_, exists, func, or_, select, text, type_coerce
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Table,
+    Text,
+    and_,
+    bindparam,
+    exists,
+    false,
+    func,
+    or_,
+    select,
+    text,
+    type_coerce,
+    union_all,
+)
 
 from counterfoil.core.effect import OPEN
 from counterfoil.core.run import EVENTS_REMOVED, LIVE, RunStatus
+from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import stubs
 from counterfoil.store.runs import parents
@@ -35,8 +51,15 @@ from counterfoil.store.schema.threads_and_runs import IS_FORK
 from counterfoil.store.streams import spans
 
 # One transaction's share. A run goes whole, however many effects it has.
-_EVENTS, _RUNS = 500, 25
-_PAGE = 100
+THREADS, _RUNS, _EVENTS = 25, 25, 500
+_DUE = 500
+_NEXT_EVENTS = Prepared(
+    select(*events.c["seq", "run_id", "kind", "at"])
+    .where(events.c.thread_id == bindparam("thread_id"), events.c.seq > bindparam("after"))
+    .where(events.c.kind != EVENTS_REMOVED)
+    .order_by(events.c.seq)
+    .limit(bindparam("rows", type_=BigInteger))
+)
 _IS_IN_HISTORY = (checkpoints.c.ns == "") & checkpoints.c.is_stub.is_(None)
 
 
@@ -51,6 +74,7 @@ class EventOutline:
 @dataclass(frozen=True)
 class OldRun:
     id: str
+    thread_id: int
     lineage: str
     shape: str
     request_id: str | None
@@ -62,6 +86,9 @@ class OldRun:
 
 @dataclass(frozen=True)
 class Batch:
+    """What one transaction takes of one thread."""
+
+    thread: ThreadRecord
     events: Sequence[EventOutline]
     runs: Sequence[OldRun]
     effects: Sequence[stubs.Outline]
@@ -82,18 +109,18 @@ class Foreseen:
 def due(tx: Tx, before: float) -> list[int]:
     """Return some of the threads that may have something from before this time."""
     query = select(threads.c.id).where(threads.c.oldest_at < before).order_by(threads.c.oldest_at)
-    return [row.id for row in tx.all(query.limit(_PAGE))]
+    return [row.id for row in tx.all(query.limit(_DUE))]
 
 
 def page(tx: Tx, before: float, below: int) -> list[int]:
-    """Return the next page of all the threads that were made before this time. Copies come before their originals."""
+    """Return the next few of all the threads that were made before this time. Copies come before their originals."""
     query = select(threads.c.id).where(threads.c.id.between(NO_THREAD + 1, below - 1), threads.c.created_at < before)
-    return [row.id for row in tx.all(query.order_by(threads.c.id.desc()).limit(_PAGE))]
+    return [row.id for row in tx.all(query.order_by(threads.c.id.desc()).limit(THREADS))]
 
 
-def find_thread(tx: Tx, thread_id: int, *, lock: bool = False) -> ThreadRecord | None:
-    query = select(threads).where(threads.c.id == thread_id)
-    return tx.record(ThreadRecord, query.with_for_update(key_share=True) if lock else query)
+def find_threads(tx: Tx, ids: Collection[int], *, lock: bool) -> list[ThreadRecord]:
+    query = select(threads).where(threads.c.id.in_(list(ids))).order_by(threads.c.id)
+    return tx.records(ThreadRecord, query.with_for_update(key_share=True) if lock else query)
 
 
 def count(tx: Tx, before: float) -> int:
@@ -103,62 +130,100 @@ def count(tx: Tx, before: float) -> int:
 
 
 def is_copy_of(thread: ThreadRecord) -> ColumnElement[bool]:
+    if not thread.was_copied:
+        return false()
     ancestors = type_coerce(threads.c.ancestors, Text)
     is_listed = or_(*(ancestors.like(f"%{start}{thread.id}{end}%") for start in "[," for end in ",]"))
     is_in_tenant = threads.c.tenant.concat("") == thread.tenant  # Or SQLite would walk all of the tenant's threads.
     return and_(is_in_tenant, threads.c.ancestors.is_not(None), is_listed)
 
 
-def next_batch(tx: Tx, thread: ThreadRecord, before: float, after: int = 0, foreseen: Foreseen | None = None) -> Batch:
-    """Return what can go first, past the event `after`. Unless this is a dry run, the thread must be locked."""
-    # A webhook or a notice is made from its run's records when it is sent.
-    unsent = tx.all(select(func.min(outbox.c.created_at)).where(outbox.c.thread_id == thread.id))[0][0]
-    before = before if unsent is None else min(before, unsent)
-    query = select(*events.c["seq", "run_id", "kind", "at"]).where(events.c.thread_id == thread.id)
-    query = query.where(events.c.seq > after, events.c.kind != EVENTS_REMOVED)
-    ahead = tx.records(EventOutline, query.order_by(events.c.seq).limit(_EVENTS + 1))
-    old = list(takewhile(lambda event: event.at < before, ahead[:_EVENTS]))
-    ids = list(dict.fromkeys(event.run_id for event in old if event.run_id))
-    ids, later = ids[:_RUNS], set(ids[_RUNS:])
+def has_copy(tx: Tx, thread: ThreadRecord) -> bool:
+    return bool(thread.was_copied and tx.first(select(threads.c.id).where(is_copy_of(thread)).limit(1)))
+
+
+def next_batches(tx: Tx, cursors: Mapping[int, int], before: float, foreseen: Foreseen | None = None) -> list[Batch]:
+    """Return what can go first of each thread, past its cursor. Unless this is a dry run, lock all of that.
+
+    Most threads are short, so they are taken together, in the same few statements however many they are.
+    """
+    found = find_threads(tx, cursors, lock=foreseen is None)
+    offered = _old_events(tx, found, cursors, before)
+    ids = {event.run_id for it in offered for event in it.events}
     columns = (runs.c[name] for name in OldRun.__annotations__)
-    found = tx.records(OldRun, select(*columns).where(runs.c.id.in_(ids)).order_by(runs.c.created_at)) if ids else []
-    sent = stubs.outlines(tx, effects.c.run_id.in_(ids), lock=foreseen is None) if found else []
-    needed = _needed(tx, thread, found, sent, before, foreseen or Foreseen()) if found else set()
-    going = list(takewhile(lambda event: event.run_id not in needed and event.run_id not in later, old))
-    gone, stays = {event.run_id for event in going}, next(iter(ahead[len(going) :]), None)
-    return Batch(
-        going,
-        [run for run in found if run.id in gone],
-        [effect for effect in sent if effect.run_id in gone],
-        None if stays is None else stays.at,
-        has_more=stays is not None and (len(going) == _EVENTS or stays.run_id in later),
-    )
+    old = tx.records(OldRun, select(*columns).where(runs.c.id.in_(ids)).order_by(runs.c.created_at))
+    sent = stubs.outlines(tx, effects.c.run_id.in_(ids), lock=foreseen is None) if old else []
+    needed = _needed(tx, found, old, sent, before, foreseen or Foreseen()) if old else set()
+
+    def up_to_needed(offer: Batch) -> Batch:
+        going = list(takewhile(lambda event: event.run_id not in needed, offer.events))
+        gone = {event.run_id for event in going}
+        if len(going) < len(offer.events):
+            offer = replace(offer, events=going, next_at=offer.events[len(going)].at, has_more=False)
+        return replace(
+            offer, runs=[it for it in old if it.id in gone], effects=[it for it in sent if it.run_id in gone]
+        )
+
+    return list(map(up_to_needed, offered))
+
+
+def _old_events(tx: Tx, found: Sequence[ThreadRecord], cursors: Mapping[int, int], before: float) -> list[Batch]:
+    """Return each thread's first events that are old enough, as far as one transaction has room for them."""
+    # A request that never became a run goes with its events, and its webhook is made from it.
+    waiting = select(outbox.c.thread_id, func.min(outbox.c.created_at)).where(outbox.c.thread_id.in_(list(cursors)))
+    unsent = {row[0]: row[1] for row in tx.all(waiting.group_by(outbox.c.thread_id))}
+    offered, run_ids, room = [], set[str](), _EVENTS
+    for thread in found:
+        taken: list[EventOutline] = []
+        stays, until = None, min(before, unsent.get(thread.id, before))
+        for event in tx.records(
+            EventOutline, _NEXT_EVENTS, thread_id=thread.id, after=cursors[thread.id], rows=room + 1
+        ):
+            is_new_run = event.run_id is not None and event.run_id not in run_ids
+            if event.at >= until or not room or (is_new_run and len(run_ids) == _RUNS):
+                stays = event
+                break
+            taken.append(event)
+            run_ids.update(filter(None, [event.run_id]))
+            room -= 1
+        next_at = None if stays is None else stays.at
+        offered.append(Batch(thread, taken, (), (), next_at, has_more=next_at is not None and next_at < until))
+    return offered
 
 
 def _needed(
     tx: Tx,
-    thread: ThreadRecord,
+    found: Sequence[ThreadRecord],
     old: Sequence[OldRun],
     sent: Sequence[stubs.Outline],
     before: float,
     foreseen: Foreseen,
 ) -> set[str]:
     """Return the ids of those runs that must stay."""
-    # One statement finds the copies and their rows, since a copy can be copied without this thread's lock.
-    family = select(threads.c.id).where(is_copy_of(thread)).union_all(select(threads.c.id).filter_by(id=thread.id))
-    looks_back = or_(runs.c.redo_from.is_not(None), runs.c.undoing.is_not(None))
-    if tx.first(select(runs.c.id).where(runs.c.thread_id.in_(family), status_in(runs, LIVE), looks_back).limit(1)):
-        return {run.id for run in old}
     forks = select(*runs.c["id", "lineage"]).where(text(IS_FORK), runs.c.lineage.in_({run.lineage for run in old}))
     lineages = {run.id: run.lineage for run in old} | {row.id: row.lineage for row in tx.all(forks)}
-    needed = _in_use(tx, lineages, before, foreseen) | _being_undone(tx, thread, sent, before)
+    needed = _in_use(tx, lineages, before, foreseen) | _being_undone(tx, found, sent, before)
+
+    # One statement finds the copies and their rows, since a copy can be copied without its original's lock.
+    ours = select(threads.c.id).where(threads.c.id.in_([thread.id for thread in found]))
+    family = union_all(ours, *(select(threads.c.id).where(is_copy_of(it)) for it in found if it.was_copied))
     authors = select(*checkpoints.c["thread_id", "run_id"]).where(checkpoints.c.thread_id.in_(family), _IS_IN_HISTORY)
-    for thread_id, run_id in tx.all(authors.where(checkpoints.c.run_id.in_(lineages)).distinct()):
+    for thread_id, run_id in tx.all(authors.where(checkpoints.c.run_id.in_(list(lineages))).distinct()):
         if thread_id not in foreseen.deleted and run_id in foreseen.authors.get(thread_id, {run_id}):
             needed.add(run_id)
-    # A copy finds here what its imported past may have sent.
-    if (imported := {run.id for run in old if run.begun_elsewhere}) and len(tx.all(family)) > 1:
-        needed |= imported if thread.deleted_at is not None or thread.id in foreseen.deleted else set()
+
+    # A live run that undoes or redoes work may show a person anything that its thread has sent.
+    looks_back = status_in(runs, LIVE), or_(runs.c.redo_from.is_not(None), runs.c.undoing.is_not(None))
+    looking = select(*threads.c["id", "ancestors"]).join_from(runs, threads).where(runs.c.thread_id.in_(family))
+    watched = {id for row in tx.all(looking.where(*looks_back)) for id in (row.id, *(row.ancestors or ()))}
+    needed |= {run.id for run in old if run.thread_id in watched}
+
+    # A copy learns from an imported run what another program may have sent, and in a deleted thread that has no heir.
+    for thread in (it for it in found if it.was_copied and (it.deleted_at is not None or it.id in foreseen.deleted)):
+        imported = {run.id for run in old if run.thread_id == thread.id and run.begun_elsewhere}
+        if imported and has_copy(tx, thread):
+            needed |= imported
+
     # A fork has its ancestors' budget, and may undo their effects.
     needed_lineages = {lineages[id] for id in needed}
     return {run.id for run in old if run.lineage in needed_lineages}
@@ -173,13 +238,14 @@ def authors_but_for(tx: Tx, thread_id: int, ids: Collection[str]) -> set[str | N
 def _in_use(tx: Tx, ids: Collection[str], before: float, foreseen: Foreseen) -> set[str]:
     """Return those of these runs that are unfinished or recent, or whose records something else is waiting to read."""
     caller = runs.alias()
-    is_open = or_(status_in(effects, OPEN), effects.c.updated_at >= before)
+    is_open = or_(status_in(effects, OPEN), effects.c.updated_at >= before, _is_unsent(effects))
     is_awaited = exists().where(waits.c.subject_id == effects.c.id)
     is_relied_on = exists().where(
         calls.c.effect_id == effects.c.id, caller.c.id == calls.c.run_id, _is_current(caller, before)
     )
     is_busy = or_(
         _is_current(runs, before),
+        _is_unsent(runs),
         exists().where(waits.c.run_id == runs.c.id),
         exists().where(effects.c.run_id == runs.c.id, or_(is_open, is_awaited, is_relied_on)),
     )
@@ -200,14 +266,20 @@ def _in_use(tx: Tx, ids: Collection[str], before: float, foreseen: Foreseen) -> 
     return needed | {row.run_id for row in tx.all(may_retry) if row.thread_id not in foreseen.deleted}
 
 
+def _is_unsent(table: Table) -> ColumnElement[bool]:
+    """Match what a waiting webhook or notice may be about, since that is made from the records when it is sent."""
+    return exists().where(outbox.c.thread_id == table.c.thread_id, outbox.c.created_at <= table.c.updated_at)
+
+
 def _is_current(run: Any, before: float) -> ColumnElement[bool]:
     return or_(run.c.status.in_(LIVE), run.c.updated_at >= before)
 
 
-def _being_undone(tx: Tx, thread: ThreadRecord, sent: Sequence[stubs.Outline], before: float) -> set[str]:
+def _being_undone(tx: Tx, found: Sequence[ThreadRecord], sent: Sequence[stubs.Outline], before: float) -> set[str]:
     """Return the runs of those effects whose undo is under way, or was tried lately."""
     senders = {effect.id: effect.run_id for effect in sent if effect.has_key}
-    undos = select(effects.c.undoes).join_from(effects, runs)
-    undos = undos.where(effects.c.identity.in_(stubs.undo_identities(tx, thread.tenant, senders)))
+    tenants = {thread.id: thread.tenant for thread in found}
+    identities = [stubs.undo_identity(tx, tenants[it.thread_id], it.id) for it in sent if it.has_key]
+    undos = select(effects.c.undoes).join_from(effects, runs).where(effects.c.identity.in_(identities))
     is_current = or_(status_in(effects, OPEN), effects.c.updated_at >= before, _is_current(runs, before))
     return {senders[row.undoes] for row in tx.all(undos.where(is_current))} if senders else set()

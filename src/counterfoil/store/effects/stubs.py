@@ -71,9 +71,9 @@ def outlines(tx: Tx, where: ColumnElement[bool], *, lock: bool = True) -> list[O
     return tx.records(Outline, query.with_for_update() if lock else query)
 
 
-def undo_identities(tx: Tx, tenant: str, original_ids: Iterable[str]) -> list[str]:
-    """Return the identities under which these effects' undos are found. `undoes` has no index."""
-    return [tx.encryption.digest(digest(tenant, id)) for id in original_ids]
+def undo_identity(tx: Tx, tenant: str, original_id: str) -> str:
+    """Return the identity under which an effect's undos are found. `undoes` has no index."""
+    return tx.encryption.digest(digest(tenant, original_id))
 
 
 def without_text(ending: Ending | None, erased_at: float) -> dict[str, Any]:
@@ -110,27 +110,35 @@ def reduce(tx: Tx, rows: Iterable[Outline]) -> None:
         tx.change(effects, row.id, **columns | {"asked": {} if row.was_edited else None})
 
 
-def tidy(tx: Tx, tenant: str, thread_id: int, changed: Collection[str]) -> None:
+def tidy(tx: Tx, tenant: str, changed: Collection[str]) -> None:
     """Delete the stubs that decide nothing, now that these effects have become stubs or lost their calls."""
-    rows = outlines(tx, effects.c.id.in_(changed) & _IS_STUB)
-    originals = {row.undoes or row.id for row in rows if row.thread_id == NO_THREAD}
-    keyed = outlines(tx, effects.c.id.in_(originals) & _IS_STUB)
-    keyed = outlines(tx, effects.c.identity.in_({row.identity for row in keyed}) & _IS_STUB)
-    is_undo = effects.c.identity.in_(undo_identities(tx, tenant, (row.id for row in keyed)))
+    rows = outlines(tx, effects.c.id.in_(changed) & _IS_STUB) if changed else []
+    if originals := {row.undoes or row.id for row in rows if row.thread_id == NO_THREAD}:
+        _tidy_keyed(tx, tenant, originals)
+    if keyless := [row for row in rows if row.thread_id != NO_THREAD]:
+        _tidy_keyless(tx, keyless)
+
+
+def _tidy_keyed(tx: Tx, tenant: str, ids: Collection[str]) -> None:
+    asked = effects.alias()
+    identities = select(asked.c.identity).where(asked.c.id.in_(ids))
+    rows = outlines(tx, effects.c.identity.in_(identities) & _IS_STUB)
+    is_undo = effects.c.identity.in_([undo_identity(tx, tenant, row.id) for row in rows])
     _delete_unused(tx, is_undo & _IS_STUB)
     with_undo = {row.undoes for row in tx.all(select(effects.c.undoes).where(is_undo))}
-    unused = select(effects.c.id).where(effects.c.id.in_([row.id for row in keyed]), ~_IS_POINTED_TO)
+    unused = select(effects.c.id).where(effects.c.id.in_([row.id for row in rows]), ~_IS_POINTED_TO)
     free = {row.id for row in tx.all(unused)} - with_undo
     by_identity = defaultdict(list)
-    for row in keyed:
+    for row in rows:
         by_identity[row.identity].append(row)
-    spare = [id for same in by_identity.values() for id in _merge(tx, same, free)]
+    _delete_unused(tx, effects.c.id.in_([id for same in by_identity.values() for id in _merge(tx, same, free)]))
 
-    latest = max((row.checkpoint_seq for row in rows if row.thread_id == thread_id), default=-1)
-    keyless = outlines(tx, (effects.c.thread_id == thread_id) & (effects.c.checkpoint_seq <= latest) & _IS_STUB)
-    last_sent = {row.name: row for row in keyless if row.state == State.COMMITTED}
-    spare += [row.id for row in keyless if last_sent.get(row.name) is not row]
-    _delete_unused(tx, effects.c.id.in_(spare))
+
+def _tidy_keyless(tx: Tx, changed: Sequence[Outline]) -> None:
+    is_early = effects.c.checkpoint_seq <= max(row.checkpoint_seq for row in changed)
+    rows = outlines(tx, effects.c.thread_id.in_({row.thread_id for row in changed}) & is_early & _IS_STUB)
+    last_sent = {(row.thread_id, row.name): row.id for row in rows if row.state == State.COMMITTED}
+    _delete_unused(tx, effects.c.id.in_({row.id for row in rows} - set(last_sent.values())))
 
 
 def _merge(tx: Tx, same: Sequence[Outline], free: set[str]) -> Iterator[str]:
@@ -150,7 +158,7 @@ def _delete_unused(tx: Tx, where: ColumnElement[bool]) -> None:
     tx.execute(effects.delete().where(where, ~_IS_POINTED_TO))
 
 
-def leave(tx: Tx, thread_id: int) -> None:
-    """Take its stubs from a thread that is about to go, and has no calls left."""
-    _delete_unused(tx, effects.c.thread_id == thread_id)
-    tx.execute(effects.update().where(effects.c.thread_id == thread_id).values(thread_id=NO_THREAD))
+def leave(tx: Tx, thread_ids: Collection[int]) -> None:
+    """Take their stubs from threads that are about to go, and have no calls left."""
+    _delete_unused(tx, effects.c.thread_id.in_(thread_ids))
+    tx.execute(effects.update().where(effects.c.thread_id.in_(thread_ids)).values(thread_id=NO_THREAD))

@@ -74,9 +74,8 @@ def find(tx: Tx, tenant: str, name: str) -> ThreadDetails | None:
 def as_new(thread: Thread, metadata: dict[str, Any], ttl: float | None) -> ThreadDetails:
     """Return what `find` would of a thread that was just made with these, and has had no run."""
     unset: dict[str, Any] = {"is_temporary": False, "pruned_at": 0.0, "kept": None, "erased_at": None}
-    return ThreadDetails(
-        **vars(thread), **unset, metadata=metadata, ttl=ttl, oldest_at=thread.created_at, status="idle"
-    )
+    unset |= {"was_copied": None, "oldest_at": thread.created_at}
+    return ThreadDetails(**vars(thread), **unset, metadata=metadata, ttl=ttl, status="idle")
 
 
 def get(tx: Tx, thread_id: int) -> ThreadRecord:

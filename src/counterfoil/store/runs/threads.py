@@ -51,6 +51,7 @@ def copy(tx: Tx, source_id: int, by: Principal, name: str, metadata: dict[str, A
     source = runs.lock_thread(tx, source_id)
     still_run(tx, source)
     thread = create(tx, by, name, metadata, graph=source.graph, ancestors=source.family)
+    tx.change(schema.threads, source.id, was_copied=True)
     tx.emit(thread.id, None, "thread.copied", by=by.id, source=source.name)
     checkpoints.copy_all(tx, source.id, thread.id)
     thread.checkpoint_seq, thread.redo_from = source.checkpoint_seq, source.redo_from

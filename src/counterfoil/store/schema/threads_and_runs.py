@@ -52,6 +52,7 @@ class ThreadRecord:
     # It was edited, copied or rolled back, so its next run may reach the work since this checkpoint again.
     redo_from: Big | None
     ancestors: AsJson[list[int]] | None  # The threads that it is a copy of.
+    was_copied: bool | None
     metadata: Encrypted[dict[str, Any]] | None
     is_temporary: bool  # Made for a stateless run.
     ttl: float | None  # It is deleted once it has been idle for this long.

@@ -62,6 +62,10 @@ def _removal_of_runs() -> None:
     op.add_column("cf_threads", sa.Column("oldest_at", sa.Double(), nullable=False, server_default=sa.text("0")))
     op.execute("UPDATE cf_threads SET oldest_at = created_at")
     op.create_index("cf_threads_oldest", "cf_threads", ["oldest_at"])
+    op.add_column("cf_threads", sa.Column("was_copied", sa.Boolean()))
+    copies = op.get_bind().scalars(sa.text("SELECT ancestors FROM cf_threads WHERE ancestors IS NOT NULL"))
+    for id in {id for ancestors in copies for id in json.loads(ancestors)}:
+        op.execute(sa.text("UPDATE cf_threads SET was_copied = true WHERE id = :id").bindparams(id=id))
     op.add_column("cf_undo_lists", sa.Column("run_id", sa.Text()))
     op.create_table(
         "cf_spent_keys",
