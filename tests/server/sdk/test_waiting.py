@@ -13,7 +13,7 @@ from counterfoil.core.errors import LeaseLost
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.runs import threads
+from counterfoil.store.runs import heartbeat, runs, threads
 from tests.server.desks import Chat
 from tests.support.agents import pipeline
 from tests.support.processes import at
@@ -158,6 +158,22 @@ def test_a_run_that_another_process_cancels_as_it_ends_is_answered_from_the_data
     run_id, reply = meanwhile(service, chat, partial(cancel_elsewhere, server))
 
     assert (chat.runs(), reply) == (["interrupted"], chat.join(run_id))
+
+
+def test_a_run_that_is_taken_over_as_it_ends_is_answered_with_the_new_drivers_output(serve, service):
+    def saving_nothing():
+        heartbeat._LINGER = heartbeat._LONGEST_LINGER = heartbeat._LONGEST_BEAT = HOUR
+        return pipeline(done)
+
+    def take_over(run_id):
+        first.write(lambda tx: runs.release(runs.open_thread(tx, Principal("ann", roles=["operator"]), chat.id)))
+        other = serve(lambda: pipeline(("done", lambda _: {"log": ["again"]})))
+        chat.by(other.sdk()).join(run_id)
+
+    first = serve(saving_nothing, env=UNHURRIED, hooks=[at("leg.stopping", partial(hold_the_end, service))])
+    chat = Chat(first.sdk())
+
+    assert meanwhile(service, chat, take_over)[1] == {"log": ["again"]}
 
 
 def test_the_output_of_an_end_that_did_not_commit_is_not_given(serve, service):
