@@ -2,6 +2,7 @@
 
 import itertools
 from contextlib import closing, suppress
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -122,6 +123,10 @@ class Shop:
         self.do("say")  # The newest thread's row always stays.
         self.prune(2)
 
+    def just_after_midnight(self):
+        """So that no new day begins, with its own totals, in the middle of a test."""
+        self.clock.advance(to=self.clock.now().replace(hour=0, minute=1) + timedelta(days=1))
+
     def has(self, run):
         with suppress(NotFound):
             return bool(self.app.run(run.id))
@@ -147,12 +152,14 @@ def shop(db, make_app, service, clock):
     assert findings(db) == {}
 
 
+@pytest.mark.slow
 def test_steady_traffic_adds_only_a_row_for_each_key(shop, make_app, monkeypatch, caplog):
     for name, value in {"THREADS": "36h", "CHECKPOINTS": "1", "RUNS": "12h"}.items():
         monkeypatch.setenv(f"COUNTERFOIL_KEEP_{name}", value)
     monkeypatch.setenv("COUNTERFOIL_TRACE_KEEP", "1h")
     monkeypatch.setattr(retention, "_SWEEP_SECONDS", 60)
     sweeper, sizes = make_app({}), []
+    shop.just_after_midnight()
     for day in range(7):
         shop.do(f"pay {day}", request_id=f"r{day}")
         shop.store.write(lambda tx: threads.create(tx, LOCAL, runs.new_id(), {"topic": "any"}))
@@ -363,8 +370,7 @@ def test_a_run_stays_until_its_webhook_and_its_spans_have_gone_out(shop):
 
 
 def test_todays_budget_is_not_given_back(shop, make_app, service):
-    shop.clock.advance(to=shop.clock.now().replace(hour=23, minute=59, second=59, microsecond=0))
-    shop.clock.advance(3600)
+    shop.just_after_midnight()
     shop.app = make_app(desk(service), policy=Policy({"budget": {"tenant_per_day": {"amount": 1}}}))
     shop.do("pay 1")
     shop.clock.advance(3600)
