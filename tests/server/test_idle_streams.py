@@ -1,6 +1,7 @@
 """An idle stream reads nothing, and is woken all the same by what nobody announces."""
 
 from contextlib import ExitStack
+from threading import Event
 
 import pytest
 from sqlalchemy import select
@@ -18,7 +19,7 @@ def waiting():
     return pipeline(("wait", lambda _: {"log": [wait_for("go")]}))
 
 
-def counting(service):
+def counting(service, graph):
     """Tell the service of each of the watcher's polls, and of each reading for a stream."""
     read, require_key = topics.read, Caller.require_key
 
@@ -28,31 +29,34 @@ def counting(service):
         return read(tx, topics)
 
     topics.read, Caller.require_key = poll, lambda *given: (service.send("read"), require_key(*given))
-    return waiting()
+    return graph
 
 
-def open_each_kind(stack, server, key, join):
-    """Return the thread of a sleeping run, the lines of each kind of stream on it, and a socket that follows it."""
+def open_each_kind(stack, server, key, join, status="waiting"):
+    """Return the thread of a quiet run, the lines of each kind of stream on it, and a socket that follows it."""
     sdk, socket = server.sdk(key), join(server, key)
     thread = sdk.threads.create()["thread_id"]
     run = sdk.runs.create(thread, "agent", input={"log": []})["run_id"]
     socket.ask("subscribe", thread=thread)
     socket.ask("watch_inbox")
-    socket.until("run", status="waiting")
+    socket.until("run", status=status)
     paths = f"/threads/{thread}/runs/{run}/stream", f"/threads/{thread}/runs/{run}/join", f"/threads/{thread}/stream"
     replies = (server.http(key).stream("GET", path) for path in (*paths, f"/v1/events/stream?thread={thread}"))
     return thread, [stack.enter_context(it).iter_lines() for it in replies], socket
 
 
-@pytest.mark.parametrize("ending", ["revoked_at", "expires_at"])
-def test_idle_streams_read_nothing_until_their_key_ends(serve, service, join, ending):
-    server = serve(lambda: counting(service))
+@pytest.mark.parametrize(("status", "ending"), [("waiting", "revoked_at"), ("running", "expires_at")])
+def test_idle_streams_read_nothing_until_their_key_ends(serve, service, join, status, ending):
+    def build():
+        return counting(service, waiting() if status == "waiting" else pipeline(("work", lambda _: Event().wait())))
+
+    server = serve(build)
 
     def is_quiet():
-        return [it["what"] for it in service.requests()][-3:] == ["poll"] * 3
+        return [it["what"] for it in service.requests()][-4:] == ["poll"] * 4
 
     with ExitStack() as stack:
-        _, streams, socket = open_each_kind(stack, server, server.key("alice"), join)
+        _, streams, socket = open_each_kind(stack, server, server.key("alice"), join, status)
         eventually(is_quiet)
         server.write(lambda tx: tx.execute(schema.keys.update().values({ending: tx.now})))
 

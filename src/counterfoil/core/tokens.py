@@ -7,6 +7,7 @@ a reply, and the first after any other part or event, is never handed over, and 
 one rule keeps tokens behind whatever was queued before them, and puts each reply on record before any of it is shown.
 """
 
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -14,6 +15,8 @@ from typing import NamedTuple
 import ormsgpack
 
 _PER_ATTEMPT = 10**8
+# What zlib writes begins with this, and no packed list does.
+_COMPRESSED = b"x"
 
 
 class Token(NamedTuple):
@@ -38,7 +41,9 @@ def attempt_of(number: int) -> int:
 
 
 def packed(tokens: Iterable[Token]) -> bytes:
-    return ormsgpack.packb([tuple(token) for token in tokens])
+    """Return a row of tokens. Each repeats its message's id and metadata, so they compress well."""
+    row = ormsgpack.packb([tuple(token) for token in tokens])
+    return min(row, zlib.compress(row, 1), key=len)
 
 
 class TokenCursor:
@@ -49,7 +54,7 @@ class TokenCursor:
 
     def from_row(self, row: bytes) -> Iterator[Token]:
         self._is_flowing = True
-        for token in map(Token._make, ormsgpack.unpackb(row)):
+        for token in map(Token._make, ormsgpack.unpackb(zlib.decompress(row) if row[:1] == _COMPRESSED else row)):
             if token.number > self.last:
                 self.last = token.number
                 yield token

@@ -138,7 +138,7 @@ class Notifier:
                     tail.add(part)
         started = {event["run_id"] for event in tx.events if event["kind"] == "run.started"}
         brings_work = any(it["kind"].startswith(_BRING_WORK) and it["run_id"] not in started for it in tx.events)
-        self.announce(*tx.locked_threads, *tx.notifications, *([WORK] if brings_work else []))
+        self.announce(*tx.changed_threads, *tx.notifications, *([WORK] if brings_work else []))
 
     def announce(self, *subjects: int | str) -> None:
         """Wake the listeners to these subjects, here and in the other processes that can be reached."""

@@ -24,6 +24,7 @@ from tests.support.stalling import Stall, words
 
 GREETING, OLD, NEW = words("hey", 3), words("old", 12), words("new", 9)
 TUPLES = {"input": HELLO, "stream_mode": "messages-tuple"}
+LONG_LEASE = {"COUNTERFOIL_LEASE": "120"}  # It is not renewed while a test holds commits up.
 
 
 def talking(url, *callbacks):
@@ -62,7 +63,7 @@ def texts(events):
 def test_every_reader_of_a_reply_that_a_kill_cuts_short_is_told_to_drop_it(serve, service, join):
     with Provider(*map("".join, (GREETING, OLD, NEW))) as provider, ExitStack() as stack:
         url = provider.url
-        server = serve(lambda: talking(url, Stall(service)))
+        server = serve(lambda: talking(url, Stall(service)), env=LONG_LEASE)
         sdk, socket = server.sdk(), join(server)
         thread = sdk.threads.create()["thread_id"]
         stack.callback(socket.socket.close)
@@ -79,7 +80,9 @@ def test_every_reader_of_a_reply_that_a_kill_cuts_short_is_told_to_drop_it(serve
         streamed, on_thread, told = (so_far + until(it, OLD[5]) for so_far, it in zip(seen, readers, strict=True))
         last = socket.until("token", text=OLD[5])
 
-        server.restart()
+        server.kill()
+        server.write(lambda tx: tx.execute(schema.threads.update().values(lease_until=tx.now)))
+        server.start()
         lost, run_id = streamed[-1].id, streamed[0].data["run_id"]
         streamed += run  # The SDK rejoins by itself.
         on_thread += until(sdk.threads.join_stream(thread, last_event_id=on_thread[-1].id), "run_done")
@@ -148,7 +151,7 @@ def test_tokens_keep_their_places_among_other_parts_and_share_rows(serve_on, sql
 
     with Provider(*map("".join, (GREETING, OLD))) as provider:
         url = provider.url
-        server = serve_on(sqlite_db, lambda: talking(url, Interjecting()))
+        server = serve_on(sqlite_db, lambda: talking(url, Interjecting()), env=LONG_LEASE)
         sdk = server.sdk()
         thread = sdk.threads.create()["thread_id"]
         run = sdk.runs.stream(thread, "agent", input=HELLO, stream_mode=["messages-tuple", "updates", "custom"])

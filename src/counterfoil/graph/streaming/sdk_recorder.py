@@ -176,7 +176,7 @@ class Recorder(Feed):
         if self._leg.closure is None:
             is_first = message not in self._replies
             self._replies.add(message)
-            self._leg.journal.add_token(self._id, kind, data, self._deltas.pack(kind, data), is_first=is_first)
+            self._leg.journal.add_token(self._id, kind, data, is_first=is_first)
 
     def _put_recovered(self, part: Any) -> None:
         """Record a recovered leg's part, but not the opening state of a graph that had yet to apply its input."""

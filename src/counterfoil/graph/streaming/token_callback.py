@@ -37,7 +37,7 @@ class Tap(BaseCallbackHandler):
             self._begun.add(run_id)
             self._drafts.note_followed(str(run_id), self._ns)
         data = json.dumps({"node": self._node, "message": str(run_id), "text": text}).encode()
-        self._leg.journal.add_token(None, "token", data, data, is_first=is_first)
+        self._leg.journal.add_token(None, "token", data, is_first=is_first)
 
     def on_llm_end(self, response: LLMResult, *, run_id: UUID, tags: list[str] | None = None, **_: Any) -> None:
         """Say again a reply that was withdrawn, if it comes from the record and so has no tokens."""

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessageChunk, BaseMessage, message_chunk_to_message, messages_from_dict
 from pydantic_core import from_json
-from sse_starlette import ServerSentEvent
 
 from counterfoil.core.limits import MB
 from counterfoil.core.stream import BEGAN, ENDED, FAILED, TOKENS, Deltas, Part
@@ -34,7 +33,9 @@ _PARTIALS = 1000
 
 
 def event(name: str, data: bytes, id: int | str | None = None) -> bytes:
-    return ServerSentEvent(data.decode(), event=name, id=None if id is None else str(id)).encode()
+    """Encode an event. `data` is compact JSON, and so one line. A name can hold a node's, which may be any text."""
+    head = "" if id is None else f"id: {id}\r\n"
+    return b"%bevent: %b\r\ndata: %b\r\n\r\n" % (head.encode(), name.encode().translate(None, b"\r\n"), data)
 
 
 class Cursor(NamedTuple):
@@ -97,19 +98,18 @@ class Frames:
     def _frames(self, parts: Iterable[Part], handed: deque[Token] | None) -> Iterator[bytes]:
         for part in parts:
             if part.kind == TOKENS:
-                yield from self._of_tokens(self._tokens.from_row(part.data), is_new=part.seq > self._after.seq)
+                yield from self._of_tokens([*self._tokens.from_row(part.data)], is_new=part.seq > self._after.seq)
                 continue
             self._tokens.interrupt()
             self._part, data = part, self._deltas.unpack(part.kind, part.data)
             yield self._frame(part.kind, data, str(part.seq) if part.seq > self._after.seq else None)
         if handed:
-            yield from self._of_tokens(self._tokens.from_memory(handed), is_new=True)
+            yield from self._of_tokens([*self._tokens.from_memory(handed)], is_new=True)
 
-    def _of_tokens(self, tokens: Iterable[Token], *, is_new: bool) -> Iterator[bytes]:
-        unpacked = [(number, kind, self._deltas.unpack(kind, data)) for number, kind, data in tokens]
-        growing = {number: _id_in(data) for number, kind, data in unpacked if kind == "messages.chunk"}
+    def _of_tokens(self, tokens: list[Token], *, is_new: bool) -> Iterator[bytes]:
+        growing = {number: _id_in(data) for number, kind, data in tokens if kind == "messages.chunk"}
         latest = {message: number for number, message in growing.items()}
-        for number, kind, data in unpacked:
+        for number, kind, data in tokens:
             is_sent = is_new and number > self._after.token
             if number in growing and latest[growing[number]] > number:
                 is_sent &= self._replies.get(growing[number], _Reply()).count < _PARTIALS

@@ -193,7 +193,7 @@ class Tx:
         self.dialect = connection.dialect.name
         self.events: list[dict[str, Any]] = []
         self.parts: list[Part] = []
-        self.notifications: set[str] = set()
+        self.notifications: set[int | str] = set()
         """The subjects to notify after the commit, besides those of the transaction's threads."""
         self.after_commit: list[Callable[[], object]] = []
         """Called before anyone is notified, once this very try is known to have committed."""
@@ -227,6 +227,16 @@ class Tx:
     @property
     def locked_threads(self) -> Collection[int]:
         return self._threads.keys()
+
+    @property
+    def changed_threads(self) -> list[int]:
+        """Return the locked threads, but for those of which only the lease was renewed."""
+        return [
+            id
+            for id, (thread, before) in self._threads.items()
+            if thread.lease_until == before["lease_until"]
+            or vars(thread) != before | {"lease_until": thread.lease_until}
+        ]
 
     @property
     def cancelled_runs(self) -> list[str]:

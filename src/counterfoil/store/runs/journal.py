@@ -194,16 +194,16 @@ class Journal(Draft):
                 self.on_state()
         self._on_added(self, None)
 
-    def add_token(self, sdk_run_id: str | None, kind: str, data: bytes, stored: bytes, *, is_first: bool) -> None:
+    def add_token(self, sdk_run_id: str | None, kind: str, data: bytes, *, is_first: bool) -> None:
         """Queue a token of an SDK run or, with None, one for followers. Show it at once if `core.tokens` allows."""
         line, wait = self._followers if sdk_run_id is None else self._readers, None
         with self._adding:
             line.count += 1
-            number = number_of(self.attempt, line.count)
-            (self.pending.events if sdk_run_id is None else self.pending.parts).append(Token(number, kind, stored))
+            token = Token(number_of(self.attempt, line.count), kind, data)
+            (self.pending.events if sdk_run_id is None else self.pending.parts).append(token)
             self.pending.sdk_run_id = sdk_run_id or self.pending.sdk_run_id
             if line.is_flowing and not is_first:
-                has_reached_all = self.hand_over(line.audience, Token(number, kind, data))
+                has_reached_all = self.hand_over(line.audience, token)
                 wait = _TOKEN_SECONDS if has_reached_all else _AWAITED_TOKEN_SECONDS
             line.is_flowing = True
         self._on_added(self, wait)

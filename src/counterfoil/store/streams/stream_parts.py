@@ -64,6 +64,7 @@ def add(tx: Tx, thread: Thread, new: Sequence[Part]) -> None:
 def add_for_followers(tx: Tx, thread: Thread, run_id: str, tokens: bytes) -> None:
     place = {"thread_id": thread.id, "after_seq": thread.event_seq, "run_id": run_id, "at": tx.now}
     tx.append(stream, [{**place, "kind": TOKENS, "data": tokens}])
+    tx.notifications.add(thread.id)
 
 
 def page(tx: Tx, thread_id: int, after: int) -> Sequence[Part]:
