@@ -5,12 +5,13 @@ import itertools
 import pytest
 
 from counterfoil import (
+    App,
     Declined,
     Failed,
 )
 from tests.keeping.whole import prune
 from tests.mcp.serving.governed import A1, Shop, code, one_database, raising, told, value
-from tests.support.agents import FINANCE
+from tests.support.agents import FINANCE, OPERATOR
 from tests.support.effects import make_mail, make_refund
 
 
@@ -59,6 +60,33 @@ async def test_a_clients_key_outlives_its_thread_and_its_run(db, service, key):
     assert prune(db, 3600, keep_threads=60, keep_runs=60).removed_runs == 2
     assert [code(await shop("refund", it, "k")) for it in (A1, other)] == ["unknown erased"] * 2
     assert service.count() == 1
+
+
+@one_database
+async def test_a_clients_key_outlives_its_first_run_while_a_repeats_run_stays(db, service):
+    counter = itertools.count()
+    shop = Shop(db, make_refund(service, key=lambda: next(counter)))
+    assert value(await shop(key="k")) == value(await shop(key="k"))
+
+    assert prune(db, 3600, keep_runs=60).removed_runs == 1
+
+    assert (code(await shop(key="k")), service.count()) == ("unknown erased", 1)
+
+
+@one_database
+@pytest.mark.parametrize("is_pruned", [False, True])
+async def test_a_clients_key_outlives_an_erasure(db, service, is_pruned):
+    counter = itertools.count()
+    shop = Shop(db, make_refund(service, key=lambda: next(counter)))
+    value(await shop(key="k"))
+
+    with App({}, db) as app:
+        app.erase(tenant="default", by=OPERATOR)
+    if is_pruned:
+        value(await shop(key="other"))  # The newest thread's row always stays.
+        assert prune(db, 3600, keep_runs=60).removed_runs == 1
+
+    assert (code(await shop(key="k")), service.count()) == ("unknown erased", 1 + is_pruned)
 
 
 @one_database

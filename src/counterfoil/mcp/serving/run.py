@@ -43,7 +43,7 @@ from counterfoil.mcp.serving.setup import Setup
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import ledger, ledger_queries
 from counterfoil.store.effects.ledger_queries import CalledEffect
-from counterfoil.store.runs import mcp_runs, queries, removed, runs
+from counterfoil.store.runs import mcp_runs, queries, runs
 from counterfoil.store.runs.stops import Pause
 from counterfoil.store.schema import RunRecord, filled
 
@@ -54,6 +54,7 @@ _LONGEST_WAIT = 30.0
 _LONGEST_POLL = 0.1
 _SETTINGS = Settings(None, {}, "sync")
 _UNDONE = "This action was done and has since been undone, so it does not stand. A new call would do it again."
+_FORGOTTEN = "This key was used before, and its record is no longer kept."
 # These problems quote the server's own exceptions. They are on the run, for an operator.
 _PRIVATE = {
     "effect_error": "The server could not make the call. Its log says why.",
@@ -147,11 +148,13 @@ class ServedCall:
             earlier = (_sent(tx, id, MCP_KEYED_SCOPE) for id in mcp_runs.earlier_threads(tx, thread))
             sent = next(filter(None, earlier), None)
             is_other = sent is not None and sent.erased_at is None and not sent.has_arguments(content)
-            if sent is None and removed.time_of(tx, mcp_runs.key_digest(tx, thread)) is not None:
-                return outcomes.unknown(ERASED, "This key was used before, and its record is no longer kept.")
+            if sent is None and mcp_runs.is_forgotten(tx, thread):
+                return outcomes.unknown(ERASED, _FORGOTTEN)
         if is_other:
             message = "This idempotency key was already used with other arguments, so this call was not carried out."
             return outcomes.declined("key_conflict", message)
+        if sent is not None and sent.erased_at is not None:  # Its business key is gone, and may come out differently.
+            return outcomes.unknown(ERASED, _FORGOTTEN, sent.id)
         if run is None or run.status not in LIVE:
             if run is not None and self._caller.key is not None and sent is None:
                 return self._ending(tx, run)

@@ -62,7 +62,8 @@ def _remove_runs(tx: Tx, tenant: str, batches: Sequence[Batch]) -> None:
     stubs.make_home(tx)
     keys = [_request_digest(tx, tenant, run) for run in old if run.request_digest is not None]
     for it in batches:
-        if any(run.shape == MCP_RUN and run.request_id for run in it.runs):
+        # An erased run no longer says whether its client sent a key.
+        if any(run.shape == MCP_RUN and (run.request_id or it.thread.erased_at) for run in it.runs):
             keys.append(mcp_runs.key_digest(tx, it.thread))
     removed.note_keys(tx, keys, until)
     removed.note_until(tx, tenant, until)

@@ -14,7 +14,7 @@ from counterfoil.store.admin.erase_thread import pseudonym
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import approvals, ledger
-from counterfoil.store.runs import queries, runs, stops
+from counterfoil.store.runs import queries, removed, runs, stops
 from counterfoil.store.runs.runs import Owner, QueuedRun
 from counterfoil.store.runs.stops import Pause
 from counterfoil.store.schema import IS_IN_DOUBT, ThreadRecord, status_in
@@ -44,6 +44,12 @@ _CLIENT_GONE = Problem("unclaimed", "The call was not made again in time, so it 
 def earlier_threads(tx: Tx, thread: Thread) -> list[int]:
     """Return the deleted threads of this name, which the same client's key made."""
     return [row.id for row in tx.all(_DELETED, tenant=thread.tenant, name=thread.name)]
+
+
+def is_forgotten(tx: Tx, thread: Thread) -> bool:
+    """Return whether the client's key for which a thread is named made a run that has been erased or removed."""
+    erased = tx.first(_DELETED, tenant=thread.tenant, name=pseudonym(tx, thread.tenant, "thread", thread.name))
+    return erased is not None or removed.time_of(tx, key_digest(tx, thread)) is not None
 
 
 def key_digest(tx: Tx, thread: Thread | ThreadRecord) -> str:
