@@ -318,6 +318,8 @@ def test_a_second_import_tells_what_became_of_each_thread(db, saver, bring):
         "erased": "It was imported before, and has been erased here since.",
         "same": "present",
     }
+    prune(db, 3600, keep_runs=60)
+    assert "retention has removed the record of that" in outcomes(bring(build, "--json"), 1)["erased"]
 
 
 class Unpackable:

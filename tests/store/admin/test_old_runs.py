@@ -228,6 +228,18 @@ def test_the_command(shop, db, tmp_path):
     assert len(shop.app.runs()) == 1
 
 
+@pytest.mark.parametrize("db", ["sqlite"], indirect=True)
+def test_the_commands_say_that_an_effects_record_is_gone(shop, db, tmp_path):
+    shop.do("pay Ab1")
+    shop.forget()
+    repeat, respelled = shop.do("pay Ab1"), shop.do("pay aB1")
+    command = Project(tmp_path)
+    command.env["COUNTERFOIL_DB"] = db
+
+    assert "Answered from the ledger. Its run is no longer kept." in command("show", repeat.id).exits(0).out
+    assert "or its record has been erased or removed" in command("show", respelled.id).out
+
+
 @pytest.mark.parametrize(("value", "why"), [("90", "needs a unit"), ("0d", "positive"), ("soon", "positive")])
 def test_a_bad_setting_is_refused(monkeypatch, value, why):
     monkeypatch.setenv("COUNTERFOIL_KEEP_RUNS", value)

@@ -115,7 +115,8 @@ def _already_sent(earlier: Mapping[str, Any], arguments: Mapping[str, Any]) -> N
 
     heading, sent = f"  It may repeat effect {short(earlier['id'])} ({earlier['status']})", earlier["arguments"]
     if sent is None:
-        line(f"{heading} of another thread. `approvals` shows its arguments to whoever may decide.")
+        line(f"{heading}. That is another thread's, or its record has been erased or removed.")
+        line("    `approvals` shows whoever may decide any arguments that are still kept.")
         return
     line(f"{heading}: {exact(sent)}")
     names = likeness.names_of(likeness.differences(dict(arguments), sent))

@@ -65,7 +65,8 @@ def details(run: Run, suggest: Suggest) -> None:
         for effect in sent:
             effects.show(effect, suggest)
             if effect.run_id != run.id:
-                line((f"  Answered from the ledger. It belongs to run {short(effect.run_id)}.", "dim"))
+                whose = f"It belongs to run {short(effect.run_id)}" if effect.run_id else "Its run is no longer kept"
+                line((f"  Answered from the ledger. {whose}.", "dim"))
     for pending in run.approvals:
         line()
         approvals.show(pending, suggest)

@@ -51,6 +51,8 @@ def has_arrived(tx: Tx, request: Request) -> bool:
         if runs.find_request(tx, request):
             return True
     except Conflict as error:
+        if runs.was_removed(tx, request.by.tenant, schema.filled(request.request_id)):
+            raise Conflict("It was imported before, and retention has removed the record of that since.") from None
         since = "been erased here" if error.code == ERASED else "gone on in the source"
         raise Conflict(f"It was imported before, and has {since} since.") from None
     if runs.find_thread(tx, request.by.tenant, str(request.thread)):
