@@ -45,6 +45,8 @@ class Watcher:
         self._subjects: dict[Hashable, dict[Topic, _Watched]] = {}
         self._thread: threading.Thread | None = None
         self._is_closed = self._is_resting = False
+        self._lively_until = -inf
+        """No topic is lively after this, so a quiet process need not look through them."""
 
     def close(self) -> None:
         with self._guard:
@@ -55,7 +57,8 @@ class Watcher:
 
     def add(self, topic: Topic, wake: Callable[[], None]) -> None:
         with self._guard:
-            new = _Watched(time.monotonic() + _LIVELY_SECONDS)
+            self._lively_until = time.monotonic() + _LIVELY_SECONDS
+            new = _Watched(self._lively_until)
             watched = self._subjects.setdefault(topic.subject, {}).setdefault(topic, new)
             watched.wakers.add(wake)
             if topic.at_first is not None:  # This stream has not heard what others on the topic may have.
@@ -107,12 +110,15 @@ class Watcher:
     def _lively(self) -> dict[Topic, _Watched]:
         with self._guard:
             now = time.monotonic()
-            return {topic: it for topic, it in self._all() if it.lively_until > now and topic.is_urgent}
+            watched = self._all() if self._lively_until > now else ()
+            return {topic: it for topic, it in watched if it.lively_until > now and topic.is_urgent}
 
     def _unannounced(self) -> dict[Topic, _Watched]:
         with self._guard:
-            due = {topic: it for topic, it in self._all() if not it.was_announced}
-            for _, it in self._all():
+            due = {}
+            for topic, it in self._all():
+                if not it.was_announced:
+                    due[topic] = it
                 it.was_announced = False
             return due
 
@@ -128,7 +134,7 @@ class Watcher:
             for topic, it in due.items():
                 if values[topic] != it.value:
                     if it.value is not _UNKNOWN:
-                        it.lively_until = time.monotonic() + _LIVELY_SECONDS
+                        self._lively_until = it.lively_until = time.monotonic() + _LIVELY_SECONDS
                     it.value = values[topic]
                     for wake in it.wakers:
                         wake()

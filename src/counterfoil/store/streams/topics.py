@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import BindParameter, bindparam, func, select
+from sqlalchemy import ARRAY, BigInteger, ColumnElement, Select, Text, any_, bindparam, func, select
+from sqlalchemy.types import TypeEngine
 
 from counterfoil.core.sdk_run import UNFINISHED
+from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Row, Tx
 from counterfoil.store.resources import api_keys
 from counterfoil.store.runs import sdk_runs
@@ -18,13 +20,23 @@ from counterfoil.store.waiting import inbox
 # Far below either database's limit on parameters.
 _AT_ONCE = 1000
 
-_IDS: BindParameter[Any] = bindparam("ids", expanding=True)
+
+class _Among:
+    """A query of the rows with some ids. PostgreSQL takes those as one array, which costs far less than a list."""
+
+    def __init__(self, query: Select[*tuple[Any, ...]], id: ColumnElement[Any], kind: type[TypeEngine[Any]]) -> None:
+        self._of_array = Prepared(query.where(id == any_(bindparam("ids", type_=ARRAY(kind)))))
+        self._of_list = query.where(id.in_(bindparam("ids", expanding=True)))
+
+    def rows(self, tx: Tx, ids: Sequence[Any]) -> Sequence[Row]:
+        return tx.all(self._of_array if tx.dialect == "postgresql" else self._of_list, ids=ids)
+
+
+_COUNTERS = threads.c["id", "event_seq", "part_seq", "checkpoint_seq", "deleted_at"]
 _LAST_TOKENS = select(func.max(stream.c.id)).where(stream.c.thread_id == threads.c.id, stream.c.at.is_not(None))
-_THREADS = select(
-    *threads.c["id", "event_seq", "part_seq", "checkpoint_seq", "deleted_at"], _LAST_TOKENS.scalar_subquery()
-).where(threads.c.id.in_(_IDS))
-_SDK_RUNS = select(legs.c.id, legs.c.status, threads.c.part_seq).join_from(legs, threads).where(legs.c.id.in_(_IDS))
-_KEYS = select(keys).where(keys.c.id.in_(_IDS))
+_THREADS = _Among(select(*_COUNTERS, _LAST_TOKENS.scalar_subquery()), threads.c.id, BigInteger)
+_SDK_RUNS = _Among(select(legs.c.id, legs.c.status, threads.c.part_seq).join_from(legs, threads), legs.c.id, Text)
+_KEYS = _Among(select(keys), keys.c.id, Text)
 
 
 class Topic(NamedTuple):
@@ -64,19 +76,19 @@ def _by_id(rows: Iterable[Row]) -> dict[Any, object]:
 
 
 def _threads(tx: Tx, ids: Sequence[int]) -> dict[int, object]:
-    return _by_id(tx.all(_THREADS, ids=ids))
+    return _by_id(_THREADS.rows(tx, ids))
 
 
 def _sdk_runs(tx: Tx, ids: Sequence[str]) -> dict[str, object]:
-    return _by_id(tx.all(_SDK_RUNS, ids=ids))
+    return _by_id(_SDK_RUNS.rows(tx, ids))
 
 
 def _unfinished(tx: Tx, ids: Sequence[str]) -> dict[str, object]:
-    return {id: status in UNFINISHED for id, status, _ in tx.all(_SDK_RUNS, ids=ids)}
+    return {id: status in UNFINISHED for id, status, _ in _SDK_RUNS.rows(tx, ids)}
 
 
 def _usable(tx: Tx, ids: Sequence[str]) -> dict[str, object]:
-    return {it.id: api_keys.status(tx, it) not in api_keys.ENDED for it in tx.records(KeyRecord, _KEYS, ids=ids)}
+    return {it.id: api_keys.status(tx, KeyRecord(*it)) not in api_keys.ENDED for it in _KEYS.rows(tx, ids)}
 
 
 def _pages(items: Sequence[Any]) -> list[Sequence[Any]]:
