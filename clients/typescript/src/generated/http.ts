@@ -1009,6 +1009,8 @@ export interface paths {
         /**
          * Follow Events
          * @description The same events as they are written, and tokens, until the caller leaves.
+         *
+         *     An id is the `seq`, and once there has been a token, a dash and the `number` of the last.
          */
         get: operations["follow_events_v1_events_stream_get"];
         put?: never;
@@ -6852,9 +6854,10 @@ export interface operations {
             query: {
                 thread: string;
                 cursor?: number;
+                after_token?: number;
             };
             header?: {
-                "last-event-id"?: number | null;
+                "last-event-id"?: string | null;
             };
             path?: never;
             cookie?: never;

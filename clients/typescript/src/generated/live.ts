@@ -28,6 +28,7 @@ export type LivePush =
   | EffectMessage
   | RunMessage
   | RunEndedMessage
+  | WithdrawnMessage
   | WaitMessage
   | EventMessage
   | InboxChanged
@@ -426,6 +427,10 @@ export interface Token {
   run_id: string | null;
   at: string;
   number: number;
+  /**
+   * It grows each time that a run is taken up again.
+   */
+  attempt: number;
   node: string;
   /**
    * The same for all the tokens of one reply.
@@ -629,6 +634,27 @@ export interface RunEnd {
   status: "succeeded" | "failed" | "cancelled";
   code: string | null;
   message: string | null;
+}
+/**
+ * The step that was writing these replies stopped short. It runs again, and writes them anew.
+ */
+export interface WithdrawnMessage {
+  action: "withdrawn";
+  payload: Withdrawal;
+}
+export interface Withdrawal {
+  thread: string;
+  /**
+   * Counts a thread's events from 1, with no gaps. A token repeats the one before it.
+   */
+  seq: number;
+  run_id: string | null;
+  at: string;
+  attempt: number;
+  /**
+   * Drop the tokens that have one of these as their `message`.
+   */
+  messages: string[];
 }
 export interface WaitMessage {
   action: "wait";
