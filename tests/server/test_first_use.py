@@ -13,6 +13,7 @@ from langgraph_sdk import get_sync_client
 
 from counterfoil import App
 from counterfoil.core.errors import Unavailable
+from counterfoil.engine import graph_loop
 from counterfoil.server import app
 from counterfoil.server.manifest import Http
 from counterfoil.store.runs import queue_entries
@@ -123,6 +124,7 @@ def test_the_queue_is_made_when_runs_first_wait_and_again_if_that_fails(serve_on
             service.signal("launched")
 
         DBOS.launch = launch
+        graph_loop._BLOCKED_SECONDS = 3600  # Or a slow machine would add a warning to the log.
         return pipeline(("wait", lambda _: service.wait("launched")))
 
     postgres.execute("DROP SCHEMA cf_dbos CASCADE", postgres_db.rpartition("/")[2])

@@ -81,7 +81,9 @@ def test_every_reader_of_a_reply_that_a_kill_cuts_short_is_told_to_drop_it(serve
         last = socket.until("token", text=OLD[5])
 
         server.kill()
-        server.write(lambda tx: tx.execute(schema.threads.update().values(lease_until=tx.now)))
+        server.write(
+            lambda tx: tx.execute(schema.threads.update().values(lease_until=tx.now, followed_until=tx.now + 600))
+        )
         server.start()
         lost, run_id = streamed[-1].id, streamed[0].data["run_id"]
         streamed += run  # The SDK rejoins by itself.

@@ -78,6 +78,8 @@ class Supervised:
         def connect():
             sdk = SyncLangGraphClient(raw := self.http())
             sdk.raw, sdk.pid = raw, raw.get("/pid").json()
+            if sdk.pid == other_than:  # Or a long wait for the other would use up this process's descriptors.
+                raw.close()
             return sdk.pid != other_than and sdk
 
         return eventually(connect, 120)

@@ -9,12 +9,13 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 
 from counterfoil import current, effect
-from counterfoil.engine import notifier, slots, watcher
+from counterfoil.engine import graph_loop, notifier, slots, watcher
 from tests.support.service import Service
 
 if os.environ.get("NO_POLLING"):  # So that nothing gets from one worker to another but by a notification.
     notifier.POLL_SECONDS = watcher._POLL_SECONDS = watcher._QUICK_SECONDS = 3600
     slots._OTHERS_FIRST_SECONDS = 3600
+    graph_loop._BLOCKED_SECONDS = 3600  # Only a poll finds a run that came while the loop seemed blocked.
 
 
 def service_of(asked):
