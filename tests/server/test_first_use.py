@@ -144,3 +144,14 @@ def test_a_role_that_may_not_make_the_queue_is_refused_at_the_start(serve_on, po
 
     with pytest.raises(ChildProcessError, match="permission denied for database"):
         serve_on(postgres_db.replace("//test@", f"//{name}@"), greeter)
+
+
+def test_a_project_that_uses_dbos_itself_is_refused_at_the_start(serve_on, postgres_db, tmp_path):
+    def build():
+        from dbos import DBOS
+
+        DBOS(config={"name": "theirs", "system_database_url": f"sqlite:///{tmp_path}/theirs.db", "enable_otlp": False})
+        return greeter()
+
+    with pytest.raises(ChildProcessError, match="uses DBOS itself"):
+        serve_on(postgres_db, build)

@@ -11,6 +11,7 @@ wait. It does so as it starts wherever that might be refused, so that the refusa
 import asyncio
 import contextvars
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -72,6 +73,16 @@ def _migrate(engine: engines.Engine, address: str) -> None:
         )
 
 
+def _require_no_other_dbos() -> None:
+    """Refuse a project that has set DBOS up, which the queue would take from it when a run first has to wait."""
+    if getattr(sys.modules.get("dbos._dbos"), "_dbos_global_instance", None) is not None:  # Nothing public tells.
+        raise InvalidInput(
+            "This project uses DBOS itself. A process can have only one, and on PostgreSQL the workers' queue needs "
+            "it. Run the project's workflows in another process, and start them with a DBOSClient.",
+            code="bad_project",
+        )
+
+
 class DbosQueue(Queue):
     """The queue between machines. A process can have only one, since DBOS is global."""
 
@@ -88,6 +99,7 @@ class DbosQueue(Queue):
         self._is_lazy, self._is_launched, self._launching = is_lazy, False, asyncio.Lock()
 
     async def start(self) -> None:
+        _require_no_other_dbos()
         if not (self._is_lazy and await off_loop(self._db.read, queue_entries.may_create_queue)):
             await self._launch()
 
