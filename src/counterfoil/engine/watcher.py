@@ -8,7 +8,6 @@ watcher reads a few counters for all of them at once, and wakes the streams whos
 import logging
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -125,15 +124,17 @@ class Watcher:
     def _poll(self, due: dict[Topic, _Watched]) -> None:
         if not due or self._is_closed:
             return
-        values: dict[Topic, object] = defaultdict(object)  # If the poll fails, each stream finds out why for itself.
+        values: dict[Topic, object] = dict.fromkeys(due, _UNKNOWN)  # If the poll fails, each stream finds out why.
         try:
             values = self._db.read(partial(topics.read, topics=due))
         except Exception as error:
             log.warning("Could not poll for open streams: %s", error, exc_info=not isinstance(error, Unavailable))
         with self._guard:
             for topic, it in due.items():
-                if values[topic] != it.value:
-                    if it.value is not _UNKNOWN:
+                if values[topic] is _UNKNOWN or values[topic] != it.value:
+                    if values[topic] is _UNKNOWN:
+                        it.lively_until = -inf
+                    elif it.value is not _UNKNOWN:
                         self._lively_until = it.lively_until = time.monotonic() + _LIVELY_SECONDS
                     it.value = values[topic]
                     for wake in it.wakers:
