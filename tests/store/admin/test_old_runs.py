@@ -292,6 +292,17 @@ def test_what_has_been_removed_cannot_be_undone(shop, service):
     assert (shop.result("unbook T1"), shop.result("book T1"), sent(service)) == ("undo_mismatch", "erased", ["book"])
 
 
+def test_an_effect_is_still_shared_once_the_run_that_repeated_it_has_gone(shop):
+    shared, own = shop.do("book T1"), shop.do("book T2")
+    repeat = shop.do("book T1", "other")
+    shop.do("say", "other")
+
+    shop.prune(2, keep_checkpoints=1, keep_runs=DAY)
+
+    assert not shop.has(repeat)
+    assert [shop.app.undo_plan(it.id).steps[0].needs_operator for it in (shared, own)] == [True, False]
+
+
 def test_a_model_is_still_told_of_an_undo_until_the_action_is_done_again(shop):
     booked = shop.do("book T1", "chat")
     shop.app.undo(booked.id)

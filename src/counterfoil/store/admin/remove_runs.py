@@ -67,6 +67,7 @@ def _remove_runs(tx: Tx, tenant: str, batches: Sequence[Batch]) -> None:
             keys.append(mcp_runs.key_digest(tx, it.thread))
     removed.note_keys(tx, keys, until)
     removed.note_until(tx, tenant, until)
+    reliance.note_shared(tx, ids)
     called = _remove_calls(tx, theirs, ids)
     _remove_sdk_runs(tx, tenant, legs.c.run_id.in_(ids))
     decided = select(approvals.c.id).where(approvals.c.run_id.in_(ids))

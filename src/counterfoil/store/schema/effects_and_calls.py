@@ -72,6 +72,7 @@ class EffectRecord:
     updated_at: float
     erased_at: float | None
     folded: str | None  # Like `identity`, but shared by keys that only look different.
+    was_shared: bool | None  # A run that retention has since removed was given it as a repeat.
     shares_folded: bool | None  # It may hold its key beside another with the same `folded`.
     same_as: str | None  # The effect of which a person said that it is a duplicate.
     literal_key: Encrypted[str] | None  # Of one that is presumed sent: its key as 0.1.0 spelled it, if that differs.

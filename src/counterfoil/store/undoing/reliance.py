@@ -5,7 +5,7 @@ It cannot go on if that past has the call of an undone effect and not the call o
 `undone_at` can have such a run, so no other pays for a query.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,14 @@ RESTORED = "The database was restored from a backup, and the run may have gone o
 
 _IS_UNDONE = status_in(effects, [EffectStatus.UNDONE])
 _GIVEN = select(calls.c.effect_id).join_from(calls, effects).where(~calls.c.conflict)
+_SENDER = runs.alias("sender")
+# On an MCP call's own thread, another run is only the same client trying again.
+_IS_RETRY = and_(runs.c.shape == MCP_RUN, runs.c.thread_id == effects.c.thread_id)
+_REPEATS = (
+    _GIVEN.join(runs, runs.c.id == calls.c.run_id)
+    .join(_SENDER, _SENDER.c.id == effects.c.run_id)
+    .where(runs.c.lineage != _SENDER.c.lineage, runs.c.undoing.is_(None), ~_IS_RETRY)
+)
 # Where a call has no note of its place, the effect's own is the best there is.
 _SEQ = func.coalesce(
     calls.c.checkpoint_seq, case((calls.c.thread_id == effects.c.thread_id, effects.c.checkpoint_seq), else_=0)
@@ -89,15 +97,15 @@ def live_runs_on(tx: Tx, effect: EffectRecord) -> list[RunRecord]:
 
 
 def is_shared(tx: Tx, effect: EffectRecord, undoer: RunRecord) -> bool:
-    """Return whether an effect was given as a repeat to a run that is neither its sender's fork nor the undoer's.
+    """Return whether an effect was given as a repeat to a run that is neither its sender's fork nor the undoer's."""
+    query = _REPEATS.where(effects.c.id == effect.id, runs.c.lineage != undoer.lineage)
+    return bool(effect.was_shared) or tx.first(query.limit(1)) is not None
 
-    On an MCP call's own thread, another run is only the same client trying again.
-    """
-    ours = {tx.get(runs, effect.run_id).lineage, undoer.lineage}
-    is_retry = and_(runs.c.shape == MCP_RUN, runs.c.thread_id == effect.thread_id)
-    others = (runs.c.lineage.not_in(ours), runs.c.undoing.is_(None), ~is_retry)
-    query = select(runs.c.id).join_from(calls, runs).where(calls.c.effect_id == effect.id, ~calls.c.conflict, *others)
-    return tx.first(query.limit(1)) is not None
+
+def note_shared(tx: Tx, run_ids: Collection[str]) -> None:
+    """Mark the effects that these runs, which are about to be removed, were given as repeats."""
+    given = _REPEATS.where(runs.c.id.in_(run_ids)).correlate(None)
+    tx.execute(effects.update().where(effects.c.id.in_(given)).values(was_shared=True))
 
 
 def with_operator(tx: Tx, run: RunRecord, action: Action) -> Action:

@@ -67,6 +67,7 @@ def _removal_of_runs() -> None:
     for id in {id for ancestors in copies for id in json.loads(ancestors)}:
         op.execute(sa.text("UPDATE cf_threads SET was_copied = true WHERE id = :id").bindparams(id=id))
     op.add_column("cf_undo_lists", sa.Column("run_id", sa.Text()))
+    op.add_column("cf_effects", sa.Column("was_shared", sa.Boolean()))
     op.create_table(
         "cf_spent_keys",
         sa.Column("digest", sa.Text(), primary_key=True),
