@@ -120,8 +120,10 @@ def test_among_500_one_is_found_and_ten_are_worked_through_with_no_scrolling_bac
 
 def test_no_touch_that_opens_a_card_decides_it(desk, service, open_page, serious_faults):
     key = desk.server.key("bob", "finance", tenant=desk.tenant)
-    for what in ("refund", "question"):
-        ask(desk.server.http(key), what, *(f"A{number}" for number in range(8)))
+    http, orders = desk.server.http(key), [f"A{number}" for number in range(8)]
+    ask(http, "question", *orders)
+    for order in orders:  # A run each, since a rejection fails its run and withdraws the rest of its approvals.
+        ask(http, "refund", order)
     page = open_page(desk.server, key, color_scheme="dark", **PHONE)
     sent, fingers = decisions_sent(page), page.context.new_cdp_session(page)
 
