@@ -40,7 +40,7 @@ def test_middleware_with_both_forms_is_not_taken_for_it():
 
 
 def test_the_two_tap_methods_are_what_makes_a_model_stream():
-    assert isinstance(Tap(None, ""), _StreamingCallbackHandler)
+    assert isinstance(Tap(None, "", None), _StreamingCallbackHandler)
 
 
 class Blocking(BaseTool):
