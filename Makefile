@@ -10,6 +10,8 @@ BANKING77 ?= ../shared/data/banking77
 LOCAL_MODEL ?= ../shared/local-model/serve
 
 export LANGSMITH_TRACING := false
+# The tests start many processes, and each would otherwise compile our source anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 EXAMPLES := helpdesk studio analyst
 
