@@ -1,6 +1,8 @@
 """A large value is stored once, however many steps hand it on."""
 
-import os
+import argparse
+import inspect
+import random
 from contextlib import closing
 from typing import Annotated, TypedDict
 
@@ -9,8 +11,10 @@ from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.channels import DeltaChannel
 from langgraph.graph import START, StateGraph, add_messages
 from langgraph.types import interrupt
+from pydantic import BaseModel
 from sqlalchemy import func, select
 
+from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.runtime.admin import retention
 from counterfoil.runtime.environment import Retention
 from counterfoil.store import schema
@@ -18,7 +22,18 @@ from counterfoil.store.db import engines
 from counterfoil.store.db.database import Database
 from tests.support.agents import pipeline
 
-IMAGE = os.urandom(50_000).hex()
+IMAGE = random.Random(0).randbytes(100_000).hex()
+PROSE = inspect.getsource(argparse) + inspect.getsource(inspect)
+
+
+class Page(BaseModel):
+    before: str
+    image: str
+    after: str
+
+
+def grown(key, text):
+    return text if key == "image" else text + "more"
 
 
 class State(TypedDict, total=False):
@@ -38,6 +53,17 @@ SHAPES = {
         {"value": {"before": 0, "image": IMAGE, "after": 0}},
         lambda state: {"value": state["value"] | dict.fromkeys(("before", "after"), state["value"]["after"] + 1)},
     ),
+    "a dict of dicts": (
+        {"value": {"page": {"before": "", "image": IMAGE, "after": ""}}},
+        lambda state: {"value": {"page": {key: grown(key, it) for key, it in state["value"]["page"].items()}}},
+    ),
+    "a model": (
+        {"value": Page(before="", image=IMAGE, after="")},
+        lambda state: {"value": Page(**{key: grown(key, it) for key, it in state["value"]})},
+    ),
+    "prose that grows at both ends": ({"value": PROSE}, lambda state: {"value": f"Well. {state['value']} So."}),
+    "bytes that grow": ({"value": IMAGE.encode()}, lambda state: {"value": state["value"] + b"more"}),
+    "one letter, repeated": ({"value": "x" * len(IMAGE)}, lambda state: {"value": "Well. " + state["value"]}),
 }
 shapes = pytest.mark.parametrize(("given", "node"), SHAPES.values(), ids=SHAPES)
 
@@ -62,7 +88,8 @@ def test_more_steps_store_no_more_copies(make_app, store, given, node):
     run = app.start(given)
 
     sizes = (select(func.sum(func.length(it))) for it in (schema.blobs.c.data, schema.writes.c.value))
-    assert sum(store.read(lambda tx, size=size: tx.first(size))[0] for size in sizes) < 4 * len(IMAGE)
+    stored = sum(store.read(lambda tx, size=size: tx.first(size))[0] for size in sizes)
+    assert stored < 4 * len(CODEC.dump(given, "The input"))
     assert app.run(run.id).output == graph.invoke(given)
 
 

@@ -28,7 +28,7 @@ from counterfoil.store.db import engines
 from counterfoil.store.encryption import cipher
 from tests.keeping.released.desk import CUSTOMER, STAFF, open_desk, says, turn
 from tests.keeping.released.load import DATABASES
-from tests.keeping.released.trips import BANK, open_trips
+from tests.keeping.released.trips import BANK, TERMS, open_trips
 from tests.keeping.whole import back_up
 from tests.support.postgres import Postgres, find_binaries
 
@@ -62,7 +62,7 @@ def fill_trips(db):
     """Leave a trip at each of its waits, and one undone. Return the idempotency keys that were used."""
     keys = []
     with open_trips(db, lambda action, key, **arguments: keys.append(key)) as app:
-        app.start({"id": "papers"}, thread="papers", by=CUSTOMER)
+        app.start({"id": "papers", "terms": TERMS}, thread="papers", by=CUSTOMER)
         approvals = {}
         for trip in ("pending", "edited", "accepted", "asleep", "undone"):
             run = app.start({"id": trip}, thread=trip, by=CUSTOMER)

@@ -13,12 +13,15 @@ from counterfoil import Accepted, App, Declined, Principal, current, effect, sle
 
 BANK = Principal("bank", roles={"service"})
 _A_CENTURY = timedelta(days=36_500)
+TERMS = " ".join(f"Clause {number}." for number in range(1000))
 
 
 class Trip(TypedDict, total=False):
     id: str
     passport: str
     receipt: str
+    terms: str
+    """Large enough to be stored in pieces, and as its changes."""
 
 
 def open_trips(db, send):
@@ -40,6 +43,7 @@ def open_trips(db, send):
 
     def booking(trip):
         book(trip["id"])
+        return {"terms": f"Booked. {trip['terms']}"} if "terms" in trip else None
 
     def papers(trip):
         return {"passport": wait_for("passport")}

@@ -8,7 +8,7 @@ from counterfoil import Applied, Declined
 from counterfoil.store.db import engines
 from tests.keeping.released.desk import CUSTOMER, STAFF
 from tests.keeping.released.load import DATABASES, LONG_AFTER, loaded
-from tests.keeping.released.trips import BANK, open_trips
+from tests.keeping.released.trips import BANK, TERMS, open_trips
 from tests.keeping.whole import findings
 
 RELEASES = sorted(Path(__file__).parents[2].glob("keeping/released/trips-*"))
@@ -37,6 +37,7 @@ def test_its_trips_finish(request, monkeypatch, release, name):
             **{trip: f"receipt of {trip}" for trip in ("papers", "pending", "edited", "asleep")},
             **dict.fromkeys(("accepted", "undone"), "none"),
         }
+        assert app.runs(thread="papers", by=STAFF)[0].output["terms"] == f"Booked. {TERMS}"
         for trip in ("asleep", "undone"):  # The first still holds its key, and the second has given it up.
             app.start({"id": trip}, by=CUSTOMER)
 

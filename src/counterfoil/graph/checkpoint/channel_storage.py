@@ -2,8 +2,8 @@
 
 A small value sits in its checkpoint. A larger one is a blob, shared by the checkpoints that leave it
 unchanged. A list's blob is (earlier blob, length of the shared prefix, the other items), where an item that has only
-moved is its earlier position. A dict of large values is stored as a list of its keys and values. Items are compared as
-bytes, since nodes change messages in place.
+moved is its earlier position. Items are compared as bytes, since nodes change messages in place. Any other large value
+is cut into pieces, and stored as the list of those.
 
 A chain of blobs is read whole. It starts afresh with a full copy once it holds twice what the list does,
 which bounds both the cost of a read and the total written.
@@ -14,7 +14,7 @@ value in its own checkpoint, which is kept for as long as the write is.
 
 import operator
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,9 +27,12 @@ from counterfoil.graph.langgraph_internals import TRANSCRIPT_TYPES
 _INLINE_BYTES = 128
 _ROW_BYTES = 100  # What one more row is taken to cost a reader.
 _SLACK_BYTES = 16_384  # So that short lists are not copied for ever.
-# A smaller write or dict is stored whole, as is a dict that has less than `_ROW_BYTES` more for each key and value.
-_LARGE_BYTES = 2048
-_DICT, _CHANGES = b"dict:", b"changes:"  # Neither is a kind that `Codec` writes.
+_LARGE_BYTES = 2048  # A smaller write is stored whole, and a smaller value is not cut.
+_PIECES, _CHANGES = b"pieces:", b"changes:"  # Neither is a kind that `Codec` writes.
+
+# A piece ends where its bytes' parities spell this, about once in 512 places. No reader depends on that.
+_PARITIES, _CUT = bytes(byte.bit_count() % 2 for byte in range(256)), bytes([0, 0, 1, 0, 1, 1, 0, 1, 1])
+_SHORTEST_PIECE, _LONGEST_PIECE = 256, 2048
 
 # In a checkpoint: the value's bytes, or the chain and id of its blob.
 Reference = bytes | list[int]
@@ -52,17 +55,24 @@ def _content_of(value: Any, codec: Codec, what: str) -> _Content:
     if type(value) is list:
         return [codec.dump(item, what) for item in value]
     whole = codec.dump(value, what)
-    is_bulky = type(value) is dict and len(whole) > _LARGE_BYTES + 2 * _ROW_BYTES * len(value)
-    if is_bulky and all(type(key) is str for key in value):
-        return [_DICT, *(codec.dump(it, what) for entry in value.items() for it in entry)]
-    return whole
+    return [_PIECES, *_pieces(whole)] if len(whole) > _LARGE_BYTES else whole
+
+
+def _pieces(data: bytes) -> Iterator[bytes]:
+    """Cut data at places that its content decides, so that an insertion changes only the pieces around it."""
+    parities, start = data.translate(_PARITIES), 0
+    while start < len(data):
+        found = parities.find(_CUT, start + _SHORTEST_PIECE, start + _LONGEST_PIECE)
+        end = start + _LONGEST_PIECE if found < 0 else found
+        yield data[start:end]
+        start = end
 
 
 def _value_of(content: _Content, codec: Codec) -> Any:
     if isinstance(content, bytes):
         return codec.unpack(content)
-    if content[:1] == [_DICT]:
-        return dict(zip(map(codec.unpack, content[1::2]), map(codec.unpack, content[2::2]), strict=True))
+    if content[:1] == [_PIECES]:
+        return codec.unpack(b"".join(content[1:]))
     return [codec.unpack(item) for item in content]
 
 
