@@ -43,7 +43,8 @@ def attempt_of(number: int) -> int:
 def packed(tokens: Iterable[Token]) -> bytes:
     """Return a row of tokens. Each repeats its message's id and metadata, so they compress well."""
     row = ormsgpack.packb([tuple(token) for token in tokens])
-    return min(row, zlib.compress(row, 1), key=len)
+    packer = zlib.compressobj(1, memLevel=3)  # The usual tables take longer to set up than to use.
+    return min(row, packer.compress(row) + packer.flush(), key=len)
 
 
 class TokenCursor:

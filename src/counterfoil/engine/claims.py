@@ -14,7 +14,7 @@ from counterfoil.policy.source import restored
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects.budgets import Account
 from counterfoil.store.runs import policies, runs, sdk_runs, stops
-from counterfoil.store.runs.journal import Batch
+from counterfoil.store.runs.batch import Batch
 from counterfoil.store.runs.runs import Owner
 from counterfoil.store.schema import RunRecord, ThreadRecord
 from counterfoil.store.state import checkpoints

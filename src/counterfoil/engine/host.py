@@ -11,7 +11,7 @@ from counterfoil.gate.declare.catalog import Catalog
 from counterfoil.gate.declare.results import Codec
 from counterfoil.gate.leg import Halt, Leg
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.runs.journal import Batch
+from counterfoil.store.runs.batch import Batch
 from counterfoil.store.runs.queries import EffectDetails, RunRows
 from counterfoil.store.runs.runs import QueuedRun
 from counterfoil.store.runs.stops import Pause

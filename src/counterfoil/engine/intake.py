@@ -10,7 +10,7 @@ from counterfoil.core.sdk_run import NewSdkRun
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import ledger
 from counterfoil.store.runs import held_requests, runs, sdk_runs, stops, threads, waits
-from counterfoil.store.runs.journal import Batch
+from counterfoil.store.runs.batch import Batch
 from counterfoil.store.runs.runs import Request
 from counterfoil.store.runs.sdk_runs import SdkRun
 from counterfoil.store.schema import RunRecord, filled

@@ -44,7 +44,7 @@ from counterfoil.store.db.database import Database, off_loop
 from counterfoil.store.db.engines import URL
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.runs import policies, queries, sdk_runs
-from counterfoil.store.runs.journal import Batch
+from counterfoil.store.runs.batch import Batch
 from counterfoil.store.runs.queries import EffectDetails, RunRows
 from counterfoil.store.runs.runs import QueuedRun
 from counterfoil.store.runs.stops import Pause

@@ -19,7 +19,7 @@ from counterfoil.graph.execution import graph_questions
 from counterfoil.graph.loading.run_config import Settings
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.effects import ledger, questions
-from counterfoil.store.runs.journal import Batch
+from counterfoil.store.runs.batch import Batch
 from counterfoil.store.runs.stops import Pause
 from counterfoil.store.schema import QuestionRecord, RunRecord, SdkRunRecord, ThreadRecord, filled
 from counterfoil.store.undoing import stuck_undos, undo_runs

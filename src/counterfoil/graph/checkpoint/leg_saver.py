@@ -31,7 +31,7 @@ from counterfoil.graph.replay.waiting_tasks import WaitingTasks
 from counterfoil.graph.streaming.drafts import Drafts
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.effects.questions import Asked
-from counterfoil.store.runs.journal import Batch
+from counterfoil.store.runs.batch import Batch
 from counterfoil.store.schema import QuestionRecord, filled
 
 T = TypeVar("T")

@@ -32,7 +32,8 @@ from counterfoil.graph.langgraph_internals import NULL_TASK
 from counterfoil.graph.loading.loaded_graph import address
 from counterfoil.store.db.database import off_loop
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.runs.journal import Batch, Draft, Journal
+from counterfoil.store.runs.batch import Batch
+from counterfoil.store.runs.journal import Draft, Journal
 from counterfoil.store.schema import CheckpointRecord
 from counterfoil.store.state import checkpoints
 

@@ -22,7 +22,8 @@ from counterfoil.graph.langgraph_internals import BRANCH, JOIN
 from counterfoil.graph.loading.loaded_graph import Graph, LoadedGraph, Migration, address, node_names, node_path
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Tx
-from counterfoil.store.runs.journal import Batch, Draft
+from counterfoil.store.runs.batch import Batch
+from counterfoil.store.runs.journal import Draft
 from counterfoil.store.schema import CheckpointRecord, RunRecord, ThreadRecord, WriteRecord
 from counterfoil.store.state import checkpoints
 

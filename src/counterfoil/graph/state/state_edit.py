@@ -18,7 +18,8 @@ from counterfoil.graph.langgraph_internals import COPY, INPUT, using
 from counterfoil.graph.loading.loaded_graph import LoadedGraph, address
 from counterfoil.graph.state import graph_migration, next_step
 from counterfoil.store.db.database import Database
-from counterfoil.store.runs.journal import Batch, Draft
+from counterfoil.store.runs.batch import Batch
+from counterfoil.store.runs.journal import Draft
 from counterfoil.store.schema import CheckpointRecord, QuestionRecord, ThreadRecord
 
 Update = tuple[Any, str | None]

@@ -12,7 +12,7 @@ import ormsgpack
 from langchain_core.messages import RemoveMessage
 
 from counterfoil.gate.leg import Leg
-from counterfoil.store.runs.journal import Batch
+from counterfoil.store.runs.batch import Batch
 from counterfoil.store.runs.runs import new_id
 
 _PREFIX = "draft:"

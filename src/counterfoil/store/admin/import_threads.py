@@ -12,7 +12,7 @@ from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import questions
 from counterfoil.store.effects.questions import Asked
 from counterfoil.store.runs import runs, stops
-from counterfoil.store.runs.journal import Batch
+from counterfoil.store.runs.batch import Batch
 from counterfoil.store.runs.runs import Request
 from counterfoil.store.state import checkpoints
 

@@ -13,6 +13,7 @@ from functools import cache
 from typing import Any, TypeVar, cast
 
 from sqlalchemy import (
+    ARRAY,
     BigInteger,
     Connection,
     CursorResult,
@@ -20,6 +21,7 @@ from sqlalchemy import (
     Executable,
     Select,
     Table,
+    any_,
     bindparam,
     func,
     literal,
@@ -111,6 +113,11 @@ _CREATE = {
 }
 _LOCK = Prepared(
     select(*_TRACKED, Clock(), _KEY_VERSION).where(threads.c.id == bindparam("id")).with_for_update(key_share=True)
+)
+_LOCK_FREE = Prepared(
+    select(*_TRACKED, Clock(), _KEY_VERSION)
+    .where(threads.c.id == any_(bindparam("ids", type_=ARRAY(BigInteger))))
+    .with_for_update(key_share=True, skip_locked=True)
 )
 _NAMED = (
     select(threads)
@@ -255,6 +262,18 @@ class Tx:
             self._note(now, key_version)
             self._track(Thread(*columns))
         return self._threads[thread_id][0]
+
+    def lock_those_free(self, thread_ids: Sequence[int]) -> dict[int, Thread]:
+        """Lock the threads that exist and that no other transaction has locked, and return them by id."""
+        if self.dialect == "postgresql":
+            rows = self.all(_LOCK_FREE, ids=thread_ids)
+        else:
+            rows = [row for id in thread_ids for row in self.all(_LOCK, id=id)]
+        for *columns, now, key_version in rows:
+            self._note(now, key_version)
+            if columns[0] not in self._threads:
+                self._track(Thread(*columns))
+        return {row.id: self._threads[row.id][0] for row in rows}
 
     def lock_by_name(self, tenant: str, name: str) -> ThreadRecord | None:
         """Find a thread and lock it, in one statement."""

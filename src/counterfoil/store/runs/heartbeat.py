@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from math import inf
-from operator import itemgetter
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -21,7 +20,7 @@ from counterfoil.store.db.database import Database
 from counterfoil.store.db.sqlite_file import owners_folder
 from counterfoil.store.db.transaction import Thread
 from counterfoil.store.effects import ledger
-from counterfoil.store.runs.journal import Journal
+from counterfoil.store.runs.journal import Journal, commit_together
 from counterfoil.store.runs.runs import Owner, new_id
 
 log = logging.getLogger("counterfoil")
@@ -35,6 +34,8 @@ _LINGER = 0.01
 _LONGEST_LINGER = 0.25
 # A lease is renewed at least this often, which is also how soon a cancel from elsewhere is noticed.
 _LONGEST_BEAT = 1.0
+# Journals that are due at once share a transaction. More than this would keep other writers waiting.
+_TOGETHER = 32
 
 
 class Heartbeat:
@@ -99,7 +100,7 @@ class Heartbeat:
         """Set when a journal is to commit. With `wait`, all that is new is a token, which can wait that long."""
         now = time.monotonic()
         if wait is not None:
-            deadline = now + wait
+            deadline = (now // wait + 1) * wait  # The same moment for all journals, so that they commit together.
         elif journal.has_parts_ready:
             deadline = max(now, journal.parts_taken_at + _LINGER)
         else:
@@ -112,21 +113,29 @@ class Heartbeat:
                 if due < self._wakes_at:
                     self._guard.notify()
 
-    def _next_due(self) -> Journal | None:
-        """Wait until a journal is due to be committed, and return it. Return None once the heartbeat is closed."""
+    def _next_due(self) -> list[Journal]:
+        """Wait until any journals are due to be committed, and return them. Return none once this is closed."""
         with self._guard:
             while not self._closed.is_set():
-                journal, self._wakes_at = min(self._due.items(), key=itemgetter(1), default=(None, inf))
-                if journal is not None and self._wakes_at <= time.monotonic():
-                    del self._due[journal], self._deadlines[journal]
-                    return journal
-                self._guard.wait(None if journal is None else self._wakes_at - time.monotonic())
-        return None
+                now, self._wakes_at = time.monotonic(), min(self._due.values(), default=inf)
+                if self._wakes_at <= now:
+                    due = [journal for journal, at in self._due.items() if at <= now]
+                    for journal in due:
+                        del self._due[journal], self._deadlines[journal]
+                    return due
+                self._guard.wait(self._wakes_at - now if self._due else None)
+        return []
 
     def _commit_batches(self) -> None:
-        while (journal := self._next_due()) is not None:
+        while due := self._next_due():
+            self._commit_all([journal for journal in due if journal.pending], Journal.flush_unless_held)
+
+    def _commit_all(self, journals: list[Journal], commit_alone: Callable[[Journal], None]) -> None:
+        groups = [journals[start : start + _TOGETHER] for start in range(0, len(journals), _TOGETHER)]
+        left = [it for group in groups for it in (commit_together(self.db, group) if len(group) > 1 else group)]
+        for journal in left:
             if journal in self._journals:
-                _attempt(journal.flush_unless_held)
+                _attempt(partial(commit_alone, journal))
 
     def _beat(self) -> None:
         interval = min(self.owner.lease / 4, _LONGEST_BEAT)
@@ -134,9 +143,10 @@ class Heartbeat:
             _attempt(self._replace_lost_lock)
             with self._guard:
                 journals, sends = list(self._journals), set(self._sends)
-            for journal in journals:
-                if time.monotonic() - journal.renewed_at > interval / 2:
-                    _attempt(journal.renew)
+            stale = [journal for journal in journals if time.monotonic() - journal.renewed_at > interval / 2]
+            for journal in stale:
+                _attempt(journal.queue_usage)
+            self._commit_all(stale, Journal.renew)
             if sends:
                 _attempt(
                     partial(self.db.write, partial(ledger.renew_attempt_leases, effect_ids=sends, owner=self.owner))

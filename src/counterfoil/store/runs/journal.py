@@ -7,25 +7,20 @@ always ahead of any transaction that the leg makes. Each commit checks the lease
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import groupby
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from math import inf
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
 from counterfoil.core import faults
 from counterfoil.core.errors import CounterfoilError, LeaseLost, Unavailable
-from counterfoil.core.run import Usage
-from counterfoil.core.stream import TOKENS, Part
-from counterfoil.core.tokens import Audience, Token, number_of, packed
+from counterfoil.core.tokens import Audience, Token, number_of
 from counterfoil.store.db.database import Database
 from counterfoil.store.db.transaction import Thread, Tx
-from counterfoil.store.effects import budgets
 from counterfoil.store.runs import runs
-from counterfoil.store.state import checkpoints, replies
-from counterfoil.store.streams import spans as traces
-from counterfoil.store.streams import stream_parts
+from counterfoil.store.runs.batch import Batch, Recordable
 
 T = TypeVar("T")
 Expect = Callable[[Tx], None]
@@ -37,84 +32,6 @@ _LONGEST_HOLD = 0.25
 _SPAN_SECONDS = 0.5
 # How long a token waits to be stored, and how long if a reader in another process may be waiting for it.
 _TOKEN_SECONDS, _AWAITED_TOKEN_SECONDS = 0.25, 0.05
-
-
-class Recordable(Protocol):
-    id: str
-
-    def record(self) -> list[Any]: ...
-
-
-@dataclass
-class Batch:
-    checkpoints: list[dict[str, Any]] = field(default_factory=list)
-    blobs: list[dict[str, Any]] = field(default_factory=list)
-    writes: list[dict[str, Any]] = field(default_factory=list)
-    events: list[tuple[str, dict[str, Any]] | Token] = field(default_factory=list)
-    parts: list[Part | Token] = field(default_factory=list)
-    sdk_run_id: str = ""
-    """The SDK run of the tokens among `parts`."""
-    holds_input: bool = False
-    usage: Usage | None = None
-    models: dict[str, list[str]] | None = None
-    spans: dict[str, Recordable] = field(default_factory=dict)
-    """Spans by id. They cause no commit, and wait for the next: at the latest, the lease's renewal."""
-    replies: dict[str, bytes | None] = field(default_factory=dict)
-    """Models' replies by id, with None for one to delete. They too wait for another commit."""
-    drafts: dict[str, bytes | None] = field(default_factory=dict)
-    """The same for the notes of messages that have been shown, which are stored with the replies."""
-
-    def __len__(self) -> int:
-        state = len(self.checkpoints) + len(self.writes)
-        return state + len(self.events) + len(self.parts) + len(self.drafts) + bool(self.usage)
-
-    def __add__(self, later: "Batch") -> "Batch":
-        return Batch(
-            self.checkpoints + later.checkpoints,
-            self.blobs + later.blobs,
-            self.writes + later.writes,
-            self.events + later.events,
-            self.parts + later.parts,
-            self.sdk_run_id or later.sdk_run_id,
-            self.holds_input or later.holds_input,
-            later.usage or self.usage,
-            later.models or self.models,
-            self.spans | later.spans,
-            self.replies | later.replies,
-            self.drafts | later.drafts,
-        )
-
-    def save_state(self, tx: Tx, thread: Thread, run_id: str | None) -> None:
-        stamped = [{**row, "run_id": run_id} for row in self.checkpoints]
-        checkpoints.save(tx, thread, stamped, self.blobs, self.writes)
-
-    def save(self, tx: Tx, thread: Thread, run_id: str) -> None:
-        self.save_state(tx, thread, run_id)
-        parts = _in_rows(self.parts)
-        stream_parts.add(
-            tx, thread, [Part(self.sdk_run_id, TOKENS, it) if isinstance(it, bytes) else it for it in parts]
-        )
-        replies.save(tx, thread.id, self.replies | self.drafts)
-        traces.add(tx, thread, run_id, [span.record() for span in self.spans.values()])
-        if self.holds_input:
-            runs.note_input_stored(tx, run_id)
-        if self.usage:
-            budgets.record(tx, thread, run_id, self.usage, self.models)
-        for entry in _in_rows(self.events):
-            if isinstance(entry, bytes):
-                stream_parts.add_for_followers(tx, thread, run_id, entry)
-                continue
-            kind, data = entry
-            tx.emit(thread.id, run_id, kind, **data)
-            if kind.startswith("gate.") and kind != "gate.passed":
-                budgets.count_gate_failure(tx, thread.tenant, data["contract"])
-
-
-def _in_rows(queued: Sequence[T | Token]) -> Iterator[T | bytes]:
-    """Pack each stretch of tokens as one row, and pass on what lies between them."""
-    for are_tokens, stretch in groupby(queued, lambda it: isinstance(it, Token)):
-        items: list[Any] = list(stretch)
-        yield from [packed(items)] if are_tokens else items
 
 
 @dataclass
@@ -190,6 +107,7 @@ class Journal(Draft):
             yield batch
             self._followers.is_flowing &= len(batch.events) == events
             self._readers.is_flowing &= len(batch.parts) == parts
+            batch.has_unseen_parts |= len(batch.parts) > parts
             if len(batch.checkpoints) + len(batch.writes) > state:
                 self.on_state()
         self._on_added(self, None)
@@ -205,6 +123,8 @@ class Journal(Draft):
             if line.is_flowing and not is_first:
                 has_reached_all = self.hand_over(line.audience, token)
                 wait = _TOKEN_SECONDS if has_reached_all else _AWAITED_TOKEN_SECONDS
+            elif sdk_run_id is not None:
+                self.pending.has_unseen_parts = True
             line.is_flowing = True
         self._on_added(self, wait)
 
@@ -241,7 +161,7 @@ class Journal(Draft):
 
     @property
     def has_parts_ready(self) -> bool:
-        return bool(self.pending.parts) and self._held_until is None
+        return self.pending.has_unseen_parts and self._held_until is None
 
     def _still_held(self) -> float:
         return max((self._held_until or 0) - time.monotonic(), 0)
@@ -276,7 +196,6 @@ class Journal(Draft):
         """Renew the lease, unless a commit is under way, which renews it too."""
         if self._committing.acquire(blocking=False):
             try:
-                self.queue_usage()
                 self._commit(lambda _: None, waits=False)
             finally:
                 self._committing.release()
@@ -284,6 +203,24 @@ class Journal(Draft):
     def _commit(self, work: Callable[[Tx], T], expect: Expect | None = None, *, waits: bool = True) -> T:
         if self._broken is not None:
             raise self._broken
+        batch = self._take(waits=waits)
+
+        def fenced(tx: Tx) -> T:
+            if expect is not None:
+                expect(tx)
+            self._save(tx, batch)
+            return work(tx)
+
+        try:
+            result = self.db.write(fenced)
+        except BaseException as error:
+            self._note_failed(batch, error)
+            raise
+        _note_committed(batch)
+        return result
+
+    def _take(self, *, waits: bool) -> Batch:
+        """Take out of the queue what the next commit is to have."""
         counted = self._count_replies()
         with self._adding:
             if waits:
@@ -299,36 +236,65 @@ class Journal(Draft):
                 self._spans_due = time.monotonic() + _SPAN_SECONDS
             elif batch.spans:
                 self.pending.spans, batch.spans = batch.spans, {}
+        return batch
 
-        part_seq = None
+    def _save(self, tx: Tx, batch: Batch) -> None:
+        began = time.monotonic()
+        thread = runs.fence(tx, self.thread_id, self.epoch, self.lease)
+        self.renewed_at, self.followed = began, _is_followed(thread, self.lease)
+        self.undone_at = thread.undone_at
+        batch.save(tx, thread, self.run_id)
 
-        def fenced(tx: Tx) -> T:
-            nonlocal part_seq
-            began = time.monotonic()
-            if expect is not None:
-                expect(tx)
-            thread = runs.fence(tx, self.thread_id, self.epoch, self.lease)
-            if part_seq not in (None, thread.part_seq):  # The connection was cut during a commit that landed.
-                batch.parts = []
-            part_seq = thread.part_seq
-            self.renewed_at, self.followed = began, _is_followed(thread, self.lease)
-            self.undone_at = thread.undone_at
-            batch.save(tx, thread, self.run_id)
-            return work(tx)
-
-        try:
-            result = self.db.write(fenced)
-        except (LeaseLost, Unavailable) as error:
+    def _note_failed(self, batch: Batch, error: BaseException | None) -> None:
+        """Break the journal if it can never commit again. Otherwise put the batch back."""
+        if isinstance(error, LeaseLost | Unavailable):
             self._broken = error
             self.on_broken(error)
-            raise
-        except BaseException:
+        else:
             with self._adding:
                 self.pending = batch + self.pending
-            raise
-        if batch.checkpoints or batch.writes:
-            faults.reach("checkpoint.committed")
-        return result
+
+
+def commit_together(db: Database, journals: Sequence[Journal]) -> list[Journal]:
+    """Commit journals in one transaction, which renews their leases. Return those that must commit by themselves.
+
+    None may hold up or fail the others. So one is left out if it is held, is committing, has its thread locked or has
+    lost its lease, and all are left if the transaction fails for any reason but an outage.
+    """
+    batches: dict[Journal, Batch] = {}
+    saved: set[Journal] = set()
+    with ExitStack() as committing:
+        failure = None
+        try:
+            for journal in journals:
+                if journal._committing.acquire(blocking=False):
+                    committing.callback(journal._committing.release)
+                    if journal._broken is None and not journal._still_held():
+                        batches[journal] = journal._take(waits=False)
+            saved = db.write(partial(_save_those_free, batches=batches)) if batches else saved
+        except Exception as error:
+            failure = error
+        for journal, batch in batches.items():
+            if journal in saved:
+                _note_committed(batch)
+            else:
+                journal._note_failed(batch, failure)
+    return [journal for journal in journals if journal not in saved]
+
+
+def _save_those_free(tx: Tx, batches: Mapping[Journal, Batch]) -> set[Journal]:
+    for thread_id in sorted(it.thread_id for it, batch in batches.items() if batch.tried_at is not None):
+        tx.lock(thread_id)  # An earlier try may still be committing, and then this batch must not be put back.
+    threads = tx.lock_those_free([it.thread_id for it in batches])
+    ours = [it for it in batches if it.thread_id in threads and threads[it.thread_id].epoch == it.epoch]
+    for journal in sorted(ours, key=lambda it: threads[it.thread_id].tenant):  # Costs lock their tenant's account.
+        journal._save(tx, batches[journal])
+    return set(ours)
+
+
+def _note_committed(batch: Batch) -> None:
+    if batch.checkpoints or batch.writes:
+        faults.reach("checkpoint.committed")
 
 
 def _is_followed(thread: Thread, lease: float) -> bool:
