@@ -28,16 +28,17 @@ _AFTER_ERROR_SECONDS = 5.0
 _OTHERS_FIRST_SECONDS = 0.05
 
 
-async def guarded(work: Callable[[], Awaitable[object]], what: str) -> None:
-    """Run one step of a background task. Whatever goes wrong is logged, and the task goes on after a rest."""
+async def guarded(work: Callable[[], Awaitable[T]], what: str) -> T | None:
+    """Run one step of a background task. Whatever goes wrong is logged, and gives None after a rest."""
     try:
-        await work()
+        return await work()
     except Unavailable as error:
         log.warning("Could not %s. %s", what, error)
         await asyncio.sleep(POLL_SECONDS)
     except (Exception, SystemExit):  # A project's lookup may call `sys.exit()`.
         log.exception("Could not %s", what)
         await asyncio.sleep(_AFTER_ERROR_SECONDS)
+    return None
 
 
 class Slots:
@@ -106,18 +107,15 @@ class Slots:
 
     async def take_turn(self, run_id: str, claimed: Claimed | None = None, *, is_lent: bool = False) -> Turn | None:
         """Drive one leg, after which the run has to queue again. Return None if that went wrong."""
-        turn = None
-
-        async def take_turn() -> None:
-            nonlocal turn
-            self.in_turn.append(run_id)
-            try:
-                turn = await self.loop.run(partial(self.worker.take_turn, run_id, claimed=claimed))
-            except Conflict as refusal:  # Left queued, it would keep its client waiting. It can be retried.
-                await self.worker.fail_unclaimed(run_id, refusal)
-            finally:
-                self.in_turn.remove(run_id)
-
         async with nullcontext() if is_lent else self._limit:
-            await guarded(take_turn, f"drive run {run_id}")
-        return turn
+            return await guarded(partial(self._take_turn, run_id, claimed), f"drive run {run_id}")
+
+    async def _take_turn(self, run_id: str, claimed: Claimed | None) -> Turn | None:
+        self.in_turn.append(run_id)
+        try:
+            return await self.loop.run(partial(self.worker.take_turn, run_id, claimed=claimed))
+        except Conflict as refusal:  # Left queued, it would keep its client waiting. It can be retried.
+            await self.worker.fail_unclaimed(run_id, refusal)
+            return None
+        finally:
+            self.in_turn.remove(run_id)

@@ -43,7 +43,7 @@ H = TypeVar("H", bound=Host)
 _LONGEST_POLL = 0.1  # While another process drives a run that a caller here is waiting for.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Turn:
     """The result of one attempt to claim and drive a run."""
 
@@ -132,7 +132,7 @@ class Worker(Generic[H]):
         if may_be_followed and (undo := await self.db.peek(partial(undo_runs.live_after, run_id=run_id))):
             faults.reach("undo.requested")
             await self.see_through(undo.id)
-            return Turn(False, was_driven)
+            return Turn(is_moving=False, was_driven=was_driven)
         return replace(turn, was_driven=was_driven)
 
     async def take_turn(self, run_id: str, feed: Any = None, claimed: Claimed | None = None) -> Turn:
@@ -142,7 +142,7 @@ class Worker(Generic[H]):
         run, thread, now = await self.db.peek(lambda tx: (*runs.with_thread(tx, run_id), tx.now))
         is_ours = self.host.graph_name(run) is not None
         if not is_ours or self._hands_back or self._drains or not runs.is_claimable(run, thread, self.owner, now):
-            return Turn(is_ours and run.status in MOVING, has_undo_on=bool(run.undo_on))
+            return Turn(is_moving=is_ours and run.status in MOVING, has_undo_on=bool(run.undo_on))
         async with AsyncExitStack() as stack:
             try:
                 program = await stack.enter_async_context(self.host.open(run, thread.name))
@@ -200,9 +200,14 @@ class Worker(Generic[H]):
         _log(f"Run %s is now {status}", run)
         if (task := asyncio.current_task()) and task.cancelling():  # The event loop itself is shutting down.
             raise asyncio.CancelledError
-        has_output = isinstance(reason, Finished) and reason.output is not UNREAD
-        stopped = None if status in MOVING else read
-        return Turn(status in MOVING, True, stopped, bool(run.undo_on), has_output, has_ended=status not in LIVE)
+        return Turn(
+            is_moving=status in MOVING,
+            was_driven=True,
+            stopped=None if status in MOVING else read,
+            has_undo_on=bool(run.undo_on),
+            has_output=isinstance(reason, Finished) and reason.output is not UNREAD,
+            has_ended=status not in LIVE,
+        )
 
     def _stopped(
         self, driver: Driver, reason: StopReason, tx: Tx, run: RunRecord
