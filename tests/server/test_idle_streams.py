@@ -1,14 +1,19 @@
 """An idle stream reads nothing, and is woken all the same by what nobody announces."""
 
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, closing
 from threading import Event
 
 import pytest
 from sqlalchemy import select
 
 from counterfoil import wait_for
+from counterfoil.core.errors import Unavailable
+from counterfoil.engine.watcher import Watcher
 from counterfoil.server.auth.authentication import Caller
 from counterfoil.store import schema
+from counterfoil.store.db import engines
+from counterfoil.store.db.database import Database
 from counterfoil.store.db.notify import Notifications
 from counterfoil.store.streams import topics
 from tests.support.agents import pipeline
@@ -90,3 +95,15 @@ def test_a_thread_stays_followed_while_its_follower_is_idle(serve, join):
     server.write(lambda tx: tx.execute(schema.threads.update().values(followed_until=1)))
 
     eventually(lambda: server.write(lambda tx: tx.all(select(schema.threads.c.followed_until))[0][0] > 1))
+
+
+def test_a_poll_that_fails_wakes_its_streams_and_is_not_repeated_quickly(sqlite_db):
+    def fail(*_):
+        raise Unavailable("It is away.")
+
+    began, woken_at = time.monotonic(), []
+    with closing(Database(engines.parse(sqlite_db), 10)) as db, closing(Watcher(db, list)) as watcher:
+        watcher.add(topics.Topic("subject", fail, "key"), lambda: woken_at.append(time.monotonic()))
+        eventually(lambda: len(woken_at) >= 4)
+
+    assert woken_at[3] - began > 1
