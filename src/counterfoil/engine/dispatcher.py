@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from counterfoil.core import faults
+from counterfoil.core import beat, faults
 from counterfoil.core.errors import Unavailable
 from counterfoil.core.run import MOVING, Run
 from counterfoil.engine import claims, sweeper
@@ -141,13 +141,13 @@ class Dispatcher:
         """Look for due timers apart from the sweep, whose retention would make them late."""
         while not self._worker.is_closing:
             await guarded(partial(sweeper.wake_timers, self._worker), "wake the timers that are due")
-            await asyncio.sleep(_TIMER_POLL_SECONDS)
+            await asyncio.sleep(beat.about(_TIMER_POLL_SECONDS))
 
     async def _sweep(self) -> None:
         sweeps = itertools.count()
         while not self._worker.is_closing:
             await guarded(partial(self._sweep_once, purges=next(sweeps) % _SWEEPS_A_PURGE == 0), "do what is due")
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(beat.about(POLL_SECONDS))
 
     async def _sweep_once(self, *, purges: bool) -> None:
         for effect in await off_loop(partial(sweeper.do_what_is_due, self._worker, purges=purges)):

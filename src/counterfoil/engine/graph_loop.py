@@ -13,13 +13,14 @@ import traceback
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from counterfoil.core import beat
 from counterfoil.engine import event_loop
 
 log = logging.getLogger("counterfoil")
 
 T = TypeVar("T")
 
-_TICK = 0.1
+_TICK, _REST_SECONDS = 0.1, 0.25
 # Above what a collection of garbage or a large state takes.
 _BLOCKED_SECONDS = 1.0
 # They are made only as they are needed.
@@ -50,7 +51,7 @@ class GraphLoop:
                     self.is_blocked = True
                     self._warn()
             self.is_blocked = False
-            await asyncio.sleep(_TICK)
+            await asyncio.sleep(beat.about(_REST_SECONDS))
 
     def _warn(self) -> None:
         stack = list(traceback.walk_stack(sys._current_frames()[self._thread.ident or 0]))

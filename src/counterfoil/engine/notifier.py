@@ -10,10 +10,10 @@ from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from enum import Flag, auto
-from functools import partial
 from typing import Protocol
 from weakref import WeakSet, WeakValueDictionary
 
+from counterfoil.core import beat
 from counterfoil.core.limits import KB
 from counterfoil.core.stream import IN_OUTCOME, Part
 from counterfoil.core.tokens import Audience, Token
@@ -183,7 +183,7 @@ class Notifier:
     def listening(self, subject: Hashable) -> Iterator[Callable[[], Awaitable[object]]]:
         """Yield a function that waits for the subject or a poll, and returns at once if it has been notified since."""
         with self._listener([subject]) as listener:
-            yield partial(listener.wait, POLL_SECONDS)
+            yield lambda: listener.wait(beat.about(POLL_SECONDS))
 
     @contextmanager
     def watching(self, *topics: Topic, tokens_for: Audience | None = None) -> Iterator[Listener]:

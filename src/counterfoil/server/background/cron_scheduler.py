@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from counterfoil.core import beat
 from counterfoil.core.errors import Conflict, CounterfoilError, Unavailable
 from counterfoil.engine.notifier import POLL_SECONDS
 from counterfoil.engine.slots import guarded
@@ -49,7 +50,7 @@ async def keep(service: Service) -> None:
 
     while not service.worker.is_closing:
         await guarded(fire_due, "look for crons")
-        await asyncio.sleep(POLL_SECONDS)
+        await asyncio.sleep(beat.about(POLL_SECONDS))
 
 
 def _due_here(tx: Tx, service: Service) -> Sequence[CronDetails]:

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from sse_starlette import EventSourceResponse
 
+from counterfoil.core import beat
 from counterfoil.core.errors import CounterfoilError, InvalidInput, Unavailable
 from counterfoil.core.sdk_run import UNFINISHED, SdkRunStatus
 from counterfoil.core.stream import ASLEEP, ENDED, WITHDRAWN, Part
@@ -30,7 +31,7 @@ from counterfoil.store.schema import ThreadRecord, filled
 from counterfoil.store.state import checkpoints
 from counterfoil.store.streams import stream_parts, topics
 
-# Well inside the idle timeouts of proxies and load balancers.
+# As on LangGraph's server, so a client's read timeout that is long enough there is long enough here.
 _PING_SECONDS = 5
 # A reader who takes nothing for this long is cut off, and can rejoin.
 _STALL_SECONDS = 60
@@ -48,22 +49,29 @@ class EventStream(EventSourceResponse):
         headers: Mapping[str, str] | None = None,
         on_leaving: OnLeaving = None,
         status_code: int = 200,
-        **options: Any,
+        *,
+        media_type: str = media_type,
+        ping: bytes = b": ping\r\n\r\n",
     ) -> None:
+        def next_ping() -> Any:
+            self.ping_interval = beat.about(_PING_SECONDS)
+            return ping
+
         super().__init__(
             _until_refused(content),
             status_code,
             headers,
+            media_type,
             ping=_PING_SECONDS,
+            ping_message_factory=next_ping,
             send_timeout=_STALL_SECONDS,
             client_close_handler_callable=on_leaving and (lambda _: on_leaving()),
-            **options,
         )
 
 
 def late_json(content: AsyncIterator[bytes], headers: Mapping[str, str], on_leaving: OnLeaving) -> EventStream:
     """Return a JSON reply whose headers go at once, so that a client can rejoin. Blank lines keep it alive."""
-    return EventStream(content, headers, on_leaving, media_type="application/json", ping_message_factory=lambda: b"\n")
+    return EventStream(content, headers, on_leaving, media_type="application/json", ping=b"\n")
 
 
 def modes_in(given: Sequence[str], known: Collection[str]) -> set[str]:

@@ -4,7 +4,7 @@ import uuid
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, and_, false, null, or_, select
+from sqlalchemy import ColumnElement, and_, bindparam, false, null, or_, select
 
 from counterfoil.core.notice import Notice, Route
 from counterfoil.store.db.prepared import Prepared
@@ -18,6 +18,7 @@ UNKNOWN = "effect.unknown"
 _DELAYS = {UNKNOWN: 2.0}
 LEFT_TO_OTHERS = 7 * 86400
 """How long a webhook that a process may not send waits for one that may."""
+_ANY_DUE = Prepared(select(outbox.c.id).where(outbox.c.due_at <= bindparam("now")).limit(1))
 _ENDPOINTS = Prepared(select(endpoints.c.url))
 # An endpoint has no route.
 _RECEIVERS = Prepared(select(channels.c.id, channels.c.route).union_all(select(endpoints.c.url, null())))
@@ -86,6 +87,8 @@ def due(
     Its `busy` receivers are left out. So is what only another process may send, until that is overdue: the operator's
     webhooks to other URLs than `ours`, and runs' own to its `unlisted` receivers.
     """
+    if tx.first(_ANY_DUE, now=tx.now) is None:  # Building the query below is most of the cost of an idle poll.
+        return ()
     is_sdk_run = outbox.c.kind == SDK_RUN_CLOSED
     is_ours = or_(and_(is_sdk_run, ~_goes_to(unlisted)), and_(~is_sdk_run, outbox.c.url.in_(ours)))
     is_overdue = outbox.c.due_at < tx.now - LEFT_TO_OTHERS
