@@ -8,14 +8,16 @@ AIRLINE ?= ../shared/data/airline
 CHINOOK ?= ../shared/data/chinook
 BANKING77 ?= ../shared/data/banking77
 LOCAL_MODEL ?= ../shared/local-model/serve
+MODEL_CACHE ?= $(HOME)/.cache/counterfoil/local-model
 
 export LANGSMITH_TRACING := false
 # The tests start many processes, and each would otherwise compile our source anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 EXAMPLES := helpdesk studio analyst
+LONG := long-suite long-programs long-trips long-chaos long-installs long-airline long-clients long-models
 
-.PHONY: demo quick test examples $(EXAMPLES) chinook lint web web-check bench bench-more soak conformance conformance-short short-ledger short-clients lock
+.PHONY: demo quick test examples $(EXAMPLES) chinook lint web web-check bench bench-more soak conformance $(LONG) conformance-short short-ledger short-clients lock
 
 demo: .venv/.runtime
 	@$(BIN)/counterfoil demo
@@ -69,30 +71,46 @@ bench-more: .venv/.dev
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-conformance: .venv/.dev chinook
+# With --jobs its parts run side by side.
+conformance: $(LONG) chinook
+
+long-suite: .venv/.long node_modules/.installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --full --timeout 1200
-	$(BIN)/python -m conformance.airline $(AIRLINE)
-	$(BIN)/python -m conformance.airline $(AIRLINE) --postgres --no-stock
-	$(BIN)/python -m conformance.server
-	$(BIN)/python -m conformance.clients
-	$(BIN)/python -m conformance.differential
-	$(BIN)/python -m conformance.mcp
-	$(BIN)/python -m conformance.chaos
-	$(BIN)/python -m conformance.chaos --runs 120 --faults 20 --without fence
-	$(BIN)/python -m conformance.chaos --runs 240 --faults 48 --without ledger
+
+long-programs: .venv/.long
+	$(BIN)/python -m conformance.programs
+	$(BIN)/python -m conformance.programs --seed 1 --programs 400 --postgres
+	$(BIN)/python -m benchmarks.scale --strict --only waking
+
+long-trips: .venv/.long
 	$(BIN)/python -m conformance.trips
 	$(BIN)/python -m conformance.trips --trips 8 --faults 1 --without no-resend
 	$(BIN)/python -m conformance.trips --trips 8 --faults 1 --without early
 	$(BIN)/python -m conformance.trips --trips 8 --faults 1 --without inbox
-	$(BIN)/python -m conformance.programs
-	$(BIN)/python -m conformance.programs --seed 1 --programs 400 --postgres
-	$(BIN)/python -m conformance.reliability
-	$(BIN)/python -m benchmarks.scale --strict --only waking
-	$(INSTALL) --group embeddings
-	$(BIN)/python -m conformance.banking77 $(BANKING77)
+
+long-chaos: .venv/.long
+	$(BIN)/python -m conformance.chaos
+	$(BIN)/python -m conformance.chaos --runs 120 --faults 20 --without fence
+	$(BIN)/python -m conformance.chaos --runs 240 --faults 48 --without ledger
+
+long-installs: .venv/.long
 	$(BIN)/python conformance/install.py
 	$(BIN)/python -m conformance.versions
-	$(BIN)/python conformance/local_model.py $(LOCAL_MODEL)
+
+long-airline: .venv/.long
+	$(BIN)/python -m conformance.airline $(AIRLINE)
+	$(BIN)/python -m conformance.airline $(AIRLINE) --postgres --no-stock
+
+long-clients: .venv/.long
+	$(BIN)/python -m conformance.server
+	$(BIN)/python -m conformance.clients
+	$(BIN)/python -m conformance.differential
+	$(BIN)/python -m conformance.mcp
+
+long-models: .venv/.long
+	$(BIN)/python -m conformance.reliability
+	$(BIN)/python -m conformance.banking77 $(BANKING77)
+	$(BIN)/python conformance/local_model.py $(LOCAL_MODEL) --cache $(MODEL_CACHE)
 
 # Speed is left to `make bench`: on a shared machine a timing says nothing.
 conformance-short: short-clients short-ledger chinook
@@ -129,6 +147,11 @@ $(BIN)/uv:
 
 .venv/.dev: pyproject.toml constraints.txt | $(BIN)/uv
 	$(INSTALL) --editable '.[postgres,evals,testing]' --group dev
+	@touch $@
+
+# Before any long check, so that none has packages installed under it.
+.venv/.long: .venv/.dev
+	$(INSTALL) --group embeddings
 	@touch $@
 
 node_modules/.installed: package-lock.json
