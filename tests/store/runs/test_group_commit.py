@@ -2,12 +2,13 @@
 
 import time
 from contextlib import ExitStack, closing
+from decimal import Decimal
 
 import psycopg
 import pytest
 
 from counterfoil import Principal
-from counterfoil.core.errors import LeaseLost
+from counterfoil.core.errors import LeaseLost, Unavailable
 from counterfoil.core.stream import Part
 from counterfoil.store.db import engines
 from counterfoil.store.db.database import Database
@@ -130,6 +131,35 @@ def test_one_that_cannot_be_saved_leaves_each_to_commit_alone(database):
     with pytest.raises(KeyError):
         journals[1].flush()
     assert rows(journals) == [1, 0, 1]
+
+
+def test_one_whose_row_the_database_refuses_breaks_no_other(database):
+    journals = three_with_a_part(database)
+    with journals[1].adding() as batch:
+        batch.parts.append(Part("run", Decimal(1) if database.path else "\0", b"1"))
+
+    assert commit_together(database, journals) == journals
+
+    journals[0].flush()
+    journals[2].flush()
+    with pytest.raises(Unavailable):
+        journals[1].flush()
+    assert rows(journals) == [1, 0, 1]
+
+
+def test_parts_that_landed_are_not_put_back_when_the_next_try_fails(postgres_db):
+    with Wire(postgres_db) as wire, opened(wire.url) as database, psycopg.connect(postgres_db) as other:
+        journals = three_with_a_part(database)
+        with journals[1].adding() as batch:
+            batch.events.append(("gate.failed", {}))
+        other.execute("SELECT FROM cf_threads WHERE id = %s FOR UPDATE", [journals[1].thread_id])  # For the first try.
+        wire.cut_commit(lambda: other.rollback() or True)
+
+        assert commit_together(database, journals) == journals
+
+        journals[0].flush()
+        journals[2].flush()
+        assert rows(journals) == [1, 0, 1]
 
 
 def test_a_thread_that_is_locked_is_not_waited_for(postgres_db):

@@ -233,6 +233,10 @@ class Database:
             pipeline: Any = connection.connection.dbapi_connection
             pipeline.is_reading = not write
 
+    def was_refused(self, error: BaseException) -> bool:
+        """Return whether the database refused a statement, so that a transaction without that one may succeed."""
+        return isinstance(error.__cause__, DBAPIError) and not self._passing(error.__cause__)
+
     def _passing(self, error: DBAPIError) -> bool:
         if isinstance(error.orig, sqlite3.Error):
             return getattr(error.orig, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY

@@ -72,9 +72,13 @@ class Batch:
         stamped = [{**row, "run_id": run_id} for row in self.checkpoints]
         checkpoints.save(tx, thread, stamped, self.blobs, self.writes)
 
-    def save(self, tx: Tx, thread: Thread, run_id: str) -> None:
-        if self.tried_at not in (None, thread.part_seq):  # The connection was cut during a commit that landed.
+    def drop_what_landed(self, thread: Thread) -> None:
+        """Drop the parts, if the connection was cut during a commit that stored them."""
+        if self.tried_at not in (None, thread.part_seq):
             self.parts = []
+
+    def save(self, tx: Tx, thread: Thread, run_id: str) -> None:
+        self.drop_what_landed(thread)
         self.tried_at = thread.part_seq
         self.save_state(tx, thread, run_id)
         parts = _in_rows(self.parts)

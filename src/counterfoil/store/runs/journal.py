@@ -273,7 +273,7 @@ def commit_together(db: Database, journals: Sequence[Journal]) -> list[Journal]:
                         batches[journal] = journal._take(waits=False)
             saved = db.write(partial(_save_those_free, batches=batches)) if batches else saved
         except Exception as error:
-            failure = error
+            failure = None if db.was_refused(error) else error
         for journal, batch in batches.items():
             if journal in saved:
                 _note_committed(batch)
@@ -283,8 +283,9 @@ def commit_together(db: Database, journals: Sequence[Journal]) -> list[Journal]:
 
 
 def _save_those_free(tx: Tx, batches: Mapping[Journal, Batch]) -> set[Journal]:
-    for thread_id in sorted(it.thread_id for it, batch in batches.items() if batch.tried_at is not None):
-        tx.lock(thread_id)  # An earlier try may still be committing, and then this batch must not be put back.
+    # An earlier try may have landed, or still be committing. Settle that first, since any batch may yet be put back.
+    for journal in sorted((it for it in batches if batches[it].tried_at is not None), key=lambda it: it.thread_id):
+        batches[journal].drop_what_landed(tx.lock(journal.thread_id))
     threads = tx.lock_those_free([it.thread_id for it in batches])
     ours = [it for it in batches if it.thread_id in threads and threads[it.thread_id].epoch == it.epoch]
     for journal in sorted(ours, key=lambda it: threads[it.thread_id].tenant):  # Costs lock their tenant's account.
