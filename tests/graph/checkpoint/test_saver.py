@@ -22,7 +22,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, empty_checkpoint
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.checkpoint.conformance.capabilities import BASE_CAPABILITIES
 from langgraph.graph import MessagesState
-from langgraph.types import Send, interrupt
+from langgraph.types import Command, Send, interrupt
 from sqlalchemy import func, select
 
 from counterfoil import App, InvalidInput
@@ -364,6 +364,14 @@ def test_an_error_that_cannot_be_stored_is_still_the_one_reported(make_app):
         raise RuntimeError(threading.Lock())
 
     assert make_app(pipeline(fail)).start({"log": []}).error.message.startswith("RuntimeError")
+
+
+@pytest.mark.parametrize("name", ["billing\0", "billing\ud800"], ids=["NUL", "surrogate"])
+def test_a_jump_to_a_name_that_cannot_be_stored_fails_its_run_at_once(make_app, name):
+    run = make_app(pipeline(("route", lambda _: Command(goto=name)))).start({"log": []})
+
+    assert run.status == "failed"
+    assert f"The name {name!r} has a NUL or a lone surrogate" in run.error.message
 
 
 def transcribed():

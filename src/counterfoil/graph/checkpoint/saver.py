@@ -42,6 +42,7 @@ _PAGE = 100
 _BACKLOG = 2000
 # LangGraph copies `configurable` into each checkpoint's metadata, which every reader of the thread sees.
 _is_secret = lru_cache(256)(re.compile("key|token|secret|password|auth(?!or(?!iz))|cookie", re.IGNORECASE).search)
+_UNSTORABLE = re.compile(r"[\x00\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -218,6 +219,9 @@ class Saver(BaseCheckpointSaver[int]):
         given = latest.values if latest and latest.id == checkpoint_id else {}
 
         def stored(channel: str, value: Any) -> bytes:
+            if _UNSTORABLE.search(channel):  # A `goto` can name anything, and the whole commit would be refused.
+                name = channel.rpartition(":")[2]
+                raise InvalidInput(f"The name {name!r:.80} has a NUL or a lone surrogate, which no node's name may.")
             what = "The question" if channel == INTERRUPT else f"The value for {channel!r}"
             return channel_storage.store_write(value, given.get(channel), codec, what)
 
