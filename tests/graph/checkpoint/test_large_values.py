@@ -6,7 +6,9 @@ import random
 from contextlib import closing
 from typing import Annotated, TypedDict
 
+import hypothesis
 import pytest
+from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage
 from langgraph.channels import DeltaChannel
 from langgraph.graph import START, StateGraph, add_messages
@@ -14,6 +16,7 @@ from langgraph.types import interrupt
 from pydantic import BaseModel
 from sqlalchemy import func, select
 
+from counterfoil.graph.checkpoint import channel_storage
 from counterfoil.graph.checkpoint.codec import CODEC
 from counterfoil.runtime.admin import retention
 from counterfoil.runtime.environment import Retention
@@ -24,6 +27,10 @@ from tests.support.agents import pipeline
 
 IMAGE = random.Random(0).randbytes(100_000).hex()
 PROSE = inspect.getsource(argparse) + inspect.getsource(inspect)
+ROWS = {
+    "addresses": "https://shop.example/orders/{}".format,
+    "records": lambda number: {"id": number, "status": "open", "paid": False},
+}
 
 
 class Page(BaseModel):
@@ -61,6 +68,13 @@ SHAPES = {
         {"value": Page(before="", image=IMAGE, after="")},
         lambda state: {"value": Page(**{key: grown(key, it) for key, it in state["value"]})},
     ),
+    **{
+        name: (
+            {"value": {"note": "", "rows": list(map(row, range(4000)))}},
+            lambda state: {"value": state["value"] | {"note": state["value"]["note"] + "x"}},
+        )
+        for name, row in ROWS.items()
+    },
     "prose that grows at both ends": ({"value": PROSE}, lambda state: {"value": f"Well. {state['value']} So."}),
     "bytes that grow": ({"value": IMAGE.encode()}, lambda state: {"value": state["value"] + b"more"}),
     "one letter, repeated": ({"value": "x" * len(IMAGE)}, lambda state: {"value": "Well. " + state["value"]}),
@@ -91,6 +105,26 @@ def test_more_steps_store_no_more_copies(make_app, store, given, node):
     stored = sum(store.read(lambda tx, size=size: tx.first(size))[0] for size in sizes)
     assert stored < 4 * len(CODEC.dump(given, "The input"))
     assert app.run(run.id).output == graph.invoke(given)
+
+
+def test_a_change_costs_the_same_in_a_value_ten_times_as_large():
+    def cost(size):
+        text = random.Random(0).randbytes(size).hex()
+        earlier, _ = channel_storage.store(text, None, CODEC, "The value")
+        return len(channel_storage.store(text + "more", earlier, CODEC, "The value")[1]["data"])
+
+    assert max(cost(200_000), cost(2_000_000)) < 5000
+
+
+@hypothesis.settings(deadline=None, derandomize=True, suppress_health_check=[hypothesis.HealthCheck.too_slow])
+@hypothesis.given(st.lists(st.lists(st.sampled_from("abcd").map(lambda letter: 200 * letter)), max_size=6))
+def test_a_list_reads_back_however_its_items_move_or_repeat(versions):
+    stored, blobs = None, {}
+    for items in versions:
+        stored, blob = channel_storage.store(items, stored, CODEC, "The value")
+        blobs |= {blob["id"]: blob["data"]} if blob else {}
+
+        assert channel_storage.load(stored.reference, blobs).value(CODEC) == items
 
 
 @shapes

@@ -1,9 +1,9 @@
 """How a channel's value is stored, so that a thread grows with its text and not with its square.
 
 A small value sits in its checkpoint. A larger one is a blob, shared by the checkpoints that leave it
-unchanged. A list's blob is (earlier blob, length of the shared prefix, the other items), where an item that has only
-moved is its earlier position. Items are compared as bytes, since nodes change messages in place. Any other large value
-is cut into pieces, and stored as the list of those.
+unchanged. A list's blob is (earlier blob, length of the shared prefix, the other items), where a stretch of items that
+has only moved is its earlier start and end. Items are compared as bytes, since nodes change messages in place. Any
+other large value is cut into pieces, and stored as the list of those.
 
 A chain of blobs is read whole. It starts afresh with a full copy once it holds twice what the list does,
 which bounds both the cost of a read and the total written.
@@ -12,6 +12,7 @@ A node often returns much of the state that it was given. So a large write of a 
 value in its own checkpoint, which is kept for as long as the write is.
 """
 
+import hashlib
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -30,13 +31,15 @@ _SLACK_BYTES = 16_384  # So that short lists are not copied for ever.
 _LARGE_BYTES = 2048  # A smaller write is stored whole, and a smaller value is not cut.
 _PIECES, _CHANGES = b"pieces:", b"changes:"  # Neither is a kind that `Codec` writes.
 
-# A piece ends where its bytes' parities spell this, about once in 512 places. No reader depends on that.
-_PARITIES, _CUT = bytes(byte.bit_count() % 2 for byte in range(256)), bytes([0, 0, 1, 0, 1, 1, 0, 1, 1])
+# Multiplying by this makes each byte depend on the 32 before it, so that even rows which differ in a few digits give
+# bytes of every value. A piece ends where one of them is `_CUT`. No reader depends on either.
+_MIXER, _CUT = int.from_bytes(hashlib.sha256(b"pieces").digest()) | 1, 0xA7
 _SHORTEST_PIECE, _LONGEST_PIECE = 256, 2048
 
 # In a checkpoint: the value's bytes, or the chain and id of its blob.
 Reference = bytes | list[int]
 _Content = bytes | list[bytes]
+_Rest = Sequence[bytes | list[int]]
 
 
 @dataclass(frozen=True)
@@ -60,9 +63,9 @@ def _content_of(value: Any, codec: Codec, what: str) -> _Content:
 
 def _pieces(data: bytes) -> Iterator[bytes]:
     """Cut data at places that its content decides, so that an insertion changes only the pieces around it."""
-    parities, start = data.translate(_PARITIES), 0
+    mixed, start = (int.from_bytes(data, "little") * _MIXER).to_bytes(len(data) + 32, "little"), 0
     while start < len(data):
-        found = parities.find(_CUT, start + _SHORTEST_PIECE, start + _LONGEST_PIECE)
+        found = mixed.find(_CUT, start + _SHORTEST_PIECE, start + _LONGEST_PIECE)
         end = start + _LONGEST_PIECE if found < 0 else found
         yield data[start:end]
         start = end
@@ -76,16 +79,22 @@ def _value_of(content: _Content, codec: Codec) -> Any:
     return [codec.unpack(item) for item in content]
 
 
-def _changes(earlier: list[bytes], content: list[bytes]) -> tuple[int, Sequence[bytes | int]]:
+def _changes(earlier: list[bytes], content: list[bytes]) -> tuple[int, _Rest]:
     shared = [*map(operator.eq, earlier, content), False].index(False)
     if shared == len(earlier):
         return shared, content[shared:]
-    places = {item: place for place, item in enumerate(earlier[shared:], shared)}
-    return shared, [places.get(item, item) for item in content[shared:]]
+    places = {earlier[place]: place for place in reversed(range(shared, len(earlier)))}
+    rest: list[bytes | list[int]] = []
+    for item in content[shared:]:
+        if rest and isinstance(stretch := rest[-1], list) and earlier[stretch[1] : stretch[1] + 1] == [item]:
+            stretch[1] += 1
+        else:
+            rest.append([places[item], places[item] + 1] if item in places else item)
+    return shared, rest
 
 
-def _apply(content: list[bytes], shared: int, rest: Sequence[bytes | int]) -> None:
-    content[shared:] = [content[item] if isinstance(item, int) else item for item in rest]
+def _apply(content: list[bytes], shared: int, rest: _Rest) -> None:
+    content[shared:] = [item for it in rest for item in ((it,) if isinstance(it, bytes) else content[it[0] : it[1]])]
 
 
 def refuse_transcripts(by_key: Mapping[str, Any]) -> None:
