@@ -1,13 +1,19 @@
 """A request for a run that comes again. `conformance/clients` has the SDK that sends such repeats."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import psycopg
 import pytest
 from langgraph.graph import MessagesState
 
+from counterfoil.server.sdk import retries
 from counterfoil.store.schema import legs
 from tests.server.desks import desks, new_id, on_both_databases, outcome, paid, race
 from tests.support.agents import agent, call, pipeline
 from tests.support.effects import make_mail, make_refund
 from tests.support.server import APPROVE, HELLO, refusal
+from tests.support.service import eventually
 
 
 def graphs(service):
@@ -28,10 +34,47 @@ def graphs(service):
 
 shared, desk = desks(graphs)
 KEY = {"headers": {"Idempotency-Key": "first"}}
+NEW_THREAD, CREATES = "5d0c7d0e-6f0b-4d55-9a41-0c1f6f6a7b01", {"if_not_exists": "create"}
 
 
 def says(id):
     return {"messages": [{"type": "human", "content": "Hello", "id": id}]}
+
+
+def overtaken(service):
+    """The first request waits between finding that it is new and being recorded."""
+    look = retries.Identity._earlier_on
+
+    def look_and_wait(*arguments):
+        found = look(*arguments)
+        if service.first_time("looked"):
+            service.signal("waiting")
+            service.wait("go")
+        return found
+
+    retries.Identity._earlier_on = look_and_wait
+    return graphs(service)["mail"]
+
+
+@pytest.mark.parametrize(
+    ("thread", "options"),
+    [(None, KEY), (NEW_THREAD, KEY | CREATES), (NEW_THREAD, CREATES)],
+    ids=["no thread", "a new thread", "a new thread and no key"],
+)
+def test_twins_are_one_run_even_with_no_thread_to_lock(serve_on, postgres_db, service, thread, options):
+    runs = serve_on(postgres_db, partial(overtaken, service)).sdk().runs
+    send = partial(runs.create, thread, "agent", input=says("first"), **options)
+    with ThreadPoolExecutor() as pool, psycopg.connect(postgres_db, autocommit=True) as other:
+        first = pool.submit(send)
+        service.wait("waiting")
+        second = pool.submit(send)
+        eventually(lambda: second.done() or other.execute("SELECT FROM pg_locks WHERE NOT granted").fetchall())
+        service.signal("go")
+
+    made = first.result()
+    assert second.result()["run_id"] == made["run_id"]
+    runs.join(made["thread_id"], made["run_id"])
+    assert service.count() == 1
 
 
 class TestIdempotencyKey:

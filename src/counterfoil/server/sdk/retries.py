@@ -80,14 +80,19 @@ class Identity:
 
     def once(self, permit: Permit, commit: Commit, tx: Tx) -> Intake:
         """Record the request, unless it has been recorded before."""
-        # Twins take turns. Those with no thread collide on a unique key.
-        name = permit.asked.thread
-        thread = None if name is None else runs.find_thread(tx, permit.caller.by.tenant, name, lock=True)
-        if (earlier := self._earlier_on(tx, permit, thread)) is not None:
+        if (earlier := self._earlier_on(tx, permit, self._await_twins(tx, permit))) is not None:
             return Intake(None, earlier)
         if (accepted := commit(tx)).sdk_run is None:
             raise _gone()
         return accepted
+
+    def _await_twins(self, tx: Tx, permit: Permit) -> ThreadRecord | None:
+        """Lock the request's thread and return it. Where there is none yet, twins take turns by their identity."""
+        tenant, name = permit.caller.by.tenant, permit.asked.thread
+        if name is not None and (thread := runs.find_thread(tx, tenant, name, lock=True)):
+            return thread
+        tx.lock_digest(digest(tenant, name, self.sdk_run_id or self.digest))
+        return None if name is None else runs.find_thread(tx, tenant, name, lock=True)
 
 
 def _gone() -> Conflict:
