@@ -54,6 +54,7 @@ POSTGRES = """--full -k 'not sqlite' tests/store/db/test_prepared.py tests/store
 OF_EXTRAS = """--quick tests/mcp tests/server/mcp tests/evals tests/testing tests/contracts tests/graph/metering
     tests/gate/test_pydantic_ai_internals.py tests/store/encryption"""
 MCP_FILES = "-k 'not postgres' tests/mcp/test_config.py tests/mcp/test_schemas.py"  # For json5 and regex.
+HTTP = "tests/server/http/test_http.py"  # LangGraph's server brings another parser for uvicorn.
 ADAPTERS = "--full tests/mcp/adapters"
 
 
@@ -84,7 +85,7 @@ ENVIRONMENTS = {
     "beside": Environment(
         "highest",
         ("postgres",),
-        (ADAPTERS, DOORS, POSTGRES),
+        (ADAPTERS, DOORS, HTTP, POSTGRES),
         beside=("langgraph-cli[inmem]", "langchain-mcp-adapters"),
         newest=("langgraph-cli", "langgraph-api", "langchain-mcp-adapters", "fastapi"),
     ),

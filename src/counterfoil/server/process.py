@@ -175,6 +175,7 @@ class _Server(uvicorn.Server):
             uvicorn.Config(
                 self._app,
                 interface="asgi3",
+                http="h11",  # uvicorn would take httptools if it is installed, which reads headers of any size.
                 lifespan="on",
                 log_level="warning",
                 timeout_graceful_shutdown=_REPLIES_SECONDS,

@@ -4,6 +4,7 @@ import asyncio
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
+from socket import create_connection
 
 import pytest
 from fastapi import APIRouter, FastAPI, Request
@@ -54,6 +55,12 @@ def test_by_default_any_site_may_call_with_a_key_but_not_with_cookies(serve_with
     assert [(it.status_code, it.headers[ALLOWED]) for it in replies] == [(n, "*") for n in (200, 200, 401, 404, 422)]
     assert "Content-Location" in replies[1].headers["access-control-expose-headers"]
     assert not any("access-control-allow-credentials" in it.headers for it in replies)
+
+
+def test_a_header_without_end_is_cut_off(serve_with):
+    """`conformance/versions.py` runs this beside httptools, which would go on reading."""
+    with create_connection(("127.0.0.1", serve_with().port), timeout=30) as client, pytest.raises(ConnectionError):
+        client.sendall(b"GET /ok HTTP/1.1\r\ncookie: " + 30_000_000 * b"x")
 
 
 def test_cors_as_configured(serve_with):
