@@ -24,7 +24,7 @@ from langgraph_sdk.sse import BytesLineDecoder, SSEDecoder
 
 from benchmarks import talker
 from benchmarks.command import Bench
-from benchmarks.report import POSTGRES, SQLITE, Invalid, Result, require
+from benchmarks.report import POSTGRES, SQLITE, Invalid, Result
 from benchmarks.servers import measures
 from benchmarks.servers.contenders import Contenders, Running
 from benchmarks.servers.targets import against
@@ -120,7 +120,11 @@ async def sample(server: Running, postmaster: psutil.Process, streams: int, toke
     finally:
         listener.close()
     cpu, read = cpu_seconds(server.process, postmaster) - before, list(map(list, unparsed))
-    require(sorted([token for token, _ in stream] for stream in read), sorted(provider.replies))
+    if sorted([token for token, _ in stream] for stream in read) != sorted(provider.replies):
+        raise Invalid(
+            f"{server.process.args} was to pass on {tokens} tokens in each stream, and in order. They had "
+            f"{sorted(map(len, read))}.\n{server.log.read_text()[-2000:]}"
+        )
     delay = median(at - provider.written_at[token] for stream in read for token, at in stream)
     return Sample(1000 * cpu / (streams * tokens), 1000 * delay)
 
