@@ -367,7 +367,9 @@ def test_an_error_that_cannot_be_stored_is_still_the_one_reported(make_app):
 
 
 @pytest.mark.parametrize("name", ["billing\0", "billing\ud800"], ids=["NUL", "surrogate"])
-def test_a_jump_to_a_name_that_cannot_be_stored_fails_its_run_at_once(make_app, name):
+def test_a_jump_to_a_name_that_cannot_be_stored_fails_its_run_at_once(make_app, caplog, name):
+    caplog.set_level("ERROR", "langgraph")  # Its warning has the name as it is, which xdist cannot pass on.
+
     run = make_app(pipeline(("route", lambda _: Command(goto=name)))).start({"log": []})
 
     assert run.status == "failed"
