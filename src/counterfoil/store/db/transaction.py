@@ -258,9 +258,7 @@ class Tx:
 
     def lock(self, thread_id: int) -> Thread:
         if thread_id not in self._threads:
-            *columns, now, key_version = _found(self.first(_LOCK, id=thread_id), threads)
-            self._note(now, key_version)
-            self._track(Thread(*columns))
+            self._note_locked(_found(self.first(_LOCK, id=thread_id), threads))
         return self._threads[thread_id][0]
 
     def lock_those_free(self, thread_ids: Sequence[int]) -> dict[int, Thread]:
@@ -269,11 +267,14 @@ class Tx:
             rows = self.all(_LOCK_FREE, ids=thread_ids)
         else:
             rows = [row for id in thread_ids for row in self.all(_LOCK, id=id)]
-        for *columns, now, key_version in rows:
-            self._note(now, key_version)
-            if columns[0] not in self._threads:
-                self._track(Thread(*columns))
-        return {row.id: self._threads[row.id][0] for row in rows}
+        return {row.id: self._note_locked(row) for row in rows}
+
+    def _note_locked(self, row: Sequence[Any]) -> Thread:
+        """Return the thread that a locking statement found, with any changes that this transaction has made to it."""
+        *columns, now, key_version = row
+        self._note(now, key_version)
+        thread, _ = self._threads.get(columns[0], (None, None))
+        return thread or self._track(Thread(*columns))
 
     def lock_by_name(self, tenant: str, name: str) -> ThreadRecord | None:
         """Find a thread and lock it, in one statement."""
