@@ -48,6 +48,10 @@ _BEGIN = {True: Prepared(text("BEGIN IMMEDIATE")), False: Prepared(text("BEGIN")
 _compiled: dict[object, tuple[Dialect, LRUCache[Any, Any]]] = {}
 
 
+class StatementRefused(Unavailable):
+    """The database refused a statement, so a transaction without that one may succeed."""
+
+
 class Database:
     def __init__(self, url: URL, lease: float, *, as_stored: bool = False) -> None:
         """Open and migrate a database. `as_stored` needs no key, and is for work that uses no encrypted column."""
@@ -217,7 +221,9 @@ class Database:
                 if races > _RACES:
                     raise
             except DBAPIError as error:
-                if not self._passing(error) or time.monotonic() > deadline:
+                if not self._passing(error):
+                    raise StatementRefused(engines.unavailable(self.url, error).message) from error
+                if time.monotonic() > deadline:
                     raise engines.unavailable(self.url, error) from error
                 time.sleep(delay)
                 delay = min(delay * 2, 0.5)
@@ -232,10 +238,6 @@ class Database:
         else:
             pipeline: Any = connection.connection.dbapi_connection
             pipeline.is_reading = not write
-
-    def was_refused(self, error: BaseException) -> bool:
-        """Return whether the database refused a statement, so that a transaction without that one may succeed."""
-        return isinstance(error.__cause__, DBAPIError) and not self._passing(error.__cause__)
 
     def _passing(self, error: DBAPIError) -> bool:
         if isinstance(error.orig, sqlite3.Error):

@@ -17,7 +17,7 @@ from typing import TypeVar
 from counterfoil.core import faults
 from counterfoil.core.errors import CounterfoilError, LeaseLost, Unavailable
 from counterfoil.core.tokens import Audience, Token, number_of
-from counterfoil.store.db.database import Database
+from counterfoil.store.db.database import Database, StatementRefused
 from counterfoil.store.db.transaction import Thread, Tx
 from counterfoil.store.runs import runs
 from counterfoil.store.runs.batch import Batch, Recordable
@@ -273,7 +273,7 @@ def commit_together(db: Database, journals: Sequence[Journal]) -> list[Journal]:
                         batches[journal] = journal._take(waits=False)
             saved = db.write(partial(_save_those_free, batches=batches)) if batches else saved
         except Exception as error:
-            failure = None if db.was_refused(error) else error
+            failure = None if isinstance(error, StatementRefused) else error
         for journal, batch in batches.items():
             if journal in saved:
                 _note_committed(batch)
