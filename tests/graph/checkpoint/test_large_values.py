@@ -103,7 +103,7 @@ def test_more_steps_store_no_more_copies(make_app, store, given, node):
 
     sizes = (select(func.sum(func.length(it))) for it in (schema.blobs.c.data, schema.writes.c.value))
     stored = sum(store.read(lambda tx, size=size: tx.first(size))[0] for size in sizes)
-    assert stored < 4 * len(CODEC.dump(given, "The input"))
+    assert stored < 3 * len(CODEC.dump(given, "The input")) + 100_000
     assert app.run(run.id).output == graph.invoke(given)
 
 
