@@ -71,8 +71,9 @@ bench-more: .venv/.dev
 soak: .venv/.dev
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-# With --jobs its parts run side by side.
+# With --jobs its parts run side by side. What is timed comes last, when the machine is quiet.
 conformance: $(LONG) chinook
+	$(BIN)/python -m benchmarks.scale --strict --only waking
 
 long-suite: .venv/.long node_modules/.installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --full --timeout 1200
@@ -80,7 +81,6 @@ long-suite: .venv/.long node_modules/.installed
 long-programs: .venv/.long
 	$(BIN)/python -m conformance.programs
 	$(BIN)/python -m conformance.programs --seed 1 --programs 400 --postgres
-	$(BIN)/python -m benchmarks.scale --strict --only waking
 
 long-trips: .venv/.long
 	$(BIN)/python -m conformance.trips
