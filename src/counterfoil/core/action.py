@@ -104,6 +104,8 @@ class PassedOver:
     """The path of the outermost such ancestor."""
     includes: Callable[[str], bool]
     """Says whether the work at a path belongs to one of them."""
+    is_present: Callable[[str], bool]
+    """Says whether it belongs to a call that those ancestors have made, or come back to, in their present attempts."""
 
 
 @dataclass(frozen=True)

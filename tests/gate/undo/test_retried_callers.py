@@ -1,6 +1,7 @@
 """What a `RetryPolicy` does with the tasks and subgraphs of a node, once one of them has called an undo."""
 
 import asyncio
+import contextvars
 from contextlib import suppress
 
 import pytest
@@ -99,6 +100,45 @@ def test_one_that_undid_its_trip_for_the_error_books_it_anew(make_app, service, 
     run = make_app(retried(lambda: [first(), second()])).start(BEGIN)
 
     assert (run.status, sent(service)[-3:], live(service)[-1]) == ("succeeded", ["book", "unbook", "book"], "T1")
+
+
+class TestAnUndoThatARetryMakesAnew:
+    @pytest.mark.parametrize("undone_in", ["node", "task", "subgraph"])
+    @pytest.mark.parametrize("booked_in", ["node", "task", "subgraph"])
+    def test_is_not_doubted_after_a_booking_of_the_same_attempt(self, make_app, service, booked_in, undone_in):
+        trips = Trips(service)
+        book, unbook = (
+            work if kind == "node" else inside(kind, work)
+            for kind, work in ((booked_in, lambda: trips.book("T1")), (undone_in, lambda: trips.unbook("T1")))
+        )
+        visit = inside("subgraph", lambda: [book(), unbook(), flaky(service)])
+
+        run = make_app(retried(visit)).start(BEGIN)
+
+        assert (run.status, sent(service)) == ("succeeded", ["book", "unbook"] * 2)
+
+    @pytest.mark.parametrize("kind", ["task", "subgraph"])
+    def test_nor_where_each_is_a_call_of_the_retried_node(self, make_app, service, kind):
+        trips = Trips(service)
+        book, unbook = inside(kind, lambda: trips.book("T1")), inside(kind, lambda: trips.unbook("T1"))
+
+        run = make_app(retried(lambda: [book(), unbook(), flaky(service)])).start(BEGIN)
+
+        assert (run.status, sent(service)) == ("succeeded", ["book", "unbook"] * 2)
+
+    def test_is_doubted_if_its_original_is_another_runs(self, make_app, service):
+        trips = Trips(service)
+        other = make_app(pipeline(("book", lambda _: {"log": [trips.book("T1")]})))
+
+        def meanwhile():
+            if service.first_time("booked again"):
+                contextvars.Context().run(other.start, BEGIN)
+
+        unbook = inside("subgraph", lambda: trips.unbook("T1"))
+        other.start(BEGIN)
+        run = make_app(retried(lambda: [unbook(), meanwhile(), flaky(service)])).start(BEGIN)
+
+        assert ([it.doubtful for it in run.approvals], live(service)) == ([True], ["T1"])
 
 
 class TestATaskThatUndoesForItsCallersError:

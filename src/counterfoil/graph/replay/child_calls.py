@@ -143,6 +143,11 @@ class _Caller:
         first = path[len(self.ns) + 1 :].partition("|")[0]
         return self.calls.get(first if first.isdecimal() or first in self.calls else "0")
 
+    def has_come_to(self, path: str) -> bool:
+        """Return whether the work at a path belongs to a call of the present attempt."""
+        call = self.call_above(path)
+        return call is not None and call.segment not in self.free and call.segment not in self.spent
+
     def has_passed_over(self, ours: ChildCall, path: str) -> bool:
         theirs = self.call_above(path)
         if theirs is None or theirs.attempt >= ours.attempt or not theirs.has_callee_of(ours):
@@ -348,12 +353,17 @@ class ChildCalls:
 
     def passed_over(self, path: str) -> PassedOver | None:
         """Return the calls that a task's ancestors passed over when they made the new calls that led to it."""
-        tests = {
-            it.ns: partial(it.has_passed_over, ours) for it, ours in self._later_calls(path) if it.free or it.spent
-        }
-        if not tests:
+        later = [(it, ours) for it, ours in self._later_calls(path) if it.free or it.spent]
+        if not later:
             return None
-        return PassedOver(next(iter(tests)), lambda other: any(test(other) for test in tests.values()))
+
+        def is_present(other: str) -> bool:
+            above = [it for it, _ in later if f"{other}|".startswith(f"{it.ns}|")]
+            return bool(above) and all(it.has_come_to(other) for it in above)
+
+        return PassedOver(
+            later[0][0].ns, lambda other: any(it.has_passed_over(ours, other) for it, ours in later), is_present
+        )
 
     def redone_by(self, path: str) -> Callable[[str], bool] | None:
         """Return a test for the work that a task does again, because an ancestor of it failed and was retried."""

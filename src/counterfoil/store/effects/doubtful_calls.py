@@ -109,11 +109,13 @@ def weigh(call: RecordedCall, history: History, unaccounted: Sequence[EffectReco
 
 
 def _knows_its_original(call: RecordedCall) -> bool:
-    """Return whether the call is an undo that names its original, or whose own task sent that. It repeats no other."""
-    reversal = call.action.reversal
+    """Return whether the call is an undo that names its original, or follows it in one attempt. It repeats no other."""
+    reversal, site = call.action.reversal, call.site
     if reversal is None or reversal.original_id is None:
         return False
-    return reversal.is_listed or ledger.get(call.tx, reversal.original_id).path == call.site.path
+    if reversal.is_listed or (path := ledger.get(call.tx, reversal.original_id).path) == site.path:
+        return True
+    return site.passed_over is not None and site.passed_over.is_present(path)
 
 
 def answers_for_node(call: RecordedCall) -> Sequence[Answered]:
