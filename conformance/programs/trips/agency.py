@@ -107,7 +107,10 @@ class Agency:
 
     def note_undoing(self, trip: str, attempt: int, error: Exception, *, whole_run: bool) -> None:
         if isinstance(error, Declined | TimedOut | ConnectionError):  # Anything else is a pause, which undoes nothing.
-            self._note("undoing", trip=trip, attempt=attempt, whole_run=whole_run, code=getattr(error, "code", None))
+            # A task that a retry runs anew books again. Its note is then no replay's.
+            held = [it["receipt"] for it in self._log.read("held", ticket=current().thread, trip=trip, attempt=attempt)]
+            code = getattr(error, "code", None)
+            self._note("undoing", trip=trip, attempt=attempt, whole_run=whole_run, code=code, held=held)
 
     def note_cancelled(self, trip: str, attempt: int) -> None:
         self._note("cancelled", trip=trip, attempt=attempt)

@@ -61,7 +61,7 @@ class TripChecker:
 
     def _on_made(self, entry: Entry) -> Iterator[Finding]:
         what, trip, ticket = entry["what"], entry["trip"], entry["ticket"]
-        reasons = len(self._earlier("undoing", ticket=ticket))
+        reasons = len({(it["trip"], it["attempt"], it["code"]) for it in self._earlier("undoing", ticket=ticket)})
         if (
             self._stands(trip=trip, what=what)
             or len(self._earlier("made", trip=trip, what=what, ticket=ticket)) > reasons
