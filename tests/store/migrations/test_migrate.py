@@ -6,14 +6,14 @@ from pathlib import Path
 import pytest
 from sqlalchemy import event, inspect
 
-from counterfoil import App, InvalidInput
+from counterfoil import App, Conflict, InvalidInput
 from counterfoil.store import migrations, schema
 from counterfoil.store.admin import sessions
 from counterfoil.store.db import engines, probe
 from tests.keeping.whole import APPROVAL, back_up, findings, restore
 from tests.store.desk import content, desk, order
 from tests.support.agents import FINANCE
-from tests.support.processes import die, killed
+from tests.support.processes import Process, at, die, killed
 
 NEXT_REVISION = """
 import os, signal
@@ -62,6 +62,25 @@ class TestMigrating:
         assert (done.status, done.thread, service.count()) == ("succeeded", "paused, migrated", 1)
         for words in (("migrate",), ("backup", "saved"), ("restore", "--in-place")):  # These are of this release.
             command("db", *words, "--db", db).refuses(5, "newer release")
+
+    def test_not_under_a_process_of_the_last_release(self, db, service, tmp_path, monkeypatch):
+        def pay():
+            with App(desk(service), db) as app:
+                return app.start(order()).status
+
+        def hold():
+            service.signal("sending")
+            service.wait("go")
+
+        with Process(pay, at("effect.started", hold)) as old:
+            service.wait("sending")
+            become_next_release(monkeypatch.setattr, tmp_path / "next")
+            with pytest.raises(Conflict, match="earlier release") as refusal:
+                probe.migrate(engines.parse(db))
+            service.signal("go")
+            assert (refusal.value.code, old.result(), "cf_new" in tables(db)) == ("database_in_use", "succeeded", False)
+        probe.migrate(engines.parse(db))
+        assert "cf_new" in tables(db)
 
     def test_killed_while_creating(self, blank, command):
         def create():

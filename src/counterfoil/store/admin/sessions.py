@@ -5,18 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-from sqlalchemy import URL, Connection, NullPool, create_engine, func, select
+from sqlalchemy import URL, Connection, NullPool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from counterfoil.core.errors import Conflict, NotFound
 from counterfoil.store import migrations
-from counterfoil.store.db import engines, sqlite_file
+from counterfoil.store.db import engines, in_use, sqlite_file
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.encryption import cipher, keyring
 from counterfoil.store.encryption.cipher import Encryption
 from counterfoil.store.migrations import Mark
-from counterfoil.store.schema import threads, workers
 
 _BUSY_SECONDS = 5
 # The engine ends a transaction that sits idle for a lease, and these wait for another database as long as that takes.
@@ -112,17 +110,13 @@ def take_alone(connection: Connection) -> None:
     url = connection.engine.url
     if (path := engines.path_of(url)) is None:
         return
+    if in_use.has_owner(path):  # A process that forks closes its connections, but keeps its lock.
+        raise _in_use(url)
     try:
-        # A process that forks closes its connections, but keeps its lock.
-        for owner in sqlite_file.owners_folder(path).glob("*.lock"):
-            with FileLock(owner, blocking=False):
-                pass
         connection.exec_driver_sql("PRAGMA busy_timeout = 500")
         connection.exec_driver_sql("PRAGMA locking_mode = EXCLUSIVE")
         connection.exec_driver_sql("BEGIN EXCLUSIVE")
         connection.commit()
-    except Timeout:
-        raise _in_use(url) from None
     except DBAPIError as error:
         if getattr(error.orig, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
             raise _in_use(url) from None
@@ -131,10 +125,8 @@ def take_alone(connection: Connection) -> None:
 
 def require_no_workers(connection: Connection) -> None:
     """Refuse a database that is in use. PostgreSQL can tell only of servers, and of programs that drive a run."""
-    now = Tx(connection).now
-    for until in (workers.c.alive_until, threads.c.lease_until):
-        if connection.scalar(select(func.count()).where(until > now)):
-            raise _in_use(connection.engine.url, " If they have just stopped, wait for their leases to lapse.")
+    if in_use.has_lease(connection):
+        raise _in_use(connection.engine.url, f" {in_use.LAPSING}")
 
 
 def _in_use(url: URL, more: str = "") -> Conflict:

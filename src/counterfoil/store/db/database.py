@@ -26,9 +26,9 @@ from sqlalchemy import URL, Connection, Dialect, select, text
 from sqlalchemy.exc import DBAPIError, IntegrityError, OperationalError
 from sqlalchemy.util import LRUCache
 
-from counterfoil.core.errors import Unavailable
+from counterfoil.core.errors import Conflict, Unavailable
 from counterfoil.store import migrations
-from counterfoil.store.db import dump_detection, engines
+from counterfoil.store.db import dump_detection, engines, in_use
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.sqlite_file import SqliteFile
 from counterfoil.store.db.transaction import KeysChanged, Tx
@@ -75,7 +75,7 @@ class Database:
         _open.add(self)
         try:
             if not self.read(migrations.is_current):
-                self.write(migrations.upgrade)
+                self.write(partial(migrations.upgrade, check=self._require_unused))
             if not self.path and not self.read(dump_detection.is_noted):
                 self.write(dump_detection.accept_as_current)
             if not as_stored:
@@ -89,6 +89,16 @@ class Database:
         server = url.drivername, url.host, url.port
         self._engine.dialect, statements = _compiled.setdefault(server, (self._engine.dialect, LRUCache(_STATEMENTS)))
         self._engine.update_execution_options(compiled_cache=statements)
+
+    def _require_unused(self, tx: Tx) -> None:
+        """Refuse to migrate under an earlier release's process, which could then not record what it has sent."""
+        if in_use.has_owner(self.path) if self.path else in_use.has_lease(tx.connection):
+            wait = "" if self.path else f" {in_use.LAPSING}"
+            raise Conflict(
+                f"The database {self.name} has to be migrated, but an earlier release of Counterfoil is using it. Stop "
+                f"that release's processes, back the database up with it, and try again.{wait} Nothing was changed.",
+                code="database_in_use",
+            )
 
     @property
     def encryption(self) -> Encryption:

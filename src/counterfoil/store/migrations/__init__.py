@@ -5,6 +5,7 @@ version, so none will run anything on it.
 """
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -98,11 +99,13 @@ def keep_others_out(connection: Connection) -> None:
         connection.execute(select(func.pg_advisory_xact_lock(_ADVISORY_LOCK)))
 
 
-def upgrade(tx: Tx) -> None:
+def upgrade(tx: Tx, check: Callable[[Tx], None] = lambda _: None) -> None:
+    """Create the tables, or migrate them. Before a migration, `check` may refuse it."""
     keep_others_out(tx.connection)
     if is_current(tx):  # Another process got there first.
         return
     if inspect(tx.connection).has_table(VERSION_TABLE):
+        check(tx)
         run_alembic(tx)
         return
     # A test holds this to what the migrations give. It spares a first start the import of Alembic.
