@@ -31,6 +31,7 @@ MCP_PREFIX = "mcp:"
 MCP_UNDO = "served_undo"
 """The `shape` of a run that undoes an MCP run's effect. It has no client, so any worker may drive it."""
 
+THREAD_CREATED = "thread.created"
 EVENTS_REMOVED = "events.removed"
 """The kind of the event that stands for all of a thread's events up to its own number, once retention has them."""
 

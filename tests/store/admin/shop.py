@@ -47,7 +47,7 @@ def desk(service):
         undo()
 
     steps = {"pay": pay, "mail": mail, "book": trips.book, "unbook": trips.unbook, "regret": regret}
-    steps |= {"ask": interrupt, "await": wait_for, "told": notice.text, "say": str}
+    steps |= {"ask": interrupt, "await": wait_for, "told": notice.text, "say": str, "insist": pay}
     steps |= {"crash": lambda *order: (pay(*order), 1 / service.count("mend"))[0]}
 
     def act(state):
@@ -55,6 +55,8 @@ def desk(service):
         try:
             return {"log": [steps[name](*arguments)]}
         except Declined as refusal:
+            if name == "insist":
+                raise
             return {"log": [refusal.code]}
 
     return pipeline(act, ("end", lambda _: None))

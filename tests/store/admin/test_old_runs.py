@@ -8,6 +8,7 @@ from counterfoil import (
     InvalidInput,
     Principal,
 )
+from counterfoil.core.run import THREAD_CREATED
 from counterfoil.runtime.admin import retention
 from counterfoil.runtime.environment import Retention
 from counterfoil.store import schema
@@ -118,16 +119,29 @@ def test_the_command(shop, db, tmp_path):
     assert len(shop.app.runs()) == 1
 
 
+@pytest.mark.parametrize("has_run", [True, False])
+def test_the_event_of_a_threads_creation_does_not_go_alone(shop, has_run):
+    def create(tx):
+        tx.emit(threads.create(tx, LOCAL, "new", {}).id, None, THREAD_CREATED, by=LOCAL.id)
+
+    shop.store.write(create)
+    has_run and shop.do("pay Ab1", "new")
+
+    assert shop.prune(2, keep_runs=DAY).removed_events == 0
+    assert "removed" not in {it.outcome for it in shop.audit()}
+
+
 @pytest.mark.parametrize("db", ["sqlite"], indirect=True)
 def test_the_commands_say_that_an_effects_record_is_gone(shop, db, tmp_path):
     shop.do("pay Ab1")
     shop.forget()
-    repeat, respelled = shop.do("pay Ab1"), shop.do("pay aB1")
+    repeat, respelled, failed = shop.do("pay Ab1"), shop.do("pay aB1"), shop.do("insist Ab1")
     command = Project(tmp_path)
     command.env["COUNTERFOIL_DB"] = db
 
     assert "Answered from the ledger. Its run is no longer kept." in command("show", repeat.id).exits(0).out
     assert "or its record has been erased or removed" in command("show", respelled.id).out
+    assert (failed.error.code, "counterfoil retry" in command("show", failed.id).out) == ("erased", False)
 
 
 @pytest.mark.parametrize(("value", "why"), [("90", "needs a unit"), ("0d", "positive"), ("soon", "positive")])

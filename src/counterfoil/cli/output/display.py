@@ -11,6 +11,7 @@ from counterfoil.cli.output.wording import counted, hint, policy_name, short, sh
 from counterfoil.core import budget
 from counterfoil.core.approval import Approval
 from counterfoil.core.effect import EffectStatus
+from counterfoil.core.erasure import ERASED
 from counterfoil.core.errors import RunProblem
 from counterfoil.core.run import MCP_PREFIX, MOVING, Checkpoint, Event, Question, Run, RunStatus
 
@@ -86,9 +87,9 @@ def details(run: Run, suggest: Suggest) -> None:
             line()
             line("The run is a call to an MCP server. It goes on when its client makes the same call again.")
         return
-    # The run keeps its limit, so the error's own advice is the one to follow.
-    is_spent = run.error is not None and run.error.code.startswith(budget.code(""))
-    if run.status == RunStatus.FAILED and not (is_stored_refusal or is_spent or _is_barred_by_undo(run)):
+    # The run keeps its limit, and an erased result does not come back, so a retry would fail in the same way.
+    is_final = run.error is not None and (run.error.code.startswith(budget.code("")) or run.error.code == ERASED)
+    if run.status == RunStatus.FAILED and not (is_stored_refusal or is_final or _is_barred_by_undo(run)):
         hint("To try again from its last step", suggest("retry", short(run.id)))
     if suggest.is_server and run.status in MOVING:
         line()

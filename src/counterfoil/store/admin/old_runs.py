@@ -28,7 +28,7 @@ from sqlalchemy import (
 )
 
 from counterfoil.core.effect import OPEN
-from counterfoil.core.run import EVENTS_REMOVED, LIVE, RunStatus
+from counterfoil.core.run import EVENTS_REMOVED, LIVE, THREAD_CREATED, RunStatus
 from counterfoil.store.db.prepared import Prepared
 from counterfoil.store.db.transaction import Tx
 from counterfoil.store.effects import stubs
@@ -157,6 +157,8 @@ def next_batches(tx: Tx, cursors: Mapping[int, int], before: float, foreseen: Fo
 
     def up_to_needed(offer: Batch) -> Batch:
         going = list(takewhile(lambda event: event.run_id not in needed, offer.events))
+        if [event.kind for event in going] == [THREAD_CREATED]:  # Its stand-in would tell of a loss, and save nothing.
+            going = []
         gone = {event.run_id for event in going}
         if len(going) < len(offer.events):
             offer = replace(offer, events=going, next_at=offer.events[len(going)].at, has_more=False)

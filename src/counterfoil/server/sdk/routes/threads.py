@@ -9,6 +9,7 @@ from pydantic import Field, StringConstraints
 
 from counterfoil.core import limits
 from counterfoil.core.errors import Conflict, CounterfoilError, InvalidInput
+from counterfoil.core.run import THREAD_CREATED
 from counterfoil.graph.state.state_edit import Update
 from counterfoil.runtime.state import revisions
 from counterfoil.server.auth import authorization, filters
@@ -95,7 +96,7 @@ async def create_thread(service: ServiceDep, caller: CallerDep, body: ThreadCrea
         if (body.thread_id or caller.planned) and runs.find_thread(tx, by.tenant, name):  # Or else its id is fresh.
             return None
         thread = threads.create(tx, by, name, metadata, ttl=ttl)
-        tx.emit(thread.id, None, "thread.created", by=by.id)
+        tx.emit(thread.id, None, THREAD_CREATED, by=by.id)
         return thread_search.as_new(thread, metadata, ttl)
 
     if (made := await service.write(create)) is None:
