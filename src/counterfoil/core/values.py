@@ -55,7 +55,7 @@ def typed_seconds(value: Any) -> float:
     try:
         return seconds(float(value) if is_number and not isinstance(value, bool) else value, "It")
     except InvalidInput:
-        raise ValueError(f"It must be a positive duration, such as 90, 30s or 2h. Got {value!r:.80}") from None
+        raise ValueError(f"It must be a positive duration, such as 30s, 2h or 90d. Got {value!r:.80}") from None
 
 
 def checked_name(value: object, what: str) -> str:

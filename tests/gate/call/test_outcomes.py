@@ -108,8 +108,9 @@ def test_a_calling_tool_does_not_carry_on_past_a_refusal(make_app, service):
     assert (answer.status, answer.content, answer.tool_call_id) == ("error", "No.", "call-0-0")
 
 
-def test_uncaught_in_a_node_a_refusal_fails_the_run(make_app, service):
-    refund = make_refund(service, then=raising(Declined("No.", code="closed")))
+@pytest.mark.parametrize("words", ["No.", "No"])
+def test_uncaught_in_a_node_a_refusal_fails_the_run(make_app, service, words):
+    refund = make_refund(service, then=raising(Declined(words, code="closed")))
 
     run = make_app(pipeline(("pay", lambda _: refund("A1", 50)))).start({"log": []})
 

@@ -215,7 +215,7 @@ class TestRestoredRuns:
             run("UPDATE cf_crons SET next_at = 1")
         command("db", "backup", "saved", "--db", db).exits(0)
         said = command("db", "restore", "saved", "--db", new).exits(0).out
-        assert all(words in said for words in ("forgotten", "1 unfinished run", "1 cron", "revoked"))
+        assert all(words in said for words in ("forgotten", "1 unfinished run", "1 cron", "revoked", "$COUNTERFOIL_DB"))
         command("keys", "reinstate", key.split("_")[1], "--db", new).exits(0)
         server = serve_on(new, build)
         eventually(lambda: server.sdk(key).threads.get(thread)["status"] == "interrupted")

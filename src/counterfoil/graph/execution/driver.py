@@ -384,7 +384,9 @@ class Driver:
         code = "recursion_limit" if isinstance(error, GraphRecursionError) else "graph_error"
         trace = "".join(traceback.format_exception(error))[-20_000:]
         cure = UNCAUGHT if isinstance(error, Declined) else UNCAUGHT_TIMEOUT if isinstance(error, TimedOut) else None
-        message = " ".join(filter(None, (describe(error), cure)))
+        message = describe(error)
+        if cure:  # A refusal may end in a person's own words.
+            message = f"{message}{'.' * message[-1:].isalnum()} {cure}"
         return failures.at(Problem(error.code if isinstance(error, CounterfoilError) else code, message, trace), origin)
 
 

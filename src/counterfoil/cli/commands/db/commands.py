@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from counterfoil.cli.backends.base import DB
 from counterfoil.cli.exits import Code, if_interrupted
 from counterfoil.cli.options import Json, OnDatabase
 from counterfoil.cli.output import documents, spinner, terminal
@@ -64,6 +65,8 @@ def restore(
         return
     when = terminal.when(moment(done.as_of))
     terminal.line(f"Restored {space.address} as of {when}, with {counted(done.threads, 'thread')}.")
+    if "--db" in space.suggest.options:
+        terminal.line(f"Point ${DB} at it, or give the same --db to every command and server from now on.")
     terminal.line(
         "It has forgotten whatever was sent after that. Until you run `counterfoil db reconciled`, a key that the "
         "ledger lacks is looked up first, or needs an operator."
