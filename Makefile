@@ -15,7 +15,7 @@ export LANGSMITH_TRACING := false
 unexport PYTHONDONTWRITEBYTECODE
 
 EXAMPLES := helpdesk studio analyst
-LONG := long-suite long-programs long-trips long-chaos long-installs long-airline long-clients long-models
+LONG := long-programs long-airline long-suite long-trips long-chaos long-installs long-clients long-models
 
 .PHONY: demo quick test examples $(EXAMPLES) chinook lint web web-check bench bench-more soak conformance $(LONG) conformance-short short-ledger short-clients lock
 
@@ -79,8 +79,8 @@ long-suite: .venv/.long node_modules/.installed
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --full --timeout 1200
 
 long-programs: .venv/.long
-	$(BIN)/python -m conformance.programs
 	$(BIN)/python -m conformance.programs --seed 1 --programs 400 --postgres
+	$(BIN)/python -m conformance.programs
 
 long-trips: .venv/.long
 	$(BIN)/python -m conformance.trips
