@@ -57,21 +57,20 @@ class Trip:
     def settle(self, *, notify=True):
         """Have the bank end its latest transfer. Without `notify`, its webhook is lost."""
         url = f"{self._url}/orders/{self.entries('bank')[-1]['reference']}/settle"
-        self._while_receiving(lambda: agency.HTTP.post(url, params={"notify": notify}).raise_for_status())
+        self._post(url, params={"notify": notify}).raise_for_status()
 
     def post_to_webhook(self, body, headers):
-        url = f"{url_of(self._webhook)}/bank"
-        return self._while_receiving(lambda: agency.HTTP.post(url, content=body, headers=headers))
+        return self._post(f"{url_of(self._webhook)}/bank", content=body, headers=headers)
 
-    def _while_receiving(self, work):
-        """Serve the webhook from the calling process, so that a test can kill it there too."""
+    def _post(self, url, **request):
+        """Serve the webhook meanwhile from the calling process, so that a test can kill it there too."""
 
         async def serve():
             server = uvicorn.Server(uvicorn.Config(bank_webhook.app, log_config=None, lifespan="off"))
             async with AsyncApp({}, self._db) as bank_webhook.ledger:
                 serving = asyncio.create_task(server.serve([self._webhook.dup()]))
                 try:
-                    return await asyncio.to_thread(work)
+                    return await asyncio.to_thread(agency.HTTP.post, url, timeout=60, **request)
                 finally:
                     server.should_exit = True
                     await serving
