@@ -102,6 +102,27 @@ def test_one_that_undid_its_trip_for_the_error_books_it_anew(make_app, service, 
     assert (run.status, sent(service)[-3:], live(service)[-1]) == ("succeeded", ["book", "unbook", "book"], "T1")
 
 
+@pytest.mark.parametrize("kind", ["task", "subgraph", "both"])
+@pytest.mark.parametrize("how", ["undo()", "direct call"])
+def test_one_whose_last_booking_its_caller_undid_is_not_given_that_for_its_first(make_app, service, how, kind):
+    trips, given = Trips(service), []
+    rebook = inside(kind, lambda: given.append([trips.book("T1"), trips.unbook("T1"), trips.book("T1")]))
+
+    def order():
+        rebook()
+        try:
+            flaky(service)
+        except ConnectionError:
+            undo() if how == "undo()" else trips.unbook("T1")
+            raise
+        trips.charge("T1", "good")
+
+    run = make_app(retried(order)).start(BEGIN)
+
+    assert given == [[{"number": 1}, {"number": 2}, {"number": 3}]]
+    assert (sent(service), run.error.code) == (["book", "unbook"] * 2, "undone")
+
+
 class TestAnUndoThatARetryMakesAnew:
     @pytest.mark.parametrize("undone_in", ["node", "task", "subgraph"])
     @pytest.mark.parametrize("booked_in", ["node", "task", "subgraph"])

@@ -116,10 +116,19 @@ def can_run_anew(tx: Tx, run: RunRecord, path: str, first_undo_at: float, undone
     """Return whether the task at `path` may run its tasks and subgraphs anew, though they have called undos.
 
     Those would now take what was sent after them. And what it or an earlier step sent is not sent anew with them.
+    Nor is what it has undone itself, whose old result would then answer the first call under that key.
     """
     later = (row for row in standing(tx, run, Reach(path)) if filled(row.sent_at) >= first_undo_at)
     are_sent_anew = all(tx.get(effects, id).path.startswith(f"{path}|") for id in undone)
-    return are_sent_anew and not any(row.had_undo for row in later)
+    return are_sent_anew and not any(row.had_undo for row in later) and not _has_undone_below(tx, run, path)
+
+
+def _has_undone_below(tx: Tx, run: RunRecord, path: str) -> bool:
+    """Return whether the task at `path` has itself undone anything that its tasks and subgraphs sent."""
+    original = effects.alias()
+    undos = select(effects.c.id).join(original, original.c.id == effects.c.undoes)
+    undos = undos.where(effects.c.run_id == run.id, effects.c.path == path, status_in(effects, HOLDS_KEY))
+    return tx.first(undos.where(original.c.path.startswith(f"{path}|", autoescape=True)).limit(1)) is not None
 
 
 def start_over(tx: Tx, lists: Sequence[UndoListRecord]) -> tuple[list[EffectRecord], bool]:
